@@ -1,0 +1,38 @@
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: install demo test lint bench example
+
+install: $(READY)
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[dev]"
+	touch $@
+
+demo: $(READY)
+	$(BIN)/commbench allreduce --sizes 1M..16M --label demo
+	$(BIN)/commbench ddp-step --model 60m --chunks 0,4M,default,256M --iters 6 --label demo $(DEMO_LINK)
+	$(BIN)/commbench plot results/
+
+# The emulated link needs Linux. It also needs Gloo, which is not the default beside several GPUs.
+DEMO_LINK := $(if $(filter Linux,$(shell uname -s)),--device cpu --link 2.5gbit)
+
+test: $(READY)
+	$(BIN)/pytest
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(READY)
+	$(BIN)/python bench/targets.py
+
+# Redraws the README's figure from the runs kept in results/example.
+example: $(READY)
+	$(BIN)/commbench plot results/example
+	cp results/example/plots/overlap.png docs/overlap.png

@@ -1,0 +1,11 @@
+"""What communication costs in multi-device training, and which chunk size to use.
+
+run = commbench.run("allreduce", sizes="1M..64M")
+commbench.summarize(run)
+commbench.plot("results")
+"""
+
+from commbench.api import load, plan, plot, run, summarize
+from commbench.spec.errors import RunError, UsageError
+
+__all__ = ["RunError", "UsageError", "load", "plan", "plot", "run", "summarize"]

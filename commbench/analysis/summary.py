@@ -1,0 +1,188 @@
+"""One row of figures a case, derived from the raw samples."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from commbench.analysis.choice import Choice, choose_chunk, chunk_sweeps
+from commbench.analysis.overlap import (
+    WIDE_OVERLAP_INTERVAL,
+    exposed_by_round,
+    overlap_by_round,
+    slowest,
+    timeline_overlap,
+)
+from commbench.analysis.statistics import median
+from commbench.spec.collectives import COLLECTIVES
+from commbench.spec.results import CaseResult, Run
+
+PHASES = ("forward_s", "backward_s", "optimizer_s")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    """The keys of `--format json`, in order. docs/results.md says what each means."""
+
+    benchmark: str
+    run_id: str
+    label: str | None
+    source: str
+    started_at: str
+    run_outcome: str
+    backend: str
+    device: str
+    world_size: int
+    hosts: int
+    pin: bool
+    threads: int
+    link: str
+    emulated: bool
+    dtype: str
+    op: str | None
+    root: int | None
+    algo: str
+    mode: str
+    ops_per_sample: int
+    statistic: str
+    size_bytes: int
+    requested_bytes: int | None
+    chunking: str
+    chunk_bytes: int | None
+    chunks: int | None
+    status: str
+    reason: str | None
+    samples: int = 0
+    time_s: float | None = None
+    time_lo_s: float | None = None
+    time_hi_s: float | None = None
+    predicted_s: float | None = None
+    algbw_gb_s: float | None = None
+    busbw_gb_s: float | None = None
+    model: str | None
+    params: int | None
+    batch: int | None
+    seq: int | None
+    precision: str | None
+    optimizer: str | None
+    bucket_cap_mb: float | None
+    buckets: int | None
+    bucket_bytes: tuple[int, ...] | None
+    forward_s: float | None = None
+    backward_s: float | None = None
+    optimizer_s: float | None = None
+    samples_per_s: float | None = None
+    broadcast_s: float | None = None
+    compute: str | None
+    compute_flop: float | None
+    compute_s: float | None = None
+    comm_s: float | None = None
+    exposed_s: float | None = None
+    overlap: float | None = None
+    overlap_lo: float | None = None
+    overlap_hi: float | None = None
+    overlap_uncertain: bool | None = None
+    timeline_overlap: float | None = None
+    best: bool | None = None
+    ties_best: bool | None = None
+    gain: float | None = None
+    gain_lo: float | None = None
+    gain_hi: float | None = None
+    in_place: bool | None = None
+
+
+SUMMARY_KEYS = tuple(field.name for field in fields(Summary))
+
+
+def summary_rows(runs: Iterable[Run]) -> list[dict[str, Any]]:
+    sweeps = ((run, sweep) for run in runs for sweep in chunk_sweeps(run.results))
+    return [vars(row) for run, sweep in sweeps for row in summarize_sweep(run, sweep)]
+
+
+def summarize_sweep(run: Run, sweep: Sequence[CaseResult]) -> list[Summary]:
+    choice = choose_chunk(sweep)
+    rows = []
+    for result in sweep:
+        keys = _settings(run, result)
+        # A wrong result's times stay in the file, but are never shown as if they counted.
+        if result.status == "ok":
+            keys |= _times(run, result) | _overlap(result) | _standing(result, choice)
+        rows.append(Summary(**keys))
+    return rows
+
+
+def _settings(run: Run, result: CaseResult) -> dict[str, Any]:
+    case, buckets = result.case, result.facts.bucket_bytes
+    return {
+        **asdict(case),
+        **asdict(run.world),
+        **asdict(result.facts),
+        "run_id": run.run_id,
+        "label": run.label,
+        "source": run.source,
+        "started_at": run.started_at.isoformat(timespec="seconds"),
+        "run_outcome": run.outcome,
+        "statistic": run.statistic,
+        "hosts": len(run.hosts),
+        "emulated": case.emulated,
+        "chunks": None if case.is_step else math.ceil(case.size_bytes / case.nominal_chunk_bytes),
+        "status": result.status,
+        "reason": result.reason,
+        "bucket_cap_mb": case.bucket_cap_mb,
+        "buckets": len(buckets) if buckets else None,
+    }
+
+
+def _times(run: Run, result: CaseResult) -> dict[str, Any]:
+    case, samples, ranks = result.case, result.samples, run.world.world_size
+    rounds = slowest(samples, "time_s")
+    time = median(rounds)
+    keys: dict[str, Any] = {
+        "samples": len(rounds),
+        "time_s": time.value,
+        "time_lo_s": time.lo,
+        "time_hi_s": time.hi,
+    }
+    if not case.measures_overlap:
+        # With compute in the time, size over time would be no bandwidth.
+        keys["algbw_gb_s"] = case.size_bytes / time.value / 1e9
+        if ranks > 1:
+            keys["busbw_gb_s"] = keys["algbw_gb_s"] * COLLECTIVES[case.benchmark].bus_factor(ranks)
+    if case.batch is not None:
+        keys["samples_per_s"] = case.batch * ranks / time.value
+    # The phases are those of each round's slowest rank, so that they belong to the time shown.
+    slowest_ranks = samples["time_s"].argmax(axis=0), np.arange(len(rounds))
+    for phase in PHASES:
+        if phase in samples:
+            keys[phase] = float(np.median(samples[phase][slowest_ranks]))
+    for name in ("compute_s", "comm_s", "broadcast_s"):
+        if name in samples:
+            keys[name] = float(np.median(slowest(samples, name)))
+    return keys
+
+
+def _overlap(result: CaseResult) -> dict[str, Any]:
+    if not result.case.measures_overlap:
+        return {}
+    overlap = median(overlap_by_round(result.samples))
+    return {
+        "exposed_s": float(np.median(exposed_by_round(result.samples))),
+        "overlap": overlap.value,
+        "overlap_lo": overlap.lo,
+        "overlap_hi": overlap.hi,
+        "overlap_uncertain": bool(overlap.width > WIDE_OVERLAP_INTERVAL),
+        "timeline_overlap": timeline_overlap(result.timelines),
+    }
+
+
+def _standing(result: CaseResult, choice: Choice | None) -> dict[str, Any]:
+    if choice is None or len(choice.candidates) < 2:
+        return {}
+    keys: dict[str, Any] = {"best": result is choice.best, "ties_best": result in choice.ties}
+    if result is choice.best and choice.gain is not None:
+        keys |= {"gain": choice.gain.value, "gain_lo": choice.gain.lo, "gain_hi": choice.gain.hi}
+    return keys

@@ -1,0 +1,151 @@
+"""Every flag, declared once, so that it means the same on each command that has it."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+import typer
+
+from commbench.spec.collectives import DTYPES, OPS
+from commbench.spec.models import MODELS
+
+FORMATS = ("table", "json", "csv", "markdown")
+_WHAT, _WHERE, _SAMPLING, _OUTPUT = "What to measure", "Where", "Sampling", "Output"
+
+
+def _flag(panel: str, metavar: str | None, text: str, *names: str) -> Any:
+    return typer.Option(
+        *names, help=text, metavar=metavar, rich_help_panel=panel, show_default=False
+    )
+
+
+Sizes = Annotated[
+    str | None,
+    _flag(
+        _WHAT,
+        "SIZES",
+        "Message sizes: 4K,1.5M or 1M..256M (doubling), 1M..256M:x4, 1M..8M:+1M. "
+        "Default: 1M..256M, or 64M with --overlap.",
+    ),
+]
+Chunks = Annotated[
+    str | None,
+    _flag(
+        _WHAT,
+        "SIZES",
+        "Chunk sizes, each tried on every message it fits; none is the whole message. "
+        "Default: every message whole, then a sweep of the largest.",
+    ),
+]
+Caps = Annotated[
+    str | None,
+    _flag(
+        _WHAT,
+        "SIZES",
+        "Bucket caps, as in 0,1M..64M:x4,default. 0 is one bucket per tensor, none a single "
+        "bucket, default PyTorch's own. Default: a sweep across all of these.",
+    ),
+]
+Dtype = Annotated[str | None, _flag(_WHAT, "TYPE", f"{', '.join(DTYPES)}. Default: float32.")]
+Op = Annotated[str | None, _flag(_WHAT, "NAME", f"Reduction: {', '.join(OPS)}. Default: sum.")]
+Root = Annotated[int | None, _flag(_WHAT, "RANK", "The rank that sends. Default: 0.")]
+Mode = Annotated[
+    str | None,
+    _flag(
+        _WHAT,
+        "NAME",
+        "isolated (default): one operation after a barrier. back-to-back: the mean of a run "
+        "of them, as in nccl-tests.",
+    ),
+]
+Overlap = Annotated[
+    bool,
+    _flag(
+        _WHAT,
+        None,
+        "Let fixed compute work produce the chunks, send each when ready, and measure how much "
+        "of the transfer is hidden.",
+        "--overlap",
+    ),
+]
+Compute = Annotated[
+    str | None,
+    _flag(
+        _WHAT,
+        "WORK",
+        "The work of --overlap: 50ms, 4gflop, or a multiple of the whole message's transfer "
+        "time. Default: 1x.",
+    ),
+]
+Model = Annotated[str | None, _flag(_WHAT, "NAME", f"{', '.join(MODELS)}. Default: 60m.")]
+Batch = Annotated[int | None, _flag(_WHAT, "N", "Samples a rank. Default: suits the device.")]
+GlobalBatch = Annotated[int | None, _flag(_WHAT, "N", "Samples over all ranks.")]
+Seq = Annotated[
+    int | None, _flag(_WHAT, "N", "Tokens a sample. Default: 128; 1024 for 60m on a GPU.")
+]
+Precision = Annotated[
+    str | None, _flag(_WHAT, "TYPE", "fp32 (default), or bf16 or fp16 under autocast.")
+]
+
+Link = Annotated[
+    str | None,
+    _flag(
+        _WHERE,
+        "LINKS",
+        "native, an emulated rate such as 2.5gbit, or a list. Default: native; for overlap on "
+        "CPUs under Linux, native,2.5gbit.",
+    ),
+]
+Ranks = Annotated[
+    int | None, _flag(_WHERE, "N", "Processes. Default: one a GPU if there are several, else 2.")
+]
+Backend = Annotated[
+    str | None, _flag(_WHERE, "NAME", "gloo or nccl. Default: nccl if each rank has its own GPU.")
+]
+Device = Annotated[str | None, _flag(_WHERE, "NAME", "cpu or cuda. Default: follows the backend.")]
+Pin = Annotated[
+    bool | None,
+    _flag(
+        _WHERE,
+        None,
+        "Give each rank its own cores and the batch scheduling policy. Default: on for CPU ranks.",
+        "--pin/--no-pin",
+    ),
+]
+Threads = Annotated[int | None, _flag(_WHERE, "N", "Compute threads a rank. Default: 1.")]
+
+Iters = Annotated[
+    int | None,
+    _flag(_SAMPLING, "N", "Samples a case. Default: until within 2%, or a time budget is spent."),
+]
+Warmup = Annotated[
+    int | None, _flag(_SAMPLING, "N", "Untimed rounds first. Default: up to 10, as time allows.")
+]
+Timeout = Annotated[
+    float | None,
+    _flag(_SAMPLING, "SECONDS", "Fail after this long without progress. Default: 120."),
+]
+
+ResultFolder = Annotated[str, _flag(_OUTPUT, "FOLDER", "Where to save the run. Default: results.")]
+PlotFolder = Annotated[
+    str | None, _flag(_OUTPUT, "FOLDER", "Where to write. Default: plots/ beside the results.")
+]
+Format = Annotated[
+    str, _flag(_OUTPUT, "NAME", "table (default), json, csv or markdown.", "--format")
+]
+Image = Annotated[str, _flag(_OUTPUT, "NAME", "png (default), svg or pdf.")]
+Label = Annotated[str | None, _flag(_OUTPUT, "TEXT", "A name for the run.")]
+DryRun = Annotated[
+    bool, _flag(_OUTPUT, None, "List the cases and their memory; start nothing.", "--dry-run")
+]
+Verbose = Annotated[
+    bool, _flag(_OUTPUT, None, "Let the ranks' own output through, as NCCL_DEBUG's.", "--verbose")
+]
+Paths = Annotated[
+    list[str] | None,
+    typer.Argument(
+        help="Result files or folders. Default: results.",
+        metavar="[RESULTS]...",
+        show_default=False,
+    ),
+]

@@ -1,0 +1,43 @@
+"""The commands that read results."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from commbench import api
+from commbench.cli import flags
+from commbench.render.export import EXPORTERS
+from commbench.render.text import printable
+from commbench.spec.errors import choose
+
+if TYPE_CHECKING:
+    from commbench.spec.results import Run
+
+
+def show(paths: flags.Paths = None, output_format: flags.Format = "table") -> None:
+    """Print stored runs."""
+    output_format = choose("--format", output_format, flags.FORMATS)
+    runs = api.load(paths or api.DEFAULT_FOLDER)
+    if output_format != "table":
+        export(runs, output_format)
+        api.note_troubles(runs)
+        return
+    from commbench.render.table import run_lines
+
+    print("\n\n\n".join("\n".join(run_lines(run)) for run in runs))
+
+
+def plot(
+    paths: flags.Paths = None, out: flags.PlotFolder = None, image: flags.Image = "png"
+) -> None:
+    """Draw overlap against chunk size, and time and bandwidth against size."""
+    for path in api.plot(paths or api.DEFAULT_FOLDER, out, image):
+        print(printable(str(path)))
+
+
+def export(runs: Sequence[Run], output_format: str) -> None:
+    from commbench.analysis.summary import summary_rows
+
+    sys.stdout.write(EXPORTERS[output_format](summary_rows(runs)))

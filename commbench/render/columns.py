@@ -1,0 +1,102 @@
+"""The columns of each kind of table. Widths are fixed, so that rows can appear one by one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from commbench.analysis.summary import Summary
+from commbench.render.wording import chunk_name
+from commbench.spec.plan import Case
+from commbench.spec.units import format_bytes, format_seconds, significant
+
+ABSENT = "-"
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    width: int
+    cell: Callable[[Case, Summary], str]
+    # Whether a row that has no figures still shows this column.
+    names_case: bool = False
+
+
+def _figure(title: str, width: int, key: str, show: Callable[[float], str]) -> Column:
+    def cell(case: Case, row: Summary) -> str:
+        value = getattr(row, key)
+        return ABSENT if value is None else show(value)
+
+    return Column(title, width, cell)
+
+
+def _seconds(title: str, key: str) -> Column:
+    return _figure(title, max(len(title), 8), key, format_seconds)
+
+
+def _bandwidth(value: float) -> str:
+    return significant(value) if value >= 0.001 else f"{value:.1e}"
+
+
+def _time_interval(case: Case, row: Summary) -> str:
+    if row.time_s is None or row.time_lo_s is None or row.time_hi_s is None:
+        return ABSENT
+    below, above = 1 - row.time_lo_s / row.time_s, row.time_hi_s / row.time_s - 1
+    digits = 1 if max(below, above) < 0.0995 else 0
+    return f"-{below:.{digits}%}/+{above:.{digits}%}"
+
+
+def _overlap(case: Case, row: Summary) -> str:
+    return f"{row.overlap:.0%}" + ("?" if row.overlap_uncertain else " ")
+
+
+def _overlap_interval(case: Case, row: Summary) -> str:
+    if row.overlap_lo is None or row.overlap_hi is None:
+        return ABSENT
+    return f"{100 * row.overlap_lo:.0f}..{row.overlap_hi:.0%}"
+
+
+_LINK = Column("link", 8, lambda case, row: case.link + "*" * case.emulated, names_case=True)
+_SIZE = Column("size", 9, lambda case, row: format_bytes(case.size_bytes), names_case=True)
+_CHUNK = Column("chunk", 9, lambda case, row: chunk_name(case), names_case=True)
+_CAP = Column("cap", 9, _CHUNK.cell, names_case=True)
+_TIME_INTERVAL = Column("95% CI", 11, _time_interval)
+_ROUNDS = _figure("n", 4, "samples", str)
+_OVERLAP = (
+    _seconds("exposed", "exposed_s"),
+    Column("overlap", 7, _overlap),
+    Column("95% CI", 11, _overlap_interval),
+)
+_PARTS = (_seconds("compute", "compute_s"), _seconds("comm", "comm_s"))
+_STANDING = Column("", 4, lambda case, row: "best" if row.best else "tie" if row.ties_best else "")
+
+_COLLECTIVE = (
+    (
+        *(_LINK, _SIZE, _CHUNK, _seconds("time", "time_s"), _TIME_INTERVAL),
+        _figure("algbw", 7, "algbw_gb_s", _bandwidth),
+        _figure("busbw", 7, "busbw_gb_s", _bandwidth),
+        *(_ROUNDS, _STANDING),
+    ),
+)
+_COLLECTIVE_OVERLAP = (
+    (_LINK, _CHUNK, _seconds("time", "time_s"), _TIME_INTERVAL, *_OVERLAP, _ROUNDS, _STANDING),
+    (_LINK, _CHUNK, _figure("chunks", 7, "chunks", str), *_PARTS),
+)
+_STEP = (
+    (
+        *(_LINK, _CAP, _figure("buckets", 7, "buckets", str)),
+        *(_seconds("step", "time_s"), _TIME_INTERVAL),
+        *(_figure("samples/s", 9, "samples_per_s", significant), _ROUNDS, _STANDING),
+    ),
+    (_LINK, _CAP, *_PARTS, *_OVERLAP, _figure("timeline", 8, "timeline_overlap", "{:.0%}".format)),
+    (
+        *(_LINK, _CAP, _seconds("forward", "forward_s")),
+        *(_seconds("backward", "backward_s"), _seconds("optimizer", "optimizer_s")),
+    ),
+)
+
+
+def tables_for(case: Case) -> Sequence[Sequence[Column]]:
+    if case.is_step:
+        return _STEP
+    return _COLLECTIVE_OVERLAP if case.measures_overlap else _COLLECTIVE

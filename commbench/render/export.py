@@ -1,0 +1,69 @@
+"""Rows of keys and values, for programs and documents."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+
+from commbench.render.text import printable
+
+Row = Mapping[str, object]
+
+
+def as_json(rows: Sequence[Row]) -> str:
+    return json.dumps(rows, indent=2, allow_nan=False) + "\n"
+
+
+def as_csv(rows: Sequence[Row]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerows(rows[:1])
+    writer.writerows(map(_csv_cell, row.values()) for row in rows)
+    return text.getvalue()
+
+
+def _csv_cell(value: object) -> object:
+    if isinstance(value, tuple):
+        return json.dumps(value)
+    if not isinstance(value, str):
+        return value
+    text = printable(value)
+    # A spreadsheet would run such a cell as a formula.
+    return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+_MARKDOWN_KEYS = (
+    *("run_id", "label", "benchmark", "model", "backend", "world_size", "link", "emulated"),
+    *("dtype", "op", "mode", "size_bytes", "chunking", "chunk_bytes", "buckets", "status"),
+    *("reason", "samples", "time_s", "time_lo_s", "time_hi_s", "algbw_gb_s", "busbw_gb_s"),
+    *("samples_per_s", "exposed_s", "overlap", "overlap_lo", "overlap_hi", "timeline_overlap"),
+    *("best", "memory_bytes"),
+)
+
+
+def as_markdown(rows: Sequence[Row]) -> str:
+    """The main keys, without those that no row has."""
+    keys = [key for key in _MARKDOWN_KEYS if any(row.get(key) is not None for row in rows)]
+    body = [[_markdown_cell(row.get(key)) for key in keys] for row in rows]
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in (keys, ["---"] * len(keys), *body))
+
+
+def _markdown_cell(value: object) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    text = printable(str(value)).replace("&", "&amp;").replace("<", "&lt;")
+    return re.sub(r"[\\`*_\[\]|~$]", r"\\\g<0>", text)
+
+
+EXPORTERS: dict[str, Callable[[Sequence[Row]], str]] = {
+    "json": as_json,
+    "csv": as_csv,
+    "markdown": as_markdown,
+}

@@ -1,0 +1,67 @@
+"""What a person sees of a run while it lasts."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterable
+from typing import TextIO
+
+from commbench.analysis.choice import chunk_sweeps
+from commbench.render.progress import ProgressDisplay
+from commbench.render.table import Tables, closing_lines, header_lines
+from commbench.render.text import note_lines, printable
+from commbench.render.wording import group_name
+from commbench.spec.events import Event, Finished, Joined, Progress, Started
+from commbench.spec.plan import Case, Plan
+from commbench.spec.results import Run
+
+
+class LiveReport:
+    """Tables go to `stream`; progress and notes go to standard error."""
+
+    def __init__(self, plan: Plan, stream: TextIO) -> None:
+        self._plan = plan
+        self._stream = stream
+        self._tables = Tables()
+        self._sweeps_shown = 0
+        self._subject = ""
+        self._display = ProgressDisplay()
+        self._write([line for note in plan.notes for line in note_lines(note)], sys.stderr)
+
+    def show(self, event: Event | None, run: Run | None) -> None:
+        """`run` is the run so far, with `event` taken in. No event means that a second passed."""
+        if isinstance(event, Joined) and run:
+            self._display.restart_clock()
+            self._write(header_lines(run), self._stream)
+        elif isinstance(event, Started):
+            self._subject = group_name(event.cases)
+        elif isinstance(event, Progress):
+            self._display.update(f"{self._subject}: {event.phase}", event.done)
+        elif isinstance(event, Finished) and run:
+            # A sweep that runs in parts is shown once all are in, so that it has one best.
+            coming = self._plan.cases[len(run.results) :][:1]
+            self._show_sweeps(run, without={case.unchunked() for case in coming})
+        else:
+            self._display.draw()
+
+    def end(self, run: Run | None) -> None:
+        self._display.close()
+        if run is None:
+            return
+        self._show_sweeps(run, without=set())
+        self._write(self._tables.footnotes(), self._stream)
+        if run.path:
+            self._write(["", printable(f"Saved {run.path}")], sys.stderr)
+        self._write(closing_lines(run), self._stream)
+
+    def _show_sweeps(self, run: Run, without: set[Case]) -> None:
+        for sweep in chunk_sweeps(run.results)[self._sweeps_shown :]:
+            if sweep[0].case.unchunked() not in without:
+                self._sweeps_shown += 1
+                self._write(self._tables.add(run, sweep), self._stream)
+
+    def _write(self, lines: Iterable[str], stream: TextIO) -> None:
+        # A reader that went away, as `head` does, is no reason to lose the run.
+        with contextlib.suppress(BrokenPipeError):
+            self._display.write(lines, stream)

@@ -1,0 +1,110 @@
+"""Figures over chunk size: overlap beside time, and time alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import SubFigure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import PercentFormatter
+
+from commbench.render.plots.curves import Curve, Point
+from commbench.render.plots.style import (
+    Figures,
+    byte_axis,
+    caption,
+    draw_line,
+    line_style,
+    time_axis,
+    time_figures,
+)
+
+_BEST = "best (lowest time)"
+_UNPROVEN = "lowest time, but not measurably below the {}"
+_DEFAULT = "PyTorch's default"
+_WHOLE = "whole message"
+
+
+def draw_overlap(panel: SubFigure, curves: Sequence[Curve]) -> None:
+    steps = curves[0].case.is_step
+    overlap_axes, time_axes = panel.subplots(1, 2)
+    keys = _draw_curves(overlap_axes, curves, _overlap_figures)
+    _overlap_axis(overlap_axes, curves)
+    _draw_curves(time_axes, curves, time_figures)
+    time_axis(time_axes, _times_s(curves), "Step time" if steps else "Time with compute")
+    subject = "bucket cap" if steps else "chunk size"
+    caption(panel, f"Overlap against {subject}", curves, keys)
+
+
+def draw_chunk_time(panel: SubFigure, curves: Sequence[Curve]) -> None:
+    axes = panel.subplots()
+    keys = _draw_curves(axes, curves, time_figures)
+    time_axis(axes, _times_s(curves), "Total time")
+    caption(panel, "Total time against chunk size", curves, keys)
+
+
+def _overlap_figures(point: Point) -> Figures:
+    return point.row.overlap, point.row.overlap_lo, point.row.overlap_hi
+
+
+def _times_s(curves: Sequence[Curve]) -> list[float]:
+    return [point.row.time_s or 0.0 for curve in curves for point in curve.points]
+
+
+def _overlap_axis(axes: Axes, curves: Sequence[Curve]) -> None:
+    medians = [point.row.overlap or 0.0 for curve in curves for point in curve.points]
+    # Every median is in view; a band that is mere noise may run off the edge.
+    bottom, top = axes.get_ylim()
+    axes.set_ylim(
+        min(max(bottom, min(medians) - 0.35), -0.05), max(min(top, max(medians) + 0.35), 1.0)
+    )
+    axes.axhline(0, color="#555555", linewidth=0.8, zorder=1)
+    axes.yaxis.set_major_formatter(PercentFormatter(1.0, decimals=0))
+    axes.set_ylabel("Overlap (communication hidden)")
+
+
+def _draw_curves(
+    axes: Axes, curves: Sequence[Curve], figures_of: Callable[[Point], Figures]
+) -> list[Artist]:
+    """Returns the legend's keys for the marks that were used."""
+    places = [point.x_bytes for curve in curves for point in curve.points]
+    sizes = [size for size in places if size]
+    zero_at = None
+    if 0 in places:
+        # A cap of 0 has no place on a log axis; it stands one clear step to the left.
+        low, high = min(sizes, default=1), max(sizes, default=1)
+        zero_at = low / max((high / low) ** 0.25, 2)
+    keys: dict[str, Artist] = {}
+    for index, curve in enumerate(curves):
+        style = line_style(index, curve)
+        # A setting that shares its place with a fixed size is marked, but kept off the line.
+        fixed = {point.x_bytes for point in curve.points if point.case.chunking == "fixed"}
+        line = [p for p in curve.points if p.case.chunking == "fixed" or p.x_bytes not in fixed]
+        xs = [point.x_bytes or zero_at or 0 for point in line]
+        draw_line(axes, xs, [figures_of(point) for point in line], style)
+        for point in curve.points:
+            for label, mark in _marks(curve, point, style["color"]).items():
+                value = figures_of(point)[0] or 0.0
+                axes.plot([point.x_bytes or zero_at or 0], [value], linestyle="", **mark)
+                grey = _marks(curve, point, "#555555")[label]
+                keys[label] = Line2D([], [], linestyle="", label=label, **grey)
+    steps = curves[0].case.is_step
+    byte_axis(axes, sizes, "Bucket cap" if steps else "Chunk size", zero_at)
+    return [keys[label] for label in sorted(keys, key=str.lower)]
+
+
+def _marks(curve: Curve, point: Point, colour: str) -> dict[str, dict[str, Any]]:
+    marks: dict[str, dict[str, Any]] = {}
+    steps, choice = point.case.is_step, curve.choice
+    if point.case.chunking == ("default" if steps else "none"):
+        diamond = {"marker": "D", "markersize": 10, "color": colour, "markerfacecolor": "none"}
+        marks[_DEFAULT if steps else _WHOLE] = diamond | {"markeredgewidth": 1.3, "zorder": 4}
+    if point.row.best and choice is not None:
+        proven = choice.beats_baseline or choice.baseline in (None, choice.best)
+        label = _BEST if proven else _UNPROVEN.format("default" if steps else "whole")
+        star = {"marker": "*", "markersize": 14, "color": colour, "zorder": 5}
+        marks[label] = star | {"markerfacecolor": colour if proven else "white"}
+    return marks

@@ -1,0 +1,140 @@
+"""Sorts stored results into curves. A curve never holds points of two runs or two settings."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from commbench.analysis.choice import Choice, choose_chunk, chunk_sweeps
+from commbench.analysis.summary import Summary, summarize_sweep
+from commbench.spec.plan import Case
+from commbench.spec.results import Run
+from commbench.spec.units import counted, format_bytes
+
+
+@dataclass(frozen=True)
+class Point:
+    x_bytes: int
+    case: Case
+    row: Summary
+
+
+@dataclass(frozen=True)
+class Curve:
+    run: Run
+    points: tuple[Point, ...]
+    # Set for curves over chunk sizes.
+    choice: Choice | None = None
+
+    @property
+    def case(self) -> Case:
+        return self.points[0].case
+
+
+def latest_of_identical(runs: Sequence[Run], note: Callable[[str], None]) -> list[Run]:
+    """Runs are identical if they measured the same cases in the same setting."""
+    alike: dict[Hashable, list[Run]] = defaultdict(list)
+    for run in sorted(runs, key=lambda run: run.started_at):
+        measured = frozenset(result.case for result in run.results if result.status == "ok")
+        if measured:
+            alike[run.world, tuple(_run_traits(run).items()), measured].append(run)
+    for *earlier, latest in alike.values():
+        if earlier:
+            note(
+                f"Of {len(earlier) + 1} identical {latest.results[0].case.benchmark} runs the "
+                f"latest is drawn: {latest.run_id}."
+            )
+    return [identical[-1] for identical in alike.values()]
+
+
+def chunk_curves(runs: Iterable[Run]) -> list[Curve]:
+    curves = []
+    for run in runs:
+        for sweep in chunk_sweeps(run.results):
+            if choice := choose_chunk(sweep):
+                rows = zip(choice.candidates, summarize_sweep(run, choice.candidates), strict=True)
+                points = [Point(one.case.nominal_chunk_bytes, one.case, row) for one, row in rows]
+                curves.append(Curve(run, _in_order(points), choice))
+    return curves
+
+
+def size_curves(by_chunk: Iterable[Curve]) -> list[Curve]:
+    """The same points over message size: a curve for each chunk size that several sizes share."""
+    lines: dict[tuple[Run, Case], list[Point]] = defaultdict(list)
+    for curve in by_chunk:
+        for point in curve.points:
+            shared = replace(point.case, size_bytes=0, requested_bytes=None, ops_per_sample=1)
+            lines[curve.run, shared].append(replace(point, x_bytes=point.case.size_bytes))
+    return [
+        Curve(run, _in_order(points))
+        for (run, shared), points in lines.items()
+        if len(points) > 1 or shared.chunking == "none" or len(run.results) == 1
+    ]
+
+
+def _in_order(points: Iterable[Point]) -> tuple[Point, ...]:
+    return tuple(sorted(points, key=lambda point: point.x_bytes))
+
+
+def name_curves(curves: Sequence[Curve]) -> tuple[str, list[str]]:
+    """What all curves have in common, and for each what sets it apart."""
+    traits = [_traits(curve) for curve in curves]
+    differing = [key for key in traits[0] if len({one[key] for one in traits} - {None}) > 1]
+    # The link is always in the legend, so that an emulated curve is never taken for a real one.
+    named = [key for key in traits[0] if key in differing or key == "link"]
+    names = [", ".join(filter(None, (one[key] for key in named))) for one in traits]
+    names = [
+        f"{name}, run {curve.run.run_id}" if names.count(name) > 1 else name
+        for name, curve in zip(names, curves, strict=True)
+    ]
+    common = (
+        next(filter(None, (one[key] for one in traits)), None)
+        for key in traits[0]
+        if key not in named and key not in _ONLY_WHERE_DIFFERENT
+    )
+    return ", ".join(filter(None, common)), names
+
+
+_ONLY_WHERE_DIFFERENT = ("algo", "optimizer", "threads", "pin", "hosts", "torch", "environment")
+
+
+def _traits(curve: Curve) -> dict[str, str | None]:
+    """None stands for a setting that does not apply; an empty text for one not worth naming."""
+    case, world = curve.case, curve.run.world
+    over_chunks = curve.choice is not None
+    chunks = f"{format_bytes(case.chunk_bytes)} chunks" if case.chunk_bytes else "whole message"
+    shape = f"{case.batch} x {case.seq} tokens" if case.seq else f"batch {case.batch}"
+    return {
+        "benchmark": case.benchmark,
+        "model": case.model,
+        "size": format_bytes(case.size_bytes) if over_chunks and not case.is_step else None,
+        "chunks": None if over_chunks else chunks,
+        "link": f"{case.link} (emulated)" if case.emulated else "native link",
+        "shape": f"{shape} a rank" if case.is_step else None,
+        "dtype": case.precision or case.dtype,
+        "op": case.op,
+        "root": None if case.root is None else f"root {case.root}",
+        "mode": None if case.is_step else case.mode,
+        "compute": case.compute and f"compute {case.compute}",
+        "algo": case.algo,
+        "optimizer": case.optimizer,
+        "ranks": counted(world.world_size, "rank"),
+        "backend": f"{world.backend} on {world.device}",
+        "threads": counted(world.threads, "thread"),
+        "pin": "pinned" if world.pin else "not pinned",
+        **_run_traits(curve.run),
+    }
+
+
+def _run_traits(run: Run) -> dict[str, str | None]:
+    first = run.ranks[0]
+    threads = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
+    settings = (f"{key}={value}" for key, value in first.environment.items() if key not in threads)
+    return {
+        "hosts": " ".join(run.hosts),
+        "device": first.device_name,
+        "torch": f"torch {first.versions.get('torch')}",
+        "environment": " ".join(text for text in settings if not text.endswith("_IFNAME=lo")),
+        "label": run.label or "",
+    }

@@ -1,0 +1,72 @@
+"""Decides which figures a set of runs gives, and writes them."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import matplotlib
+from matplotlib.figure import Figure, SubFigure
+
+from commbench.render.plots.chunks import draw_chunk_time, draw_overlap
+from commbench.render.plots.curves import Curve, chunk_curves, latest_of_identical, size_curves
+from commbench.render.plots.sizes import draw_sizes
+from commbench.render.plots.style import COLOURS, FIGURE_WIDTH_INCHES, RC
+from commbench.render.wording import run_troubles
+from commbench.spec.results import Run
+
+Draw = Callable[[SubFigure, Sequence[Curve]], None]
+Note = Callable[[str], None]
+
+
+def write_figures(runs: Sequence[Run], folder: Path, image: str, note: Note) -> list[Path]:
+    paths = []
+    with matplotlib.rc_context(RC), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for name, figure in build_figures(runs, note):
+            paths.append(folder / f"{name}.{image}")
+            figure.savefig(paths[-1])
+    if image != "svg" and any("missing from" in str(warning.message) for warning in caught):
+        note("The font lacks some characters of a label; --image svg keeps them as text.")
+    return paths
+
+
+def build_figures(runs: Sequence[Run], note: Note) -> Iterator[tuple[str, Figure]]:
+    for run in runs:
+        for trouble in run_troubles(run):
+            note(f"{trouble} Only its good cases are drawn.")
+    curves = chunk_curves(latest_of_identical(runs, note))
+    steps = [curve for curve in curves if curve.case.is_step]
+    overlapped = [curve for curve in curves if curve.case.compute]
+    alone = [curve for curve in curves if not curve.case.measures_overlap]
+    if not steps and not overlapped:
+        note("No overlap data yet. For the overlap curves, run: commbench ddp-step --model 60m")
+    yield from _pages("overlap", draw_overlap, steps, _swept(overlapped) or overlapped)
+    yield from _pages("message-size", draw_sizes, size_curves(alone))
+    yield from _pages("chunk-size", draw_chunk_time, _swept(alone))
+
+
+def _swept(curves: Sequence[Curve]) -> list[Curve]:
+    return [curve for curve in curves if len(curve.points) > 1]
+
+
+def _pages(name: str, draw: Draw, *kinds: Sequence[Curve]) -> Iterator[tuple[str, Figure]]:
+    """Each kind of curve gets a row of its own. Curves that have no colour left get a new page."""
+    most = len(COLOURS)
+    pages = max(math.ceil(len(curves) / most) for curves in kinds)
+    for page in range(pages):
+        rows = [row for curves in kinds if (row := _share(curves, page, most))]
+        heights = [3.9 + 0.17 * len(row) for row in rows]
+        figure = Figure(figsize=(FIGURE_WIDTH_INCHES, sum(heights)), layout="constrained")
+        panels = figure.subfigures(len(rows), 1, squeeze=False, height_ratios=heights)
+        for panel, row in zip(panels.flat, rows, strict=True):
+            draw(panel, row)
+        yield f"{name}-{page + 1}" if page else name, figure
+
+
+def _share(curves: Sequence[Curve], page: int, most: int) -> Sequence[Curve]:
+    """Pages are filled evenly, so that the last does not hold one stray curve."""
+    length = math.ceil(len(curves) / max(math.ceil(len(curves) / most), 1))
+    return curves[page * length : (page + 1) * length]

@@ -1,0 +1,160 @@
+"""The look that all figures share."""
+
+from __future__ import annotations
+
+import math
+import textwrap
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import SubFigure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, NullLocator
+
+from commbench.render.plots.curves import Curve, Point, name_curves
+from commbench.render.text import printable
+from commbench.spec.units import format_bytes
+
+# Okabe and Ito's colours, which stay apart under colour blindness.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#7F7F7F")
+MARKERS = "os^vP<>X"
+FIGURE_WIDTH_INCHES = 10.0
+MAX_BYTE_TICKS = 7
+
+RC: dict[Any, Any] = {
+    "font.size": 10,
+    "axes.titlesize": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#E6E6E6",
+    "xtick.labelsize": 8.5,
+    "ytick.labelsize": 8.5,
+    "legend.fontsize": 9,
+    "legend.frameon": False,
+    "savefig.dpi": 170,
+    # A dollar sign in a label is a dollar sign.
+    "text.parse_math": False,
+    "text.usetex": False,
+    # Text stays text, and publishers take TrueType where they refuse Type 3.
+    "svg.fonttype": "none",
+    "pdf.fonttype": 42,
+}
+
+# A point's value with its interval.
+Figures = tuple[float | None, float | None, float | None]
+
+
+def line_style(index: int, curve: Curve) -> dict[str, Any]:
+    return {
+        "color": COLOURS[index],
+        "marker": MARKERS[index],
+        "markersize": 4.5,
+        "linewidth": 1.6,
+        "linestyle": "--" if curve.case.emulated else "-",
+    }
+
+
+def draw_line(
+    axes: Axes, xs: Sequence[float], figures: Sequence[Figures], style: dict[str, Any]
+) -> None:
+    """A line in its interval band; the band has a gap where an interval is absent."""
+    values, lows, highs = (
+        [math.nan if value is None else value for value in column]
+        for column in zip(*figures, strict=True)
+    )
+    axes.plot(xs, values, **style)
+    if len(xs) > 1:
+        axes.fill_between(xs, lows, highs, color=style["color"], alpha=0.14, linewidth=0)
+    else:
+        axes.vlines(xs, lows, highs, color=style["color"], alpha=0.3, linewidth=5)
+
+
+def time_figures(point: Point) -> Figures:
+    return point.row.time_s, point.row.time_lo_s, point.row.time_hi_s
+
+
+def byte_axis(axes: Axes, sizes: Sequence[int], title: str, zero_at: float | None = None) -> None:
+    """Powers of two, written as 1 MiB and 4 MiB. `zero_at` is where a cap of 0 stands in."""
+    axes.set_xscale("log", base=2)
+    ticks: list[float] = []
+    if sizes:
+        low, high = (
+            math.floor(math.log2(min(sizes)) + 0.01),
+            math.ceil(math.log2(max(sizes)) - 0.01),
+        )
+        stride = math.ceil((high - low + 1) / (MAX_BYTE_TICKS - (zero_at is not None)))
+        ticks = [2.0**power for power in range(high, low - 1, -stride)]
+    labels = [format_bytes(tick) for tick in ticks]
+    if zero_at is not None:
+        ticks, labels = [*ticks, zero_at], [*labels, "0 (per\ntensor)"]
+    axes.set_xticks(ticks, labels)
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.set_xlabel(title)
+
+
+def time_axis(axes: Axes, times_s: Sequence[float], title: str) -> None:
+    spread = max(times_s) / min(times_s)
+    label: Callable[[float, int], str]
+    if spread > 8:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if spread < 300 else (1,)))
+        axes.yaxis.set_minor_formatter(NullFormatter())
+
+        def label(value: float, position: int) -> str:
+            unit, scale = _time_unit(value)
+            return f"{value / scale:g} {unit}"
+
+        axes.set_ylabel(title)
+    else:
+        unit, scale = _time_unit(max(times_s))
+
+        def label(value: float, position: int) -> str:
+            return f"{value / scale:g}"
+
+        # From zero, so that a small difference looks small.
+        axes.set_ylim(0, axes.get_ylim()[1] * 1.03)
+        axes.set_ylabel(f"{title} ({unit})")
+    axes.yaxis.set_major_formatter(FuncFormatter(label))
+
+
+def _time_unit(time_s: float) -> tuple[str, float]:
+    if time_s >= 0.9999:
+        return "s", 1.0
+    return ("ms", 1e-3) if time_s >= 0.9999e-3 else ("\N{MICRO SIGN}s", 1e-6)
+
+
+def caption(panel: SubFigure, title: str, curves: Sequence[Curve], keys: Sequence[Artist]) -> None:
+    """The title with the shared settings above, and the legend below."""
+    common, names = name_curves(curves)
+    settings = _fitted(f"{common}. Medians with 95% intervals.", 125)
+    panel.suptitle(title, x=0.005, ha="left", fontweight="bold", fontsize=12)
+    # As a title of the first axes, the settings get room from the layout.
+    panel.axes[0].set_title(" " + "\n" * settings.count("\n"), pad=10)
+    panel.axes[0].annotate(
+        settings,
+        (0.005, 1),
+        xycoords=(panel.transSubfigure, "axes fraction"),
+        xytext=(0, 12),
+        textcoords="offset points",
+        fontsize=9,
+        color="#444444",
+        annotation_clip=False,
+        in_layout=False,
+    )
+    lines = [Line2D([], [], **line_style(index, curve)) for index, curve in enumerate(curves)]
+    labels = [*(_fitted(name, 120) for name in names), *(str(key.get_label()) for key in keys)]
+    columns = max(min(len(labels), 130 // (max(map(len, labels)) + 8)), 1)
+    # Labels are set afterwards: a legend would drop one that starts with an underscore.
+    legend = panel.legend(
+        [*lines, *keys], ["-"] * len(labels), loc="outside lower center", ncols=columns
+    )
+    for text, name in zip(legend.get_texts(), labels, strict=True):
+        text.set_text(name)
+
+
+def _fitted(text: str, width: int) -> str:
+    return textwrap.fill(printable(text), width, max_lines=3, placeholder=" ...")

@@ -1,0 +1,89 @@
+"""Progress on standard error: a bar on a terminal, and now and then a plain line elsewhere."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Iterable
+from typing import TextIO
+
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+PLAIN_LINE_EVERY_S = 10.0
+REDRAW_EVERY_S = 0.5
+# Before this share is done, the time left would be a wild guess.
+ESTIMATE_FROM = 0.02
+
+
+class ProgressDisplay:
+    """Draws only when told to: a refreshing thread would take time from the ranks' cores."""
+
+    def __init__(self) -> None:
+        self._started = self._updated = time.monotonic()
+        self._drawn: float | None = None
+        self._done = 0.0
+        self._doing = "starting ranks"
+        self._live = None
+        console = Console(stderr=True)
+        if console.is_jupyter or (sys.stderr.isatty() and console.is_interactive):
+            self._live = Live(
+                console=console,
+                auto_refresh=False,
+                transient=True,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+            self._live.start()
+        self.draw()
+
+    def restart_clock(self) -> None:
+        """The time that ranks took to start says nothing about the rest."""
+        self._started = self._updated = time.monotonic()
+
+    def update(self, doing: str, done: float) -> None:
+        self._doing, self._done, self._updated = doing, max(done, self._done), time.monotonic()
+        self.draw()
+
+    def draw(self) -> None:
+        now = time.monotonic()
+        pause_s = REDRAW_EVERY_S if self._live else PLAIN_LINE_EVERY_S
+        if self._drawn is not None and now - self._drawn < pause_s:
+            return
+        self._drawn = now
+        if self._live:
+            self._live.update(self._bar(), refresh=True)
+        else:
+            print(f"[{self._standing()}] {self._doing}", file=sys.stderr, flush=True)
+
+    def write(self, lines: Iterable[str], stream: TextIO) -> None:
+        """Write above the bar."""
+        if self._live:
+            self._live.update(Text(), refresh=True)
+        stream.writelines(line + "\n" for line in lines)
+        stream.flush()
+        if self._live:
+            self._live.update(self._bar(), refresh=True)
+
+    def close(self) -> None:
+        if self._live:
+            self._live.stop()
+            self._live = None
+
+    def _bar(self) -> Table:
+        row = Table.grid(padding=(0, 1))
+        row.add_column(width=16)
+        row.add_column(no_wrap=True)
+        bar = ProgressBar(total=1.0, completed=self._done, width=16)
+        row.add_row(bar, Text(f"{self._standing()}  {self._doing}"))
+        return row
+
+    def _standing(self) -> str:
+        if self._done < ESTIMATE_FROM:
+            return f"{self._done:4.0%}"
+        total_s = (self._updated - self._started) / self._done
+        minutes, seconds = divmod(round(max(self._started + total_s - time.monotonic(), 1)), 60)
+        return f"{self._done:4.0%}, {minutes}:{seconds:02} left"

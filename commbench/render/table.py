@@ -1,0 +1,165 @@
+"""A run as tables of 80 columns, the same whether it is live or read from a file."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from commbench.analysis.choice import choose_chunk, chunk_sweeps
+from commbench.analysis.overlap import WIDE_OVERLAP_INTERVAL
+from commbench.analysis.summary import Summary, summarize_sweep
+from commbench.render.columns import Column, tables_for
+from commbench.render.text import note_lines, wrapped
+from commbench.render.wording import link_name, run_header, run_troubles, verdict
+from commbench.spec.collectives import COLLECTIVES
+from commbench.spec.plan import MIN_ROUNDS, Case
+from commbench.spec.results import CaseResult, Run
+from commbench.spec.units import format_bytes, format_seconds, link_bit_s, significant
+
+# How far from an emulated rate a transfer may land before the table says so.
+RATE_EXCESS, RATE_SHORTFALL = 1.05, 0.8
+
+
+def run_lines(run: Run) -> list[str]:
+    tables = Tables()
+    lines = header_lines(run)
+    for sweep in chunk_sweeps(run.results):
+        lines += tables.add(run, sweep)
+    return lines + tables.footnotes() + closing_lines(run)
+
+
+def header_lines(run: Run) -> list[str]:
+    return [line for text in run_header(run) for line in wrapped(text, indent="  ")]
+
+
+def closing_lines(run: Run) -> list[str]:
+    """Trouble, then a sentence for each link, on the largest message that was swept."""
+    verdicts = {}
+    for sweep in chunk_sweeps(run.results):
+        choice = choose_chunk(sweep)
+        if choice and (choice.best.case.is_step or len(choice.candidates) > 1):
+            verdicts[choice.best.case.link] = verdict(choice)
+    lines = [line for text in (*run_troubles(run), *verdicts.values()) for line in wrapped(text)]
+    return ["", *lines] if lines else []
+
+
+class Tables:
+    """Turns chunk sweeps into lines. Sweeps that belong together continue one table."""
+
+    def __init__(self) -> None:
+        self._section: Case | None = None
+        self._footnotes: dict[str, None] = {}
+
+    def add(self, run: Run, sweep: Sequence[CaseResult]) -> list[str]:
+        rows = list(zip((one.case for one in sweep), summarize_sweep(run, sweep), strict=True))
+        first = sweep[0].case.unchunked()
+        main, *further = tables_for(first)
+        lines = []
+        if not first.measures_overlap:
+            first = replace(first, size_bytes=0, requested_bytes=None, ops_per_sample=1)
+        if first != self._section:
+            self._section = first
+            lines += ["", *wrapped(_title(*rows[0]), indent="  "), _heading(main)]
+        for case, row in rows:
+            lines += _row_lines(main, case, row)
+        fine = [(case, row) for case, row in rows if row.status == "ok"]
+        for columns in further if fine else ():
+            lines += ["", _heading(columns)]
+            lines += [line for case, row in fine for line in _row_lines(columns, case, row)]
+        if fine and (broadcast_s := fine[0][1].broadcast_s) is not None:
+            lines += ["", f"Initial parameter broadcast: {format_seconds(broadcast_s)}"]
+        for case, row in rows:
+            self._footnotes.update(dict.fromkeys(_footnotes(case, row)))
+        if len({result.group for result in sweep if result.status == "ok"}) > 1:
+            self._footnotes[
+                "These caps did not all take turns, to save memory, so step times may include "
+                "drift. The best is chosen by exposed time."
+            ] = None
+        return lines
+
+    def footnotes(self) -> list[str]:
+        lines = [line for text in self._footnotes for line in note_lines(text)]
+        return ["", *lines] if lines else []
+
+
+def _title(case: Case, row: Summary) -> str:
+    if case.is_step:
+        shape = f"{case.batch} x {case.seq} tokens" if case.seq else f"batch {case.batch}"
+        return (
+            f"{case.benchmark} on the {link_name(case)}: {case.model}, {shape} a rank, "
+            f"{case.precision}, {format_bytes(case.size_bytes)} of gradients"
+        )
+    root = None if case.root is None else f"root {case.root}"
+    settings = ", ".join(filter(None, (case.dtype, case.op, root, case.mode)))
+    if not case.measures_overlap:
+        return f"{case.benchmark} on the {link_name(case)}: {settings}; bandwidths in GB/s"
+    work = f"{significant(row.compute_flop / 1e9)} GFLOP" if row.compute_flop else case.compute
+    return (
+        f"{case.benchmark} of {format_bytes(case.size_bytes)} on the {link_name(case)}: "
+        f"{settings}, beside {work} of compute"
+    )
+
+
+def _line(columns: Sequence[Column], cells: Sequence[str]) -> str:
+    """A cell that is too wide takes room from the gaps after it."""
+    line, edge = cells[0], columns[0].width
+    for column, cell in zip(columns[1:], cells[1:], strict=True):
+        edge += column.width + 1
+        line += " " + cell.rjust(edge - len(line) - 1)
+    return line.rstrip()
+
+
+def _heading(columns: Sequence[Column]) -> str:
+    return _line(columns, [column.title for column in columns])
+
+
+def _row_lines(columns: Sequence[Column], case: Case, row: Summary) -> list[str]:
+    if row.status == "ok":
+        return [_line(columns, [column.cell(case, row) for column in columns])]
+    naming = [column for column in columns if column.names_case]
+    start = _line(naming, [column.cell(case, row) for column in naming])
+    status = "WRONG" if row.status == "wrong" else row.status
+    return wrapped(f"{start}  {status}: {row.reason}", indent=" " * 12)
+
+
+def _footnotes(case: Case, row: Summary) -> Iterator[str]:
+    if case.emulated:
+        yield "* marks an emulated link: real TCP traffic, each connection paced to that rate."
+    if row.status != "ok":
+        return
+    if row.time_lo_s is None:
+        yield f"An interval needs {MIN_ROUNDS} samples or more; raise --iters."
+    if row.overlap_uncertain:
+        yield (
+            f"? marks an overlap too uncertain to rely on: its interval is absent, or wider than "
+            f"{100 * WIDE_OVERLAP_INTERVAL:.0f} points. More --iters narrow it."
+        )
+    if row.overlap is not None and row.overlap < 0:
+        yield (
+            "Overlap below zero means that both together took longer than one after the other, "
+            "as when transfers and compute need the same cores."
+        )
+    if row.overlap is not None and row.overlap > 1:
+        yield "Overlap above 100% is noise: the compute alone was slower than both together."
+    if row.ties_best:
+        yield "A tie is a size that these samples cannot tell from the best."
+    yield from _rate_footnotes(case, row)
+
+
+def _rate_footnotes(case: Case, row: Summary) -> Iterator[str]:
+    rate_bit_s, transfer_s = link_bit_s(case.link), row.comm_s or row.time_s
+    if rate_bit_s is None or transfer_s is None:
+        return
+    name = "allreduce" if case.is_step else case.benchmark
+    share = 8 * case.size_bytes * COLLECTIVES[name].bus_factor(row.world_size)
+    share /= transfer_s * rate_bit_s
+    if share > RATE_EXCESS:
+        yield (
+            f"Some transfers ran faster than {case.link}: the smallest messages pass unpaced, "
+            "and each connection has a limit of its own."
+        )
+    elif share < RATE_SHORTFALL and case.nominal_chunk_bytes >= case.size_bytes >= 2**24:
+        yield (
+            f"Large transfers stayed well under {case.link}: the cores or the library's "
+            "algorithm set their speed, and not the link alone."
+        )

@@ -1,0 +1,123 @@
+"""Names and sentences that tables, progress and plots share."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from commbench.analysis.choice import Choice
+from commbench.analysis.overlap import slowest
+from commbench.analysis.statistics import MIN_PAIRS
+from commbench.spec.plan import Case
+from commbench.spec.results import CaseResult, Run
+from commbench.spec.units import counted, format_bytes, format_seconds
+
+
+def link_name(case: Case) -> str:
+    return f"emulated {case.link} link" if case.emulated else "native link"
+
+
+def chunk_name(case: Case) -> str:
+    if case.chunking == "default":
+        return "default"
+    if case.chunk_bytes is None:
+        return "single" if case.is_step else "whole"
+    return format_bytes(case.chunk_bytes) if case.chunk_bytes else "0"
+
+
+def group_name(cases: Sequence[Case]) -> str:
+    first = cases[0]
+    subject = first.model or format_bytes(first.size_bytes)
+    sweep = f", {counted(len(cases), 'cap' if first.is_step else 'chunk size')}"
+    return subject + (sweep if len(cases) > 1 else "") + f", {first.link}" * first.emulated
+
+
+def run_header(run: Run) -> list[str]:
+    ranks, hosts = run.ranks, run.hosts
+    label = f' "{run.label}"' if run.label else ""
+    interfaces = _few([rank.interface or "unknown" for rank in ranks])
+    return [
+        f"Run {run.run_id}{label}, {run.started_at:%Y-%m-%d %H:%M} UTC",
+        f"{counted(len(ranks), 'rank')} on {counted(len(hosts), 'host')} ({_few(hosts)}), "
+        f"backend {run.world.backend}, interface {interfaces}, "
+        f"torch {_few([rank.versions.get('torch', 'unknown') for rank in ranks])}",
+        f"Device {run.world.device} ({_few([rank.device_name for rank in ranks])}), "
+        f"{counted(run.world.threads, 'thread')} a rank, {_placement(run)}",
+    ]
+
+
+def _few(names: Sequence[str], most: int = 3) -> str:
+    distinct = list(dict.fromkeys(names))
+    return ", ".join(distinct[:most]) + (", ..." if len(distinct) > most else "")
+
+
+def _placement(run: Run) -> str:
+    if not run.world.pin:
+        return "not pinned"
+    shares = [rank.cores or () for rank in run.ranks]
+    policy = _few([rank.scheduler or "unknown policy" for rank in run.ranks])
+    if len({core for share in shares for core in share}) < sum(map(len, shares)):
+        return f"cores shared, {policy}"
+    if all(len(share) == 1 for share in shares):
+        return f"pinned to cores {_few([str(share[0]) for share in shares], 8)}, {policy}"
+    return f"pinned to {len(shares[0])} cores each, {policy}"
+
+
+def run_troubles(run: Run) -> list[str]:
+    """What a reader must not miss: wrong, failed and missing cases."""
+    counts = Counter(result.status for result in run.results)
+    troubles = []
+    if counts["wrong"]:
+        troubles.append(f"{counted(counts['wrong'], 'case')} gave a WRONG result.")
+    if counts["failed"]:
+        troubles.append(f"{counted(counts['failed'], 'case')} failed.")
+    if counts["skipped"]:
+        troubles.append(f"{counted(counts['skipped'], 'case')} skipped.")
+    if run.outcome != "complete":
+        ending = {
+            "failed": "failed",
+            "interrupted": "was interrupted",
+            "unfinished": "is still going or was killed,",
+        }[run.outcome]
+        finished = len(run.results) - counts["failed"]
+        troubles.append(f"It {ending} after {finished} of {counted(run.planned_cases, 'case')}.")
+    return [f"Run {run.run_id}: {' '.join(troubles)}"] if troubles else []
+
+
+def verdict(choice: Choice) -> str:
+    """One plain sentence on which chunk size to use."""
+    best, baseline, case = choice.best, choice.baseline, choice.best.case
+    if case.is_step:
+        where, untuned, flag = f"On the {link_name(case)}", "PyTorch's default", "default"
+        pick = f"bucket_cap_mb={case.bucket_cap_mb or 0:.12g}"
+    else:
+        where = f"For {format_bytes(case.size_bytes)} on the {link_name(case)}"
+        untuned, flag, pick = "the whole message", "none", f"a chunk size of {chunk_name(case)}"
+    time = _median_time(best)
+    if baseline is None:
+        if len(choice.candidates) == 1:
+            standing = f"{pick} takes {time}"
+        else:
+            tied = f", in a tie with {counted(len(choice.ties), 'other')}" if choice.ties else ""
+            standing = f"{pick} is best at {time}{tied}"
+        return f"{where}, {standing}; add {flag} to --chunks to see its gain over {untuned}."
+    if len(choice.candidates) == 1:
+        return f"{where}, only {untuned} was measured ({time})."
+    if choice.gain is not None and choice.beats_baseline:
+        return (
+            f"{where}, {pick} is best: it takes {choice.gain.value:.1%} less time than {untuned} "
+            f"(95% interval {choice.gain.lo:.1%} to {choice.gain.hi:.1%})."
+        )
+    rounds = best.samples["time_s"].shape[1]
+    doubt = f", but it takes {MIN_PAIRS} rounds or more to tell" if rounds < MIN_PAIRS else ""
+    return (
+        f"{where}, nothing measurably beats {'the default' if case.is_step else untuned} "
+        f"({_median_time(baseline)}, {counted(rounds, 'round')}){doubt}."
+    )
+
+
+def _median_time(result: CaseResult) -> str:
+    time = format_seconds(float(np.median(slowest(result.samples, "time_s"))))
+    return f"{time} a step" if result.case.is_step else time

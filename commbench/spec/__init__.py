@@ -1,0 +1,1 @@
+"""What to measure, and the records that the other packages exchange."""

@@ -1,0 +1,40 @@
+"""The errors that users are meant to see."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+
+class UsageError(ValueError):
+    """Bad options or input. Nothing was started."""
+
+
+class RunError(RuntimeError):
+    """A run broke off. `path` holds the cases it had finished, if it got that far."""
+
+    def __init__(self, message: str, details: str = "", path: Path | None = None) -> None:
+        super().__init__(message)
+        self.details = details
+        self.path = path
+        if details:
+            self.add_note(details)
+
+
+def choose(
+    flag: str, text: str, names: Collection[str], aliases: Mapping[str, str] | None = None
+) -> str:
+    """The one of `names` that `text` means, in any letter case."""
+    name = str(text).strip().lower()
+    name = (aliases or {}).get(name, name)
+    if name in names:
+        return name
+    nearest = difflib.get_close_matches(name, list(names), n=1)
+    hint = f" Did you mean {nearest[0]}?" if nearest else ""
+    raise UsageError(f"{flag}: unknown value {text!r}.{hint} Choose from {', '.join(names)}.")
+
+
+def check_range(flag: str, value: float | None, least: float, most: float) -> None:
+    if value is not None and not least <= value <= most:
+        raise UsageError(f"{flag} must be between {least:,} and {most:,}, not {value:,}.")

@@ -1,0 +1,80 @@
+"""What this machine offers, found without importing torch."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib.util
+import os
+import re
+import socket
+import struct
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+# Linux's number for the option; Python's socket module does not name it.
+SO_MAX_PACING_RATE = 47
+
+
+@dataclass(frozen=True)
+class Machine:
+    cores: int
+    gpus: int
+    torch_has_cuda: bool
+    can_pace: bool
+    can_pin: bool
+
+
+def probe_machine() -> Machine:
+    can_pin = hasattr(os, "sched_setaffinity")
+    return Machine(
+        cores=len(os.sched_getaffinity(0)) if can_pin else os.cpu_count() or 1,
+        gpus=_count_gpus(),
+        torch_has_cuda=_torch_has_cuda(),
+        can_pace=_can_pace(),
+        can_pin=can_pin,
+    )
+
+
+def set_pacing_rate(connection: socket.socket, rate_bit_s: int | None) -> None:
+    """Have the kernel limit what `connection` sends; None lifts the limit."""
+    wanted = struct.pack("Q", 2**64 - 1 if rate_bit_s is None else rate_bit_s // 8)
+    connection.setsockopt(socket.SOL_SOCKET, SO_MAX_PACING_RATE, wanted)
+    # Some sandboxes accept the option and ignore it.
+    held = connection.getsockopt(socket.SOL_SOCKET, SO_MAX_PACING_RATE, len(wanted))
+    if rate_bit_s is not None and held != wanted:
+        raise OSError("the kernel did not take the pacing rate")
+
+
+def _can_pace() -> bool:
+    if sys.platform != "linux":
+        return False
+    try:
+        with socket.socket() as connection:
+            set_pacing_rate(connection, 10**9)
+    except OSError:
+        return False
+    return True
+
+
+def _count_gpus() -> int:
+    """Asks the CUDA driver, which honours CUDA_VISIBLE_DEVICES."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return 0
+    count = ctypes.c_int()
+    if driver.cuInit(0) != 0 or driver.cuDeviceGetCount(ctypes.byref(count)) != 0:
+        return 0
+    return count.value
+
+
+def _torch_has_cuda() -> bool:
+    found = importlib.util.find_spec("torch")
+    if found is None or found.origin is None:
+        return False
+    try:
+        version = Path(found.origin).with_name("version.py").read_text()
+    except OSError:
+        return False
+    return re.search(r"^cuda\b.*=\s*['\"]", version, re.MULTILINE) is not None

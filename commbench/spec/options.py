@@ -1,0 +1,84 @@
+"""What a user may ask for. Field names are the flags' names."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from commbench.spec.errors import UsageError, choose
+
+_Sweep = str | int | list[str | int] | None
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    chunks: _Sweep = None
+    link: _Sweep = None
+    ranks: int | None = None
+    backend: str | None = None
+    device: str | None = None
+    pin: bool | None = None
+    threads: int = 1
+    iters: int | None = None
+    warmup: int | None = None
+    timeout: float = 120.0
+    label: str | None = None
+
+
+@dataclass(frozen=True)
+class CollectiveOptions(RunOptions):
+    sizes: _Sweep = None
+    dtype: str = "float32"
+    op: str | None = None
+    root: int | None = None
+    mode: str = "isolated"
+    overlap: bool = False
+    compute: str | None = None
+
+
+@dataclass(frozen=True)
+class StepOptions(RunOptions):
+    model: str = "60m"
+    batch: int | None = None
+    global_batch: int | None = None
+    seq: int | None = None
+    precision: str = "float32"
+
+
+Options = TypeVar("Options", bound=RunOptions)
+
+
+def read_options(kind: type[Options], given: Mapping[str, Any]) -> Options:
+    names = [field.name for field in fields(kind)]
+    values = {choose("option", name, names): value for name, value in given.items()}
+    try:
+        return TypeAdapter(kind).validate_python(
+            {name: value for name, value in values.items() if value is not None}
+        )
+    except ValidationError as error:
+        first = error.errors()[0]
+        flag = _flag(str(first["loc"][0]))
+        raise UsageError(f"{flag}: {first['msg'].lower()}, not {first['input']!r}.") from None
+
+
+def command_line(benchmark: str, options: RunOptions) -> str:
+    """The command that repeats a run, however the run was started."""
+    words = ["commbench", benchmark]
+    for field in fields(options):
+        value = getattr(options, field.name)
+        if value == field.default:
+            continue
+        if isinstance(value, bool):
+            words.append(_flag(field.name if value else f"no_{field.name}"))
+        else:
+            text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+            words += [_flag(field.name), text]
+    return shlex.join(words)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -1,0 +1,116 @@
+"""A plan: everything about a run that is settled before any rank starts."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from commbench.spec.units import MIB, NATIVE
+
+DDP_STEP = "ddp-step"
+DEFAULT_BUCKET_BYTES = 25 * MIB
+# The fewest samples that have a distribution-free 95% interval.
+MIN_ROUNDS = 6
+
+
+@dataclass(frozen=True)
+class Case:
+    """One thing to measure. Settings that do not apply to the benchmark are None."""
+
+    benchmark: str
+    link: str
+    size_bytes: int
+    dtype: str
+    chunking: str = "none"
+    chunk_bytes: int | None = None
+    requested_bytes: int | None = None
+    op: str | None = None
+    root: int | None = None
+    algo: str = "native"
+    mode: str = "isolated"
+    ops_per_sample: int = 1
+    compute: str | None = None
+    model: str | None = None
+    batch: int | None = None
+    seq: int | None = None
+    precision: str | None = None
+    optimizer: str | None = None
+
+    @property
+    def emulated(self) -> bool:
+        return self.link != NATIVE
+
+    @property
+    def is_step(self) -> bool:
+        return self.model is not None
+
+    @property
+    def measures_overlap(self) -> bool:
+        return self.is_step or self.compute is not None
+
+    @property
+    def nominal_chunk_bytes(self) -> int:
+        """Where the case lies on an axis of chunk sizes."""
+        if self.chunk_bytes is not None:
+            return self.chunk_bytes
+        return DEFAULT_BUCKET_BYTES if self.chunking == "default" else self.size_bytes
+
+    @property
+    def bucket_cap_mb(self) -> float | None:
+        """The argument of DistributedDataParallel that this case stands for."""
+        if not self.is_step or self.chunking == "default":
+            return None
+        if self.chunk_bytes is None:
+            return float(self.size_bytes // MIB + 1)
+        return self.chunk_bytes / MIB
+
+    def unchunked(self) -> Case:
+        """What the cases of one chunk sweep have in common."""
+        return replace(self, chunking="none", chunk_bytes=None)
+
+
+@dataclass(frozen=True)
+class Group:
+    """Cases that differ only in chunking. They take turns in every round, so drift hits all."""
+
+    cases: tuple[Case, ...]
+    budget_s: float
+    # A rough guess, used only to weigh the progress bar.
+    expected_s: float
+
+
+@dataclass(frozen=True)
+class World:
+    """The ranks to run on."""
+
+    backend: str
+    device: str
+    world_size: int
+    pin: bool
+    threads: int
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Fixed counts of rounds; None leaves the count to the timing loop."""
+
+    iters: int | None
+    warmup: int | None
+    timeout_s: float
+
+
+@dataclass(frozen=True)
+class Plan:
+    world: World
+    sampling: Sampling
+    groups: tuple[Group, ...]
+    label: str | None
+    command: str
+    notes: tuple[str, ...]
+
+    @property
+    def cases(self) -> list[Case]:
+        return [case for group in self.groups for case in group.cases]
+
+    @property
+    def benchmark(self) -> str:
+        return self.groups[0].cases[0].benchmark

@@ -1,0 +1,124 @@
+"""Checks a request and makes its plan, with a time budget for each group."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from commbench.spec.collectives import COLLECTIVES, PEER_SPELLINGS
+from commbench.spec.errors import UsageError, check_range, choose
+from commbench.spec.machine import Machine
+from commbench.spec.models import MODELS
+from commbench.spec.options import CollectiveOptions, StepOptions, command_line, read_options
+from commbench.spec.plan import DDP_STEP, MIN_ROUNDS, Case, Group, Plan, Sampling, World
+from commbench.spec.sweeps import Sweep, collective_sweeps, step_sweeps
+from commbench.spec.units import format_bytes, format_seconds, link_bit_s, parse_compute
+from commbench.spec.world import resolve_links, resolve_world, world_notes
+
+MAX_ITERS = 1_000_000
+MAX_RUN_HOURS = 24
+MAX_LABEL_LENGTH = 200
+
+# Seconds of sampling a case, unless it reaches the wanted precision sooner.
+COLLECTIVE_BUDGET_S = 1.0
+OVERLAP_BUDGET_S = 3.0
+STEP_BUDGET_S = 20.0
+
+
+def make_plan(benchmark: str, given: Mapping[str, Any], machine: Machine) -> Plan:
+    benchmark = choose("benchmark", benchmark, [*COLLECTIVES, DDP_STEP], PEER_SPELLINGS)
+    options: StepOptions | CollectiveOptions
+    if benchmark == DDP_STEP:
+        options = read_options(StepOptions, given)
+    else:
+        options = read_options(CollectiveOptions, given)
+    check_range("--iters", options.iters, 1, MAX_ITERS)
+    check_range("--warmup", options.warmup, 0, MAX_ITERS)
+    check_range("--timeout", options.timeout, 1, 10**6)
+    _check_label(options.label or "")
+    sampling = Sampling(options.iters, options.warmup, options.timeout)
+
+    world = resolve_world(options, machine)
+    notes = world_notes(world, machine)
+    if isinstance(options, StepOptions):
+        links = resolve_links(options, world, machine, overlap=True)
+        sweeps = step_sweeps(options, world, links, machine.cores, notes)
+    else:
+        links = resolve_links(options, world, machine, options.overlap)
+        sweeps = collective_sweeps(benchmark, options, world, links, notes)
+
+    groups = tuple(_group(sweep, world, sampling) for sweep in sweeps)
+    command = command_line(benchmark, options)
+    plan = Plan(world, sampling, groups, options.label or None, command, tuple(notes))
+    _check_duration(plan)
+    return plan
+
+
+def _check_label(label: str) -> None:
+    if len(label) > MAX_LABEL_LENGTH:
+        raise UsageError(f"--label is longer than the limit of {MAX_LABEL_LENGTH} characters.")
+    try:
+        label.encode()
+    except UnicodeEncodeError:
+        raise UsageError("--label is not valid UTF-8 text.") from None
+
+
+def _group(cases: Sweep, world: World, sampling: Sampling) -> Group:
+    first = cases[0]
+    round_s = sum(_guess_round_s(case, world) for case in cases)
+    if first.is_step:
+        # A long step gets no more than the fewest rounds on a link where nothing can overlap.
+        most_s = STEP_BUDGET_S if first.emulated or world.device != "cpu" else STEP_BUDGET_S / 2
+        budget_s = min(max(40 * round_s, 2 * len(cases)), most_s * len(cases))
+    else:
+        budget_s = len(cases) * (OVERLAP_BUDGET_S if first.compute else COLLECTIVE_BUDGET_S)
+    if sampling.iters is None:
+        sampling_s = max(MIN_ROUNDS * round_s, budget_s * (1 if first.measures_overlap else 0.5))
+    else:
+        sampling_s = sampling.iters * round_s
+    return Group(cases, budget_s, sampling_s + (2 + (sampling.warmup or 0)) * round_s)
+
+
+def _guess_round_s(case: Case, world: World) -> float:
+    bytes_s, flop_s = (1.2e9, 5e10) if world.device == "cpu" else (5e10, 2e13)
+    chunks = case.size_bytes / case.chunk_bytes if case.chunk_bytes and not case.is_step else 1
+    transfer_s = max(case.size_bytes / bytes_s + chunks * 2e-4, _wire_s(case, world))
+    if case.model is not None:
+        flop = (case.batch or 1) * MODELS[case.model].step_flop(case.seq)
+        return 1.5 * flop / flop_s + 2 * transfer_s
+    return case.ops_per_sample * transfer_s * (3.5 if case.compute else 1)
+
+
+def _wire_s(case: Case, world: World) -> float:
+    """The least time that one transfer takes on an emulated link."""
+    rate = link_bit_s(case.link)
+    if rate is None:
+        return 0.0
+    collective = COLLECTIVES["allreduce" if case.is_step else case.benchmark]
+    return 8 * case.size_bytes * collective.bus_factor(world.world_size) / rate
+
+
+def _least_sample_s(case: Case, world: World) -> float:
+    wire_s = _wire_s(case, world)
+    kind, amount = parse_compute(case.compute or "1x")
+    # No device reaches 10^16 operations a second.
+    work_s = {"seconds": amount, "ratio": amount * wire_s, "flop": amount / 1e16}[kind]
+    return case.ops_per_sample * max(wire_s, work_s)
+
+
+def _check_duration(plan: Plan) -> None:
+    rounds = (plan.sampling.iters or MIN_ROUNDS) + (plan.sampling.warmup or 0)
+    least_s = {case: _least_sample_s(case, plan.world) for case in plan.cases}
+    hours = rounds * sum(least_s.values()) / 3600
+    if hours > MAX_RUN_HOURS:
+        raise UsageError(
+            f"This sweep would take at least {hours:,.0f} hours; the limit is {MAX_RUN_HOURS}. "
+            "Use a faster --link, smaller sizes, less --compute or fewer --iters."
+        )
+    slowest = max(least_s, key=least_s.__getitem__)
+    if least_s[slowest] > plan.sampling.timeout_s:
+        raise UsageError(
+            f"One sample of {format_bytes(slowest.size_bytes)} on the {slowest.link} link takes "
+            f"at least {format_seconds(least_s[slowest])}, longer than --timeout "
+            f"({plan.sampling.timeout_s:g} s). Raise --timeout."
+        )

@@ -1,0 +1,96 @@
+"""A run's raw results, as ranks report them and as files hold them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import PlainSerializer, PlainValidator
+
+from commbench.spec.plan import Case, Sampling, World
+
+Floats = NDArray[np.float64]
+Status = Literal["ok", "wrong", "skipped", "failed"]
+Outcome = Literal["complete", "failed", "interrupted", "unfinished"]
+TRANSFER_SPAN = "transfer"
+
+
+def _as_samples(value: Any) -> Floats:
+    samples = np.asarray(value, dtype=np.float64)
+    if samples.ndim != 2 or not samples.size or not (np.isfinite(samples) & (samples >= 0)).all():
+        raise ValueError("samples must be times in seconds, equally many from each rank")
+    return samples
+
+
+# One row a rank, one column a round.
+Samples = Annotated[Floats, PlainValidator(_as_samples), PlainSerializer(np.ndarray.tolist)]
+
+
+@dataclass(frozen=True)
+class Span:
+    """A phase or a transfer within instrumented step number `step`, timed from the step's start."""
+
+    step: int
+    name: str
+    start_s: float
+    end_s: float
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What a case turned out to be once it was set up."""
+
+    params: int | None = None
+    bucket_bytes: tuple[int, ...] | None = None
+    compute_flop: float | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class CaseResult:
+    case: Case
+    # Cases with the same number took turns in the same rounds.
+    group: int
+    status: Status
+    reason: str | None = None
+    samples: dict[str, Samples] = field(default_factory=dict)
+    # One tuple of spans a rank.
+    timelines: tuple[tuple[Span, ...], ...] = ()
+    facts: Facts = Facts()
+
+
+@dataclass(frozen=True)
+class RankInfo:
+    rank: int
+    host: str
+    device_name: str
+    interface: str | None
+    cores: tuple[int, ...] | None
+    scheduler: str | None
+    versions: dict[str, str]
+    environment: dict[str, str]
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    run_id: str
+    started_at: datetime
+    label: str | None
+    command: str
+    world: World
+    sampling: Sampling
+    planned_cases: int
+    ranks: tuple[RankInfo, ...] = field(repr=False)
+    results: tuple[CaseResult, ...] = field(default=(), repr=False)
+    outcome: Outcome = "unfinished"
+    outcome_reason: str | None = None
+    source: str = "measured"
+    statistic: str = "median-of-slowest-rank"
+    path: Path | None = None
+
+    @property
+    def hosts(self) -> list[str]:
+        return list(dict.fromkeys(rank.host for rank in self.ranks))

@@ -1,0 +1,1 @@
+"""Results on disk: Parquet files, and the journals of runs that have not ended."""

@@ -1,0 +1,84 @@
+"""Finds and reads the runs among files and folders."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from commbench.spec.errors import UsageError
+from commbench.spec.results import Run
+from commbench.store.journal import read_journal
+from commbench.store.parquet import read_run
+from commbench.store.validation import UnreadableError
+
+Note = Callable[[str], None]
+
+_READERS = {".parquet": read_run, ".journal": read_journal}
+# Pictures and notes that people keep beside results; these are passed over in silence.
+_COMPANIONS = {".png", ".svg", ".pdf", ".md"}
+
+
+def load_runs(paths: Sequence[Path], note: Note) -> list[Run]:
+    """The runs, oldest first. A named file must be readable; one in a folder is passed over."""
+    found: list[Run] = []
+    for path in paths:
+        try:
+            found += _folder_runs(path, note) if path.is_dir() else [_read(path)]
+        except UnreadableError as error:
+            raise UsageError(f"Cannot read {path}: {error}.") from None
+        except OSError as error:
+            raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    if not found:
+        raise UsageError(
+            f"No results in {', '.join(map(str, paths))}. "
+            "Measure some first: commbench allreduce --sizes 1M..256M"
+        )
+    # A copy of a file, or a journal left beside its result, is still one run.
+    found.sort(key=lambda run: (run.outcome != "unfinished", len(run.results)))
+    unique = {run.run_id: run for run in found}
+    return sorted(unique.values(), key=lambda run: run.started_at)
+
+
+def _folder_runs(folder: Path, note: Note) -> list[Run]:
+    if runs := _own_runs(folder, note):
+        return runs
+    holding = []
+    for child in _entries(folder):
+        try:
+            found = _own_runs(child, note) if child.is_dir() else []
+        except OSError as error:
+            note(f"Passed over {child}: {error.strerror}.")
+            continue
+        if found:
+            holding.append(str(child))
+            runs += found
+    if runs:
+        note(f"{folder} has no runs of its own; reading its sub-folders: {', '.join(holding)}.")
+    return runs
+
+
+def _entries(folder: Path) -> Iterable[Path]:
+    return sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
+
+
+def _own_runs(folder: Path, note: Note) -> list[Run]:
+    runs = []
+    for path in _entries(folder):
+        if path.is_dir() or path.suffix.lower() in _COMPANIONS:
+            continue
+        try:
+            if path.suffix.lower() not in _READERS:
+                raise UnreadableError("not a commbench result")
+            runs.append(_read(path))
+        except UnreadableError as error:
+            note(f"Passed over {path}: {error}.")
+    return runs
+
+
+def _read(path: Path) -> Run:
+    if not path.is_file():
+        raise UnreadableError("not a regular file" if path.exists() else "no such file or folder")
+    try:
+        return _READERS.get(path.suffix.lower(), read_run)(path)
+    except OSError as error:
+        raise UnreadableError(error.strerror) from None

@@ -1,0 +1,52 @@
+"""The journal of a run in progress: a JSON line for the run, then one for each finished case."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from commbench.spec.results import CaseResult, Run
+from commbench.store.validation import (
+    FORMAT_VERSION,
+    RUN,
+    UnreadableError,
+    check_version,
+    validated_run,
+)
+
+_RESULT = TypeAdapter(CaseResult)
+_OPENING = b'{"commbench_format":'
+
+
+def start_journal(run: Run, path: Path) -> None:
+    header = {"commbench_format": FORMAT_VERSION, "run": RUN.dump_python(run, mode="json")}
+    _write(path, "xb", [json.dumps(header).encode()])
+
+
+def append_results(results: Iterable[CaseResult], path: Path) -> None:
+    _write(path, "ab", map(_RESULT.dump_json, results))
+
+
+def _write(path: Path, mode: str, lines: Iterable[bytes]) -> None:
+    with path.open(mode) as file:
+        file.writelines(line + b"\n" for line in lines)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def read_journal(path: Path) -> Run:
+    with path.open("rb") as file:
+        if file.read(len(_OPENING)) != _OPENING:
+            raise UnreadableError("not a commbench journal")
+        # What follows the last line end was cut off as it was written.
+        *lines, _ = (_OPENING + file.read()).split(b"\n")
+    try:
+        header, *results = map(json.loads, lines)
+        check_version(header["commbench_format"])
+        return validated_run({**header["run"], "results": results, "path": path})
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise UnreadableError("damaged (a line of the journal cannot be read)") from None

@@ -1,0 +1,22 @@
+"""Checks an output folder before any time is spent. Light enough to fail within a second."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from pathlib import Path
+
+from commbench.spec.errors import UsageError
+
+
+def prepare_folder(out: str | os.PathLike[str]) -> Path:
+    folder = Path(os.path.expanduser(out))  # noqa: PTH111 (Path's version raises on ~nobody)
+    try:
+        if folder.exists() and not folder.is_dir():
+            raise UsageError(f"--out: {folder} is a file; give a folder.")
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as trial:
+            trial.write(b"\0")
+    except OSError as error:
+        raise UsageError(f"--out: cannot write to {folder}: {error.strerror}.") from None
+    return folder

@@ -1,0 +1,83 @@
+"""The one Parquet schema: a row for each rank of each case. docs/results.md describes it."""
+
+from __future__ import annotations
+
+import pyarrow as pa
+
+_TEXT, _WHOLE, _REAL = pa.string(), pa.int64(), pa.float64()
+_SAMPLES = pa.list_(_REAL)
+
+RUN_COLUMNS = {
+    "run_id": _TEXT,
+    "started_at": pa.timestamp("us", tz="UTC"),
+    "label": _TEXT,
+    "command": _TEXT,
+    "source": _TEXT,
+    "statistic": _TEXT,
+    "planned_cases": _WHOLE,
+    "outcome": _TEXT,
+    "outcome_reason": _TEXT,
+}
+WORLD_COLUMNS = {
+    "backend": _TEXT,
+    "device": _TEXT,
+    "world_size": _WHOLE,
+    "pin": pa.bool_(),
+    "threads": _WHOLE,
+}
+SAMPLING_COLUMNS = {"iters": _WHOLE, "warmup": _WHOLE, "timeout_s": _REAL}
+CASE_COLUMNS = {
+    "benchmark": _TEXT,
+    "link": _TEXT,
+    "size_bytes": _WHOLE,
+    "requested_bytes": _WHOLE,
+    "chunking": _TEXT,
+    "chunk_bytes": _WHOLE,
+    "dtype": _TEXT,
+    "op": _TEXT,
+    "root": _WHOLE,
+    "algo": _TEXT,
+    "mode": _TEXT,
+    "ops_per_sample": _WHOLE,
+    "compute": _TEXT,
+    "model": _TEXT,
+    "batch": _WHOLE,
+    "seq": _WHOLE,
+    "precision": _TEXT,
+    "optimizer": _TEXT,
+}
+FACT_COLUMNS = {"params": _WHOLE, "bucket_bytes": pa.list_(_WHOLE), "compute_flop": _REAL}
+RANK_COLUMNS = {
+    "rank": _WHOLE,
+    "host": _TEXT,
+    "device_name": _TEXT,
+    "interface": _TEXT,
+    "cores": pa.list_(_WHOLE),
+    "scheduler": _TEXT,
+    "versions": pa.map_(_TEXT, _TEXT),
+    "environment": pa.map_(_TEXT, _TEXT),
+}
+SAMPLE_COLUMNS = dict.fromkeys(("time_s", "compute_s", "comm_s"), _SAMPLES)
+
+SCHEMA = pa.schema(
+    {
+        "commbench_format": _WHOLE,
+        **RUN_COLUMNS,
+        **WORLD_COLUMNS,
+        **SAMPLING_COLUMNS,
+        "case_id": _WHOLE,
+        "group_id": _WHOLE,
+        **CASE_COLUMNS,
+        "emulated": pa.bool_(),
+        "status": _TEXT,
+        "reason": _TEXT,
+        **FACT_COLUMNS,
+        **RANK_COLUMNS,
+        **SAMPLE_COLUMNS,
+        # A map, so that a benchmark with other phases needs no other schema.
+        "other_samples": pa.map_(_TEXT, _SAMPLES),
+        "timeline": pa.list_(
+            pa.struct({"step": _WHOLE, "name": _TEXT, "start_s": _REAL, "end_s": _REAL})
+        ),
+    }
+)

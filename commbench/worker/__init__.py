@@ -1,0 +1,1 @@
+"""Runs in each rank. The only package that imports torch."""

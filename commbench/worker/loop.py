@@ -1,0 +1,187 @@
+"""The timing loop. Every time that commbench reports is taken here."""
+
+from __future__ import annotations
+
+import gc
+import random
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from commbench.analysis.stopping import more_rounds
+from commbench.spec.plan import MIN_ROUNDS, Sampling
+from commbench.worker.clock import Clock, Marks
+from commbench.worker.peers import Peers
+from commbench.worker.workload import Action, Workload
+
+MAX_WARMUP_ROUNDS = 10
+WARMUP_BUDGET_SHARE = 0.1
+# What is timed outside the rounds gets this many calls, unless the time runs out first.
+PROBE_CALLS = 5
+PROBE_S = 0.5
+
+# Takes the phase, and the share of the group's sampling that is done.
+Report = Callable[[str, float], None]
+
+
+@dataclass(frozen=True)
+class Timing:
+    time_s: float
+    spans: list[tuple[str, float, float]]
+
+
+@dataclass
+class Measured:
+    """What one rank measured of one case."""
+
+    samples: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    # The spans of each instrumented step.
+    timelines: list[list[tuple[str, float, float]]] = field(default_factory=list)
+
+
+class TimingLoop:
+    def __init__(self, peers: Peers, clock: Clock, sampling: Sampling, report: Report) -> None:
+        self._peers = peers
+        self._clock = clock
+        self._sampling = sampling
+        self._report = report
+        self._phase = "calibrating"
+        self._done = 0.0
+        # Seeded, so that all ranks shuffle alike.
+        self._order = random.Random(0)
+
+    def time(self, action: Action) -> Timing:
+        """One sample: a barrier, then the action."""
+        self._report(self._phase, self._done)
+        if action.prepare:
+            action.prepare()
+        clock, run, calls = self._clock, action.run, range(action.repeats)
+        clock.drain()
+        self._peers.barrier()
+        marks = Marks(clock)
+        for _ in calls:
+            run(marks)
+        end = clock.now()
+        clock.drain()
+        return Timing(clock.seconds(marks.start, end) / action.repeats, marks.spans())
+
+    def typical_s(self, action: Action) -> float:
+        """The median time of a warm action, the same on every rank."""
+        self.time(action)
+        by_rank = self._peers.share([timing.time_s for timing in self._probe(action)])
+        return float(np.median(np.max(by_rank, axis=0)))
+
+    def measure(
+        self, workloads: Sequence[Workload], budget_s: float, warm_s: float
+    ) -> list[Measured]:
+        """Time the workloads in turn, round after round. They have already run for `warm_s`."""
+        with _collector_paused():
+            self._warm_up(workloads, WARMUP_BUDGET_SHARE * budget_s - warm_s)
+            measured = self._sample(workloads, budget_s)
+            self._phase, self._done = "taking timelines", 1.0
+            self._add_extras(workloads, measured)
+        return measured
+
+    def _warm_up(self, workloads: Sequence[Workload], allowed_s: float) -> None:
+        self._phase = "warming up"
+        fixed = self._sampling.warmup
+        started = time.monotonic()
+        for _ in range(MAX_WARMUP_ROUNDS if fixed is None else fixed):
+            if fixed is None and self._agree(time.monotonic() - started >= allowed_s):
+                break
+            self._round(workloads, [Measured() for _ in workloads])
+
+    def _sample(self, workloads: Sequence[Workload], budget_s: float) -> list[Measured]:
+        self._phase = "measuring"
+        measured = [Measured() for _ in workloads]
+        fixed = self._sampling.iters
+        started = time.monotonic()
+        rounds, target = 0, fixed or MIN_ROUNDS
+
+        def advance(share_of_round: float) -> None:
+            by_rounds = (rounds + share_of_round) / (fixed or MIN_ROUNDS)
+            by_time = 1.0 if fixed else (time.monotonic() - started) / budget_s
+            self._done = min(by_rounds, by_time, 1.0)
+
+        while rounds < target:
+            self._round(workloads, measured, advance)
+            rounds += 1
+            if rounds == target and not fixed:
+                target += self._more_rounds(measured, time.monotonic() - started, budget_s)
+        return measured
+
+    def _round(
+        self,
+        workloads: Sequence[Workload],
+        measured: Sequence[Measured],
+        advance: Callable[[float], None] = lambda share: None,
+    ) -> None:
+        turns = self._order.sample(range(len(workloads)), len(workloads))
+        # With an even count, starting forwards pairs every case up. An odd one varies.
+        first_flipped = len(turns) % 2 == 1 and self._order.random() < 0.5
+        last: tuple[Action, Timing] | None = None
+        for position, index in enumerate(turns):
+            workload, samples = workloads[index], measured[index].samples
+            # The full action stands between the two it is compared with. Going back and forth
+            # cancels steady drift, and lets two cases meet at a shared compute-only action.
+            actions = [
+                ("comm_s", workload.comm_only),
+                ("time_s", workload.full),
+                ("compute_s", workload.compute_only),
+            ]
+            flipped = (position + first_flipped) % 2 == 1
+            for name, action in reversed(actions) if flipped else actions:
+                if action is None:
+                    continue
+                if last is None or last[0] is not action:
+                    last = action, self.time(action)
+                samples[name].append(last[1].time_s)
+                if action is workload.full:
+                    for phase, start_s, end_s in last[1].spans:
+                        samples[f"{phase}_s"].append(end_s - start_s)
+            advance((position + 1) / len(turns))
+
+    def _more_rounds(self, measured: Sequence[Measured], elapsed_s: float, budget_s: float) -> int:
+        by_rank = self._peers.collect([one.samples for one in measured])
+        wanted = 0
+        if by_rank:
+            cases = [
+                {name: np.array([rank[name] for rank in ranks]) for name in ranks[0]}
+                for ranks in zip(*by_rank, strict=True)
+            ]
+            wanted = more_rounds(cases, elapsed_s, budget_s)
+        return int(self._peers.share(wanted)[0])
+
+    def _add_extras(self, workloads: Sequence[Workload], measured: Sequence[Measured]) -> None:
+        extras = dict.fromkeys(action for one in workloads for action in one.extras.values())
+        timings = {action: self._probe(action) for action in extras}
+        for workload, result in zip(workloads, measured, strict=True):
+            for name, action in workload.extras.items():
+                result.samples[name] = [timing.time_s for timing in timings[action]]
+            if workload.instrument:
+                result.timelines = [timing.spans for timing in self._probe(workload.instrument())]
+
+    def _probe(self, action: Action) -> list[Timing]:
+        timings: list[Timing] = []
+        while len(timings) < PROBE_CALLS:
+            timings.append(self.time(action))
+            if self._agree(sum(timing.time_s for timing in timings) >= PROBE_S):
+                break
+        return timings
+
+    def _agree(self, stop: bool) -> bool:
+        return any(self._peers.share(stop))
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """With torch loaded, one full collection takes longer than most samples."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()

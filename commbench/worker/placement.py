@@ -1,0 +1,50 @@
+"""Gives a rank its cores and its scheduling policy. Imports nothing that starts threads."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from commbench.spec.plan import World
+
+
+def place_rank(rank: int, world: World) -> None:
+    if not world.pin:
+        return
+    # Under the usual policy Gloo's threads pre-empt each other while one holds a lock, and
+    # pinning alone makes that worse. SCHED_BATCH lets each run until it blocks.
+    try:
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    except OSError:
+        return
+    cores = sorted(os.sched_getaffinity(0), key=_physical_order)
+    if share := core_share(cores, rank, world):
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(0, share)
+
+
+def core_share(cores: Sequence[int], rank: int, world: World) -> Sequence[int]:
+    """An equal share of `cores`. With too few, none: the kernel shares cores out best."""
+    count = len(cores) // world.world_size
+    return cores[rank * count : (rank + 1) * count] if count >= world.threads else ()
+
+
+def _physical_order(core: int) -> tuple[int, int, int]:
+    """Keeps the hardware threads of a core, and the cores of a socket, with one rank."""
+    topology = Path(f"/sys/devices/system/cpu/cpu{core}/topology")
+    try:
+        package, physical = ((topology / n).read_text() for n in ("physical_package_id", "core_id"))
+        return int(package), int(physical), core
+    except (OSError, ValueError):
+        return 0, 0, core
+
+
+def current_placement() -> tuple[tuple[int, ...] | None, str | None]:
+    """The cores and policy really in force."""
+    if not hasattr(os, "sched_getaffinity"):
+        return None, None
+    policies = ("SCHED_OTHER", "SCHED_BATCH", "SCHED_IDLE", "SCHED_FIFO", "SCHED_RR")
+    names = {getattr(os, name): name for name in policies}
+    return tuple(sorted(os.sched_getaffinity(0))), names.get(os.sched_getscheduler(0))

@@ -1,0 +1,1 @@
+"""Training steps, one file a strategy."""
