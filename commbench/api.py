@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, TextIO, TypeAlias
 
 from commbench.render.text import note_lines
 from commbench.spec.errors import UsageError, choose
+from commbench.spec.units import counted
 from commbench.store.output import prepare_folder
 
 if TYPE_CHECKING:
@@ -98,6 +99,7 @@ def plot(
         first = first.expanduser()
         out = (first if first.is_dir() else first.parent) / "plots"
     folder = prepare_folder(out)
+    print(f"Drawing {counted(len(runs), 'run')}", file=sys.stderr, flush=True)
 
     from commbench.render.plots.figures import write_figures
 

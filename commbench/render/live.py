@@ -26,7 +26,7 @@ class LiveReport:
         self._tables = Tables()
         self._sweeps_shown = 0
         self._subject = ""
-        self._display = ProgressDisplay()
+        self._display = ProgressDisplay(plan.expected_s)
         self._write([line for note in plan.notes for line in note_lines(note)], sys.stderr)
 
     def show(self, event: Event | None, run: Run | None) -> None:

@@ -15,14 +15,15 @@ from rich.text import Text
 
 PLAIN_LINE_EVERY_S = 10.0
 REDRAW_EVERY_S = 0.5
-# Before this share is done, the time left would be a wild guess.
-ESTIMATE_FROM = 0.02
+# In the time left, the plan's guess counts as much as this share of the run really done.
+GUESS_WEIGHT = 0.1
 
 
 class ProgressDisplay:
     """Draws only when told to: a refreshing thread would take time from the ranks' cores."""
 
-    def __init__(self) -> None:
+    def __init__(self, expected_s: float) -> None:
+        self._expected_s = expected_s
         self._started = self._updated = time.monotonic()
         self._drawn: float | None = None
         self._done = 0.0
@@ -82,8 +83,7 @@ class ProgressDisplay:
         return row
 
     def _standing(self) -> str:
-        if self._done < ESTIMATE_FROM:
-            return f"{self._done:4.0%}"
-        total_s = (self._updated - self._started) / self._done
-        minutes, seconds = divmod(round(max(self._started + total_s - time.monotonic(), 1)), 60)
+        spent_s = self._updated - self._started
+        total_s = (spent_s + GUESS_WEIGHT * self._expected_s) / (self._done + GUESS_WEIGHT)
+        minutes, seconds = divmod(round(max((1 - self._done) * total_s, 1)), 60)
         return f"{self._done:4.0%}, {minutes}:{seconds:02} left"

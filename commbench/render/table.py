@@ -67,7 +67,8 @@ class Tables:
             lines += ["", _heading(columns)]
             lines += [line for case, row in fine for line in _row_lines(columns, case, row)]
         if fine and (broadcast_s := fine[0][1].broadcast_s) is not None:
-            lines += ["", f"Initial parameter broadcast: {format_seconds(broadcast_s)}"]
+            size = format_bytes(first.size_bytes)
+            lines += ["", f"Initial parameter broadcast ({size}): {format_seconds(broadcast_s)}"]
         for case, row in rows:
             self._footnotes.update(dict.fromkeys(_footnotes(case, row)))
         if len({result.group for result in sweep if result.status == "ok"}) > 1:
@@ -87,7 +88,7 @@ def _title(case: Case, row: Summary) -> str:
         shape = f"{case.batch} x {case.seq} tokens" if case.seq else f"batch {case.batch}"
         return (
             f"{case.benchmark} on the {link_name(case)}: {case.model}, {shape} a rank, "
-            f"{case.precision}, {format_bytes(case.size_bytes)} of gradients"
+            f"{case.precision}"
         )
     root = None if case.root is None else f"root {case.root}"
     settings = ", ".join(filter(None, (case.dtype, case.op, root, case.mode)))

@@ -114,7 +114,7 @@ def verdict(choice: Choice) -> str:
     doubt = f", but it takes {MIN_PAIRS} rounds or more to tell" if rounds < MIN_PAIRS else ""
     return (
         f"{where}, nothing measurably beats {'the default' if case.is_step else untuned} "
-        f"({_median_time(baseline)}, {counted(rounds, 'round')}){doubt}."
+        f"({counted(rounds, 'round')}){doubt}."
     )
 
 

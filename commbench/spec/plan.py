@@ -74,7 +74,7 @@ class Group:
 
     cases: tuple[Case, ...]
     budget_s: float
-    # A rough guess, used only to weigh the progress bar.
+    # A rough guess, used only for the progress bar.
     expected_s: float
 
 
@@ -110,6 +110,10 @@ class Plan:
     @property
     def cases(self) -> list[Case]:
         return [case for group in self.groups for case in group.cases]
+
+    @property
+    def expected_s(self) -> float:
+        return sum(group.expected_s for group in self.groups)
 
     @property
     def benchmark(self) -> str:

@@ -21,6 +21,7 @@ MAX_LABEL_LENGTH = 200
 
 # Seconds of sampling a case, unless it reaches the wanted precision sooner.
 COLLECTIVE_BUDGET_S = 1.0
+CHUNK_SWEEP_BUDGET_S = 1.8
 OVERLAP_BUDGET_S = 3.0
 STEP_BUDGET_S = 20.0
 
@@ -67,13 +68,15 @@ def _group(cases: Sweep, world: World, sampling: Sampling) -> Group:
     first = cases[0]
     round_s = sum(_guess_round_s(case, world) for case in cases)
     if first.is_step:
-        # A long step gets no more than the fewest rounds on a link where nothing can overlap.
+        # On loopback little can overlap, so the emulated links get more of the time.
         most_s = STEP_BUDGET_S if first.emulated or world.device != "cpu" else STEP_BUDGET_S / 2
         budget_s = min(max(40 * round_s, 2 * len(cases)), most_s * len(cases))
+    elif first.compute:
+        budget_s = OVERLAP_BUDGET_S * len(cases)
     else:
-        budget_s = len(cases) * (OVERLAP_BUDGET_S if first.compute else COLLECTIVE_BUDGET_S)
+        budget_s = COLLECTIVE_BUDGET_S if len(cases) == 1 else CHUNK_SWEEP_BUDGET_S * len(cases)
     if sampling.iters is None:
-        sampling_s = max(MIN_ROUNDS * round_s, budget_s * (1 if first.measures_overlap else 0.5))
+        sampling_s = max(MIN_ROUNDS * round_s, budget_s)
     else:
         sampling_s = sampling.iters * round_s
     return Group(cases, budget_s, sampling_s + (2 + (sampling.warmup or 0)) * round_s)

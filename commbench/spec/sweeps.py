@@ -158,9 +158,9 @@ def _powers_of_four(least: int, most: float) -> list[int]:
 
 
 def _default_chunks(size_bytes: int) -> list[Chunk]:
-    """The six largest powers of four that cut the message in two or more."""
+    """The five largest powers of four that cut the message in two or more."""
     sizes = _powers_of_four(min(16 * KIB, max(size_bytes // 64, 256)), size_bytes / 2)
-    return [*sizes[-6:]]
+    return [*sizes[-5:]]
 
 
 def _chunked(whole: Case, chunk: Chunk) -> Case:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import gc
 import math
 import resource
 from collections.abc import Iterator
@@ -49,6 +51,14 @@ def cgroup_free_bytes(
                 stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
                 cache = stats.get("total_inactive_file", stats.get("inactive_file", "0"))
                 yield limit - used + int(cache)
+
+
+def release_freed_memory() -> None:
+    """Hands back what the allocators keep for reuse, which would count as taken."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def is_out_of_memory(error: Exception) -> bool:

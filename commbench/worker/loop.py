@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache, partial
 
 import numpy as np
 
@@ -23,6 +24,8 @@ WARMUP_BUDGET_SHARE = 0.1
 # What is timed outside the rounds gets this many calls, unless the time runs out first.
 PROBE_CALLS = 5
 PROBE_S = 0.5
+# A first call pays for fresh memory; the median of three leaves that out.
+WARM_PROBE_CALLS = 3
 
 # Takes the phase, and the share of the group's sampling that is done.
 Report = Callable[[str, float], None]
@@ -70,9 +73,9 @@ class TimingLoop:
         return Timing(clock.seconds(marks.start, end) / action.repeats, marks.spans())
 
     def typical_s(self, action: Action) -> float:
-        """The median time of a warm action, the same on every rank."""
-        self.time(action)
-        by_rank = self._peers.share([timing.time_s for timing in self._probe(action)])
+        """An action's median time, the same on every rank."""
+        timings = self._probe(action, WARM_PROBE_CALLS)
+        by_rank = self._peers.share([timing.time_s for timing in timings])
         return float(np.median(np.max(by_rank, axis=0)))
 
     def measure(
@@ -82,7 +85,7 @@ class TimingLoop:
         with _collector_paused():
             self._warm_up(workloads, WARMUP_BUDGET_SHARE * budget_s - warm_s)
             measured = self._sample(workloads, budget_s)
-            self._phase, self._done = "taking timelines", 1.0
+            self._phase, self._done = "finishing", 1.0
             self._add_extras(workloads, measured)
         return measured
 
@@ -157,19 +160,21 @@ class TimingLoop:
         return int(self._peers.share(wanted)[0])
 
     def _add_extras(self, workloads: Sequence[Workload], measured: Sequence[Measured]) -> None:
-        extras = dict.fromkeys(action for one in workloads for action in one.extras.values())
-        timings = {action: self._probe(action) for action in extras}
         for workload, result in zip(workloads, measured, strict=True):
-            for name, action in workload.extras.items():
-                result.samples[name] = [timing.time_s for timing in timings[action]]
             if workload.instrument:
                 result.timelines = [timing.spans for timing in self._probe(workload.instrument())]
+        # Cases may share an extra, which is then timed once.
+        probe = cache(partial(self._probe, least_calls=WARM_PROBE_CALLS))
+        for workload, result in zip(workloads, measured, strict=True):
+            for name, action in workload.extras.items():
+                result.samples[name] = [timing.time_s for timing in probe(action)]
 
-    def _probe(self, action: Action) -> list[Timing]:
+    def _probe(self, action: Action, least_calls: int = 1) -> list[Timing]:
         timings: list[Timing] = []
         while len(timings) < PROBE_CALLS:
             timings.append(self.time(action))
-            if self._agree(sum(timing.time_s for timing in timings) >= PROBE_S):
+            spent_s = sum(timing.time_s for timing in timings)
+            if len(timings) >= least_calls and self._agree(spent_s >= PROBE_S):
                 break
         return timings
 

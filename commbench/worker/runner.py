@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 
 import numpy as np
-import torch
 from pydantic import TypeAdapter
 
 from commbench.spec.events import Event, Finished, Joined, Progress, Started
@@ -20,7 +19,7 @@ from commbench.spec.units import format_bytes
 from commbench.worker.clock import clock_for
 from commbench.worker.collective_benchmark import CollectiveBenchmark
 from commbench.worker.environment import describe_rank
-from commbench.worker.headroom import free_bytes, is_out_of_memory
+from commbench.worker.headroom import free_bytes, is_out_of_memory, release_freed_memory
 from commbench.worker.link import on_link
 from commbench.worker.loop import Measured, TimingLoop
 from commbench.worker.peers import Peers
@@ -29,7 +28,7 @@ from commbench.worker.workload import Benchmark, Workload
 
 STEP_BENCHMARKS: dict[str, Callable[[Sequence[Case], Peers], Benchmark]] = {DDP_STEP: DdpBenchmark}
 # The share of a group's time that is taken to pass before sampling, and after it.
-SET_UP_SHARE, WRAP_UP_SHARE = 0.12, 0.08
+SET_UP_SHARE, WRAP_UP_SHARE = 0.15, 0.1
 
 
 def run_plan(plan: Plan, peers: Peers, emit: Callable[[Event], None]) -> None:
@@ -44,7 +43,6 @@ class _Runner:
         self._peers = peers
         self._emit = emit
         self._numbers = itertools.count()
-        self._total_s = sum(group.expected_s for group in plan.groups)
         self._behind_s = self._current_s = 0.0
         self._reported = ("", 0.0)
 
@@ -59,9 +57,7 @@ class _Runner:
         self._peers.share(None)
 
     def _run_group(self, group: Group) -> None:
-        gc.collect()
-        if self._peers.device.type == "cuda":
-            torch.cuda.empty_cache()
+        release_freed_memory()
         cases, number = group.cases, next(self._numbers)
         self._emit(Started(number, cases))
         self._current_s = group.expected_s
@@ -145,5 +141,5 @@ class _Runner:
         now = time.monotonic()
         if phase != self._reported[0] or now - self._reported[1] >= interval_s:
             self._reported = phase, now
-            done = (self._behind_s + group_done * self._current_s) / self._total_s
+            done = (self._behind_s + group_done * self._current_s) / self._plan.expected_s
             self._emit(Progress(phase, done))

@@ -23,7 +23,7 @@ from commbench.render.plots.style import (
 )
 
 _BEST = "best (lowest time)"
-_UNPROVEN = "lowest time, but not measurably below the {}"
+_UNPROVEN = "best, but in a tie with the {}"
 _DEFAULT = "PyTorch's default"
 _WHOLE = "whole message"
 
@@ -84,7 +84,9 @@ def _draw_curves(
         fixed = {point.x_bytes for point in curve.points if point.case.chunking == "fixed"}
         line = [p for p in curve.points if p.case.chunking == "fixed" or p.x_bytes not in fixed]
         xs = [point.x_bytes or zero_at or 0 for point in line]
-        draw_line(axes, xs, [figures_of(point) for point in line], style)
+        # A band that wide would bury the other curves.
+        faint = curve.is_noise and figures_of is _overlap_figures
+        draw_line(axes, xs, [figures_of(point) for point in line], style, faint)
         for point in curve.points:
             for label, mark in _marks(curve, point, style["color"]).items():
                 value = figures_of(point)[0] or 0.0
@@ -100,11 +102,11 @@ def _marks(curve: Curve, point: Point, colour: str) -> dict[str, dict[str, Any]]
     marks: dict[str, dict[str, Any]] = {}
     steps, choice = point.case.is_step, curve.choice
     if point.case.chunking == ("default" if steps else "none"):
-        diamond = {"marker": "D", "markersize": 10, "color": colour, "markerfacecolor": "none"}
-        marks[_DEFAULT if steps else _WHOLE] = diamond | {"markeredgewidth": 1.3, "zorder": 4}
+        ring = {"marker": "o", "markersize": 15, "color": colour, "markerfacecolor": "none"}
+        marks[_DEFAULT if steps else _WHOLE] = ring | {"markeredgewidth": 1.1, "zorder": 4}
     if point.row.best and choice is not None:
         proven = choice.beats_baseline or choice.baseline in (None, choice.best)
-        label = _BEST if proven else _UNPROVEN.format("default" if steps else "whole")
-        star = {"marker": "*", "markersize": 14, "color": colour, "zorder": 5}
+        label = _BEST if proven else _UNPROVEN.format("default" if steps else _WHOLE)
+        star = {"marker": "*", "markersize": 12, "color": colour, "zorder": 5}
         marks[label] = star | {"markerfacecolor": colour if proven else "white"}
     return marks

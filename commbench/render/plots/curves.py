@@ -31,6 +31,13 @@ class Curve:
     def case(self) -> Case:
         return self.points[0].case
 
+    @property
+    def is_noise(self) -> bool:
+        """Whether most of its overlaps are too uncertain to rely on."""
+        return 2 * sum(bool(point.row.overlap_uncertain) for point in self.points) > len(
+            self.points
+        )
+
 
 def latest_of_identical(runs: Sequence[Run], note: Callable[[str], None]) -> list[Run]:
     """Runs are identical if they measured the same cases in the same setting."""

@@ -35,6 +35,8 @@ RC: dict[Any, Any] = {
     "ytick.labelsize": 8.5,
     "legend.fontsize": 9,
     "legend.frameon": False,
+    "figure.constrained_layout.h_pad": 0.07,
+    "figure.constrained_layout.w_pad": 0.1,
     "savefig.dpi": 170,
     # A dollar sign in a label is a dollar sign.
     "text.parse_math": False,
@@ -59,7 +61,11 @@ def line_style(index: int, curve: Curve) -> dict[str, Any]:
 
 
 def draw_line(
-    axes: Axes, xs: Sequence[float], figures: Sequence[Figures], style: dict[str, Any]
+    axes: Axes,
+    xs: Sequence[float],
+    figures: Sequence[Figures],
+    style: dict[str, Any],
+    faint: bool = False,
 ) -> None:
     """A line in its interval band; the band has a gap where an interval is absent."""
     values, lows, highs = (
@@ -68,7 +74,9 @@ def draw_line(
     )
     axes.plot(xs, values, **style)
     if len(xs) > 1:
-        axes.fill_between(xs, lows, highs, color=style["color"], alpha=0.14, linewidth=0)
+        axes.fill_between(
+            xs, lows, highs, color=style["color"], alpha=0.05 if faint else 0.16, linewidth=0
+        )
     else:
         axes.vlines(xs, lows, highs, color=style["color"], alpha=0.3, linewidth=5)
 
@@ -130,13 +138,17 @@ def _time_unit(time_s: float) -> tuple[str, float]:
 def caption(panel: SubFigure, title: str, curves: Sequence[Curve], keys: Sequence[Artist]) -> None:
     """The title with the shared settings above, and the legend below."""
     common, names = name_curves(curves)
+    names = [
+        name + "; overlap uncertain" * curve.is_noise
+        for name, curve in zip(names, curves, strict=True)
+    ]
     settings = _fitted(f"{common}. Medians with 95% intervals.", 125)
-    panel.suptitle(title, x=0.005, ha="left", fontweight="bold", fontsize=12)
+    panel.suptitle(title, x=0.01, ha="left", fontweight="bold", fontsize=12)
     # As a title of the first axes, the settings get room from the layout.
     panel.axes[0].set_title(" " + "\n" * settings.count("\n"), pad=10)
     panel.axes[0].annotate(
         settings,
-        (0.005, 1),
+        (0.01, 1),
         xycoords=(panel.transSubfigure, "axes fraction"),
         xytext=(0, 12),
         textcoords="offset points",

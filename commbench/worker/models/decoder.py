@@ -24,8 +24,9 @@ class Block(nn.Module):
         query, key, value = heads.transpose(1, 2).unbind(3)
         attended = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         hidden = hidden + self.attention_out(attended.transpose(1, 2).flatten(2))
-        hidden = hidden + self.mlp_out(nn.functional.gelu(self.mlp_in(self.mlp_norm(hidden))))
-        return hidden
+        expanded = nn.functional.gelu(self.mlp_in(self.mlp_norm(hidden)))
+        output: torch.Tensor = hidden + self.mlp_out(expanded)
+        return output
 
 
 class Decoder(nn.Module):

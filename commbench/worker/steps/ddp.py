@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from commbench.spec.plan import Case
 from commbench.spec.results import TRANSFER_SPAN, Facts
 from commbench.worker.clock import Marks
+from commbench.worker.headroom import release_freed_memory
 from commbench.worker.models import build_model, loss_of, random_batch
 from commbench.worker.peers import Peers
 from commbench.worker.steps.replicas import replica_problem
@@ -50,20 +51,24 @@ class DdpBenchmark:
                 self._model, device_ids=device_ids, bucket_cap_mb=case.bucket_cap_mb
             )
             self._wrappers.append(wrapper)
-            # The first step uses one bucket. The second builds the real ones, and fills them.
-            for step in (1, 2):
-                self._step(wrapper)
-                progress((index + step / 2) / len(self._cases))
+            # The first step uses one bucket, and shows the order in which gradients get ready.
+            self._step(wrapper)
+            progress((index + 0.5) / len(self._cases))
+            # The next forward pass would do this itself, but only after logging the old layout.
+            wrapper.reducer._rebuild_buckets()
+            self._step(wrapper)
+            progress((index + 1) / len(self._cases))
 
     def workloads(self, stopwatch: Stopwatch) -> list[Workload]:
         # With communication off the cap plays no part, so one action serves them all.
         compute_only = Action(partial(self._step, self._wrappers[0], sync=False))
-        extras = {"broadcast_s": Action(self._broadcast_state)}
+        extras = {"broadcast_s": Action(self._broadcast_state, release_freed_memory)}
         verify = cache(partial(replica_problem, self._model, self._peers))
         workloads = []
         for wrapper in self._wrappers:
-            lengths = _bucket_lengths(wrapper)
-            bucket_bytes = tuple(length * self._scratch.element_size() for length in lengths)
+            logged = wrapper._get_ddp_logging_data()["rebuilt_bucket_sizes"]
+            bucket_bytes = tuple(map(int, logged.split(",")))
+            lengths = [size // self._scratch.element_size() for size in bucket_bytes]
             workloads.append(
                 Workload(
                     Action(partial(self._step, wrapper)),
@@ -103,19 +108,21 @@ class DdpBenchmark:
     def _broadcast_state(self, marks: Marks) -> None:
         """The call with which DDP's constructor hands out rank 0's parameters and buffers."""
         wrapper = self._wrappers[0]
-        # Copies would double the memory, and the model's own tensors would hide replicas that
-        # differ from the check. Stretches of the scratch buffer have the same sizes.
+        # Sending the parameters themselves would repair replicas that differ, before the check.
         lengths = [parameter.numel() for parameter in self._model.parameters()]
         tensors = [*self._scratch.split(lengths), *self._model.buffers()]
         dist._broadcast_coalesced(wrapper.process_group, tensors, wrapper.broadcast_bucket_size, 0)
 
     def _instrument(self, wrapper: DistributedDataParallel) -> Action:
+        # The hook must not refer to `self`: C++ holds it, where no collector sees the cycle,
+        # and the model with all its buckets would never be freed.
+        ranks = self._peers.size
         current: list[Marks] = []
 
         def traced_allreduce(
             state: None, bucket: dist.GradBucket
         ) -> torch.futures.Future[torch.Tensor]:
-            gradients = bucket.buffer().div_(self._peers.size)
+            gradients = bucket.buffer().div_(ranks)
             end_span = current[-1].begin(TRANSFER_SPAN)
 
             def arrived(future: torch.futures.Future[list[torch.Tensor]]) -> torch.Tensor:
@@ -132,11 +139,6 @@ class DdpBenchmark:
 
         wrapper.register_comm_hook(None, traced_allreduce)
         return Action(step)
-
-
-def _bucket_lengths(wrapper: DistributedDataParallel) -> list[int]:
-    """Asks the reducer itself: DDP's logged sizes lag a step behind the rebuild."""
-    return [len(bucket.buffer()) for bucket in wrapper.reducer._get_zeros_like_grad_buckets()]
 
 
 def _reduce_buckets(buckets: Sequence[torch.Tensor], marks: Marks) -> None:
