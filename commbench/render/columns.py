@@ -31,7 +31,8 @@ def _figure(title: str, width: int, key: str, show: Callable[[float], str]) -> C
 
 
 def _seconds(title: str, key: str) -> Column:
-    return _figure(title, max(len(title), 8), key, format_seconds)
+    # Only exposed time can have a sign.
+    return _figure(title, max(len(title), 8 if key == "exposed_s" else 7), key, format_seconds)
 
 
 def _bandwidth(value: float) -> str:
@@ -73,8 +74,8 @@ _STANDING = Column("", 4, lambda case, row: "best" if row.best else "tie" if row
 _COLLECTIVE = (
     (
         *(_LINK, _SIZE, _CHUNK, _seconds("time", "time_s"), _TIME_INTERVAL),
-        _figure("algbw", 7, "algbw_gb_s", _bandwidth),
-        _figure("busbw", 7, "busbw_gb_s", _bandwidth),
+        _figure("algbw GB/s", 10, "algbw_gb_s", _bandwidth),
+        _figure("busbw GB/s", 10, "busbw_gb_s", _bandwidth),
         *(_ROUNDS, _STANDING),
     ),
 )

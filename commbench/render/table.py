@@ -93,7 +93,7 @@ def _title(case: Case, row: Summary) -> str:
     root = None if case.root is None else f"root {case.root}"
     settings = ", ".join(filter(None, (case.dtype, case.op, root, case.mode)))
     if not case.measures_overlap:
-        return f"{case.benchmark} on the {link_name(case)}: {settings}; bandwidths in GB/s"
+        return f"{case.benchmark} on the {link_name(case)}: {settings}"
     work = f"{significant(row.compute_flop / 1e9)} GFLOP" if row.compute_flop else case.compute
     return (
         f"{case.benchmark} of {format_bytes(case.size_bytes)} on the {link_name(case)}: "

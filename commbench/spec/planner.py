@@ -22,7 +22,7 @@ MAX_LABEL_LENGTH = 200
 # Seconds of sampling a case, unless it reaches the wanted precision sooner.
 COLLECTIVE_BUDGET_S = 1.0
 CHUNK_SWEEP_BUDGET_S = 1.8
-OVERLAP_BUDGET_S = 3.0
+SLOW_CASE_BUDGET_S = 3.0
 STEP_BUDGET_S = 20.0
 
 
@@ -71,8 +71,8 @@ def _group(cases: Sweep, world: World, sampling: Sampling) -> Group:
         # On loopback little can overlap, so the emulated links get more of the time.
         most_s = STEP_BUDGET_S if first.emulated or world.device != "cpu" else STEP_BUDGET_S / 2
         budget_s = min(max(40 * round_s, 2 * len(cases)), most_s * len(cases))
-    elif first.compute:
-        budget_s = OVERLAP_BUDGET_S * len(cases)
+    elif first.compute or first.emulated:
+        budget_s = SLOW_CASE_BUDGET_S * len(cases)
     else:
         budget_s = COLLECTIVE_BUDGET_S if len(cases) == 1 else CHUNK_SWEEP_BUDGET_S * len(cases)
     if sampling.iters is None:

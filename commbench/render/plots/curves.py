@@ -69,15 +69,16 @@ def chunk_curves(runs: Iterable[Run]) -> list[Curve]:
 def size_curves(by_chunk: Iterable[Curve]) -> list[Curve]:
     """The same points over message size: a curve for each chunk size that several sizes share."""
     lines: dict[tuple[Run, Case], list[Point]] = defaultdict(list)
+    # A lone point is left to the figure over chunk size, if it has a curve there.
+    wanted = set()
     for curve in by_chunk:
         for point in curve.points:
             shared = replace(point.case, size_bytes=0, requested_bytes=None, ops_per_sample=1)
-            lines[curve.run, shared].append(replace(point, x_bytes=point.case.size_bytes))
-    return [
-        Curve(run, _in_order(points))
-        for (run, shared), points in lines.items()
-        if len(points) > 1 or shared.chunking == "none" or len(run.results) == 1
-    ]
+            key = curve.run, shared
+            lines[key].append(replace(point, x_bytes=point.case.size_bytes))
+            if len(lines[key]) > 1 or len(curve.points) == 1 or shared.chunking == "none":
+                wanted.add(key)
+    return [Curve(key[0], _in_order(points)) for key, points in lines.items() if key in wanted]
 
 
 def _in_order(points: Iterable[Point]) -> tuple[Point, ...]:
