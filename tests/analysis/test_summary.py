@@ -1,0 +1,108 @@
+import numpy as np
+import pytest
+
+from commbench.analysis.choice import choose_chunk
+from commbench.analysis.overlap import timeline_overlap
+from commbench.analysis.summary import summary_rows
+from commbench.render.wording import verdict
+from commbench.spec.results import Span
+from made_up import MIB, result, run, step
+
+
+def row_of(made):
+    (row,) = summary_rows([run(made)])
+    return row
+
+
+def test_time_is_the_median_of_each_rounds_slowest_rank():
+    row = row_of(result([[1, 9, 1], [7, 1, 2]]))
+    assert (row["time_s"], row["samples"], row["time_lo_s"]) == (7, 3, None)
+
+
+@pytest.mark.parametrize(
+    ("benchmark", "factor"),
+    [("allreduce", 1.5), ("broadcast", 1), ("allgather", 0.75), ("reduce-scatter", 0.75)],
+)
+def test_bandwidths_on_four_ranks(benchmark, factor):
+    row = row_of(result([[0.5]] * 4, size=10**9, benchmark=benchmark))
+    assert (row["algbw_gb_s"], row["busbw_gb_s"]) == (2, 2 * factor)
+
+
+def test_one_rank_has_no_bus_bandwidth():
+    assert row_of(result([[0.5]]))["busbw_gb_s"] is None
+
+
+def test_overlap_is_paired_by_round():
+    # The medians of the two series would give 2.9 - 2 = 0.9 exposed.
+    row = row_of(step([1.2, 2.9, 3.3], "default", compute=[1, 2, 3]))
+    assert (row["exposed_s"], row["overlap"]) == pytest.approx((0.3, 0.7))
+    assert row["samples_per_s"] == pytest.approx(4 / 2.9)
+    assert row["overlap_uncertain"] is True
+    assert row["busbw_gb_s"] is None
+
+
+def test_overlap_is_not_clamped():
+    row = row_of(step([2.5] * 6, 0))
+    assert (row["overlap"], row["overlap_lo"], row["overlap_uncertain"]) == (-0.5, -0.5, False)
+
+
+def test_a_wrong_case_shows_no_figures():
+    row = row_of(result([1.0] * 6, status="wrong"))
+    assert (row["status"], row["time_s"], row["busbw_gb_s"]) == ("wrong", None, None)
+
+
+def test_timeline_overlap_counts_queued_transfers_once():
+    spans = [Span(0, "transfer", *times) for times in ((1, 3), (2, 4), (6, 11))]
+    assert timeline_overlap([[Span(0, "backward", 0, 11), *spans]]) == 3 / 8
+    assert timeline_overlap([spans[-1:]]) == 0
+    assert timeline_overlap([]) is None
+
+
+def noisy(seed, level, rounds=8):
+    return level + np.random.default_rng(seed).normal(0, 0.01, rounds)
+
+
+def test_a_real_gain_is_found_through_drift():
+    drift = np.linspace(0, 1, 8)
+    sweep = [
+        step(noisy(seed, level) + drift, cap)
+        for seed, (cap, level) in enumerate([(MIB, 1.3), (4 * MIB, 1.301), ("default", 1.5)])
+    ]
+    choice = choose_chunk(sweep)
+    assert {choice.best, *choice.ties} == set(sweep[:2])
+    assert choice.gain.lo < 0.1 < choice.gain.hi
+    assert f"bucket_cap_mb={choice.best.case.chunk_bytes // MIB} is best" in verdict(choice)
+
+
+def test_the_best_has_the_lowest_time_and_not_the_highest_overlap():
+    flattered = step([3.0] * 6, 0, compute=[2.9] * 6)
+    quick = step([2.0] * 6, MIB)
+    assert choose_chunk([flattered, quick]).best is quick
+
+
+def test_equal_caps_seldom_beat_the_default():
+    rng = np.random.default_rng(1)
+    caps = ["default", 0, MIB, 4 * MIB, 64 * MIB, 256 * MIB]
+    sweeps = ([step(rng.lognormal(0, 0.2, 7), cap) for cap in caps] for _ in range(400))
+    assert np.mean([choose_chunk(sweep).beats_baseline for sweep in sweeps]) <= 0.05
+
+
+def test_the_defaults_own_layout_cannot_beat_it():
+    sweep = [step(noisy(0, 1), MIB, buckets=(9,)), step(noisy(1, 2), "default", buckets=(9,))]
+    assert "nothing measurably beats the default" in verdict(choose_chunk(sweep))
+
+
+def test_caps_that_did_not_take_turns_are_ranked_by_exposed_time():
+    in_a_slow_minute = step(noisy(0, 2.2), MIB, compute=[2.0] * 8, group=0)
+    in_a_fast_minute = step(noisy(1, 1.6), "default", group=1)
+    assert choose_chunk([in_a_slow_minute, in_a_fast_minute]).best is in_a_slow_minute
+
+
+def test_too_few_rounds_claim_no_gain():
+    sentence = verdict(choose_chunk([step([1, 1], MIB), step([2, 2], "default")]))
+    assert "nothing measurably beats" in sentence and "5 rounds" in sentence
+
+
+def test_a_wrong_case_is_never_the_best():
+    right = step([2.0] * 6, "default")
+    assert choose_chunk([step([1.0] * 6, 0, status="wrong"), right]).best is right

@@ -1,0 +1,29 @@
+"""One GPU is enough: NCCL with one rank, and Gloo on CUDA tensors with two."""
+
+import os
+
+import pytest
+
+from driving import rows_of
+
+pytestmark = pytest.mark.gpu
+
+WITH_GPU = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0")}
+NCCL = ("--backend", "nccl", "--ranks", 1)
+GLOO = ("--backend", "gloo", "--device", "cuda", "--ranks", 2)
+
+
+@pytest.mark.parametrize("world", [NCCL, GLOO])
+@pytest.mark.parametrize("more", [(), ("--overlap",)])
+@pytest.mark.parametrize("benchmark", ["allreduce", "broadcast", "allgather", "reduce-scatter"])
+def test_collectives(tmp_path, benchmark, more, world):
+    sweep = ("--sizes", "4000004", "--chunks", "1M,none", "--iters", 6)
+    rows = rows_of(benchmark, *sweep, *more, *world, "--out", tmp_path, env=WITH_GPU)
+    assert [(row["status"], row["device"]) for row in rows] == [("ok", "cuda")] * 2
+
+
+@pytest.mark.parametrize("world", [NCCL, GLOO])
+def test_ddp_step(tmp_path, world):
+    words = ("ddp-step", "--model", "tiny", "--precision", "bf16", "--iters", 6)
+    for row in rows_of(*words, *world, "--out", tmp_path, env=WITH_GPU):
+        assert row["status"] == "ok" and 0 < row["backward_s"] < row["time_s"]

@@ -1,0 +1,14 @@
+import pytest
+from hypothesis import settings
+
+from commbench.spec.machine import probe_machine
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        machine = probe_machine()
+        if not (machine.gpus and machine.torch_has_cuda):
+            pytest.skip("needs a CUDA GPU and a CUDA build of torch")

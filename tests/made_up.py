@@ -1,0 +1,55 @@
+"""Runs with chosen samples, for tests of what is derived from samples."""
+
+import itertools
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+
+import numpy as np
+
+from commbench.spec.plan import Case, Sampling, World
+from commbench.spec.results import CaseResult, Facts, RankInfo, Run
+
+MIB = 2**20
+_numbers = itertools.count()
+
+
+def result(times, size=MIB, chunk=None, group=0, status="ok", samples=None, **settings):
+    """`times` has a row a rank; a flat list stands for two ranks that agree."""
+    chunking = "fixed" if isinstance(chunk, int) else chunk or "none"
+    case = Case("allreduce", "native", size, "float32", chunking, op="sum")
+    case = replace(case, chunk_bytes=chunk if chunking == "fixed" else None, **settings)
+    arrays = {}
+    for name, values in {"time_s": times, **(samples or {})}.items():
+        array = np.array(values, dtype=float)
+        arrays[name] = array if array.ndim == 2 else np.array([array, array])
+    return CaseResult(case, group, status, None if status == "ok" else "some cause", arrays)
+
+
+def step(times, cap, compute=None, buckets=None, **settings):
+    compute = [1.0] * len(times) if compute is None else compute
+    samples = {"compute_s": compute, "comm_s": [1.0] * len(times)}
+    shape = {"benchmark": "ddp-step", "model": "60m", "batch": 2, "seq": 8, "precision": "float32"}
+    made = result(times, 200 * MIB, cap, samples=samples, op=None, **(shape | settings))
+    layout = buckets or (made.case.nominal_chunk_bytes + 1,)
+    return replace(made, facts=Facts(params=50 * MIB, bucket_bytes=layout))
+
+
+def run(*results, **fields):
+    ranks = len(results[0].samples["time_s"])
+    number = next(_numbers)
+    made = Run(
+        run_id=f"run{number}",
+        started_at=datetime(2026, 1, 1, tzinfo=UTC) + timedelta(seconds=number),
+        label=None,
+        command="commbench allreduce",
+        world=World("gloo", "cpu", ranks, True, 1),
+        sampling=Sampling(None, None, 120.0),
+        planned_cases=len(results),
+        ranks=tuple(
+            RankInfo(rank, "node", "some cpu", "lo", (rank,), "SCHED_BATCH", {"torch": "2"}, {})
+            for rank in range(ranks)
+        ),
+        results=results,
+        outcome="complete",
+    )
+    return replace(made, **fields)

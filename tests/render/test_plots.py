@@ -1,0 +1,110 @@
+from dataclasses import replace
+
+import pytest
+
+from commbench.render.plots.curves import chunk_curves, name_curves, size_curves
+from commbench.render.plots.figures import build_figures, write_figures
+from made_up import MIB, result, run, step
+
+
+def sweep(level=1.0, **settings):
+    return [result([level * n] * 6, n * MIB, **settings) for n in (1, 4, 16)]
+
+
+def figures(*runs):
+    notes = []
+    return dict(build_figures(runs, notes.append)), " ".join(notes)
+
+
+def curves_in(axes):
+    lines = [line for line in axes.lines if line.get_linestyle() != "None"]
+    return [list(line.get_ydata()) for line in lines if line.get_marker() != "None"]
+
+
+def test_the_headline_figure_shows_the_figures_and_marks():
+    caps = {0: 1.9, 4 * MIB: 1.5, "default": 1.75, 256 * MIB: 2.0}
+    made = run(*(step([time] * 6, cap, link="2.5gbit") for cap, time in caps.items()))
+    figure = figures(made)[0]["overlap"]
+    overlap, time = figure.axes
+    assert curves_in(overlap) == [pytest.approx([0.1, 0.5, 0.25, 0])]
+    assert curves_in(time) == [list(caps.values())]
+    marks = {l.get_marker(): l.get_xdata()[0] for l in time.lines if l.get_linestyle() == "None"}  # noqa: E741
+    assert marks == {"*": 4 * MIB, "o": 25 * MIB}
+    assert {"4 MiB", "256 MiB", "0 (per\ntensor)"} <= {t.get_text() for t in time.get_xticklabels()}
+    legend = [text.get_text() for text in figure.subfigs[0].legends[0].get_texts()]
+    assert legend == ["2.5gbit (emulated)", "best (lowest time)", "PyTorch's default"]
+
+
+def test_of_identical_runs_the_latest_is_drawn():
+    old, new = run(*sweep(1)), run(*sweep(2))
+    drawn, notes = figures(new, old)
+    assert curves_in(drawn["message-size"].axes[0]) == [[2, 8, 32]]
+    assert f"latest is drawn: {new.run_id}" in notes
+
+
+def test_a_cut_short_run_does_not_replace_a_whole_one():
+    drawn, notes = figures(run(*sweep(1)), run(*sweep(2)[:2], outcome="interrupted"))
+    assert curves_in(drawn["message-size"].axes[0]) == [[1, 4, 16], [2, 8]]
+    assert "interrupted" in notes
+
+
+def other_runs():
+    base = run(*sweep())
+    yield run(*sweep(dtype="int8")), "int8"
+    yield run(*sweep(op="max")), "max"
+    yield run(*sweep(mode="back-to-back")), "back-to-back"
+    yield run(*sweep(link="1gbit")), "1gbit (emulated)"
+    yield run(*sweep(benchmark="allgather")), "allgather"
+    yield run(*sweep(), label="after"), "after"
+    yield run(*sweep(), world=replace(base.world, pin=False)), "not pinned"
+    ranks = tuple(replace(rank, environment={"NCCL_ALGO": "Tree"}) for rank in base.ranks)
+    yield run(*sweep(), ranks=ranks), "NCCL_ALGO=Tree"
+
+
+@pytest.mark.parametrize(("other", "word"), list(other_runs()))
+def test_different_settings_get_curves_with_different_names(other, word):
+    runs = [run(*sweep()), other]
+    assert len(curves_in(figures(*runs)[0]["message-size"].axes[0])) == 2
+    first, second = name_curves(size_curves(chunk_curves(runs)))[1]
+    assert word in second and word not in first
+
+
+def test_without_overlap_data_the_rest_is_drawn_and_the_command_named():
+    drawn, notes = figures(run(*sweep(), result([3.0] * 6, 16 * MIB, chunk=MIB)))
+    assert list(drawn) == ["message-size", "chunk-size"]
+    assert "commbench ddp-step --model 60m" in notes
+
+
+def test_wrong_cases_are_not_drawn():
+    drawn, notes = figures(run(*sweep(), result([5.0] * 6, 64 * MIB, status="wrong")))
+    assert curves_in(drawn["message-size"].axes[0]) == [[1, 4, 16]]
+    assert "WRONG" in notes
+
+
+@pytest.mark.parametrize(
+    "results",
+    [
+        [result([1.0], chunk=1024)],
+        [result([1.0], MIB, chunk=MIB), result([1.0], 2 * MIB, chunk=2 * MIB)],
+        [result([[1.0]], size=4)],
+        [step([1.0], 0)],
+        [step([1.0], "default"), step([1.1], 25 * MIB), step([1.2], "none")],
+    ],
+)
+def test_the_barest_results_still_give_a_picture(tmp_path, results):
+    (path,) = write_figures([run(*results)], tmp_path, "png", print)
+    assert path.read_bytes().startswith(b"\x89PNG")
+
+
+def test_many_curves_go_on_several_pages():
+    drawn, _ = figures(*(run(*sweep(), label=str(n)) for n in range(9)))
+    assert {name: len(curves_in(figure.axes[0])) for name, figure in drawn.items()} == {
+        "message-size": 5,
+        "message-size-2": 4,
+    }
+
+
+def test_labels_are_drawn_as_typed(tmp_path):
+    label = r"_$\frac{a$ <b>"
+    (path,) = write_figures([run(*sweep(), label=label), run(*sweep())], tmp_path, "svg", print)
+    assert r"_$\frac{a$ &lt;b&gt;" in path.read_text()

@@ -1,0 +1,182 @@
+import contextlib
+import os
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import duckdb
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from commbench.analysis.summary import summary_rows
+from commbench.render.table import run_lines
+from commbench.spec.errors import RunError, UsageError
+from commbench.spec.results import CaseResult, Span
+from commbench.store import parquet
+from commbench.store.folders import load_runs
+from commbench.store.journal import append_results, read_journal, start_journal
+from commbench.store.parquet import read_run, write_run
+from commbench.store.recorder import Recorder
+from commbench.store.schema import SCHEMA
+from commbench.store.validation import RUN, UnreadableError
+from made_up import MIB, result, run, step
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+def content(made):
+    return RUN.dump_python(replace(made, path=None))
+
+
+def mixed_run(**fields):
+    traced = replace(step([1.5, 1.25], 0), timelines=((Span(0, "transfer", 0.1, 0.2),),) * 2)
+    traced.samples["forward_s"] = traced.samples["time_s"] / 3
+    skipped = CaseResult(result([1], size=8).case, 1, "skipped", "no memory")
+    return run(result([[0.1, 0.2], [0.3, 1e-7]]), traced, skipped, **fields)
+
+
+def write_journal(made, path):
+    start_journal(replace(made, results=(), outcome="unfinished"), path)
+    append_results(made.results, path)
+
+
+def load(*paths):
+    notes = []
+    return load_runs(paths, notes.append), notes
+
+
+@settings(max_examples=20)
+@given(label=st.none() | st.text())
+def test_both_formats_keep_everything(tmp_path_factory, label):
+    folder, made = tmp_path_factory.mktemp("run"), mixed_run(label=label, outcome="unfinished")
+    write_run(made, folder / "a.parquet")
+    write_journal(made, folder / "a.journal")
+    assert content(read_run(folder / "a.parquet")) == content(made)
+    assert content(read_journal(folder / "a.journal")) == content(made)
+
+
+def test_a_file_is_never_overwritten(tmp_path):
+    first = mixed_run()
+    write_run(first, tmp_path / "a.parquet")
+    with pytest.raises(FileExistsError):
+        write_run(mixed_run(), tmp_path / "a.parquet")
+    assert read_run(tmp_path / "a.parquet").run_id == first.run_id
+    assert os.listdir(tmp_path) == ["a.parquet"]  # noqa: PTH208
+
+
+def test_a_failed_save_keeps_the_journal(tmp_path, monkeypatch):
+    def full_disk(*arguments, **keywords):
+        raise OSError(28, "No space left on device")
+
+    made = mixed_run(outcome="unfinished")
+    recorder = Recorder(replace(made, results=()), tmp_path, "allreduce")
+    recorder.add(made.results)
+    monkeypatch.setattr(parquet.pq, "write_table", full_disk)
+    with pytest.raises(RunError, match="No space left"):
+        recorder.finish("complete", None, [])
+    assert content(load(tmp_path)[0][0]) == content(made)
+    assert [path.suffix for path in tmp_path.iterdir()] == [".journal"]
+
+
+def test_a_journal_cut_anywhere_gives_its_whole_lines(tmp_path):
+    path = tmp_path / "a.journal"
+    write_journal(mixed_run(), path)
+    data = path.read_bytes()
+    for length in range(data.index(b"\n") + 1, len(data), 37):
+        path.write_bytes(data[:length])
+        assert len(read_journal(path).results) == data[:length].count(b"\n") - 1
+
+
+@pytest.mark.parametrize("name", ["format-1-ddp-step.parquet", "format-1-killed.journal"])
+@settings(max_examples=150)
+@given(where=st.floats(0, 1), byte=st.integers(0, 255))
+def test_a_damaged_file_is_refused_or_still_shows(tmp_path_factory, name, where, byte):
+    data = bytearray((FIXTURES / name).read_bytes())
+    data[int(where * (len(data) - 1))] = byte
+    path = tmp_path_factory.mktemp("damaged") / name
+    path.write_bytes(data)
+    with contextlib.suppress(UsageError):
+        assert run_lines(load(path)[0][0])
+
+
+@pytest.mark.parametrize("kept", [[0, 1, 2], [0, 2, 4, 0], [0, 3], [1, 0]])
+def test_a_file_with_rows_missing_is_refused(tmp_path, kept):
+    write_run(mixed_run(), tmp_path / "a.parquet")
+    pq.write_table(pq.read_table(tmp_path / "a.parquet").take(kept), tmp_path / "b.parquet")
+    with pytest.raises(UnreadableError, match="missing"):
+        read_run(tmp_path / "b.parquet")
+
+
+def test_bad_files_in_a_folder_are_named_and_passed_over(tmp_path):
+    write_run(mixed_run(), tmp_path / "good.parquet")
+    table = pq.read_table(tmp_path / "good.parquet")
+    (tmp_path / "cut.parquet").write_bytes((tmp_path / "good.parquet").read_bytes()[:900])
+    (tmp_path / "empty.parquet").touch()
+    (tmp_path / "notes.txt").write_text("hello")
+    (tmp_path / "other.journal").write_text("[1]\n")
+    (tmp_path / "gone.parquet").symlink_to("nowhere")
+    os.mkfifo(tmp_path / "pipe.parquet")
+    pq.write_table(pa.table({"a": [1]}), tmp_path / "foreign.parquet")
+    newer = table.set_column(0, "commbench_format", pa.array([99] * len(table)))
+    pq.write_table(newer, tmp_path / "newer.parquet")
+    pq.write_table(table.drop_columns("time_s"), tmp_path / "partial.parquet")
+
+    runs, notes = load(tmp_path)
+    assert len(runs) == 1
+    for path in tmp_path.iterdir():
+        assert sum(str(path) in note for note in notes) == (path.name != "good.parquet")
+    assert any("newer.parquet" in note and "upgrade" in note for note in notes)
+    with pytest.raises(UsageError, match="not a commbench result"):
+        load(tmp_path / "foreign.parquet")
+
+
+def test_sub_folders_are_read_only_when_the_folder_has_no_runs(tmp_path):
+    (tmp_path / "inner").mkdir()
+    inner, own = mixed_run(), mixed_run()
+    write_run(inner, tmp_path / "inner" / "a.parquet")
+    runs, notes = load(tmp_path)
+    assert runs[0].run_id == inner.run_id and "sub-folders" in notes[0]
+    write_run(own, tmp_path / "b.parquet")
+    runs, notes = load(tmp_path)
+    assert ([one.run_id for one in runs], notes) == ([own.run_id], [])
+
+
+def test_copies_and_a_left_over_journal_are_one_run(tmp_path):
+    made = mixed_run()
+    write_run(made, tmp_path / "a.parquet")
+    shutil.copy(tmp_path / "a.parquet", tmp_path / "b.parquet")
+    write_journal(made, tmp_path / "z.journal")
+    assert [one.outcome for one in load(tmp_path)[0]] == ["complete"]
+
+
+def test_the_documented_query_agrees_with_the_summary(tmp_path):
+    made = [run(result([[1, 9, 1], [7, 1, 2]])), run(step([1, 2, 4], 4 * MIB))]
+    for index, one in enumerate(made):
+        write_run(one, tmp_path / f"{index}.parquet")
+    page = (FIXTURES.parents[1] / "docs" / "results.md").read_text()
+    query = page.split("```sql")[1].split("```")[0].replace("results/", f"{tmp_path}/")
+    found = {row[0]: row[-1] for row in duckdb.sql(query).fetchall()}
+    assert found == {row["run_id"]: row["time_s"] for row in summary_rows(made)}
+
+
+def test_files_of_format_1_open_whole():
+    runs, notes = load(FIXTURES)
+    assert notes == []
+    assert pq.read_schema(FIXTURES / "format-1-ddp-step.parquet").names == SCHEMA.names
+    by_name = {one.path.name: summary_rows([one]) for one in runs}
+    # Worked out from the files' raw samples with DuckDB.
+    steps = by_name["format-1-ddp-step.parquet"]
+    assert [row["time_s"] for row in steps] == pytest.approx(
+        [0.008456368, 0.0043223265, 0.012769233, 0.0083152135]
+    )
+    assert [row["overlap"] for row in steps] == pytest.approx(
+        [-0.01535644, -1.260475, -0.07522233, -0.2907979]
+    )
+    gathered, skipped = by_name["format-1-allgather.parquet"]
+    assert (gathered["size_bytes"], gathered["label"]) == (996, "three ranks")
+    assert (gathered["time_s"], skipped["status"]) == (pytest.approx(0.000972872), "skipped")
+    (killed,) = by_name["format-1-killed.journal"]
+    assert (killed["time_s"], killed["run_outcome"]) == (pytest.approx(0.000682695), "unfinished")

@@ -1,0 +1,30 @@
+import pytest
+
+import commbench
+from driving import rows_of
+
+
+def test_a_notebook_can_do_what_the_command_line_does(tmp_path, capsys):
+    options = {"sizes": [1024, "4K"], "chunks": "none", "iters": 6, "device": "cpu"}
+    run = commbench.run("allreduce", **options, out=tmp_path, show=False)
+    assert capsys.readouterr() == ("", "")
+    frame = commbench.summarize(run)
+    assert list(frame["size_bytes"]) == [1024, 4096]
+    assert frame.equals(commbench.summarize(tmp_path))
+    assert list(frame["time_s"]) == [row["time_s"] for row in rows_of("show", run.path)]
+    assert commbench.plot(run) == [tmp_path / "plots" / "message-size.png"]
+
+
+@pytest.mark.parametrize(
+    ("benchmark", "options", "cause"),
+    [
+        ("allreduce", {"size": "1M"}, "Did you mean sizes"),
+        ("allreduce", {"iters": "many"}, "--iters"),
+        ("allreduce", {"root": 1}, "has no root"),
+        ("broadcast", {"op": "max"}, "reduces nothing"),
+        ("alreduce", {}, "Did you mean allreduce"),
+    ],
+)
+def test_bad_options_raise_a_usage_error(tmp_path, benchmark, options, cause):
+    with pytest.raises(commbench.UsageError, match=cause):
+        commbench.run(benchmark, out=tmp_path, **options)
