@@ -1,0 +1,139 @@
+"""Measures commbench against its targets, through the real command line. Exits 1 on a miss.
+
+Takes about seven minutes, and needs the machine to itself.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+COMMBENCH = str(Path(sys.executable).with_name("commbench"))
+TIMEOUT_S = 900
+
+
+@dataclass(frozen=True)
+class Figure:
+    name: str
+    value: float
+    unit: str
+    least: float = -float("inf")
+    most: float = float("inf")
+
+    @property
+    def met(self) -> bool:
+        return self.least <= self.value <= self.most
+
+    def __str__(self) -> str:
+        bounds = ((">=", self.least), ("<=", self.most))
+        target = " ".join(f"{sign} {bound:g}" for sign, bound in bounds if abs(bound) < 1e99)
+        outcome = "met" if self.met else "MISSED"
+        return f"{self.name:<46} {self.value:>7.2f} {self.unit:<2}  {target:<13} {outcome}"
+
+
+@dataclass(frozen=True)
+class Observed:
+    seconds: float
+    first_progress_s: float
+    # Of the largest process: the command, or one of its ranks.
+    peak_gb: float
+
+
+def observe(command: str, folder: Path, code: int = 0) -> Observed:
+    started = time.monotonic()
+    process = subprocess.Popen(
+        [COMMBENCH, *command.split()], cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
+    )
+    watchdog = threading.Timer(TIMEOUT_S, process.kill)
+    watchdog.start()
+    assert process.stderr is not None
+    errors = process.stderr.readline()
+    first_progress_s = time.monotonic() - started
+    errors += process.stderr.read()
+    _, status, usage = os.wait4(process.pid, 0)
+    watchdog.cancel()
+    if os.waitstatus_to_exitcode(status) != code:
+        sys.exit(f"commbench {command} failed:\n{errors.decode()}")
+    return Observed(time.monotonic() - started, first_progress_s, usage.ru_maxrss * 1024 / 1e9)
+
+
+def stored_rows(folder: Path) -> Any:
+    command = [COMMBENCH, "show", str(folder), "--format", "json"]
+    return json.loads(subprocess.check_output(command, timeout=TIMEOUT_S))
+
+
+def start_up(folder: Path) -> Iterator[Figure]:
+    for command, code, most_s in (("--help", 0, 0.4), ("allreduce --sizes 1..1G:+1", 2, 1)):
+        seconds = statistics.median(observe(command, folder, code).seconds for _ in range(9))
+        yield Figure(command, seconds, "s", most=most_s)
+
+
+def link_rates(folder: Path) -> Iterator[Figure]:
+    observe("allreduce --sizes 16M..256M:x4 --chunks none --link 1gbit,2.5gbit --out link", folder)
+    for row in stored_rows(folder / "link"):
+        share = 8 * row["busbw_gb_s"] / float(row["link"].removesuffix("gbit"))
+        name = f"busbw of {row['size_bytes'] >> 20} MiB over emulated {row['link']}"
+        yield Figure(name, 100 * share, "%", least=97, most=103)
+
+
+def main_commands(folder: Path) -> Iterator[Figure]:
+    limits_s = {"allreduce --sizes 1M..256M": 45, "ddp-step --model 60m": 240, "plot results/": 6}
+    for command, most_s in limits_s.items():
+        observed = observe(command, folder)
+        yield Figure(command, observed.seconds, "s", most=most_s)
+        yield Figure("  first progress", observed.first_progress_s, "s", most=5)
+        yield Figure("  largest process", observed.peak_gb, "GB", most=3)
+    paced = [row for row in stored_rows(folder / "results") if row["link"] == "2.5gbit"]
+    (best,) = (row for row in paced if row["best"])
+    (single,) = (row for row in paced if row["buckets"] == 1)
+    name = f"60m at 2.5gbit: overlap of the best cap, {best['bucket_cap_mb'] or 'default'}"
+    yield Figure(name, 100 * best["overlap"], "%", least=35)
+    yield Figure(
+        "60m at 2.5gbit: overlap of a single bucket", 100 * single["overlap"], "%", most=15
+    )
+
+
+def endings(folder: Path) -> Iterator[Figure]:
+    command = [COMMBENCH, "allreduce", "--out", "ended"]
+    for name in ("Ctrl-C", "a rank's death"):
+        with subprocess.Popen(
+            command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+        ) as process:
+            assert process.stdout is not None
+            next(line for line in process.stdout if b"whole" in line)
+            ranks = psutil.Process(process.pid).children()
+            started = time.monotonic()
+            if name == "Ctrl-C":
+                process.send_signal(signal.SIGINT)
+            else:
+                ranks[-1].kill()
+            process.communicate(timeout=TIMEOUT_S)
+            psutil.wait_procs(ranks, timeout=TIMEOUT_S)
+            yield Figure(f"all ended after {name}", time.monotonic() - started, "s", most=5)
+
+
+def main() -> int:
+    missed = 0
+    with tempfile.TemporaryDirectory() as folder:
+        for measure in (start_up, link_rates, main_commands, endings):
+            for figure in measure(Path(folder)):
+                print(figure, flush=True)
+                missed += not figure.met
+    return 1 if missed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
