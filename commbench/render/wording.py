@@ -91,7 +91,8 @@ def verdict(choice: Choice) -> str:
     best, baseline, case = choice.best, choice.baseline, choice.best.case
     if case.is_step:
         where, untuned, flag = f"On the {link_name(case)}", "PyTorch's default", "default"
-        pick = f"bucket_cap_mb={case.bucket_cap_mb or 0:.12g}"
+        pick = f"bucket_cap_mb={np.format_float_positional(case.bucket_cap_mb or 0, trim='-')}"
+        pick += " (one bucket per tensor)" * (case.chunk_bytes == 0)
     else:
         where = f"For {format_bytes(case.size_bytes)} on the {link_name(case)}"
         untuned, flag, pick = "the whole message", "none", f"a chunk size of {chunk_name(case)}"

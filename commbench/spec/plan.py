@@ -8,6 +8,8 @@ from commbench.spec.units import MIB, NATIVE
 
 DDP_STEP = "ddp-step"
 DEFAULT_BUCKET_BYTES = 25 * MIB
+# Gives one bucket per tensor, as 0 would; but torch 2.11 refuses 0.
+ONE_BYTE_CAP_MB = 1e-6
 # The fewest samples that have a distribution-free 95% interval.
 MIN_ROUNDS = 6
 
@@ -61,7 +63,7 @@ class Case:
             return None
         if self.chunk_bytes is None:
             return float(self.size_bytes // MIB + 1)
-        return self.chunk_bytes / MIB
+        return self.chunk_bytes / MIB or ONE_BYTE_CAP_MB
 
     def unchunked(self) -> Case:
         """What the cases of one chunk sweep have in common."""

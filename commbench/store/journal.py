@@ -42,11 +42,17 @@ def read_journal(path: Path) -> Run:
     with path.open("rb") as file:
         if file.read(len(_OPENING)) != _OPENING:
             raise UnreadableError("not a commbench journal")
-        # What follows the last line end was cut off as it was written.
-        *lines, _ = (_OPENING + file.read()).split(b"\n")
-    try:
-        header, *results = map(json.loads, lines)
-        check_version(header["commbench_format"])
-        return validated_run({**header["run"], "results": results, "path": path})
-    except (ValueError, KeyError, TypeError, RecursionError):
-        raise UnreadableError("damaged (a line of the journal cannot be read)") from None
+        lines = (_OPENING + file.read()).splitlines(keepends=True)
+    records = []
+    for number, line in enumerate(lines, start=1):
+        try:
+            records += [json.loads(line)] if line.strip() else []
+        except (ValueError, RecursionError):
+            # A case with no line end was cut off as it was written.
+            if number == 1 or line.endswith((b"\n", b"\r")):
+                raise UnreadableError(f"damaged (line {number} is not JSON)") from None
+    header, *results = records
+    check_version(header["commbench_format"])
+    if not isinstance(header.get("run"), dict):
+        raise UnreadableError("damaged (line 1 describes no run)")
+    return validated_run({**header["run"], "results": results, "path": path})

@@ -98,6 +98,11 @@ def test_caps_that_did_not_take_turns_are_ranked_by_exposed_time():
     assert choose_chunk([in_a_slow_minute, in_a_fast_minute]).best is in_a_slow_minute
 
 
+def test_the_cap_to_paste_is_never_zero():
+    sentence = verdict(choose_chunk([step(noisy(0, 1), 0), step(noisy(1, 2), "default")]))
+    assert "bucket_cap_mb=0.000001 (one bucket per tensor) is best" in sentence
+
+
 def test_too_few_rounds_claim_no_gain():
     sentence = verdict(choose_chunk([step([1, 1], MIB), step([2, 2], "default")]))
     assert "nothing measurably beats" in sentence and "5 rounds" in sentence

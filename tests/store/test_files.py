@@ -87,7 +87,15 @@ def test_a_journal_cut_anywhere_gives_its_whole_lines(tmp_path):
     data = path.read_bytes()
     for length in range(data.index(b"\n") + 1, len(data), 37):
         path.write_bytes(data[:length])
-        assert len(read_journal(path).results) == data[:length].count(b"\n") - 1
+        assert len(read_journal(path).results) == data[: length + 1].count(b"\n") - 1
+
+
+@pytest.mark.parametrize("line_end", [b"\r\n", b"\r", b"\n \n"])
+def test_a_journal_that_went_through_an_editor_reads_the_same(tmp_path, line_end):
+    path, made = tmp_path / "a.journal", mixed_run(outcome="unfinished")
+    write_journal(made, path)
+    path.write_bytes(path.read_bytes().replace(b"\n", line_end).rstrip())
+    assert content(read_journal(path)) == content(made)
 
 
 @pytest.mark.parametrize("name", ["format-1-ddp-step.parquet", "format-1-killed.journal"])
