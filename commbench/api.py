@@ -89,6 +89,8 @@ def plot(
 ) -> list[Path]:
     """Draw every figure that the results allow into `out`, by default `plots/` beside them."""
     image = choose("--image", image, IMAGES)
+    if out is not None and Path(out).suffix[1:].lower() in IMAGES:
+        raise UsageError(f"--out takes a folder, not the picture {out}; --image sets the format.")
     items = _listed(results)
     runs = load(items)
     if not any(result.status == "ok" for one in runs for result in one.results):
@@ -110,9 +112,17 @@ def plot(
 
 
 def _listed(results: Results) -> list[Run | PathLike]:
-    if isinstance(results, Iterable) and not isinstance(results, str):
-        return list(results)
-    return [results]
+    from commbench.spec.results import Run
+
+    # A DataFrame is iterable too, but would pass its column names off as paths.
+    several = isinstance(results, Iterable) and not hasattr(results, "columns")
+    items: list[Any] = list(results) if several and not isinstance(results, str) else [results]  # type: ignore[arg-type]
+    for item in items:
+        if not isinstance(item, Run | str | os.PathLike):
+            raise UsageError(
+                f"Expected a run, a path or a list of them, not {type(item).__name__}."
+            )
+    return items
 
 
 def _note(text: str) -> None:

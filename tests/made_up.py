@@ -25,12 +25,13 @@ def result(times, size=MIB, chunk=None, group=0, status="ok", samples=None, **se
     return CaseResult(case, group, status, None if status == "ok" else "some cause", arrays)
 
 
-def step(times, cap, compute=None, buckets=None, **settings):
+def step(times, cap, compute=None, comm=None, buckets=None, **settings):
     compute = [1.0] * len(times) if compute is None else compute
-    samples = {"compute_s": compute, "comm_s": [1.0] * len(times)}
+    samples = {"compute_s": compute, "comm_s": comm or [1.0] * len(times)}
     shape = {"benchmark": "ddp-step", "model": "60m", "batch": 2, "seq": 8, "precision": "float32"}
     made = result(times, 200 * MIB, cap, samples=samples, op=None, **(shape | settings))
-    layout = buckets or (made.case.nominal_chunk_bytes + 1,)
+    length = made.case.nominal_chunk_bytes + 1
+    layout = buckets or ((length,) if length > 200 * MIB else (length, 200 * MIB - length))
     return replace(made, facts=Facts(params=50 * MIB, bucket_bytes=layout))
 
 

@@ -28,3 +28,8 @@ def test_a_notebook_can_do_what_the_command_line_does(tmp_path, capsys):
 def test_bad_options_raise_a_usage_error(tmp_path, benchmark, options, cause):
     with pytest.raises(commbench.UsageError, match=cause):
         commbench.run(benchmark, out=tmp_path, **options)
+
+
+def test_a_summary_is_not_taken_for_paths():
+    with pytest.raises(commbench.UsageError, match="not DataFrame"):
+        commbench.plot(commbench.summarize([]))

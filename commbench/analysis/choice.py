@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,9 @@ from commbench.analysis.statistics import Estimate, trimmed_mean
 from commbench.spec.plan import Case
 from commbench.spec.results import CaseResult, Floats
 
+# Noise can leave any gap unproven, but a median this far above the best's is not called a tie.
+TIE_RATIO = 1.25
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -22,10 +26,8 @@ class Choice:
     ties: tuple[CaseResult, ...]
     # What a user gets without tuning: PyTorch's default buckets, or the whole message.
     baseline: CaseResult | None
-    # The share of the baseline's time that the best saves.
+    # The share of the baseline's time that the best saves, if the two took turns.
     gain: Estimate | None
-    # False where the candidates did not all take turns, and are ranked by exposed time.
-    alternated: bool
 
     @property
     def beats_baseline(self) -> bool:
@@ -40,34 +42,48 @@ def chunk_sweeps(results: Iterable[CaseResult]) -> list[list[CaseResult]]:
     return list(sweeps.values())
 
 
+def took_turns(sweep: Iterable[CaseResult]) -> bool:
+    return len({result.group for result in sweep if result.status == "ok"}) <= 1
+
+
 def choose_chunk(sweep: Sequence[CaseResult]) -> Choice | None:
     candidates = tuple(result for result in sweep if result.status == "ok")
     if not candidates:
         return None
-    alternated = len({result.group for result in candidates}) == 1
-    by_time = alternated or not candidates[0].case.measures_overlap
-    cost_s = {
-        result: slowest(result.samples, "time_s") if by_time else exposed_by_round(result.samples)
-        for result in candidates
-    }
     untuned = "default" if candidates[0].case.is_step else "none"
     baseline = next((result for result in candidates if result.case.chunking == untuned), None)
 
     # The best of many looks good by luck alone, so the intervals allow for the number compared.
+    comparisons = len(candidates) - 1
     gains = {
-        result: _saving(cost_s, baseline, result, comparisons=len(candidates) - 1)
+        result: gain
         for result in candidates
-        if baseline is not None and not _same_transfers(result, baseline)
+        if baseline and (gain := _saving(baseline, result, comparisons))
     }
-    winners = [result for result, gain in gains.items() if gain.surely_positive]
-    best = min(winners or candidates, key=lambda result: float(np.median(cost_s[result])))
-    ties = tuple(
-        result
-        for result in candidates
-        if result is not best
-        and (_same_transfers(result, best) or not _saving(cost_s, result, best).surely_positive)
-    )
-    return Choice(candidates, best, ties, baseline, gains.get(best), alternated)
+    if took_turns(candidates) or not candidates[0].case.measures_overlap:
+        winners = [result for result, gain in gains.items() if gain.surely_positive]
+        best = min(winners or candidates, key=_median_s)
+    else:
+        best = min(candidates, key=lambda one: float(np.median(exposed_by_round(one.samples))))
+    ties = tuple(one for one in candidates if one is not best and _ties(one, best, comparisons))
+    return Choice(candidates, best, ties, baseline, gains.get(best))
+
+
+def _times_s(result: CaseResult) -> Floats:
+    return slowest(result.samples, "time_s")
+
+
+def _median_s(result: CaseResult) -> float:
+    return float(np.median(_times_s(result)))
+
+
+def _ties(other: CaseResult, best: CaseResult, comparisons: int) -> bool:
+    if _same_transfers(other, best):
+        return True
+    saving = _saving(other, best, comparisons)
+    if saving is None or saving.lo is None or saving.surely_positive:
+        return False
+    return _median_s(other) <= TIE_RATIO * _median_s(best)
 
 
 def _same_transfers(one: CaseResult, other: CaseResult) -> bool:
@@ -77,10 +93,12 @@ def _same_transfers(one: CaseResult, other: CaseResult) -> bool:
     return one.case.nominal_chunk_bytes == other.case.nominal_chunk_bytes
 
 
-def _saving(
-    cost_s: dict[CaseResult, Floats], old: CaseResult, new: CaseResult, comparisons: int = 1
-) -> Estimate:
-    """The share of `old`'s time that `new` saves, round by round."""
-    rounds = min(len(cost_s[old]), len(cost_s[new]))
-    old_time_s = np.median(slowest(old.samples, "time_s"))
-    return trimmed_mean((cost_s[old][:rounds] - cost_s[new][:rounds]) / old_time_s, comparisons)
+def _saving(old: CaseResult, new: CaseResult, comparisons: int) -> Estimate | None:
+    """The share of `old`'s time that `new` saves. Only rounds taken in turns can show that."""
+    old_s, new_s = _times_s(old), _times_s(new)
+    if old.group != new.group or len(old_s) != len(new_s) or _same_transfers(old, new):
+        return None
+    # In ratios, the spread of a much slower candidate does not drown the gap.
+    ratio = trimmed_mean(np.log(old_s / new_s), comparisons)
+    lo, hi = (None if end is None else 1 - math.exp(-end) for end in (ratio.lo, ratio.hi))
+    return Estimate(1 - math.exp(-ratio.value), lo, hi)

@@ -110,7 +110,7 @@ def summarize_sweep(run: Run, sweep: Sequence[CaseResult]) -> list[Summary]:
         keys = _settings(run, result)
         # A wrong result's times stay in the file, but are never shown as if they counted.
         if result.status == "ok":
-            keys |= _times(run, result) | _overlap(result) | _standing(result, choice)
+            keys |= _times(run, result) | _overlap(run, result) | _standing(result, choice)
         rows.append(Summary(**keys))
     return rows
 
@@ -165,8 +165,9 @@ def _times(run: Run, result: CaseResult) -> dict[str, Any]:
     return keys
 
 
-def _overlap(result: CaseResult) -> dict[str, Any]:
-    if not result.case.measures_overlap:
+def _overlap(run: Run, result: CaseResult) -> dict[str, Any]:
+    # A single rank has no communication to hide.
+    if not result.case.measures_overlap or run.world.world_size == 1:
         return {}
     overlap = median(overlap_by_round(result.samples))
     return {

@@ -145,7 +145,7 @@ Paths = Annotated[
     list[str] | None,
     typer.Argument(
         help="Result files or folders. Default: results.",
-        metavar="[RESULTS]...",
+        metavar="RESULTS",
         show_default=False,
     ),
 ]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import io
-import os
 import signal
 import sys
 import traceback
@@ -12,6 +10,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from commbench.cli import measure, results
+from commbench.cli.streams import ignore_closed_readers
 from commbench.render.text import printable
 from commbench.spec.collectives import COLLECTIVES, PEER_SPELLINGS
 from commbench.spec.errors import RunError, UsageError
@@ -73,16 +72,12 @@ def main() -> NoReturn:
         # Under nohup, a hang-up stays ignored.
         if stop != signal.SIGHUP or signal.getsignal(stop) != signal.SIG_IGN:
             signal.signal(stop, signal.default_int_handler)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    ignore_closed_readers()
     words = sys.argv[1:]
     words[:1] = [PEER_SPELLINGS.get(word, word) for word in words[:1]]
     code = _exit_code(words)
-    try:
-        sys.stdout.flush()
-    except BrokenPipeError:
-        # The reader has what it wanted. Python would complain on its way out.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    if code == EXIT_INTERRUPTED:
+        print("Interrupted.", file=sys.stderr)
     sys.exit(code)
 
 
@@ -90,8 +85,7 @@ def _exit_code(words: list[str]) -> int:
     try:
         build_app()(words, prog_name="commbench")
     except SystemExit as ending:
-        # Typer answers a closed pipe with 1, which here would mean a finding.
-        return 0 if isinstance(ending.__context__, BrokenPipeError) else int(ending.code or 0)
+        return int(ending.code or 0)
     except KeyboardInterrupt:
         return EXIT_INTERRUPTED
     except UsageError as error:

@@ -48,13 +48,15 @@ def _time_interval(case: Case, row: Summary) -> str:
 
 
 def _overlap(case: Case, row: Summary) -> str:
-    return f"{row.overlap:.0%}" + ("?" if row.overlap_uncertain else " ")
+    if row.overlap is None:
+        return ABSENT
+    return f"{row.overlap:z.0%}" + ("?" if row.overlap_uncertain else " ")
 
 
 def _overlap_interval(case: Case, row: Summary) -> str:
     if row.overlap_lo is None or row.overlap_hi is None:
         return ABSENT
-    return f"{100 * row.overlap_lo:.0f}..{row.overlap_hi:.0%}"
+    return f"{100 * row.overlap_lo:z.0f}..{row.overlap_hi:z.0%}"
 
 
 _LINK = Column("link", 8, lambda case, row: case.link + "*" * case.emulated, names_case=True)

@@ -36,11 +36,12 @@ def _csv_cell(value: object) -> object:
 
 
 _MARKDOWN_KEYS = (
-    *("run_id", "label", "benchmark", "model", "backend", "world_size", "link", "emulated"),
-    *("dtype", "op", "mode", "size_bytes", "chunking", "chunk_bytes", "buckets", "status"),
-    *("reason", "samples", "time_s", "time_lo_s", "time_hi_s", "algbw_gb_s", "busbw_gb_s"),
-    *("samples_per_s", "exposed_s", "overlap", "overlap_lo", "overlap_hi", "timeline_overlap"),
-    *("best", "memory_bytes"),
+    *("run_id", "label", "benchmark", "model", "batch", "seq", "precision", "backend"),
+    *("world_size", "link", "emulated", "dtype", "op", "root", "mode", "compute", "size_bytes"),
+    *("chunking", "chunk_bytes", "buckets", "status", "reason", "samples", "time_s", "time_lo_s"),
+    *("time_hi_s", "algbw_gb_s", "busbw_gb_s", "samples_per_s", "exposed_s", "overlap"),
+    *("overlap_lo", "overlap_hi", "overlap_uncertain", "timeline_overlap", "best", "ties_best"),
+    "memory_bytes",
 )
 
 

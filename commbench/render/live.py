@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
-from collections.abc import Iterable
 from typing import TextIO
 
 from commbench.analysis.choice import chunk_sweeps
@@ -27,13 +25,13 @@ class LiveReport:
         self._sweeps_shown = 0
         self._subject = ""
         self._display = ProgressDisplay(plan.expected_s)
-        self._write([line for note in plan.notes for line in note_lines(note)], sys.stderr)
+        self._display.write([line for note in plan.notes for line in note_lines(note)], sys.stderr)
 
     def show(self, event: Event | None, run: Run | None) -> None:
         """`run` is the run so far, with `event` taken in. No event means that a second passed."""
         if isinstance(event, Joined) and run:
             self._display.restart_clock()
-            self._write(header_lines(run), self._stream)
+            self._display.write(header_lines(run), self._stream)
         elif isinstance(event, Started):
             self._subject = group_name(event.cases)
         elif isinstance(event, Progress):
@@ -50,18 +48,13 @@ class LiveReport:
         if run is None:
             return
         self._show_sweeps(run, without=set())
-        self._write(self._tables.footnotes(), self._stream)
-        if run.path:
-            self._write(["", printable(f"Saved {run.path}")], sys.stderr)
-        self._write(closing_lines(run), self._stream)
+        self._display.write(self._tables.footnotes(), self._stream)
+        saved = f"Saved {run.path}" if run.path else "No case had finished, so nothing was saved."
+        self._display.write(["", printable(saved)], sys.stderr)
+        self._display.write(closing_lines(run), self._stream)
 
     def _show_sweeps(self, run: Run, without: set[Case]) -> None:
         for sweep in chunk_sweeps(run.results)[self._sweeps_shown :]:
             if sweep[0].case.unchunked() not in without:
                 self._sweeps_shown += 1
-                self._write(self._tables.add(run, sweep), self._stream)
-
-    def _write(self, lines: Iterable[str], stream: TextIO) -> None:
-        # A reader that went away, as `head` does, is no reason to lose the run.
-        with contextlib.suppress(BrokenPipeError):
-            self._display.write(lines, stream)
+                self._display.write(self._tables.add(run, sweep), self._stream)

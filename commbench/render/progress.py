@@ -17,6 +17,7 @@ PLAIN_LINE_EVERY_S = 10.0
 REDRAW_EVERY_S = 0.5
 # In the time left, the plan's guess counts as much as this share of the run really done.
 GUESS_WEIGHT = 0.1
+_STARTING = "starting ranks"
 
 
 class ProgressDisplay:
@@ -27,7 +28,7 @@ class ProgressDisplay:
         self._started = self._updated = time.monotonic()
         self._drawn: float | None = None
         self._done = 0.0
-        self._doing = "starting ranks"
+        self._doing = _STARTING
         self._live = None
         console = Console(stderr=True)
         if console.is_jupyter or (sys.stderr.isatty() and console.is_interactive):
@@ -44,6 +45,7 @@ class ProgressDisplay:
     def restart_clock(self) -> None:
         """The time that ranks took to start says nothing about the rest."""
         self._started = self._updated = time.monotonic()
+        self._drawn = None
 
     def update(self, doing: str, done: float) -> None:
         self._doing, self._done, self._updated = doing, max(done, self._done), time.monotonic()
@@ -83,6 +85,8 @@ class ProgressDisplay:
         return row
 
     def _standing(self) -> str:
+        if self._doing == _STARTING:
+            return f"{0:4.0%}"
         spent_s = self._updated - self._started
         total_s = (spent_s + GUESS_WEIGHT * self._expected_s) / (self._done + GUESS_WEIGHT)
         minutes, seconds = divmod(round(max((1 - self._done) * total_s, 1)), 60)

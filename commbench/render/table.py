@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from commbench.analysis.choice import choose_chunk, chunk_sweeps
+from commbench.analysis.choice import choose_chunk, chunk_sweeps, took_turns
 from commbench.analysis.overlap import WIDE_OVERLAP_INTERVAL
 from commbench.analysis.summary import Summary, summarize_sweep
 from commbench.render.columns import Column, tables_for
@@ -14,7 +15,14 @@ from commbench.render.wording import link_name, run_header, run_troubles, verdic
 from commbench.spec.collectives import COLLECTIVES
 from commbench.spec.plan import MIN_ROUNDS, Case
 from commbench.spec.results import CaseResult, Run
-from commbench.spec.units import format_bytes, format_seconds, link_bit_s, significant
+from commbench.spec.units import (
+    MIB,
+    format_bytes,
+    format_seconds,
+    link_bit_s,
+    parse_compute,
+    significant,
+)
 
 # How far from an emulated rate a transfer may land before the table says so.
 RATE_EXCESS, RATE_SHORTFALL = 1.05, 0.8
@@ -71,9 +79,9 @@ class Tables:
             lines += ["", f"Initial parameter broadcast ({size}): {format_seconds(broadcast_s)}"]
         for case, row in rows:
             self._footnotes.update(dict.fromkeys(_footnotes(case, row)))
-        if len({result.group for result in sweep if result.status == "ok"}) > 1:
+        if not took_turns(sweep):
             self._footnotes[
-                "These caps did not all take turns, to save memory, so step times may include "
+                "These caps did not all take turns, for lack of memory, so step times may include "
                 "drift. The best is chosen by exposed time."
             ] = None
         return lines
@@ -130,6 +138,15 @@ def _footnotes(case: Case, row: Summary) -> Iterator[str]:
         return
     if row.time_lo_s is None:
         yield f"An interval needs {MIN_ROUNDS} samples or more; raise --iters."
+    if row.overlap is not None:
+        yield "exposed is time with communication less compute alone; overlap is 1 - exposed/comm."
+    if row.timeline_overlap is not None:
+        yield (
+            "timeline is the share of transfer time with compute also running, as profilers "
+            "show it. Only overlap says what time was saved."
+        )
+    if _overshoots_compute(case, row):
+        yield "Some compute ran far longer than --compute asks: it includes writing the chunks."
     if row.overlap_uncertain:
         yield (
             f"? marks an overlap too uncertain to rely on: its interval is absent, or wider than "
@@ -147,6 +164,14 @@ def _footnotes(case: Case, row: Summary) -> Iterator[str]:
     yield from _rate_footnotes(case, row)
 
 
+def _overshoots_compute(case: Case, row: Summary) -> bool:
+    if case.compute is None or row.compute_s is None:
+        return False
+    kind, amount = parse_compute(case.compute)
+    wanted_s = {"seconds": amount, "ratio": amount * (row.comm_s or 0), "flop": math.inf}[kind]
+    return row.compute_s > 2 * wanted_s
+
+
 def _rate_footnotes(case: Case, row: Summary) -> Iterator[str]:
     rate_bit_s, transfer_s = link_bit_s(case.link), row.comm_s or row.time_s
     if rate_bit_s is None or transfer_s is None:
@@ -159,8 +184,8 @@ def _rate_footnotes(case: Case, row: Summary) -> Iterator[str]:
             f"Some transfers ran faster than {case.link}: the smallest messages pass unpaced, "
             "and each connection has a limit of its own."
         )
-    elif share < RATE_SHORTFALL and case.nominal_chunk_bytes >= case.size_bytes >= 2**24:
+    elif share < RATE_SHORTFALL and case.nominal_chunk_bytes >= case.size_bytes >= MIB:
         yield (
-            f"Large transfers stayed well under {case.link}: the cores or the library's "
+            f"Some transfers stayed well under {case.link}: the cores or the library's "
             "algorithm set their speed, and not the link alone."
         )

@@ -14,6 +14,9 @@ from commbench.spec.plan import Case
 from commbench.spec.results import CaseResult, Run
 from commbench.spec.units import counted, format_bytes, format_seconds
 
+# An unproven gain of this share is mentioned, so that noise does not pass for "no difference".
+GAIN_WORTH_A_LOOK = 0.1
+
 
 def link_name(case: Case) -> str:
     return f"emulated {case.link} link" if case.emulated else "native link"
@@ -88,35 +91,43 @@ def run_troubles(run: Run) -> list[str]:
 
 def verdict(choice: Choice) -> str:
     """One plain sentence on which chunk size to use."""
-    best, baseline, case = choice.best, choice.baseline, choice.best.case
+    case = choice.best.case
     if case.is_step:
-        where, untuned, flag = f"On the {link_name(case)}", "PyTorch's default", "default"
-        pick = f"bucket_cap_mb={np.format_float_positional(case.bucket_cap_mb or 0, trim='-')}"
-        pick += " (one bucket per tensor)" * (case.chunk_bytes == 0)
-    else:
-        where = f"For {format_bytes(case.size_bytes)} on the {link_name(case)}"
-        untuned, flag, pick = "the whole message", "none", f"a chunk size of {chunk_name(case)}"
+        return f"On the {link_name(case)}, {_finding(choice, 'the default', _cap_argument(case))}."
+    finding = _finding(choice, "the whole message", f"a chunk size of {chunk_name(case)}")
+    return f"For {format_bytes(case.size_bytes)} on the {link_name(case)}, {finding}."
+
+
+def _cap_argument(case: Case) -> str:
+    value = np.format_float_positional(case.bucket_cap_mb or 0, trim="-")
+    return f"bucket_cap_mb={value}" + " (one bucket per tensor)" * (case.chunk_bytes == 0)
+
+
+def _finding(choice: Choice, untuned: str, pick: str) -> str:
+    best, baseline, gain = choice.best, choice.baseline, choice.gain
     time = _median_time(best)
-    if baseline is None:
-        if len(choice.candidates) == 1:
-            standing = f"{pick} takes {time}"
-        else:
-            tied = f", in a tie with {counted(len(choice.ties), 'other')}" if choice.ties else ""
-            standing = f"{pick} is best at {time}{tied}"
-        return f"{where}, {standing}; add {flag} to --chunks to see its gain over {untuned}."
     if len(choice.candidates) == 1:
-        return f"{where}, only {untuned} was measured ({time})."
-    if choice.gain is not None and choice.beats_baseline:
+        return f"only {untuned if baseline else pick} has a result ({time})"
+    if baseline is None:
+        tied = f", in a tie with {counted(len(choice.ties), 'other')}" if choice.ties else ""
+        return f"{pick} is best at {time}{tied}; there is no result for {untuned} to compare"
+    if baseline.group != best.group and baseline not in choice.ties:
         return (
-            f"{where}, {pick} is best: it takes {choice.gain.value:.1%} less time than {untuned} "
-            f"(95% interval {choice.gain.lo:.1%} to {choice.gain.hi:.1%})."
+            f"{pick} exposes the least communication, but did not take turns with {untuned}; "
+            "run just those two to measure its gain"
+        )
+    if gain and gain.surely_positive:
+        return (
+            f"{pick} is best: it takes {gain.value:.1%} less time than {untuned} "
+            f"(95% interval {gain.lo:.1%} to {gain.hi:.1%})"
         )
     rounds = best.samples["time_s"].shape[1]
-    doubt = f", but it takes {MIN_PAIRS} rounds or more to tell" if rounds < MIN_PAIRS else ""
-    return (
-        f"{where}, nothing measurably beats {'the default' if case.is_step else untuned} "
-        f"({counted(rounds, 'round')}){doubt}."
-    )
+    doubt = ""
+    if rounds < MIN_PAIRS:
+        doubt = f", but it takes {MIN_PAIRS} rounds or more to tell"
+    elif gain and gain.value >= GAIN_WORTH_A_LOOK:
+        doubt = f"; {pick} looked {gain.value:.0%} quicker, and more --iters would settle that"
+    return f"nothing measurably beats {untuned} ({counted(rounds, 'round')}){doubt}"
 
 
 def _median_time(result: CaseResult) -> str:

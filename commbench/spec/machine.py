@@ -19,6 +19,7 @@ SO_MAX_PACING_RATE = 47
 @dataclass(frozen=True)
 class Machine:
     cores: int
+    memory_bytes: int
     gpus: int
     torch_has_cuda: bool
     can_pace: bool
@@ -29,6 +30,7 @@ def probe_machine() -> Machine:
     can_pin = hasattr(os, "sched_setaffinity")
     return Machine(
         cores=len(os.sched_getaffinity(0)) if can_pin else os.cpu_count() or 1,
+        memory_bytes=os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
         gpus=_count_gpus(),
         torch_has_cuda=_torch_has_cuda(),
         can_pace=_can_pace(),

@@ -17,7 +17,9 @@ def rank_memory_bytes(cases: Sequence[Case], world: World) -> int:
         copies = 3 + len(cases)
         activations = (case.batch or 1) * MODELS[case.model].activation_bytes(case.seq)
         return copies * case.size_bytes + activations
-    if not COLLECTIVES[case.benchmark].sharded:
+    collective = COLLECTIVES[case.benchmark]
+    if not collective.sharded:
         return case.size_bytes
-    staging_bytes = case.size_bytes if world.backend == "gloo" else 0
+    # Gloo works on a copy. The allocator may still hold a chunked reduction's copies as well.
+    staging_bytes = (1 + collective.reduces) * case.size_bytes if world.backend == "gloo" else 0
     return case.size_bytes + case.size_bytes // world.world_size + staging_bytes

@@ -76,7 +76,7 @@ class Group:
 
     cases: tuple[Case, ...]
     budget_s: float
-    # A rough guess, used only for the progress bar.
+    # A rough guess, for the progress bar and the limit on a run's length.
     expected_s: float
 
 

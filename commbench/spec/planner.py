@@ -8,6 +8,7 @@ from typing import Any
 from commbench.spec.collectives import COLLECTIVES, PEER_SPELLINGS
 from commbench.spec.errors import UsageError, check_range, choose
 from commbench.spec.machine import Machine
+from commbench.spec.memory import rank_memory_bytes
 from commbench.spec.models import MODELS
 from commbench.spec.options import CollectiveOptions, StepOptions, command_line, read_options
 from commbench.spec.plan import DDP_STEP, MIN_ROUNDS, Case, Group, Plan, Sampling, World
@@ -49,10 +50,20 @@ def make_plan(benchmark: str, given: Mapping[str, Any], machine: Machine) -> Pla
         sweeps = collective_sweeps(benchmark, options, world, links, notes)
 
     groups = tuple(_group(sweep, world, sampling) for sweep in sweeps)
+    # Ranks decide what fits. What is plain already takes no time, and is worth saying now.
+    fitting = [
+        group
+        for group in groups
+        if world.world_size * rank_memory_bytes(group.cases[:1], world) <= machine.memory_bytes
+    ]
+    if len(fitting) < len(groups) and world.device == "cpu":
+        notes.append(
+            f"Some cases need more than this machine's {format_bytes(machine.memory_bytes)} "
+            "of memory, and will be skipped."
+        )
+    _check_duration(fitting, world, sampling)
     command = command_line(benchmark, options)
-    plan = Plan(world, sampling, groups, options.label or None, command, tuple(notes))
-    _check_duration(plan)
-    return plan
+    return Plan(world, sampling, groups, options.label or None, command, tuple(notes))
 
 
 def _check_label(label: str) -> None:
@@ -89,7 +100,16 @@ def _guess_round_s(case: Case, world: World) -> float:
     if case.model is not None:
         flop = (case.batch or 1) * MODELS[case.model].step_flop(case.seq)
         return 1.5 * flop / flop_s + 2 * transfer_s
-    return case.ops_per_sample * transfer_s * (3.5 if case.compute else 1)
+    if case.compute is None:
+        return case.ops_per_sample * transfer_s
+    return case.ops_per_sample * (1.5 * transfer_s + 2 * _work_s(case, transfer_s, flop_s))
+
+
+def _work_s(case: Case, transfer_s: float, flop_s: float) -> float:
+    if case.compute is None:
+        return 0.0
+    kind, amount = parse_compute(case.compute)
+    return {"seconds": amount, "ratio": amount * transfer_s, "flop": amount / flop_s}[kind]
 
 
 def _wire_s(case: Case, world: World) -> float:
@@ -103,25 +123,21 @@ def _wire_s(case: Case, world: World) -> float:
 
 def _least_sample_s(case: Case, world: World) -> float:
     wire_s = _wire_s(case, world)
-    kind, amount = parse_compute(case.compute or "1x")
     # No device reaches 10^16 operations a second.
-    work_s = {"seconds": amount, "ratio": amount * wire_s, "flop": amount / 1e16}[kind]
-    return case.ops_per_sample * max(wire_s, work_s)
+    return case.ops_per_sample * max(wire_s, _work_s(case, wire_s, 1e16))
 
 
-def _check_duration(plan: Plan) -> None:
-    rounds = (plan.sampling.iters or MIN_ROUNDS) + (plan.sampling.warmup or 0)
-    least_s = {case: _least_sample_s(case, plan.world) for case in plan.cases}
-    hours = rounds * sum(least_s.values()) / 3600
+def _check_duration(groups: list[Group], world: World, sampling: Sampling) -> None:
+    hours = sum(group.expected_s for group in groups) / 3600
     if hours > MAX_RUN_HOURS:
         raise UsageError(
-            f"This sweep would take at least {hours:,.0f} hours; the limit is {MAX_RUN_HOURS}. "
-            "Use a faster --link, smaller sizes, less --compute or fewer --iters."
+            f"This sweep would take roughly {hours:,.0f} hours; the limit is {MAX_RUN_HOURS}. "
+            "Use fewer --iters, smaller sizes or a faster --link."
         )
-    slowest = max(least_s, key=least_s.__getitem__)
-    if least_s[slowest] > plan.sampling.timeout_s:
-        raise UsageError(
-            f"One sample of {format_bytes(slowest.size_bytes)} on the {slowest.link} link takes "
-            f"at least {format_seconds(least_s[slowest])}, longer than --timeout "
-            f"({plan.sampling.timeout_s:g} s). Raise --timeout."
-        )
+    for case in (group.cases[0] for group in groups):
+        if (least_s := _least_sample_s(case, world)) > sampling.timeout_s:
+            raise UsageError(
+                f"One sample of {format_bytes(case.size_bytes)} on the {case.link} link takes "
+                f"at least {format_seconds(least_s)}, longer than --timeout "
+                f"({sampling.timeout_s:g} s). Raise --timeout."
+            )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 from commbench.spec.collectives import COLLECTIVES, DTYPE_SPELLINGS, DTYPES, MODES, OPS
@@ -27,8 +26,6 @@ from commbench.spec.units import (
 DEFAULT_SIZES = "1M..256M"
 DEFAULT_OVERLAP_SIZES = "64M"
 MAX_CHUNKS = 65536
-# Every cap in a group keeps its own copy of the gradients, as buckets.
-MAX_CAPS_TOGETHER = 6
 
 # A size in bytes, or "none" or "default".
 Chunk = int | str
@@ -91,6 +88,8 @@ def collective_sweeps(
             f"--chunks: every chunk size is larger than the largest message "
             f"({format_bytes(max(sizes))}). Use smaller chunks, or none for the whole message."
         )
+    if too_large := [c for c in chunks or () if isinstance(c, int) and real(c) > max(sizes)]:
+        notes.append(f"Chunks of {format_bytes(too_large[0])} or more fit no message.")
     if left_out:
         notes.append(
             f"No chunk size fits messages of {format_bytes(left_out[-1])} or less, so they are "
@@ -186,8 +185,7 @@ def step_sweeps(
         if not given and link == NATIVE and len(links) > 1 and cores_full:
             # With no core to spare nothing overlaps here, so the time goes to the other links.
             caps = _parse_chunks([0, "default", _single_cap(template.size_bytes)])
-        cases = [_chunked(replace(template, link=link), cap) for cap in caps]
-        sweeps += _even_parts(cases, MAX_CAPS_TOGETHER)
+        sweeps.append(tuple(_chunked(replace(template, link=link), cap) for cap in caps))
     check_case_count(sum(map(len, sweeps)))
     return sweeps
 
@@ -239,8 +237,3 @@ def _default_caps(gradient_bytes: int) -> list[Chunk]:
         if not DEFAULT_BUCKET_BYTES / 2 < cap < DEFAULT_BUCKET_BYTES * 2
     ]
     return _parse_chunks([0, *between[-3:], "default", _single_cap(gradient_bytes)])
-
-
-def _even_parts(cases: Sequence[Case], most: int) -> list[Sweep]:
-    length = math.ceil(len(cases) / math.ceil(len(cases) / most))
-    return [tuple(cases[start : start + length]) for start in range(0, len(cases), length)]

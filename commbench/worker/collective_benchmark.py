@@ -31,6 +31,7 @@ class CollectiveBenchmark:
         self._full = torch.zeros(length, dtype=dtype, device=peers.device)
         self._share = torch.zeros(share_length, dtype=dtype, device=peers.device)
         (self._whole,) = self._transfers(case.unchunked())
+        self._write_whole = self._writer(self._whole)
 
     def connect(self, progress: Callable[[float], None]) -> None:
         pass
@@ -42,7 +43,7 @@ class CollectiveBenchmark:
             return [self._alone(case) for case in self._cases]
         work = MatrixWork(self._peers.device)
         whole = Action(partial(_send, [self._whole]), self._load_timed_data)
-        write = Action(lambda marks: self._write(self._whole))
+        write = Action(lambda marks: self._write_whole())
         products = work.calibrate(amount, whole, write, stopwatch)
         return [self._beside_compute(case, work, products) for case in self._cases]
 
@@ -51,7 +52,7 @@ class CollectiveBenchmark:
         send = partial(_send, transfers)
 
         def write_and_send() -> None:
-            self._write(self._whole)
+            self._write_whole()
             send()
 
         return Workload(
@@ -62,12 +63,13 @@ class CollectiveBenchmark:
     def _beside_compute(self, case: Case, work: MatrixWork, products: int) -> Workload:
         transfers = self._transfers(case)
         shares = share_out(products, [len(transfer.result) for transfer in transfers])
+        writers = list(map(self._writer, transfers))
 
         def produce(marks: Marks | None = None, *, send: bool) -> None:
             pending = []
-            for transfer, share in zip(transfers, shares, strict=True):
+            for transfer, share, write in zip(transfers, shares, writers, strict=True):
                 work.run(share)
-                self._write(transfer)
+                write()
                 if send:
                     pending.append(transfer.start(async_op=True))
             for handle in pending:
@@ -94,15 +96,15 @@ class CollectiveBenchmark:
             for full, share in zip(fulls, shares, strict=True)
         ]
 
-    def _write(self, transfer: Transfer) -> None:
-        self._mine.write(transfer.source, offset_of(transfer.source))
+    def _writer(self, transfer: Transfer) -> Callable[[], None]:
+        return self._mine.writer(transfer.source, offset_of(transfer.source))
 
     def _load_timed_data(self) -> None:
         if self._cases[0].op and self._whole.source is self._whole.result:
             # Reduced in place again and again, only zeros neither overflow nor fade away.
             self._full.zero_()
         else:
-            self._write(self._whole)
+            self._write_whole()
 
     def _verify(self, transfers: list[Transfer], write_and_send: Callable[[], None]) -> str | None:
         # No right result holds a zero, so whatever fails to arrive shows.

@@ -24,7 +24,7 @@ WARMUP_BUDGET_SHARE = 0.1
 # What is timed outside the rounds gets this many calls, unless the time runs out first.
 PROBE_CALLS = 5
 PROBE_S = 0.5
-# A first call pays for fresh memory; the median of three leaves that out.
+# The median of three leaves out a cold first call.
 WARM_PROBE_CALLS = 3
 
 # Takes the phase, and the share of the group's sampling that is done.

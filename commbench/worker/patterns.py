@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache, reduce
 
@@ -36,9 +36,15 @@ class Pattern:
     tile: torch.Tensor
     tolerance: float = 0.0
 
-    def write(self, target: torch.Tensor, offset: int = 0) -> None:
-        for block, values in self._blocks(target, offset):
-            block.copy_(values)
+    def writer(self, target: torch.Tensor, offset: int = 0) -> Callable[[], None]:
+        """Does the slicing now, so that a timed write costs its copies alone."""
+        blocks = [pair for pair in self._blocks(target, offset) if pair[0].numel()]
+
+        def write() -> None:
+            for block, values in blocks:
+                block.copy_(values)
+
+        return write
 
     def mismatch(self, found: torch.Tensor, offset: int = 0) -> str | None:
         for block, values in self._blocks(found, offset):

@@ -28,7 +28,8 @@ def test_bandwidths_on_four_ranks(benchmark, factor):
     assert (row["algbw_gb_s"], row["busbw_gb_s"]) == (2, 2 * factor)
 
 
-def test_one_rank_has_no_bus_bandwidth():
+def test_one_rank_has_no_bus_bandwidth_and_no_overlap():
+    assert row_of(step([[1.5]], 0, compute=[[1.0]], comm=[[0.1]]))["overlap"] is None
     assert row_of(result([[0.5]]))["busbw_gb_s"] is None
 
 
@@ -95,7 +96,33 @@ def test_the_defaults_own_layout_cannot_beat_it():
 def test_caps_that_did_not_take_turns_are_ranked_by_exposed_time():
     in_a_slow_minute = step(noisy(0, 2.2), MIB, compute=[2.0] * 8, group=0)
     in_a_fast_minute = step(noisy(1, 1.6), "default", group=1)
-    assert choose_chunk([in_a_slow_minute, in_a_fast_minute]).best is in_a_slow_minute
+    choice = choose_chunk([in_a_slow_minute, in_a_fast_minute])
+    assert choice.best is in_a_slow_minute
+    # Slower compute hides more of a transfer, so exposed time is no proof of a gain.
+    assert choice.gain is None and "did not take turns" in verdict(choice)
+
+
+def test_a_much_slower_size_is_no_tie_however_it_scatters():
+    scattered = step([6.73, 5.83, 2.0, 2.36, 6.51, 4.41], "default")
+    choice = choose_chunk([scattered, step([0.96, 1.07, 0.95, 0.89, 0.83, 0.96], MIB)])
+    assert choice.ties == () and choice.beats_baseline
+
+
+def test_the_default_is_a_tie_exactly_when_no_gain_is_claimed():
+    rng = np.random.default_rng(2)
+    levels = {"default": 1.1, 0: 1.1, MIB: 1.0, 4 * MIB: 1.05, 64 * MIB: 1.1}
+    claims = []
+    for _ in range(100):
+        choice = choose_chunk([step(rng.normal(at, 0.03, 7), cap) for cap, at in levels.items()])
+        assert choice.beats_baseline != (choice.baseline in (choice.best, *choice.ties))
+        claims.append(choice.beats_baseline)
+    assert set(claims) == {True, False}
+
+
+def test_a_large_unproven_gain_asks_for_more_rounds():
+    sweep = [step([1, 1, 2, 1, 2, 1], MIB), step([2, 2, 1.9, 2, 1.9, 1.1], "default")]
+    sentence = verdict(choose_chunk(sweep))
+    assert "nothing measurably beats" in sentence and "more --iters" in sentence
 
 
 def test_the_cap_to_paste_is_never_zero():

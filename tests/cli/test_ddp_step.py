@@ -128,9 +128,10 @@ def test_buffers_travel_in_the_full_step_alone_and_may_differ(tmp_path):
     assert set((tmp_path / "log").read_text().splitlines()) == {"True True", "False False"}
 
 
-def test_many_caps_run_in_parts_and_each_part_is_freed(tmp_path):
+def test_caps_that_do_not_fit_together_run_in_parts_and_each_part_is_freed(tmp_path):
     watch = """
-        import weakref
+        import weakref, commbench.worker.headroom as headroom
+        headroom.free_bytes = lambda peers: 9 * 2**20
         DDP, alive = torch.nn.parallel.DistributedDataParallel, weakref.WeakSet()
         build = DDP.__init__
         def counted(self, *arguments, **more):

@@ -100,17 +100,14 @@ def test_two_runs_at_once_share_a_folder(tmp_path):
     assert statuses(tmp_path) == [("ok", "complete")] * 4
 
 
-def test_a_closed_pipe_loses_nothing_and_says_nothing(tmp_path):
+def test_a_closed_pipe_changes_neither_the_run_nor_its_exit_code(tmp_path):
+    env = environment(in_ranks(tmp_path, "dist.all_reduce = lambda tensor, **more: None"))
     reader, writer = os.pipe()
     os.close(reader)
-    for words in ((*SMALL, "--out", tmp_path), ("show", tmp_path, "--format", "json")):
-        done = subprocess.run(
-            [*COMMBENCH, *map(str, words)],
-            stdout=writer,
-            stderr=subprocess.PIPE,
-            env=environment(),
-            timeout=TIMEOUT_S,
-        )
-        assert done.returncode == 0 and b"Pipe" not in done.stderr
+    out = tmp_path / "out"
+    for words, code in (((*SMALL, "--out", out, "--format", "json"), 1), (("show", out), 0)):
+        command = [*COMMBENCH, *map(str, words)]
+        done = subprocess.run(command, stdout=writer, stderr=writer, env=env, timeout=TIMEOUT_S)
+        assert done.returncode == code
     os.close(writer)
-    assert statuses(tmp_path) == [("ok", "complete")] * 2
+    assert statuses(out) == [("wrong", "complete")] * 2

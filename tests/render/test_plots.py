@@ -29,10 +29,10 @@ def test_the_headline_figure_shows_the_figures_and_marks():
     assert curves_in(overlap) == [pytest.approx([0.1, 0.5, 0.25, 0])]
     assert curves_in(time) == [list(caps.values())]
     marks = {l.get_marker(): l.get_xdata()[0] for l in time.lines if l.get_linestyle() == "None"}  # noqa: E741
-    assert marks == {"*": 4 * MIB, "o": 25 * MIB}
+    assert marks == {"*": 4 * MIB, "o": 25 * MIB, "s": 256 * MIB}
     assert {"4 MiB", "256 MiB", "0 (per\ntensor)"} <= {t.get_text() for t in time.get_xticklabels()}
     legend = [text.get_text() for text in figure.subfigs[0].legends[0].get_texts()]
-    assert legend == ["2.5gbit (emulated)", "best (lowest time)", "PyTorch's default"]
+    assert legend == ["2.5gbit (emulated)", "best", "PyTorch's default", "single bucket"]
 
 
 def test_of_identical_runs_the_latest_is_drawn():
@@ -69,6 +69,29 @@ def test_different_settings_get_curves_with_different_names(other, word):
     assert word in second and word not in first
 
 
+def test_the_subtitle_claims_only_what_holds_for_the_curves():
+    def names(*runs):
+        return name_curves(size_curves(chunk_curves(runs)))
+
+    shared, (reducing, rooted) = names(
+        run(*sweep()), run(*sweep(benchmark="broadcast", op=None, root=1))
+    )
+    assert "sum" in reducing and "root 1" in rooted
+    assert "sum" not in shared and "root" not in shared and "float32" in shared
+    shared, legend = names(run(*sweep()), run(*sweep(link="1gbit")), run(*sweep(dtype="int8")))
+    assert shared.startswith("Unless noted:") and "float32" in shared
+    assert legend == ["native link", "1gbit (emulated)", "native link, int8"]
+
+
+def test_an_overlap_run_with_one_chunk_size_is_drawn_beside_a_sweep():
+    def overlapped(chunk, **settings):
+        parts = {"compute_s": [1.0], "comm_s": [1.0]}
+        return result([1.5], chunk=chunk, samples=parts, compute="1x", **settings)
+
+    runs = run(overlapped(1024), overlapped(None)), run(overlapped(1024, benchmark="allgather"))
+    assert curves_in(figures(*runs)[0]["overlap"].axes[0]) == [[0.5, 0.5], [0.5]]
+
+
 def test_without_overlap_data_the_rest_is_drawn_and_the_command_named():
     drawn, notes = figures(run(*sweep(), result([3.0] * 6, 16 * MIB, chunk=MIB)))
     assert list(drawn) == ["message-size", "chunk-size"]
@@ -88,6 +111,7 @@ def test_wrong_cases_are_not_drawn():
         [result([1.0], MIB, chunk=MIB), result([1.0], 2 * MIB, chunk=2 * MIB)],
         [result([[1.0]], size=4)],
         [step([1.0], 0)],
+        [step([[1.0]], 0, compute=[[1.0]], comm=[[1.0]])],
         [step([1.0], "default"), step([1.1], 25 * MIB), step([1.2], "none")],
     ],
 )

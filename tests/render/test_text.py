@@ -63,3 +63,12 @@ def test_a_label_stays_text():
     table = as_markdown(summary_rows([made]))
     assert table.count("\n") == 3
     assert r"\[red\]a\|b\\x1b\[2J\\n&lt;i>\*c\*" in table
+
+
+def test_compute_that_outlasts_the_amount_asked_for_is_explained():
+    def text(compute_s):
+        parts = {"compute_s": [compute_s], "comm_s": [1.0]}
+        return " ".join(run_lines(run(result([1.0], compute="1ms", samples=parts))))
+
+    assert "longer than --compute" in text(0.01)
+    assert "longer than --compute" not in text(0.0011)

@@ -11,7 +11,9 @@ from commbench.spec.machine import Machine
 from commbench.spec.planner import make_plan
 
 M = 2**20
-LINUX = Machine(cores=2, gpus=0, torch_has_cuda=False, can_pace=True, can_pin=True)
+LINUX = Machine(
+    cores=2, memory_bytes=2**34, gpus=0, torch_has_cuda=False, can_pace=True, can_pin=True
+)
 MAC = replace(LINUX, can_pace=False, can_pin=False)
 ONE_GPU = replace(LINUX, cores=16, gpus=1, torch_has_cuda=True)
 EIGHT_GPUS = replace(ONE_GPU, gpus=8)

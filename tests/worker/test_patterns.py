@@ -15,7 +15,7 @@ STEP = {"sum": torch.add, "prod": torch.mul, "min": torch.minimum, "max": torch.
 
 def written(data, rank, length, offset=0):
     tensor = torch.zeros(length, dtype=getattr(torch, data.dtype))
-    data.sent_by(rank).write(tensor, offset)
+    data.sent_by(rank).writer(tensor, offset)()
     return tensor
 
 

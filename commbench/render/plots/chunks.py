@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import SubFigure
@@ -22,9 +23,10 @@ from commbench.render.plots.style import (
     time_figures,
 )
 
-_BEST = "best (lowest time)"
-_UNPROVEN = "best, but in a tie with the {}"
+_BEST = "best"
+_UNPROVEN = "best, but no proven gain over the {}"
 _DEFAULT = "PyTorch's default"
+_SINGLE = "single bucket"
 _WHOLE = "whole message"
 
 
@@ -63,7 +65,7 @@ def _overlap_axis(axes: Axes, curves: Sequence[Curve]) -> None:
     )
     axes.axhline(0, color="#555555", linewidth=0.8, zorder=1)
     axes.yaxis.set_major_formatter(PercentFormatter(1.0, decimals=0))
-    axes.set_ylabel("Overlap (communication hidden)")
+    axes.set_ylabel("Overlap (share hidden)")
 
 
 def _draw_curves(
@@ -89,8 +91,8 @@ def _draw_curves(
         draw_line(axes, xs, [figures_of(point) for point in line], style, faint)
         for point in curve.points:
             for label, mark in _marks(curve, point, style["color"]).items():
-                value = figures_of(point)[0] or 0.0
-                axes.plot([point.x_bytes or zero_at or 0], [value], linestyle="", **mark)
+                place = [point.x_bytes or zero_at or 0], np.array(figures_of(point)[:1], float)
+                axes.plot(*place, linestyle="", clip_on=False, **mark)
                 grey = _marks(curve, point, "#555555")[label]
                 keys[label] = Line2D([], [], linestyle="", label=label, **grey)
     steps = curves[0].case.is_step
@@ -101,9 +103,11 @@ def _draw_curves(
 def _marks(curve: Curve, point: Point, colour: str) -> dict[str, dict[str, Any]]:
     marks: dict[str, dict[str, Any]] = {}
     steps, choice = point.case.is_step, curve.choice
+    frame = {"color": colour, "markerfacecolor": "none", "markeredgewidth": 1.1, "zorder": 4}
     if point.case.chunking == ("default" if steps else "none"):
-        ring = {"marker": "o", "markersize": 15, "color": colour, "markerfacecolor": "none"}
-        marks[_DEFAULT if steps else _WHOLE] = ring | {"markeredgewidth": 1.1, "zorder": 4}
+        marks[_DEFAULT if steps else _WHOLE] = frame | {"marker": "o", "markersize": 15}
+    elif steps and point.row.buckets == 1:
+        marks[_SINGLE] = frame | {"marker": "s", "markersize": 11}
     if point.row.best and choice is not None:
         proven = choice.beats_baseline or choice.baseline in (None, choice.best)
         label = _BEST if proven else _UNPROVEN.format("default" if steps else _WHOLE)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -45,7 +45,7 @@ def latest_of_identical(runs: Sequence[Run], note: Callable[[str], None]) -> lis
     for run in sorted(runs, key=lambda run: run.started_at):
         measured = frozenset(result.case for result in run.results if result.status == "ok")
         if measured:
-            alike[run.world, tuple(_run_traits(run).items()), measured].append(run)
+            alike[run.label, run.world, tuple(_run_traits(run).items()), measured].append(run)
     for *earlier, latest in alike.values():
         if earlier:
             note(
@@ -86,34 +86,40 @@ def _in_order(points: Iterable[Point]) -> tuple[Point, ...]:
 
 
 def name_curves(curves: Sequence[Curve]) -> tuple[str, list[str]]:
-    """What all curves have in common, and for each what sets it apart."""
+    """The settings that the curves share, and for each what sets it apart."""
     traits = [_traits(curve) for curve in curves]
-    differing = [key for key in traits[0] if len({one[key] for one in traits} - {None}) > 1]
-    # The link is always in the legend, so that an emulated curve is never taken for a real one.
-    named = [key for key in traits[0] if key in differing or key == "link"]
-    names = [", ".join(filter(None, (one[key] for key in named))) for one in traits]
+    usual: dict[str, str | None] = {}
+    for key in traits[0]:
+        ((value, count),) = Counter(one[key] for one in traits).most_common(1)
+        # The link is always in the legend, so that an emulated curve never passes for a real one.
+        shared = key != "link" and count == len(traits)
+        mostly = key not in _SUBJECT and 2 * count > len(traits) and all(one[key] for one in traits)
+        if shared or mostly:
+            usual[key] = value
+    names = [
+        ", ".join(value for key, value in one.items() if value and value != usual.get(key))
+        for one in traits
+    ]
     names = [
         f"{name}, run {curve.run.run_id}" if names.count(name) > 1 else name
         for name, curve in zip(names, curves, strict=True)
     ]
-    common = (
-        next(filter(None, (one[key] for one in traits)), None)
-        for key in traits[0]
-        if key not in named and key not in _ONLY_WHERE_DIFFERENT
-    )
-    return ", ".join(filter(None, common)), names
+    varied = [key for key in usual if any(one[key] != usual[key] for one in traits)]
+    shown = (usual[key] for key in usual if key in varied or key not in _ONLY_WHERE_DIFFERENT)
+    return "Unless noted: " * bool(varied) + ", ".join(filter(None, shown)), names
 
 
+_SUBJECT = ("label", "benchmark", "model", "size", "chunks", "link")
 _ONLY_WHERE_DIFFERENT = ("algo", "optimizer", "threads", "pin", "hosts", "torch", "environment")
 
 
 def _traits(curve: Curve) -> dict[str, str | None]:
-    """None stands for a setting that does not apply; an empty text for one not worth naming."""
     case, world = curve.case, curve.run.world
     over_chunks = curve.choice is not None
     chunks = f"{format_bytes(case.chunk_bytes)} chunks" if case.chunk_bytes else "whole message"
     shape = f"{case.batch} x {case.seq} tokens" if case.seq else f"batch {case.batch}"
     return {
+        "label": curve.run.label,
         "benchmark": case.benchmark,
         "model": case.model,
         "size": format_bytes(case.size_bytes) if over_chunks and not case.is_step else None,
@@ -144,5 +150,4 @@ def _run_traits(run: Run) -> dict[str, str | None]:
         "device": first.device_name,
         "torch": f"torch {first.versions.get('torch')}",
         "environment": " ".join(text for text in settings if not text.endswith("_IFNAME=lo")),
-        "label": run.label or "",
     }

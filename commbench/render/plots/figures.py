@@ -43,7 +43,7 @@ def build_figures(runs: Sequence[Run], note: Note) -> Iterator[tuple[str, Figure
     alone = [curve for curve in curves if not curve.case.measures_overlap]
     if not steps and not overlapped:
         note("No overlap data yet. For the overlap curves, run: commbench ddp-step --model 60m")
-    yield from _pages("overlap", draw_overlap, steps, _swept(overlapped) or overlapped)
+    yield from _pages("overlap", draw_overlap, steps, _without_lone_points(overlapped, note))
     yield from _pages("message-size", draw_sizes, size_curves(alone))
     yield from _pages("chunk-size", draw_chunk_time, _swept(alone))
 
@@ -52,13 +52,22 @@ def _swept(curves: Sequence[Curve]) -> list[Curve]:
     return [curve for curve in curves if len(curve.points) > 1]
 
 
+def _without_lone_points(curves: Sequence[Curve], note: Note) -> list[Curve]:
+    """Beside a run's chunk sweep, the sizes that it timed in one way only would be clutter."""
+    swept_runs = {curve.run for curve in _swept(curves)}
+    kept = [curve for curve in curves if len(curve.points) > 1 or curve.run not in swept_runs]
+    if len(kept) < len(curves):
+        note("Message sizes with no chunk sweep of their own are left out of the overlap figure.")
+    return kept
+
+
 def _pages(name: str, draw: Draw, *kinds: Sequence[Curve]) -> Iterator[tuple[str, Figure]]:
     """Each kind of curve gets a row of its own. Curves that have no colour left get a new page."""
     most = len(COLOURS)
     pages = max(math.ceil(len(curves) / most) for curves in kinds)
     for page in range(pages):
         rows = [row for curves in kinds if (row := _share(curves, page, most))]
-        heights = [3.9 + 0.17 * len(row) for row in rows]
+        heights = [3.9 + 0.2 * len(row) for row in rows]
         figure = Figure(figsize=(FIGURE_WIDTH_INCHES, sum(heights)), layout="constrained")
         panels = figure.subfigures(len(rows), 1, squeeze=False, height_ratios=heights)
         for panel, row in zip(panels.flat, rows, strict=True):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import textwrap
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from matplotlib.artist import Artist
@@ -72,10 +73,10 @@ def draw_line(
         [math.nan if value is None else value for value in column]
         for column in zip(*figures, strict=True)
     )
-    axes.plot(xs, values, **style)
+    axes.plot(xs, values, clip_on=False, **style)
     if len(xs) > 1:
         axes.fill_between(
-            xs, lows, highs, color=style["color"], alpha=0.05 if faint else 0.16, linewidth=0
+            xs, lows, highs, color=style["color"], alpha=0.07 if faint else 0.16, linewidth=0
         )
     else:
         axes.vlines(xs, lows, highs, color=style["color"], alpha=0.3, linewidth=5)
@@ -90,18 +91,26 @@ def byte_axis(axes: Axes, sizes: Sequence[int], title: str, zero_at: float | Non
     axes.set_xscale("log", base=2)
     ticks: list[float] = []
     if sizes:
-        low, high = (
-            math.floor(math.log2(min(sizes)) + 0.01),
-            math.ceil(math.log2(max(sizes)) - 0.01),
-        )
-        stride = math.ceil((high - low + 1) / (MAX_BYTE_TICKS - (zero_at is not None)))
-        ticks = [2.0**power for power in range(high, low - 1, -stride)]
+        powers = [round(math.log2(size)) for size in sizes]
+        span = range(min(powers), max(powers) + 1)
+        stride = math.ceil(len(span) / (MAX_BYTE_TICKS - (zero_at is not None)))
+        # Of the ways to space the ticks, the one that meets most measured sizes.
+        chosen = max((span[start::stride] for start in range(stride)), key=partial(_hits, powers))
+        ticks = [2.0**power for power in chosen]
     labels = [format_bytes(tick) for tick in ticks]
     if zero_at is not None:
+        if sizes:
+            gap = math.sqrt(zero_at * min(sizes))
+            along_axis = axes.get_xaxis_transform()
+            axes.text(gap, 0, "//", transform=along_axis, ha="center", va="center")
         ticks, labels = [*ticks, zero_at], [*labels, "0 (per\ntensor)"]
     axes.set_xticks(ticks, labels)
     axes.xaxis.set_minor_locator(NullLocator())
     axes.set_xlabel(title)
+
+
+def _hits(powers: Sequence[int], ticks: range) -> int:
+    return sum(power in ticks for power in powers)
 
 
 def time_axis(axes: Axes, times_s: Sequence[float], title: str) -> None:

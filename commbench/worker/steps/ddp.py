@@ -62,6 +62,7 @@ class DdpBenchmark:
     def workloads(self, stopwatch: Stopwatch) -> list[Workload]:
         # With communication off the cap plays no part, so one action serves them all.
         compute_only = Action(partial(self._step, self._wrappers[0], sync=False))
+        # Like the constructor's own, each broadcast gets fresh memory for its flat copy.
         extras = {"broadcast_s": Action(self._broadcast_state, release_freed_memory)}
         verify = cache(partial(replica_problem, self._model, self._peers))
         workloads = []

@@ -1,0 +1,31 @@
+"""Standard streams that outlive their reader."""
+
+from __future__ import annotations
+
+import errno
+import io
+import sys
+from typing import Any
+
+
+class _Unheeded(io.FileIO):
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO):
+                raise
+            return len(data)
+
+
+def ignore_closed_readers() -> None:
+    """A `head` that has enough, or a closed terminal, changes neither a run nor its exit code."""
+    sys.stdout, sys.stderr = (
+        io.TextIOWrapper(
+            io.BufferedWriter(_Unheeded(stream.fileno(), "w", closefd=False)),
+            stream.encoding,
+            errors="backslashreplace",
+            line_buffering=True,
+        )
+        for stream in (sys.stdout, sys.stderr)
+    )
