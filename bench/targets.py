@@ -1,6 +1,6 @@
 """Measures commbench against its targets, through the real command line. Exits 1 on a miss.
 
-Takes about seven minutes, and needs the machine to itself.
+Takes about 13 minutes, and needs the machine to itself.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +31,9 @@ class Figure:
     name: str
     value: float
     unit: str
-    least: float = -float("inf")
-    most: float = float("inf")
+    least: float = -inf
+    most: float = inf
+    remark: str = ""
 
     @property
     def met(self) -> bool:
@@ -39,9 +41,9 @@ class Figure:
 
     def __str__(self) -> str:
         bounds = ((">=", self.least), ("<=", self.most))
-        target = " ".join(f"{sign} {bound:g}" for sign, bound in bounds if abs(bound) < 1e99)
+        target = " ".join(f"{sign} {bound:g}" for sign, bound in bounds if abs(bound) < inf)
         outcome = "met" if self.met else "MISSED"
-        return f"{self.name:<46} {self.value:>7.2f} {self.unit:<2}  {target:<13} {outcome}"
+        return f"{self.name:<40} {self.value:>7.2f} {self.unit:<2}  {target:<13} {outcome:<6} {self.remark}"
 
 
 @dataclass(frozen=True)
@@ -82,11 +84,12 @@ def start_up(folder: Path) -> Iterator[Figure]:
 
 
 def link_rates(folder: Path) -> Iterator[Figure]:
-    observe("allreduce --sizes 16M..256M:x4 --chunks none --link 1gbit,2.5gbit --out link", folder)
+    sweep = "--sizes 16M..256M:x4 --chunks none --link 1gbit,2.5gbit --iters 20"
+    observe(f"allreduce {sweep} --out link", folder)
     for row in stored_rows(folder / "link"):
         share = 8 * row["busbw_gb_s"] / float(row["link"].removesuffix("gbit"))
         name = f"busbw of {row['size_bytes'] >> 20} MiB over emulated {row['link']}"
-        yield Figure(name, 100 * share, "%", least=97, most=103)
+        yield Figure(name, 100 * share, "%", 97, 103, steal(row))
 
 
 def main_commands(folder: Path) -> Iterator[Figure]:
@@ -96,14 +99,29 @@ def main_commands(folder: Path) -> Iterator[Figure]:
         yield Figure(command, observed.seconds, "s", most=most_s)
         yield Figure("  first progress", observed.first_progress_s, "s", most=5)
         yield Figure("  largest process", observed.peak_gb, "GB", most=3)
-    paced = [row for row in stored_rows(folder / "results") if row["link"] == "2.5gbit"]
-    (best,) = (row for row in paced if row["best"])
-    (single,) = (row for row in paced if row["buckets"] == 1)
-    name = f"60m at 2.5gbit: overlap of the best cap, {best['bucket_cap_mb'] or 'default'}"
-    yield Figure(name, 100 * best["overlap"], "%", least=35)
-    yield Figure(
-        "60m at 2.5gbit: overlap of a single bucket", 100 * single["overlap"], "%", most=15
-    )
+
+
+def overlap(folder: Path) -> Iterator[Figure]:
+    # The default run's 7 or 8 rounds leave a median uncertain by more than the targets' margin.
+    observe("ddp-step --model 60m --link 2.5gbit --iters 20 --out overlap", folder)
+    rows = stored_rows(folder / "overlap")
+    (best,) = (row for row in rows if row["best"])
+    (single,) = (row for row in rows if row["buckets"] == 1)
+    for name, row, least, most in (
+        ("best cap", best, 35, inf),
+        ("single bucket", single, -inf, 15),
+    ):
+        remark = (
+            f"cap {row['bucket_cap_mb'] or 'default'}, "
+            f"interval {row['overlap_lo']:.0%} to {row['overlap_hi']:.0%}, {steal(row)}"
+        )
+        yield Figure(
+            f"60m at 2.5gbit: overlap, {name}", 100 * row["overlap"], "%", least, most, remark
+        )
+
+
+def steal(row: Any) -> str:
+    return f"steal {row['steal_share'] or 0:.1%}"
 
 
 def endings(folder: Path) -> Iterator[Figure]:
@@ -128,7 +146,7 @@ def endings(folder: Path) -> Iterator[Figure]:
 def main() -> int:
     missed = 0
     with tempfile.TemporaryDirectory() as folder:
-        for measure in (start_up, link_rates, main_commands, endings):
+        for measure in (start_up, link_rates, main_commands, overlap, endings):
             for figure in measure(Path(folder)):
                 print(figure, flush=True)
                 missed += not figure.met

@@ -56,6 +56,7 @@ class Summary:
     chunks: int | None
     status: str
     reason: str | None
+    steal_share: float | None
     samples: int = 0
     time_s: float | None = None
     time_lo_s: float | None = None

@@ -15,7 +15,7 @@ _WHAT, _WHERE, _SAMPLING, _OUTPUT = "What to measure", "Where", "Sampling", "Out
 
 def _flag(panel: str, metavar: str | None, text: str, *names: str) -> Any:
     return typer.Option(
-        *names, help=text, metavar=metavar, rich_help_panel=panel, show_default=False
+        *names, help=text, metavar=metavar or "", rich_help_panel=panel, show_default=False
     )
 
 

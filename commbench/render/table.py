@@ -2,30 +2,22 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from commbench.analysis.choice import choose_chunk, chunk_sweeps, took_turns
-from commbench.analysis.overlap import WIDE_OVERLAP_INTERVAL
 from commbench.analysis.summary import Summary, summarize_sweep
 from commbench.render.columns import Column, tables_for
+from commbench.render.footnotes import row_footnotes
 from commbench.render.text import note_lines, wrapped
 from commbench.render.wording import link_name, run_header, run_troubles, verdict
-from commbench.spec.collectives import COLLECTIVES
-from commbench.spec.plan import MIN_ROUNDS, Case
+from commbench.spec.plan import Case
 from commbench.spec.results import CaseResult, Run
 from commbench.spec.units import (
-    MIB,
     format_bytes,
     format_seconds,
-    link_bit_s,
-    parse_compute,
     significant,
 )
-
-# How far from an emulated rate a transfer may land before the table says so.
-RATE_EXCESS, RATE_SHORTFALL = 1.05, 0.8
 
 
 def run_lines(run: Run) -> list[str]:
@@ -78,7 +70,7 @@ class Tables:
             size = format_bytes(first.size_bytes)
             lines += ["", f"Initial parameter broadcast ({size}): {format_seconds(broadcast_s)}"]
         for case, row in rows:
-            self._footnotes.update(dict.fromkeys(_footnotes(case, row)))
+            self._footnotes.update(dict.fromkeys(row_footnotes(case, row)))
         if not took_turns(sweep):
             self._footnotes[
                 "These caps did not all take turns, for lack of memory, so step times may include "
@@ -129,63 +121,3 @@ def _row_lines(columns: Sequence[Column], case: Case, row: Summary) -> list[str]
     start = _line(naming, [column.cell(case, row) for column in naming])
     status = "WRONG" if row.status == "wrong" else row.status
     return wrapped(f"{start}  {status}: {row.reason}", indent=" " * 12)
-
-
-def _footnotes(case: Case, row: Summary) -> Iterator[str]:
-    if case.emulated:
-        yield "* marks an emulated link: real TCP traffic, each connection paced to that rate."
-    if row.status != "ok":
-        return
-    if row.time_lo_s is None:
-        yield f"An interval needs {MIN_ROUNDS} samples or more; raise --iters."
-    if row.overlap is not None:
-        yield "exposed is time with communication less compute alone; overlap is 1 - exposed/comm."
-    if row.timeline_overlap is not None:
-        yield (
-            "timeline is the share of transfer time with compute also running, as profilers "
-            "show it. Only overlap says what time was saved."
-        )
-    if _overshoots_compute(case, row):
-        yield "Some compute ran far longer than --compute asks: it includes writing the chunks."
-    if row.overlap_uncertain:
-        yield (
-            f"? marks an overlap too uncertain to rely on: its interval is absent, or wider than "
-            f"{100 * WIDE_OVERLAP_INTERVAL:.0f} points. More --iters narrow it."
-        )
-    if row.overlap is not None and row.overlap < 0:
-        yield (
-            "Overlap below zero means that both together took longer than one after the other, "
-            "as when transfers and compute need the same cores."
-        )
-    if row.overlap is not None and row.overlap > 1:
-        yield "Overlap above 100% is noise: the compute alone was slower than both together."
-    if row.ties_best:
-        yield "A tie is a size that these samples cannot tell from the best."
-    yield from _rate_footnotes(case, row)
-
-
-def _overshoots_compute(case: Case, row: Summary) -> bool:
-    if case.compute is None or row.compute_s is None:
-        return False
-    kind, amount = parse_compute(case.compute)
-    wanted_s = {"seconds": amount, "ratio": amount * (row.comm_s or 0), "flop": math.inf}[kind]
-    return row.compute_s > 2 * wanted_s
-
-
-def _rate_footnotes(case: Case, row: Summary) -> Iterator[str]:
-    rate_bit_s, transfer_s = link_bit_s(case.link), row.comm_s or row.time_s
-    if rate_bit_s is None or transfer_s is None:
-        return
-    name = "allreduce" if case.is_step else case.benchmark
-    share = 8 * case.size_bytes * COLLECTIVES[name].bus_factor(row.world_size)
-    share /= transfer_s * rate_bit_s
-    if share > RATE_EXCESS:
-        yield (
-            f"Some transfers ran faster than {case.link}: the smallest messages pass unpaced, "
-            "and each connection has a limit of its own."
-        )
-    elif share < RATE_SHORTFALL and case.nominal_chunk_bytes >= case.size_bytes >= MIB:
-        yield (
-            f"Some transfers stayed well under {case.link}: the cores or the library's "
-            "algorithm set their speed, and not the link alone."
-        )

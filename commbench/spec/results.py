@@ -42,11 +42,12 @@ class Span:
 
 @dataclass(frozen=True)
 class Facts:
-    """What a case turned out to be once it was set up."""
+    """What was found out about a case, beside its times."""
 
     params: int | None = None
     bucket_bytes: tuple[int, ...] | None = None
     compute_flop: float | None = None
+    steal_share: float | None = None
 
 
 @dataclass(frozen=True, eq=False)

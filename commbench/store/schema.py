@@ -46,7 +46,12 @@ CASE_COLUMNS = {
     "precision": _TEXT,
     "optimizer": _TEXT,
 }
-FACT_COLUMNS = {"params": _WHOLE, "bucket_bytes": pa.list_(_WHOLE), "compute_flop": _REAL}
+FACT_COLUMNS = {
+    "params": _WHOLE,
+    "bucket_bytes": pa.list_(_WHOLE),
+    "compute_flop": _REAL,
+    "steal_share": _REAL,
+}
 RANK_COLUMNS = {
     "rank": _WHOLE,
     "host": _TEXT,

@@ -6,7 +6,7 @@ import gc
 import itertools
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import numpy as np
 from pydantic import TypeAdapter
@@ -23,6 +23,7 @@ from commbench.worker.headroom import free_bytes, is_out_of_memory, release_free
 from commbench.worker.link import on_link
 from commbench.worker.loop import Measured, TimingLoop
 from commbench.worker.peers import Peers
+from commbench.worker.steal import StealMeter
 from commbench.worker.steps.ddp import DdpBenchmark
 from commbench.worker.workload import Benchmark, Workload
 
@@ -111,11 +112,14 @@ class _Runner:
         loop = TimingLoop(peers, clock_for(peers.device), self._plan.sampling, sampled)
         with on_link(group.cases[0].link, peers):
             workloads = benchmark.workloads(loop.typical_s)
+            steal = StealMeter()
             measured = loop.measure(workloads, group.budget_s, warm_s)
+            steal_share = steal.share()
         results = []
         for case, workload, mine in zip(group.cases, workloads, measured, strict=True):
             self._report("checking", 1.0)
-            results.append(self._conclude(case, number, workload, mine))
+            result = self._conclude(case, number, workload, mine)
+            results.append(replace(result, facts=replace(workload.facts, steal_share=steal_share)))
         return results
 
     def _conclude(self, case: Case, number: int, workload: Workload, mine: Measured) -> CaseResult:
@@ -132,7 +136,6 @@ class _Runner:
             problem,
             {name: np.array([one.samples[name] for one in ranks]) for name in mine.samples},
             timelines if mine.timelines else (),
-            workload.facts,
         )
 
     def _report(self, phase: str, group_done: float) -> None:

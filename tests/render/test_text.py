@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 from commbench.analysis.summary import summary_rows
 from commbench.render.export import as_csv, as_json, as_markdown
 from commbench.render.table import run_lines
+from commbench.spec.results import Facts
 from made_up import MIB, result, run, step
 
 times = st.lists(st.floats(1e-5, 100), min_size=7, max_size=7)
@@ -72,3 +74,9 @@ def test_compute_that_outlasts_the_amount_asked_for_is_explained():
 
     assert "longer than --compute" in text(0.01)
     assert "longer than --compute" not in text(0.0011)
+
+
+@pytest.mark.parametrize(("share", "noted"), [(None, False), (0.01, False), (0.1, True)])
+def test_time_lost_to_a_virtual_machines_host_is_noted(share, noted):
+    made = replace(result([1.0]), facts=Facts(steal_share=share))
+    assert ("The host took" in " ".join(run_lines(run(made)))) == noted

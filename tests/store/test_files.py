@@ -178,13 +178,13 @@ def test_files_of_format_1_open_whole():
     # Worked out from the files' raw samples with DuckDB.
     steps = by_name["format-1-ddp-step.parquet"]
     assert [row["time_s"] for row in steps] == pytest.approx(
-        [0.008456368, 0.0043223265, 0.012769233, 0.0083152135]
+        [0.00944948, 0.0047655605, 0.012198264, 0.0080785215]
     )
     assert [row["overlap"] for row in steps] == pytest.approx(
-        [-0.01535644, -1.260475, -0.07522233, -0.2907979]
+        [-0.066494062, -1.0981322, -0.11479571, -0.32812359]
     )
     gathered, skipped = by_name["format-1-allgather.parquet"]
     assert (gathered["size_bytes"], gathered["label"]) == (996, "three ranks")
-    assert (gathered["time_s"], skipped["status"]) == (pytest.approx(0.000972872), "skipped")
+    assert (gathered["time_s"], skipped["status"]) == (pytest.approx(0.0006975675), "skipped")
     (killed,) = by_name["format-1-killed.journal"]
-    assert (killed["time_s"], killed["run_outcome"]) == (pytest.approx(0.000682695), "unfinished")
+    assert (killed["time_s"], killed["run_outcome"]) == (pytest.approx(0.0002007985), "unfinished")

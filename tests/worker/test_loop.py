@@ -2,10 +2,8 @@
 
 from collections import Counter
 
-from commbench.spec.plan import Sampling, World
-from commbench.worker.headroom import cgroup_free_bytes
+from commbench.spec.plan import Sampling
 from commbench.worker.loop import TimingLoop
-from commbench.worker.placement import core_share
 from commbench.worker.workload import Action, Workload
 
 
@@ -73,23 +71,3 @@ def test_cases_take_turns_and_each_stands_next_to_its_two_partners():
     rounds = [tuple(fulls[start : start + 4]) for start in range(0, 48, 4)]
     assert all(len(set(one)) == 4 for one in rounds)
     assert max(Counter(one[0] for one in rounds).values()) < 8
-
-
-def test_ranks_get_cores_of_their_own_or_none():
-    def shares(cores, ranks, threads=1):
-        world = World("gloo", "cpu", ranks, True, threads)
-        return [list(core_share(cores, rank, world)) for rank in range(ranks)]
-
-    assert shares([4, 5, 6, 7, 9], 2) == [[4, 5], [6, 7]]
-    assert shares([0, 1], 3) == [[], [], []]
-    assert shares([0, 1], 2, threads=2) == [[], []]
-
-
-def test_a_limit_on_a_parent_cgroup_counts_and_page_cache_is_free(tmp_path):
-    (tmp_path / "cgroup").write_text("0::/job/step\n")
-    for folder, limit in (("job", "1000"), ("job/step", "max")):
-        (tmp_path / folder).mkdir()
-        (tmp_path / folder / "memory.max").write_text(limit)
-        (tmp_path / folder / "memory.current").write_text("700")
-        (tmp_path / folder / "memory.stat").write_text("anon 500\ninactive_file 200\n")
-    assert list(cgroup_free_bytes(tmp_path / "cgroup", tmp_path)) == [500]

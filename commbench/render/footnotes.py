@@ -1,0 +1,81 @@
+"""What a reader needs to know to trust, or to doubt, a row."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from commbench.analysis.overlap import WIDE_OVERLAP_INTERVAL
+from commbench.analysis.summary import Summary
+from commbench.spec.collectives import COLLECTIVES
+from commbench.spec.plan import MIN_ROUNDS, Case
+from commbench.spec.units import MIB, link_bit_s, parse_compute
+
+# How far from an emulated rate a transfer may land before the table says so.
+RATE_EXCESS, RATE_SHORTFALL = 1.05, 0.9
+NOTABLE_STEAL = 0.03
+
+
+def row_footnotes(case: Case, row: Summary) -> Iterator[str]:
+    if case.emulated:
+        yield "* marks an emulated link: real TCP traffic, each connection paced to that rate."
+    if row.status != "ok":
+        return
+    if (row.steal_share or 0) > NOTABLE_STEAL:
+        yield (
+            f"The host took over {NOTABLE_STEAL:.0%} of this virtual machine's processor time "
+            "during some cases (steal_share in JSON), which slows them. Rerun to confirm."
+        )
+    if row.time_lo_s is None:
+        yield f"An interval needs {MIN_ROUNDS} samples or more; raise --iters."
+    if row.overlap is not None:
+        yield "exposed is time with communication less compute alone; overlap is 1 - exposed/comm."
+    if row.timeline_overlap is not None:
+        yield (
+            "timeline is the share of transfer time with compute also running, as profilers "
+            "show it. Only overlap says what time was saved."
+        )
+    if _overshoots_compute(case, row):
+        yield "Some compute ran far longer than --compute asks: it includes writing the chunks."
+    if row.overlap_uncertain:
+        yield (
+            f"? marks an overlap too uncertain to rely on: its interval is absent, or wider than "
+            f"{100 * WIDE_OVERLAP_INTERVAL:.0f} points. More --iters narrow it."
+        )
+    if row.overlap is not None and row.overlap < 0:
+        yield (
+            "Overlap below zero means that both together took longer than one after the other, "
+            "as when transfers and compute need the same cores."
+        )
+    if row.overlap is not None and row.overlap > 1:
+        yield "Overlap above 100% is noise: the compute alone was slower than both together."
+    if row.ties_best:
+        yield "A tie is a size that these samples cannot tell from the best."
+    yield from _rate_footnotes(case, row)
+
+
+def _overshoots_compute(case: Case, row: Summary) -> bool:
+    if case.compute is None or row.compute_s is None:
+        return False
+    kind, amount = parse_compute(case.compute)
+    wanted_s = {"seconds": amount, "ratio": amount * (row.comm_s or 0), "flop": math.inf}[kind]
+    return row.compute_s > 2 * wanted_s
+
+
+def _rate_footnotes(case: Case, row: Summary) -> Iterator[str]:
+    rate_bit_s, transfer_s = link_bit_s(case.link), row.comm_s or row.time_s
+    if rate_bit_s is None or transfer_s is None:
+        return
+    name = "allreduce" if case.is_step else case.benchmark
+    share = 8 * case.size_bytes * COLLECTIVES[name].bus_factor(row.world_size)
+    share /= transfer_s * rate_bit_s
+    if share > RATE_EXCESS:
+        yield (
+            f"Some transfers ran faster than {case.link}: the smallest messages pass unpaced, "
+            "and each connection has a limit of its own."
+        )
+    elif share < RATE_SHORTFALL and case.nominal_chunk_bytes >= case.size_bytes >= MIB:
+        yield (
+            f"Some transfers stayed well under {case.link}: the cores or the library's "
+            "algorithm set their speed, and not the link alone."
+        )

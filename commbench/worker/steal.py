@@ -1,0 +1,21 @@
+"""Processor time that a virtual machine's host gave to others while we measured."""
+
+from __future__ import annotations
+
+import psutil
+
+# The kernel counts in ticks of 10 ms, which says little about a shorter stretch.
+MIN_PROCESSOR_S = 1.0
+
+
+class StealMeter:
+    def __init__(self) -> None:
+        self._start = psutil.cpu_times()._asdict()
+
+    def share(self) -> float | None:
+        """Of all cores' time since the meter was made; None where that cannot be told."""
+        spent = {name: s - self._start[name] for name, s in psutil.cpu_times()._asdict().items()}
+        total_s = sum(spent.values())
+        if "steal" not in spent or total_s < MIN_PROCESSOR_S:
+            return None
+        return float(max(spent["steal"], 0) / total_s)

@@ -1,0 +1,36 @@
+from collections import namedtuple
+
+import psutil
+
+from commbench.spec.plan import World
+from commbench.worker.headroom import cgroup_free_bytes
+from commbench.worker.placement import core_share
+from commbench.worker.steal import StealMeter
+
+
+def test_ranks_get_cores_of_their_own_or_none():
+    def shares(cores, ranks, threads=1):
+        world = World("gloo", "cpu", ranks, True, threads)
+        return [list(core_share(cores, rank, world)) for rank in range(ranks)]
+
+    assert shares([4, 5, 6, 7, 9], 2) == [[4, 5], [6, 7]]
+    assert shares([0, 1], 3) == [[], [], []]
+    assert shares([0, 1], 2, threads=2) == [[], []]
+
+
+def test_a_limit_on_a_parent_cgroup_counts_and_page_cache_is_free(tmp_path):
+    (tmp_path / "cgroup").write_text("0::/job/step\n")
+    for folder, limit in (("job", "1000"), ("job/step", "max")):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "memory.max").write_text(limit)
+        (tmp_path / folder / "memory.current").write_text("700")
+        (tmp_path / folder / "memory.stat").write_text("anon 500\ninactive_file 200\n")
+    assert list(cgroup_free_bytes(tmp_path / "cgroup", tmp_path)) == [500]
+
+
+def test_steal_is_a_share_of_the_time_since_the_start(monkeypatch):
+    times = namedtuple("times", "user idle steal")
+    readings = iter([times(50, 50, 9), times(50.1, 50, 9.1), times(52, 51, 10)])
+    monkeypatch.setattr(psutil, "cpu_times", lambda: next(readings))
+    meter = StealMeter()
+    assert (meter.share(), meter.share()) == (None, 0.25)
