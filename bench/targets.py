@@ -1,6 +1,6 @@
 """Measures commbench against its targets, through the real command line. Exits 1 on a miss.
 
-Takes about 13 minutes, and needs the machine to itself.
+Takes about 12 minutes, and needs the machine to itself.
 """
 
 from __future__ import annotations
@@ -43,7 +43,8 @@ class Figure:
         bounds = ((">=", self.least), ("<=", self.most))
         target = " ".join(f"{sign} {bound:g}" for sign, bound in bounds if abs(bound) < inf)
         outcome = "met" if self.met else "MISSED"
-        return f"{self.name:<40} {self.value:>7.2f} {self.unit:<2}  {target:<13} {outcome:<6} {self.remark}"
+        figure = f"{self.name:<40} {self.value:>7.2f} {self.unit:<2}"
+        return f"{figure}  {target:<13} {outcome:<6} {self.remark}".rstrip()
 
 
 @dataclass(frozen=True)
