@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, TextIO, TypeAlias
 
 from commbench.render.text import note_lines
 from commbench.spec.errors import UsageError, choose
+from commbench.spec.machine import probe_machine, user_path
 from commbench.spec.units import counted
 from commbench.store.output import prepare_folder
 
@@ -32,7 +33,6 @@ IMAGES = ("png", "svg", "pdf")
 
 def plan(benchmark: str, **options: Any) -> Plan:
     """Check a request and list its cases, without starting anything."""
-    from commbench.spec.machine import probe_machine
     from commbench.spec.planner import make_plan
 
     return make_plan(benchmark, options, probe_machine())
@@ -70,7 +70,7 @@ def load(results: Results = DEFAULT_FOLDER) -> list[Run]:
     from commbench.store.folders import load_runs
 
     items = _listed(results)
-    paths = [Path(os.path.expanduser(item)) for item in items if not isinstance(item, Run)]  # noqa: PTH111
+    paths = [user_path(item) for item in items if not isinstance(item, Run)]
     given = [item for item in items if isinstance(item, Run)]
     return [*given, *(load_runs(paths, _note) if paths else ())]
 
@@ -97,8 +97,8 @@ def plot(
         note_troubles(runs)
         raise UsageError("Nothing to draw: no case in these results finished with a right answer.")
     if out is None:
-        first = Path(items[0] if isinstance(items[0], str | os.PathLike) else items[0].path or ".")
-        first = first.expanduser()
+        given = items[0]
+        first = user_path(given if isinstance(given, str | os.PathLike) else given.path or ".")
         out = (first if first.is_dir() else first.parent) / "plots"
     folder = prepare_folder(out)
     print(f"Drawing {counted(len(runs), 'run')}", file=sys.stderr, flush=True)

@@ -62,7 +62,7 @@ def choose_chunk(sweep: Sequence[CaseResult]) -> Choice | None:
     }
     if took_turns(candidates) or not candidates[0].case.measures_overlap:
         winners = [result for result, gain in gains.items() if gain.surely_positive]
-        best = min(winners or candidates, key=_median_s)
+        best = min(winners or candidates, key=median_s)
     else:
         best = min(candidates, key=lambda one: float(np.median(exposed_by_round(one.samples))))
     ties = tuple(one for one in candidates if one is not best and _ties(one, best, comparisons))
@@ -73,7 +73,7 @@ def _times_s(result: CaseResult) -> Floats:
     return slowest(result.samples, "time_s")
 
 
-def _median_s(result: CaseResult) -> float:
+def median_s(result: CaseResult) -> float:
     return float(np.median(_times_s(result)))
 
 
@@ -83,7 +83,7 @@ def _ties(other: CaseResult, best: CaseResult, comparisons: int) -> bool:
     saving = _saving(other, best, comparisons)
     if saving is None or saving.lo is None or saving.surely_positive:
         return False
-    return _median_s(other) <= TIE_RATIO * _median_s(best)
+    return median_s(other) <= TIE_RATIO * median_s(best)
 
 
 def _same_transfers(one: CaseResult, other: CaseResult) -> bool:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import errno
 import io
+import os
+import stat
 import sys
 from typing import Any
 
@@ -13,7 +15,9 @@ class _Unheeded(io.FileIO):
         try:
             return super().write(data)
         except OSError as error:
-            if error.errno not in (errno.EPIPE, errno.EIO):
+            # A terminal that has closed answers EIO; from a disk, that means lost data.
+            is_device = stat.S_ISCHR(os.fstat(self.fileno()).st_mode)
+            if error.errno != errno.EPIPE and not (error.errno == errno.EIO and is_device):
                 raise
             return len(data)
 

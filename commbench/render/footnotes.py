@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 
 from commbench.analysis.overlap import WIDE_OVERLAP_INTERVAL
 from commbench.analysis.summary import Summary
-from commbench.spec.collectives import COLLECTIVES
 from commbench.spec.plan import MIN_ROUNDS, Case
-from commbench.spec.units import MIB, link_bit_s, parse_compute
+from commbench.spec.units import MIB
 
 # How far from an emulated rate a transfer may land before the table says so.
 RATE_EXCESS, RATE_SHORTFALL = 1.05, 0.9
@@ -57,18 +55,15 @@ def row_footnotes(case: Case, row: Summary) -> Iterator[str]:
 def _overshoots_compute(case: Case, row: Summary) -> bool:
     if case.compute is None or row.compute_s is None:
         return False
-    kind, amount = parse_compute(case.compute)
-    wanted_s = {"seconds": amount, "ratio": amount * (row.comm_s or 0), "flop": math.inf}[kind]
-    return row.compute_s > 2 * wanted_s
+    # A count of operations asks for no particular time, so any speed will do.
+    return row.compute_s > 2 * case.work_s(row.comm_s or 0, flop_s=1.0)
 
 
 def _rate_footnotes(case: Case, row: Summary) -> Iterator[str]:
-    rate_bit_s, transfer_s = link_bit_s(case.link), row.comm_s or row.time_s
-    if rate_bit_s is None or transfer_s is None:
+    transfer_s = row.comm_s or row.time_s
+    if not case.emulated or transfer_s is None:
         return
-    name = "allreduce" if case.is_step else case.benchmark
-    share = 8 * case.size_bytes * COLLECTIVES[name].bus_factor(row.world_size)
-    share /= transfer_s * rate_bit_s
+    share = case.wire_s(row.world_size) / transfer_s
     if share > RATE_EXCESS:
         yield (
             f"Some transfers ran faster than {case.link}: the smallest messages pass unpaced, "

@@ -3,21 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from commbench.analysis.choice import choose_chunk, chunk_sweeps, took_turns
 from commbench.analysis.summary import Summary, summarize_sweep
 from commbench.render.columns import Column, tables_for
 from commbench.render.footnotes import row_footnotes
 from commbench.render.text import note_lines, wrapped
-from commbench.render.wording import link_name, run_header, run_troubles, verdict
+from commbench.render.wording import batch_name, link_name, run_header, run_troubles, verdict
 from commbench.spec.plan import Case
 from commbench.spec.results import CaseResult, Run
-from commbench.spec.units import (
-    format_bytes,
-    format_seconds,
-    significant,
-)
+from commbench.spec.units import format_bytes, format_seconds, significant
 
 
 def run_lines(run: Run) -> list[str]:
@@ -56,7 +51,7 @@ class Tables:
         main, *further = tables_for(first)
         lines = []
         if not first.measures_overlap:
-            first = replace(first, size_bytes=0, requested_bytes=None, ops_per_sample=1)
+            first = first.unsized()
         if first != self._section:
             self._section = first
             lines += ["", *wrapped(_title(*rows[0]), indent="  "), _heading(main)]
@@ -85,9 +80,8 @@ class Tables:
 
 def _title(case: Case, row: Summary) -> str:
     if case.is_step:
-        shape = f"{case.batch} x {case.seq} tokens" if case.seq else f"batch {case.batch}"
         return (
-            f"{case.benchmark} on the {link_name(case)}: {case.model}, {shape} a rank, "
+            f"{case.benchmark} on the {link_name(case)}: {case.model}, {batch_name(case)}, "
             f"{case.precision}"
         )
     root = None if case.root is None else f"root {case.root}"

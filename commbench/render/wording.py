@@ -7,8 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from commbench.analysis.choice import Choice
-from commbench.analysis.overlap import slowest
+from commbench.analysis.choice import Choice, median_s
 from commbench.analysis.statistics import MIN_PAIRS
 from commbench.spec.plan import Case
 from commbench.spec.results import CaseResult, Run
@@ -28,6 +27,11 @@ def chunk_name(case: Case) -> str:
     if case.chunk_bytes is None:
         return "single" if case.is_step else "whole"
     return format_bytes(case.chunk_bytes) if case.chunk_bytes else "0"
+
+
+def batch_name(case: Case) -> str:
+    shape = f"{case.batch} x {case.seq} tokens" if case.seq else f"batch {case.batch}"
+    return f"{shape} a rank"
 
 
 def group_name(cases: Sequence[Case]) -> str:
@@ -116,7 +120,7 @@ def _finding(choice: Choice, untuned: str, pick: str) -> str:
             f"{pick} exposes the least communication, but did not take turns with {untuned}; "
             "run just those two to measure its gain"
         )
-    if gain and gain.surely_positive:
+    if gain and choice.beats_baseline:
         return (
             f"{pick} is best: it takes {gain.value:.1%} less time than {untuned} "
             f"(95% interval {gain.lo:.1%} to {gain.hi:.1%})"
@@ -131,5 +135,5 @@ def _finding(choice: Choice, untuned: str, pick: str) -> str:
 
 
 def _median_time(result: CaseResult) -> str:
-    time = format_seconds(float(np.median(slowest(result.samples, "time_s"))))
+    time = format_seconds(median_s(result))
     return f"{time} a step" if result.case.is_step else time

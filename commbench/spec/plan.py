@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from commbench.spec.units import MIB, NATIVE
+from commbench.spec.collectives import COLLECTIVES
+from commbench.spec.units import MIB, NATIVE, link_bit_s, parse_compute
 
 DDP_STEP = "ddp-step"
 DEFAULT_BUCKET_BYTES = 25 * MIB
@@ -68,6 +69,25 @@ class Case:
     def unchunked(self) -> Case:
         """What the cases of one chunk sweep have in common."""
         return replace(self, chunking="none", chunk_bytes=None)
+
+    def unsized(self) -> Case:
+        """What the cases of one sweep over message sizes have in common."""
+        return replace(self, size_bytes=0, requested_bytes=None, ops_per_sample=1)
+
+    def wire_s(self, ranks: int) -> float:
+        """The least time that the message takes on an emulated link; 0 on the native one."""
+        rate_bit_s = link_bit_s(self.link)
+        if rate_bit_s is None:
+            return 0.0
+        collective = COLLECTIVES["allreduce" if self.is_step else self.benchmark]
+        return 8 * self.size_bytes * collective.bus_factor(ranks) / rate_bit_s
+
+    def work_s(self, transfer_s: float, flop_s: float) -> float:
+        """How long the work of --compute lasts, at these speeds."""
+        if self.compute is None:
+            return 0.0
+        kind, amount = parse_compute(self.compute)
+        return {"seconds": amount, "ratio": amount * transfer_s, "flop": amount / flop_s}[kind]
 
 
 @dataclass(frozen=True)

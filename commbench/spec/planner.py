@@ -13,7 +13,7 @@ from commbench.spec.models import MODELS
 from commbench.spec.options import CollectiveOptions, StepOptions, command_line, read_options
 from commbench.spec.plan import DDP_STEP, MIN_ROUNDS, Case, Group, Plan, Sampling, World
 from commbench.spec.sweeps import Sweep, collective_sweeps, step_sweeps
-from commbench.spec.units import format_bytes, format_seconds, link_bit_s, parse_compute
+from commbench.spec.units import format_bytes, format_seconds
 from commbench.spec.world import resolve_links, resolve_world, world_notes
 
 MAX_ITERS = 1_000_000
@@ -96,35 +96,19 @@ def _group(cases: Sweep, world: World, sampling: Sampling) -> Group:
 def _guess_round_s(case: Case, world: World) -> float:
     bytes_s, flop_s = (1.2e9, 5e10) if world.device == "cpu" else (5e10, 2e13)
     chunks = case.size_bytes / case.chunk_bytes if case.chunk_bytes and not case.is_step else 1
-    transfer_s = max(case.size_bytes / bytes_s + chunks * 2e-4, _wire_s(case, world))
+    transfer_s = max(case.size_bytes / bytes_s + chunks * 2e-4, case.wire_s(world.world_size))
     if case.model is not None:
         flop = (case.batch or 1) * MODELS[case.model].step_flop(case.seq)
         return 1.5 * flop / flop_s + 2 * transfer_s
     if case.compute is None:
         return case.ops_per_sample * transfer_s
-    return case.ops_per_sample * (1.5 * transfer_s + 2 * _work_s(case, transfer_s, flop_s))
-
-
-def _work_s(case: Case, transfer_s: float, flop_s: float) -> float:
-    if case.compute is None:
-        return 0.0
-    kind, amount = parse_compute(case.compute)
-    return {"seconds": amount, "ratio": amount * transfer_s, "flop": amount / flop_s}[kind]
-
-
-def _wire_s(case: Case, world: World) -> float:
-    """The least time that one transfer takes on an emulated link."""
-    rate = link_bit_s(case.link)
-    if rate is None:
-        return 0.0
-    collective = COLLECTIVES["allreduce" if case.is_step else case.benchmark]
-    return 8 * case.size_bytes * collective.bus_factor(world.world_size) / rate
+    return case.ops_per_sample * (1.5 * transfer_s + 2 * case.work_s(transfer_s, flop_s))
 
 
 def _least_sample_s(case: Case, world: World) -> float:
-    wire_s = _wire_s(case, world)
+    wire_s = case.wire_s(world.world_size)
     # No device reaches 10^16 operations a second.
-    return case.ops_per_sample * max(wire_s, _work_s(case, wire_s, 1e16))
+    return case.ops_per_sample * max(wire_s, case.work_s(wire_s, 1e16))
 
 
 def _check_duration(groups: list[Group], world: World, sampling: Sampling) -> None:

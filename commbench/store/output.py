@@ -7,10 +7,11 @@ import tempfile
 from pathlib import Path
 
 from commbench.spec.errors import UsageError
+from commbench.spec.machine import user_path
 
 
 def prepare_folder(out: str | os.PathLike[str]) -> Path:
-    folder = Path(os.path.expanduser(out))  # noqa: PTH111 (Path's version raises on ~nobody)
+    folder = user_path(out)
     try:
         if folder.exists() and not folder.is_dir():
             raise UsageError(f"--out: {folder} is a file; give a folder.")

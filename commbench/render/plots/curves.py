@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from commbench.analysis.choice import Choice, choose_chunk, chunk_sweeps
 from commbench.analysis.summary import Summary, summarize_sweep
+from commbench.render.wording import batch_name
 from commbench.spec.plan import Case
 from commbench.spec.results import Run
 from commbench.spec.units import counted, format_bytes
@@ -34,9 +35,8 @@ class Curve:
     @property
     def is_noise(self) -> bool:
         """Whether most of its overlaps are too uncertain to rely on."""
-        return 2 * sum(bool(point.row.overlap_uncertain) for point in self.points) > len(
-            self.points
-        )
+        uncertain = [point for point in self.points if point.row.overlap_uncertain]
+        return 2 * len(uncertain) > len(self.points)
 
 
 def latest_of_identical(runs: Sequence[Run], note: Callable[[str], None]) -> list[Run]:
@@ -73,7 +73,7 @@ def size_curves(by_chunk: Iterable[Curve]) -> list[Curve]:
     wanted = set()
     for curve in by_chunk:
         for point in curve.points:
-            shared = replace(point.case, size_bytes=0, requested_bytes=None, ops_per_sample=1)
+            shared = point.case.unsized()
             key = curve.run, shared
             lines[key].append(replace(point, x_bytes=point.case.size_bytes))
             if len(lines[key]) > 1 or len(curve.points) == 1 or shared.chunking == "none":
@@ -117,7 +117,6 @@ def _traits(curve: Curve) -> dict[str, str | None]:
     case, world = curve.case, curve.run.world
     over_chunks = curve.choice is not None
     chunks = f"{format_bytes(case.chunk_bytes)} chunks" if case.chunk_bytes else "whole message"
-    shape = f"{case.batch} x {case.seq} tokens" if case.seq else f"batch {case.batch}"
     return {
         "label": curve.run.label,
         "benchmark": case.benchmark,
@@ -125,7 +124,7 @@ def _traits(curve: Curve) -> dict[str, str | None]:
         "size": format_bytes(case.size_bytes) if over_chunks and not case.is_step else None,
         "chunks": None if over_chunks else chunks,
         "link": f"{case.link} (emulated)" if case.emulated else "native link",
-        "shape": f"{shape} a rank" if case.is_step else None,
+        "shape": batch_name(case) if case.is_step else None,
         "dtype": case.precision or case.dtype,
         "op": case.op,
         "root": None if case.root is None else f"root {case.root}",
