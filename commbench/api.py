@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO, TypeAlias
 
-from commbench.render.text import note_lines
+from commbench.render.text import note_lines, printable
 from commbench.spec.errors import UsageError, choose
 from commbench.spec.machine import probe_machine, user_path
 from commbench.spec.units import counted
@@ -21,7 +22,8 @@ from commbench.store.output import prepare_folder
 if TYPE_CHECKING:
     import pandas as pd
 
-    from commbench.spec.plan import Plan
+    from commbench.spec.models import ModelProfile
+    from commbench.spec.plan import Inspection, Plan
     from commbench.spec.results import Run
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -32,10 +34,25 @@ IMAGES = ("png", "svg", "pdf")
 
 
 def plan(benchmark: str, **options: Any) -> Plan:
-    """Check a request and list its cases, without starting anything."""
+    """Check a request and list its cases. Measures nothing, but builds a user's model once."""
+    return _plan(benchmark, options)
+
+
+def _plan(
+    benchmark: str,
+    options: dict[str, Any],
+    before_building: Callable[[str], None] = lambda name: None,
+    verbose: bool = False,
+) -> Plan:
     from commbench.spec.planner import make_plan
 
-    return make_plan(benchmark, options, probe_machine())
+    def inspect(inspection: Inspection) -> ModelProfile:
+        before_building(inspection.name)
+        from commbench.launch.inspection import inspect_model
+
+        return inspect_model(inspection, verbose)
+
+    return make_plan(benchmark, options, probe_machine(), inspect)
 
 
 def run(
@@ -44,15 +61,23 @@ def run(
     out: PathLike = DEFAULT_FOLDER,
     show: bool | TextIO = True,
     verbose: bool = False,
+    trace: bool = False,
     **options: Any,
 ) -> Run:
     """Measure `benchmark` on real processes, and save the run in `out`.
 
     `options` are the command's flags, as in `sizes="1M..64M"` or `pin=False`. `show` prints
-    progress and tables; a stream takes the tables in place of standard output.
+    progress and tables; a stream takes the tables in place of standard output. `trace` also
+    writes a training step's timelines to `traces/` in `out`.
     Raises UsageError before anything starts, and RunError if the run breaks off.
     """
-    checked = plan(benchmark, **options)
+
+    def before_building(name: str) -> None:
+        prepare_folder(out)
+        if show:
+            print(f"Building {printable(name)} to learn its size", file=sys.stderr, flush=True)
+
+    checked = _plan(benchmark, options, before_building, verbose)
     folder = prepare_folder(out)
 
     from commbench.session import execute
@@ -61,6 +86,10 @@ def run(
     finished = execute(checked, folder, tables, verbose)
     if not show:
         note_troubles([finished])
+    if trace:
+        for path in _write_traces([finished], folder / "traces"):
+            if show:
+                print(f"Saved {printable(str(path))}", file=sys.stderr)
     return finished
 
 
@@ -85,15 +114,21 @@ def summarize(results: Results = DEFAULT_FOLDER) -> pd.DataFrame:
 
 
 def plot(
-    results: Results = DEFAULT_FOLDER, out: PathLike | None = None, image: str = "png"
+    results: Results = DEFAULT_FOLDER,
+    out: PathLike | None = None,
+    image: str = "png",
+    trace: bool = False,
 ) -> list[Path]:
-    """Draw every figure that the results allow into `out`, by default `plots/` beside them."""
+    """Draw every figure that the results allow into `out`, by default `plots/` beside them.
+
+    With `trace`, training steps' timelines are written there too, as Chrome traces.
+    """
     image = choose("--image", image, IMAGES)
     if out is not None and Path(out).suffix[1:].lower() in IMAGES:
         raise UsageError(f"--out takes a folder, not the picture {out}; --image sets the format.")
     items = _listed(results)
     runs = load(items)
-    if not any(result.status == "ok" for one in runs for result in one.results):
+    if not any(result.has_times for one in runs for result in one.results):
         note_troubles(runs)
         raise UsageError("Nothing to draw: no case in these results finished with a right answer.")
     if out is None:
@@ -105,8 +140,25 @@ def plot(
 
     from commbench.render.plots.figures import write_figures
 
+    with _writing_in(folder):
+        paths = write_figures(runs, folder, image, _note)
+    return paths + (_write_traces(runs, folder) if trace else [])
+
+
+def _write_traces(runs: Iterable[Run], folder: Path) -> list[Path]:
+    from commbench.render.trace import write_traces
+
+    with _writing_in(folder):
+        paths = write_traces(runs, folder)
+    if not paths:
+        _note("No trace was written: only finished ddp-step and tune cases have a timeline.")
+    return paths
+
+
+@contextmanager
+def _writing_in(folder: Path) -> Iterator[None]:
     try:
-        return write_figures(runs, folder, image, _note)
+        yield
     except OSError as error:
         raise UsageError(f"Cannot write {error.filename or folder}: {error.strerror}.") from None
 

@@ -33,6 +33,11 @@ class Choice:
     def beats_baseline(self) -> bool:
         return self.gain is not None and self.gain.surely_positive
 
+    @property
+    def recommended(self) -> CaseResult | None:
+        """The best only if its gain is proven: a setting that may do nothing is not worth it."""
+        return self.best if self.beats_baseline else self.baseline
+
 
 def chunk_sweeps(results: Iterable[CaseResult]) -> list[list[CaseResult]]:
     """One run's results, gathered by everything but chunking."""
@@ -43,11 +48,11 @@ def chunk_sweeps(results: Iterable[CaseResult]) -> list[list[CaseResult]]:
 
 
 def took_turns(sweep: Iterable[CaseResult]) -> bool:
-    return len({result.group for result in sweep if result.status == "ok"}) <= 1
+    return len({result.group for result in sweep if result.has_times}) <= 1
 
 
 def choose_chunk(sweep: Sequence[CaseResult]) -> Choice | None:
-    candidates = tuple(result for result in sweep if result.status == "ok")
+    candidates = tuple(result for result in sweep if result.has_times)
     if not candidates:
         return None
     untuned = "default" if candidates[0].case.is_step else "none"

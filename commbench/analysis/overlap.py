@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from commbench.spec.results import TRANSFER_SPAN, Floats, Span
+from commbench.analysis.timeline import step_timelines
+from commbench.spec.results import Floats, Span
 
 # An interval wider than this cannot tell a quarter hidden from three quarters hidden.
 WIDE_OVERLAP_INTERVAL = 0.5
@@ -28,17 +28,12 @@ def overlap_by_round(samples: Mapping[str, Floats]) -> Floats:
 
 def timeline_overlap(timelines: Iterable[Sequence[Span]]) -> float | None:
     """The share of transfer time during which gradients were still being computed."""
-    transfers: dict[tuple[int, int], list[Span]] = defaultdict(list)
-    for rank, spans in enumerate(timelines):
-        for span in spans:
-            if span.name == TRANSFER_SPAN:
-                transfers[rank, span.step].append(span)
-    shares = []
-    for spans in transfers.values():
-        # The last bucket leaves as soon as the last gradient is ready.
-        compute_end_s = max(span.start_s for span in spans)
-        if total_s := _covered_s(spans, np.inf):
-            shares.append(_covered_s(spans, compute_end_s) / total_s)
+    shares = [
+        _covered_s(step.transfers, step.tail_s[0]) / total_s
+        for ranks in step_timelines(timelines)
+        for step in ranks
+        if (total_s := _covered_s(step.transfers, np.inf))
+    ]
     return float(np.median(shares)) if shares else None
 
 

@@ -19,6 +19,8 @@ from commbench.analysis.overlap import (
 )
 from commbench.analysis.statistics import median
 from commbench.spec.collectives import COLLECTIVES
+from commbench.spec.knobs import awaits_each_bucket
+from commbench.spec.plan import TUNE
 from commbench.spec.results import CaseResult, Run
 
 PHASES = ("forward_s", "backward_s", "optimizer_s")
@@ -70,9 +72,15 @@ class Summary:
     seq: int | None
     precision: str | None
     optimizer: str | None
-    bucket_cap_mb: float | None
+    accumulate: int | None
+    compress: str | None
+    bucket_view: bool | None
+    static_graph: bool | None
+    find_unused: bool | None
+    bucket_cap_mb: float | tuple[float, ...] | None
     buckets: int | None
     bucket_bytes: tuple[int, ...] | None
+    wire_bytes: int | None
     forward_s: float | None = None
     backward_s: float | None = None
     optimizer_s: float | None = None
@@ -93,6 +101,9 @@ class Summary:
     gain: float | None = None
     gain_lo: float | None = None
     gain_hi: float | None = None
+    recommended: bool | None = None
+    compute_loss: float | None
+    transfer_slowdown: float | None
     in_place: bool | None = None
 
 
@@ -110,8 +121,10 @@ def summarize_sweep(run: Run, sweep: Sequence[CaseResult]) -> list[Summary]:
     for result in sweep:
         keys = _settings(run, result)
         # A wrong result's times stay in the file, but are never shown as if they counted.
-        if result.status == "ok":
+        if result.has_times:
             keys |= _times(run, result) | _overlap(run, result) | _standing(result, choice)
+        if result.case.benchmark == TUNE:
+            keys["recommended"] = choice is not None and result is choice.recommended
         rows.append(Summary(**keys))
     return rows
 
@@ -119,12 +132,12 @@ def summarize_sweep(run: Run, sweep: Sequence[CaseResult]) -> list[Summary]:
 def _settings(run: Run, result: CaseResult) -> dict[str, Any]:
     case, buckets = result.case, result.facts.bucket_bytes
     return {
-        **asdict(case),
+        **{key: value for key, value in asdict(case).items() if key in SUMMARY_KEYS},
         **asdict(run.world),
         **asdict(result.facts),
         "run_id": run.run_id,
         "label": run.label,
-        "source": run.source,
+        "source": run.source_of(result),
         "started_at": run.started_at.isoformat(timespec="seconds"),
         "run_outcome": run.outcome,
         "statistic": run.statistic,
@@ -148,13 +161,13 @@ def _times(run: Run, result: CaseResult) -> dict[str, Any]:
         "time_lo_s": time.lo,
         "time_hi_s": time.hi,
     }
-    if not case.measures_overlap:
+    if not case.measures_overlap and not case.is_step:
         # With compute in the time, size over time would be no bandwidth.
         keys["algbw_gb_s"] = case.size_bytes / time.value / 1e9
         if ranks > 1:
             keys["busbw_gb_s"] = keys["algbw_gb_s"] * COLLECTIVES[case.benchmark].bus_factor(ranks)
     if case.batch is not None:
-        keys["samples_per_s"] = case.batch * ranks / time.value
+        keys["samples_per_s"] = case.batch * (case.accumulate or 1) * ranks / time.value
     # The phases are those of each round's slowest rank, so that they belong to the time shown.
     slowest_ranks = samples["time_s"].argmax(axis=0), np.arange(len(rounds))
     for phase in PHASES:
@@ -170,6 +183,8 @@ def _overlap(run: Run, result: CaseResult) -> dict[str, Any]:
     # A single rank has no communication to hide.
     if not result.case.measures_overlap or run.world.world_size == 1:
         return {}
+    # Where the backward pass waits for each bucket, its spans would pass for overlap.
+    blocked = awaits_each_bucket(result.case.compress, run.world.backend)
     overlap = median(overlap_by_round(result.samples))
     return {
         "exposed_s": float(np.median(exposed_by_round(result.samples))),
@@ -177,7 +192,7 @@ def _overlap(run: Run, result: CaseResult) -> dict[str, Any]:
         "overlap_lo": overlap.lo,
         "overlap_hi": overlap.hi,
         "overlap_uncertain": bool(overlap.width > WIDE_OVERLAP_INTERVAL),
-        "timeline_overlap": timeline_overlap(result.timelines),
+        "timeline_overlap": None if blocked else timeline_overlap(result.timelines),
     }
 
 

@@ -7,9 +7,11 @@ from typing import Annotated, Any
 import typer
 
 from commbench.spec.collectives import DTYPES, OPS
-from commbench.spec.models import MODELS
+from commbench.spec.knobs import OPTIMIZER_STATES
+from commbench.spec.models import MODELS, OTHER_FORMS
 
 FORMATS = ("table", "json", "csv", "markdown")
+_KNOBS = "DDP's other settings (ddp-step sweeps a list)"
 _WHAT, _WHERE, _SAMPLING, _OUTPUT = "What to measure", "Where", "Sampling", "Output"
 
 
@@ -43,8 +45,13 @@ Caps = Annotated[
         _WHAT,
         "SIZES",
         "Bucket caps, as in 0,1M..64M:x4,default. 0 is one bucket per tensor, none a single "
-        "bucket, default PyTorch's own. Default: a sweep across all of these.",
+        "bucket, default PyTorch's own, 1M/8M/32M uneven caps. Default: a sweep from 0 to a "
+        "single bucket.",
     ),
+]
+MoreCaps = Annotated[
+    str | None,
+    _flag(_WHAT, "SIZES", "Bucket caps to time beside tune's own picks, as in 5M,100M."),
 ]
 Dtype = Annotated[str | None, _flag(_WHAT, "TYPE", f"{', '.join(DTYPES)}. Default: float32.")]
 Op = Annotated[str | None, _flag(_WHAT, "NAME", f"Reduction: {', '.join(OPS)}. Default: sum.")]
@@ -77,14 +84,36 @@ Compute = Annotated[
         "time. Default: 1x.",
     ),
 ]
-Model = Annotated[str | None, _flag(_WHAT, "NAME", f"{', '.join(MODELS)}. Default: 60m.")]
+Model = Annotated[
+    str | None, _flag(_WHAT, "NAME", f"{', '.join(MODELS)}, {OTHER_FORMS}. Default: 60m.")
+]
 Batch = Annotated[int | None, _flag(_WHAT, "N", "Samples a rank. Default: suits the device.")]
-GlobalBatch = Annotated[int | None, _flag(_WHAT, "N", "Samples over all ranks.")]
+GlobalBatch = Annotated[
+    int | None, _flag(_WHAT, "N", "Samples over all ranks and accumulated passes.")
+]
 Seq = Annotated[
     int | None, _flag(_WHAT, "N", "Tokens a sample. Default: 128; 1024 for 60m on a GPU.")
 ]
 Precision = Annotated[
     str | None, _flag(_WHAT, "TYPE", "fp32 (default), or bf16 or fp16 under autocast.")
+]
+
+Accumulate = Annotated[
+    str | None, _flag(_KNOBS, "N", "Passes a step, all but the last under no_sync. Default: 1.")
+]
+Compress = Annotated[
+    str | None, _flag(_KNOBS, "NAME", "none (default), fp16, bf16, powersgd or powersgd:RANK.")
+]
+Optimizer = Annotated[
+    str | None, _flag(_KNOBS, "NAME", f"{', '.join(OPTIMIZER_STATES)}. Default: sgd.")
+]
+BucketView = Annotated[
+    str | None, _flag(_KNOBS, "[on|off]", "gradient_as_bucket_view. Default: off.")
+]
+StaticGraph = Annotated[str | None, _flag(_KNOBS, "[on|off]", "static_graph. Default: off.")]
+FindUnused = Annotated[
+    str | None,
+    _flag(_KNOBS, "[on|off]", "find_unused_parameters. Default: on if the model needs it."),
 ]
 
 Link = Annotated[
@@ -135,8 +164,12 @@ Format = Annotated[
 ]
 Image = Annotated[str, _flag(_OUTPUT, "NAME", "png (default), svg or pdf.")]
 Label = Annotated[str | None, _flag(_OUTPUT, "TEXT", "A name for the run.")]
+Trace = Annotated[
+    bool,
+    _flag(_OUTPUT, None, "Also write each rank's timeline as a trace for Perfetto.", "--trace"),
+]
 DryRun = Annotated[
-    bool, _flag(_OUTPUT, None, "List the cases and their memory; start nothing.", "--dry-run")
+    bool, _flag(_OUTPUT, None, "List the cases and their memory; measure nothing.", "--dry-run")
 ]
 Verbose = Annotated[
     bool, _flag(_OUTPUT, None, "Let the ranks' own output through, as NCCL_DEBUG's.", "--verbose")

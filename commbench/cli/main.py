@@ -13,8 +13,9 @@ from commbench.cli import measure, results
 from commbench.cli.streams import ignore_closed_readers
 from commbench.render.text import printable
 from commbench.spec.collectives import COLLECTIVES, PEER_SPELLINGS
-from commbench.spec.errors import RunError, UsageError
-from commbench.spec.plan import DDP_STEP
+from commbench.spec.errors import ExplainedError, RunError, UsageError
+from commbench.spec.knobs import SWITCHES
+from commbench.spec.plan import DDP_STEP, TUNE
 
 EXIT_USAGE, EXIT_FAILED, EXIT_INTERRUPTED = 2, 3, 130
 
@@ -25,7 +26,10 @@ _ABOUT = """What communication costs in multi-device training, and which chunk s
   commbench ddp-step --model 60m
   commbench plot results/
 """
-_DDP_HELP = "Time a DistributedDataParallel training step, and find its best bucket cap."
+_STEP_HELP = {
+    DDP_STEP: "Time a DistributedDataParallel training step over a sweep of bucket caps.",
+    TUNE: "Find the bucket cap for your model: simulate all caps, then time the best few.",
+}
 
 
 def _print_version(asked: bool) -> None:
@@ -64,7 +68,8 @@ def build_app() -> typer.Typer:
         name: (collective.help, "Collectives", measure.collective_flags(collective))
         for name, collective in COLLECTIVES.items()
     }
-    measuring[DDP_STEP] = (_DDP_HELP, "Training steps", measure.STEP_FLAGS)
+    for name, text in _STEP_HELP.items():
+        measuring[name] = (text, "Training steps", measure.step_flags(name))
     for name, (text, panel, own_flags) in measuring.items():
         command = measure.measuring_command(name, own_flags)
         app.command(name, help=text, rich_help_panel=panel)(command)
@@ -81,10 +86,19 @@ def main() -> NoReturn:
     ignore_closed_readers()
     words = sys.argv[1:]
     words[:1] = [PEER_SPELLINGS.get(word, word) for word in words[:1]]
-    code = _exit_code(words)
+    code = _exit_code(_with_switch_values(words))
     if code == EXIT_INTERRUPTED:
         print("Interrupted.", file=sys.stderr)
     sys.exit(code)
+
+
+def _with_switch_values(words: list[str]) -> list[str]:
+    """A switch on its own means on. Typer has no option whose value may be left out."""
+    switches = {"--" + name.replace("_", "-") for name in SWITCHES}
+    return [
+        f"{word}=on" if word in switches and following.startswith("-") else word
+        for word, following in zip(words, [*words[1:], "-"], strict=False)
+    ]
 
 
 def _exit_code(words: list[str]) -> int:
@@ -98,8 +112,6 @@ def _exit_code(words: list[str]) -> int:
         _complain(error)
         return EXIT_USAGE
     except RunError as error:
-        for line in error.details.splitlines():
-            print(printable(line), file=sys.stderr)
         _complain(error)
         return EXIT_FAILED
     except Exception:
@@ -108,5 +120,7 @@ def _exit_code(words: list[str]) -> int:
     return 0
 
 
-def _complain(error: Exception) -> None:
+def _complain(error: ExplainedError) -> None:
+    for line in error.details.splitlines():
+        print(printable(line), file=sys.stderr)
     print(f"Error: {printable(str(error))}", file=sys.stderr)

@@ -14,6 +14,7 @@ from commbench.cli import flags
 from commbench.cli.results import export
 from commbench.spec.collectives import Collective
 from commbench.spec.errors import RunError, choose
+from commbench.spec.plan import STEP_BENCHMARKS, TUNE
 
 EXIT_FINDING = 1
 
@@ -37,14 +38,22 @@ _SHARED: tuple[Flag, ...] = (
     ("verbose", flags.Verbose, False),
 )
 
-STEP_FLAGS: tuple[Flag, ...] = (
-    ("model", flags.Model, None),
-    ("chunks", flags.Caps, None),
-    ("batch", flags.Batch, None),
-    ("global_batch", flags.GlobalBatch, None),
-    ("seq", flags.Seq, None),
-    ("precision", flags.Precision, None),
-)
+
+def step_flags(benchmark: str) -> tuple[Flag, ...]:
+    return (
+        ("model", flags.Model, None),
+        ("chunks", flags.MoreCaps if benchmark == TUNE else flags.Caps, None),
+        ("batch", flags.Batch, None),
+        ("global_batch", flags.GlobalBatch, None),
+        ("seq", flags.Seq, None),
+        ("precision", flags.Precision, None),
+        ("accumulate", flags.Accumulate, None),
+        ("compress", flags.Compress, None),
+        ("optimizer", flags.Optimizer, None),
+        ("bucket_view", flags.BucketView, None),
+        ("static_graph", flags.StaticGraph, None),
+        ("find_unused", flags.FindUnused, None),
+    )
 
 
 def collective_flags(collective: Collective) -> tuple[Flag, ...]:
@@ -66,7 +75,8 @@ def measuring_command(benchmark: str, own_flags: tuple[Flag, ...]) -> Callable[.
     def command(**given: Any) -> None:
         _measure(benchmark, **given)
 
-    declared = (*own_flags, *_SHARED)
+    tracing = [("trace", flags.Trace, False)] if benchmark in STEP_BENCHMARKS else []
+    declared = (*own_flags, *_SHARED, *tracing)
     keyword = inspect.Parameter.KEYWORD_ONLY
     parameters = [
         inspect.Parameter(name, keyword, annotation=kind, default=default)
@@ -78,7 +88,13 @@ def measuring_command(benchmark: str, own_flags: tuple[Flag, ...]) -> Callable[.
 
 
 def _measure(
-    benchmark: str, out: str, output_format: str, dry_run: bool, verbose: bool, **options: Any
+    benchmark: str,
+    out: str,
+    output_format: str,
+    dry_run: bool,
+    verbose: bool,
+    trace: bool = False,
+    **options: Any,
 ) -> None:
     output_format = choose("--format", output_format, flags.FORMATS)
     if dry_run:
@@ -93,7 +109,7 @@ def _measure(
         return
     tables = sys.stdout if output_format == "table" else sys.stderr
     try:
-        run = api.run(benchmark, out=out, show=tables, verbose=verbose, **options)
+        run = api.run(benchmark, out=out, show=tables, verbose=verbose, trace=trace, **options)
     except RunError as error:
         # A program that reads the output gets the finished and the failed cases too.
         if error.path and output_format != "table":

@@ -30,10 +30,13 @@ def show(paths: flags.Paths = None, output_format: flags.Format = "table") -> No
 
 
 def plot(
-    paths: flags.Paths = None, out: flags.PlotFolder = None, image: flags.Image = "png"
+    paths: flags.Paths = None,
+    out: flags.PlotFolder = None,
+    image: flags.Image = "png",
+    trace: flags.Trace = False,
 ) -> None:
-    """Draw overlap against chunk size, and time and bandwidth against size."""
-    for path in api.plot(paths or api.DEFAULT_FOLDER, out, image):
+    """Draw overlap against chunk size, time and bandwidth against size, and steps' timelines."""
+    for path in api.plot(paths or api.DEFAULT_FOLDER, out, image, trace):
         print(printable(str(path)))
 
 

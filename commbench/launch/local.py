@@ -12,23 +12,25 @@ from pathlib import Path
 from commbench.launch.process import RankProcess
 from commbench.spec.errors import RunError
 from commbench.spec.events import Event, Progress
-from commbench.spec.plan import Plan
+from commbench.spec.plan import Inspection, Plan
 
 TICK_S = 1.0
 # When one rank dies the others soon fail too. Waiting a moment shows which came first.
 AFTERMATH_S = 0.3
 
 
-def run_local(plan: Plan, on_event: Callable[[Event | None], None], verbose: bool) -> None:
+def run_local(
+    task: Plan | Inspection, on_event: Callable[[Event | None], None], verbose: bool
+) -> None:
     """Passes on the ranks' events, and None after each quiet second. No rank outlives the call."""
     ranks: list[RankProcess] = []
     with tempfile.TemporaryDirectory(prefix="commbench-", ignore_cleanup_errors=True) as folder:
         try:
-            for rank in range(plan.world.world_size):
-                ranks.append(RankProcess(rank, plan, Path(folder), verbose))
+            for rank in range(task.world.world_size):
+                ranks.append(RankProcess(rank, task, Path(folder), verbose))
             for process in ranks:
                 process.send_job()
-            _watch(ranks, plan.sampling.timeout_s, on_event)
+            _watch(ranks, task.sampling.timeout_s, on_event)
         finally:
             for process in ranks:
                 process.kill()
@@ -69,12 +71,12 @@ def _failure(ranks: Sequence[RankProcess], phase: str) -> RunError:
     """A rank that died without a word is the cause; failing that, the first to complain."""
     for process in ranks:
         if process.crash is None and (code := process.exit_code):
-            message = f"Rank {process.rank} died while {phase}: {_cause_of_death(code)}."
+            message = f"{process.name} died while {phase}: {_cause_of_death(code)}."
             return RunError(message, process.log_tail())
-    crashes = {process.rank: process.crash for process in ranks if process.crash}
-    rank = min(crashes, key=lambda rank: crashes[rank].at_s)
-    first_line = crashes[rank].message.splitlines()[0]
-    return RunError(f"Rank {rank} failed while {phase}: {first_line}", crashes[rank].traceback)
+    crashes = {process.name: process.crash for process in ranks if process.crash}
+    name = min(crashes, key=lambda name: crashes[name].at_s)
+    first_line = crashes[name].message.splitlines()[0]
+    return RunError(f"{name} failed while {phase}: {first_line}", crashes[name].traceback)
 
 
 def _cause_of_death(code: int) -> str:

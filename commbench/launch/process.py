@@ -14,19 +14,22 @@ import psutil
 
 from commbench.spec.events import EVENT, Crashed, Event
 from commbench.spec.job import JOB, Job
-from commbench.spec.plan import Plan
+from commbench.spec.plan import Inspection, Plan, World
 
 LOG_TAIL_BYTES = 4000
 
 
 class RankProcess:
-    def __init__(self, rank: int, plan: Plan, meeting_folder: Path, verbose: bool) -> None:
+    def __init__(
+        self, rank: int, task: Plan | Inspection, meeting_folder: Path, verbose: bool
+    ) -> None:
         self.rank = rank
+        self.name = f"Rank {rank}" if isinstance(task, Plan) else f"--model {task.name}"
         self.crash: Crashed | None = None
         self._unread = bytearray()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `close`)
         self.events_fd, write_fd = os.pipe()
-        self._job = Job(plan, rank, meeting_folder, write_fd)
+        self._job = Job(task, rank, meeting_folder, write_fd)
         try:
             self._process = subprocess.Popen(
                 # -P: a user's own torch.py or random.py in this folder must not be imported.
@@ -35,7 +38,7 @@ class RankProcess:
                 stdout=sys.__stderr__ if verbose else self._log,
                 stderr=subprocess.STDOUT,
                 pass_fds=[write_fd],
-                env=_environment(plan),
+                env=_environment(task.world),
                 # Ctrl-C then reaches the parent alone, which ends the ranks in good order.
                 start_new_session=True,
             )
@@ -91,9 +94,9 @@ class RankProcess:
         self._log.close()
 
 
-def _environment(plan: Plan) -> dict[str, str]:
+def _environment(world: World) -> dict[str, str]:
     loopback = "lo" if sys.platform == "linux" else "lo0"
-    threads = str(plan.world.threads)
+    threads = str(world.threads)
     environment = os.environ | {
         # A local run is never reachable from outside, whatever the shell has set.
         "GLOO_SOCKET_IFNAME": loopback,
@@ -101,7 +104,7 @@ def _environment(plan: Plan) -> dict[str, str]:
         "MKL_NUM_THREADS": threads,
         "OPENBLAS_NUM_THREADS": "1",
     }
-    if plan.world.backend == "nccl":
+    if world.backend == "nccl":
         environment["NCCL_SOCKET_IFNAME"] = loopback
     # Ranks must find this very package, also where it was imported without being installed.
     home = Path(__file__).parents[2]

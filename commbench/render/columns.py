@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from commbench.analysis.summary import Summary
 from commbench.render.wording import chunk_name
-from commbench.spec.plan import Case
+from commbench.spec.plan import TUNE, Case
 from commbench.spec.units import format_bytes, format_seconds, significant
 
 ABSENT = "-"
@@ -97,9 +97,17 @@ _STEP = (
         *(_seconds("backward", "backward_s"), _seconds("optimizer", "optimizer_s")),
     ),
 )
+_RECOMMENDED = Column("", 11, lambda case, row: "recommended" if row.recommended else "")
+_TUNE = (
+    (
+        *(_LINK, _CAP, _figure("buckets", 7, "buckets", str), _seconds("predicted", "predicted_s")),
+        *(_seconds("measured", "time_s"), _TIME_INTERVAL),
+        *(_figure("n", 4, "samples", lambda count: str(count or ABSENT)), _RECOMMENDED),
+    ),
+)
 
 
 def tables_for(case: Case) -> Sequence[Sequence[Column]]:
     if case.is_step:
-        return _STEP
+        return _TUNE if case.benchmark == TUNE else _STEP
     return _COLLECTIVE_OVERLAP if case.measures_overlap else _COLLECTIVE

@@ -36,12 +36,14 @@ def _csv_cell(value: object) -> object:
 
 
 _MARKDOWN_KEYS = (
-    *("run_id", "label", "benchmark", "model", "batch", "seq", "precision", "backend"),
+    *("run_id", "label", "benchmark", "model", "batch", "seq", "precision", "accumulate"),
+    *("compress", "optimizer", "bucket_view", "static_graph", "find_unused", "backend"),
     *("world_size", "link", "emulated", "dtype", "op", "root", "mode", "compute", "size_bytes"),
-    *("chunking", "chunk_bytes", "buckets", "status", "reason", "samples", "time_s", "time_lo_s"),
+    *("chunking", "chunk_bytes", "bucket_cap_mb", "buckets", "status", "reason"),
+    *("predicted_s", "samples", "time_s", "time_lo_s"),
     *("time_hi_s", "algbw_gb_s", "busbw_gb_s", "samples_per_s", "exposed_s", "overlap"),
     *("overlap_lo", "overlap_hi", "overlap_uncertain", "timeline_overlap", "best", "ties_best"),
-    "memory_bytes",
+    *("recommended", "memory_bytes"),
 )
 
 
@@ -57,6 +59,8 @@ def _markdown_cell(value: object) -> str:
         return ""
     if isinstance(value, bool):
         return "yes" if value else "no"
+    if isinstance(value, tuple):
+        return ", ".join(map(_markdown_cell, value))
     if isinstance(value, float):
         return f"{value:.4g}"
     text = printable(str(value)).replace("&", "&amp;").replace("<", "&lt;")

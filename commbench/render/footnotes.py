@@ -6,19 +6,40 @@ from collections.abc import Iterator
 
 from commbench.analysis.overlap import WIDE_OVERLAP_INTERVAL
 from commbench.analysis.summary import Summary
-from commbench.spec.plan import MIN_ROUNDS, Case
+from commbench.spec.knobs import awaits_each_bucket
+from commbench.spec.plan import MIN_ROUNDS, TUNE, Case
 from commbench.spec.units import MIB
 
 # How far from an emulated rate a transfer may land before the table says so.
 RATE_EXCESS, RATE_SHORTFALL = 1.05, 0.9
 NOTABLE_STEAL = 0.03
+NOTABLE_MISPREDICTION = 0.15
 
 
 def row_footnotes(case: Case, row: Summary) -> Iterator[str]:
     if case.emulated:
         yield "* marks an emulated link: real TCP traffic, each connection paced to that rate."
-    if row.status != "ok":
+    if row.predicted_s is not None:
+        yield (
+            "predicted comes from a simulation, at the compute speed that the measured steps' "
+            "forward passes showed."
+        )
+    if row.time_s is None:
         return
+    if case.benchmark == TUNE and row.predicted_s is None:
+        yield "A prediction is absent where this torch made other buckets than the simulation."
+    if row.predicted_s and abs(row.predicted_s / row.time_s - 1) > NOTABLE_MISPREDICTION:
+        yield (
+            f"Some predictions are over {NOTABLE_MISPREDICTION:.0%} from the measured time, so a "
+            "better cap may have been missed; ddp-step times any caps."
+        )
+    if row.overlap is not None and case.compress not in (None, "none"):
+        yield "comm is the compressed transfers alone; the work of compressing counts as exposed."
+    if awaits_each_bucket(case.compress, row.backend):
+        yield (
+            "On Gloo, PowerSGD's hook deadlocks unless it waits for each bucket, so here it does, "
+            "and no transfer runs beside compute."
+        )
     if (row.steal_share or 0) > NOTABLE_STEAL:
         yield (
             f"The host took over {NOTABLE_STEAL:.0%} of this virtual machine's processor time "
@@ -47,7 +68,7 @@ def row_footnotes(case: Case, row: Summary) -> Iterator[str]:
         )
     if row.overlap is not None and row.overlap > 1:
         yield "Overlap above 100% is noise: the compute alone was slower than both together."
-    if row.ties_best:
+    if row.ties_best and case.benchmark != TUNE:
         yield "A tie is a size that these samples cannot tell from the best."
     yield from _rate_footnotes(case, row)
 
@@ -60,16 +81,19 @@ def _overshoots_compute(case: Case, row: Summary) -> bool:
 
 
 def _rate_footnotes(case: Case, row: Summary) -> Iterator[str]:
-    transfer_s = row.comm_s or row.time_s
+    transfer_s = row.comm_s if case.is_step else row.comm_s or row.time_s
     if not case.emulated or transfer_s is None:
         return
-    share = case.wire_s(row.world_size) / transfer_s
+    sent_bytes = row.wire_bytes or case.size_bytes
+    share = case.wire_s(row.world_size) * sent_bytes / case.size_bytes / transfer_s
     if share > RATE_EXCESS:
         yield (
             f"Some transfers ran faster than {case.link}: the smallest messages pass unpaced, "
             "and each connection has a limit of its own."
         )
-    elif share < RATE_SHORTFALL and case.nominal_chunk_bytes >= case.size_bytes >= MIB:
+    elif (
+        share < RATE_SHORTFALL and case.nominal_chunk_bytes >= case.size_bytes and sent_bytes >= MIB
+    ):
         yield (
             f"Some transfers stayed well under {case.link}: the cores or the library's "
             "algorithm set their speed, and not the link alone."

@@ -38,7 +38,7 @@ class LiveReport:
             self._display.update(f"{self._subject}: {event.phase}", event.done)
         elif isinstance(event, Finished) and run:
             # A sweep that runs in parts is shown once all are in, so that it has one best.
-            coming = self._plan.cases[len(run.results) :][:1]
+            coming = set(self._plan.cases) - {result.case for result in run.results}
             self._show_sweeps(run, without={case.unchunked() for case in coming})
         else:
             self._display.draw()

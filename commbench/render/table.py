@@ -9,7 +9,15 @@ from commbench.analysis.summary import Summary, summarize_sweep
 from commbench.render.columns import Column, tables_for
 from commbench.render.footnotes import row_footnotes
 from commbench.render.text import note_lines, wrapped
-from commbench.render.wording import batch_name, link_name, run_header, run_troubles, verdict
+from commbench.render.verdict import verdict_lines
+from commbench.render.wording import (
+    batch_name,
+    cap_name,
+    knob_names,
+    link_name,
+    run_header,
+    run_troubles,
+)
 from commbench.spec.plan import Case
 from commbench.spec.results import CaseResult, Run
 from commbench.spec.units import format_bytes, format_seconds, significant
@@ -28,14 +36,15 @@ def header_lines(run: Run) -> list[str]:
 
 
 def closing_lines(run: Run) -> list[str]:
-    """Trouble, then a sentence for each link, on the largest message that was swept."""
+    """Trouble, then a sentence for each link and setting, on the largest message swept."""
     verdicts = {}
     for sweep in chunk_sweeps(run.results):
         choice = choose_chunk(sweep)
         if choice and (choice.best.case.is_step or len(choice.candidates) > 1):
-            verdicts[choice.best.case.link] = verdict(choice)
-    lines = [line for text in (*run_troubles(run), *verdicts.values()) for line in wrapped(text)]
-    return ["", *lines] if lines else []
+            verdicts[choice.best.case.unchunked().unsized()] = verdict_lines(choice)
+    lines = [line for text in run_troubles(run) for line in wrapped(text)]
+    lines += [line for verdict in verdicts.values() for line in verdict]
+    return ["", *lines[: None if lines[-1] else -1]] if lines else []
 
 
 class Tables:
@@ -50,20 +59,21 @@ class Tables:
         first = sweep[0].case.unchunked()
         main, *further = tables_for(first)
         lines = []
-        if not first.measures_overlap:
+        if not (first.measures_overlap or first.is_step):
             first = first.unsized()
         if first != self._section:
             self._section = first
             lines += ["", *wrapped(_title(*rows[0]), indent="  "), _heading(main)]
         for case, row in rows:
             lines += _row_lines(main, case, row)
+            if case.uneven_bytes:
+                lines += wrapped(f"{'':12}{cap_name(case)}", indent=" " * 12)
         fine = [(case, row) for case, row in rows if row.status == "ok"]
         for columns in further if fine else ():
             lines += ["", _heading(columns)]
             lines += [line for case, row in fine for line in _row_lines(columns, case, row)]
-        if fine and (broadcast_s := fine[0][1].broadcast_s) is not None:
-            size = format_bytes(first.size_bytes)
-            lines += ["", f"Initial parameter broadcast ({size}): {format_seconds(broadcast_s)}"]
+        if fine and (remark := _remark(fine[0][1])):
+            lines += ["", *wrapped(remark)]
         for case, row in rows:
             self._footnotes.update(dict.fromkeys(row_footnotes(case, row)))
         if not took_turns(sweep):
@@ -78,12 +88,24 @@ class Tables:
         return ["", *lines] if lines else []
 
 
+def _remark(row: Summary) -> str | None:
+    """What was measured once for a whole sweep."""
+    if row.broadcast_s is not None:
+        return f"Initial parameter broadcast: {format_seconds(row.broadcast_s)}"
+    if row.compute_loss is None or row.transfer_slowdown is None:
+        return None
+    return (
+        f"Beside compute, a large transfer takes {row.transfer_slowdown:.2f} times as long, and "
+        f"each second of transfer costs the compute {row.compute_loss:.2f} s."
+    )
+
+
 def _title(case: Case, row: Summary) -> str:
     if case.is_step:
-        return (
-            f"{case.benchmark} on the {link_name(case)}: {case.model}, {batch_name(case)}, "
-            f"{case.precision}"
-        )
+        gradients = f"{format_bytes(case.size_bytes)} of gradients"
+        shape = [str(case.model), gradients, batch_name(case), str(case.precision)]
+        settings = ", ".join([*shape, *knob_names(case)])
+        return f"{case.benchmark} on the {link_name(case)}: {settings}"
     root = None if case.root is None else f"root {case.root}"
     settings = ", ".join(filter(None, (case.dtype, case.op, root, case.mode)))
     if not case.measures_overlap:

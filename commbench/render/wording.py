@@ -7,14 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from commbench.analysis.choice import Choice, median_s
-from commbench.analysis.statistics import MIN_PAIRS
-from commbench.spec.plan import Case
-from commbench.spec.results import CaseResult, Run
-from commbench.spec.units import counted, format_bytes, format_seconds
-
-# An unproven gain of this share is mentioned, so that noise does not pass for "no difference".
-GAIN_WORTH_A_LOOK = 0.1
+from commbench.spec.knobs import PLAIN
+from commbench.spec.plan import TUNE, Case
+from commbench.spec.results import Run
+from commbench.spec.units import KIB, counted, format_bytes
 
 
 def link_name(case: Case) -> str:
@@ -22,11 +18,43 @@ def link_name(case: Case) -> str:
 
 
 def chunk_name(case: Case) -> str:
-    if case.chunking == "default":
-        return "default"
+    if case.chunking in ("default", "uneven"):
+        return case.chunking
     if case.chunk_bytes is None:
         return "single" if case.is_step else "whole"
-    return format_bytes(case.chunk_bytes) if case.chunk_bytes else "0"
+    if case.chunk_bytes == 0:
+        return "0"
+    # A cap that was chosen as 2.4 MiB is shown so, and not as its bytes rounded.
+    cap = case.bucket_cap_mb
+    if isinstance(cap, float) and case.chunk_bytes % KIB and len(megabytes(cap)) <= 5:
+        return f"{megabytes(cap)} MiB"
+    return format_bytes(case.chunk_bytes)
+
+
+def megabytes(cap_mb: float) -> str:
+    return np.format_float_positional(cap_mb, trim="-")
+
+
+def cap_name(case: Case) -> str:
+    cap = case.bucket_cap_mb
+    if isinstance(cap, tuple):
+        return f"caps {'/'.join(map(megabytes, cap))} MiB"
+    return {"default": "default buckets", "none": "single bucket"}.get(
+        case.chunking, f"cap {chunk_name(case)}"
+    )
+
+
+def knob_names(case: Case) -> list[str]:
+    """The settings of a training step that are not the plain ones."""
+    names = {
+        "accumulate": f"{case.accumulate} passes a step",
+        "compress": f"{case.compress} compression",
+        "optimizer": "sgd and momentum" if case.optimizer == "momentum" else str(case.optimizer),
+        "bucket_view": "bucket views",
+        "static_graph": "static graph",
+        "find_unused": "search for unused parameters",
+    }
+    return [name for key, name in names.items() if getattr(case, key) not in (None, PLAIN[key])]
 
 
 def batch_name(case: Case) -> str:
@@ -38,7 +66,11 @@ def group_name(cases: Sequence[Case]) -> str:
     first = cases[0]
     subject = first.model or format_bytes(first.size_bytes)
     sweep = f", {counted(len(cases), 'cap' if first.is_step else 'chunk size')}"
-    return subject + (sweep if len(cases) > 1 else "") + f", {first.link}" * first.emulated
+    return (
+        subject
+        + (sweep if len(cases) > 1 and first.benchmark != TUNE else "")
+        + f", {first.link}" * first.emulated
+    )
 
 
 def run_header(run: Run) -> list[str]:
@@ -88,52 +120,10 @@ def run_troubles(run: Run) -> list[str]:
             "interrupted": "was interrupted",
             "unfinished": "is still going or was killed,",
         }[run.outcome]
-        finished = len(run.results) - counts["failed"]
-        troubles.append(f"It {ending} after {finished} of {counted(run.planned_cases, 'case')}.")
+        finished = sum(one.status != "failed" and not one.predicted_only for one in run.results)
+        count = f"{finished} of {counted(run.planned_cases, 'case')}"
+        if any(one.case.benchmark == TUNE for one in run.results):
+            # It picks its cases as it goes.
+            count = counted(finished, "case")
+        troubles.append(f"It {ending} after {count}.")
     return [f"Run {run.run_id}: {' '.join(troubles)}"] if troubles else []
-
-
-def verdict(choice: Choice) -> str:
-    """One plain sentence on which chunk size to use."""
-    case = choice.best.case
-    if case.is_step:
-        return f"On the {link_name(case)}, {_finding(choice, 'the default', _cap_argument(case))}."
-    finding = _finding(choice, "the whole message", f"a chunk size of {chunk_name(case)}")
-    return f"For {format_bytes(case.size_bytes)} on the {link_name(case)}, {finding}."
-
-
-def _cap_argument(case: Case) -> str:
-    value = np.format_float_positional(case.bucket_cap_mb or 0, trim="-")
-    return f"bucket_cap_mb={value}" + " (one bucket per tensor)" * (case.chunk_bytes == 0)
-
-
-def _finding(choice: Choice, untuned: str, pick: str) -> str:
-    best, baseline, gain = choice.best, choice.baseline, choice.gain
-    time = _median_time(best)
-    if len(choice.candidates) == 1:
-        return f"only {untuned if baseline else pick} has a result ({time})"
-    if baseline is None:
-        tied = f", in a tie with {counted(len(choice.ties), 'other')}" if choice.ties else ""
-        return f"{pick} is best at {time}{tied}; there is no result for {untuned} to compare"
-    if baseline.group != best.group and baseline not in choice.ties:
-        return (
-            f"{pick} exposes the least communication, but did not take turns with {untuned}; "
-            "run just those two to measure its gain"
-        )
-    if gain and choice.beats_baseline:
-        return (
-            f"{pick} is best: it takes {gain.value:.1%} less time than {untuned} "
-            f"(95% interval {gain.lo:.1%} to {gain.hi:.1%})"
-        )
-    rounds = best.samples["time_s"].shape[1]
-    doubt = ""
-    if rounds < MIN_PAIRS:
-        doubt = f", but it takes {MIN_PAIRS} rounds or more to tell"
-    elif gain and gain.value >= GAIN_WORTH_A_LOOK:
-        doubt = f"; {pick} looked {gain.value:.0%} quicker, and more --iters would settle that"
-    return f"nothing measurably beats {untuned} ({counted(rounds, 'round')}){doubt}"
-
-
-def _median_time(result: CaseResult) -> str:
-    time = format_seconds(median_s(result))
-    return f"{time} a step" if result.case.is_step else time

@@ -7,19 +7,26 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 
-class UsageError(ValueError):
-    """Bad options or input. Nothing was started."""
+class ExplainedError(Exception):
+    """One sentence for the user. `details` is a traceback or a log that belongs with it."""
+
+    def __init__(self, message: str, details: str = "") -> None:
+        super().__init__(message)
+        self.details = details
+        if details:
+            self.add_note(details)
 
 
-class RunError(RuntimeError):
+class UsageError(ExplainedError, ValueError):
+    """Bad options or input. Nothing was measured."""
+
+
+class RunError(ExplainedError, RuntimeError):
     """A run broke off. `path` holds the cases it had finished, if it got that far."""
 
     def __init__(self, message: str, details: str = "", path: Path | None = None) -> None:
-        super().__init__(message)
-        self.details = details
+        super().__init__(message, details)
         self.path = path
-        if details:
-            self.add_note(details)
 
 
 def choose(

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter
 
+from commbench.spec.models import ModelProfile
 from commbench.spec.plan import Case
 from commbench.spec.results import CaseResult, RankInfo
 
@@ -39,6 +40,12 @@ class Finished:
 
 
 @dataclass(frozen=True)
+class Inspected:
+    model: ModelProfile
+    kind: Literal["inspected"] = "inspected"
+
+
+@dataclass(frozen=True)
 class Crashed:
     message: str
     traceback: str
@@ -46,5 +53,5 @@ class Crashed:
     kind: Literal["crashed"] = "crashed"
 
 
-Event = Joined | Started | Progress | Finished | Crashed
+Event = Joined | Started | Progress | Finished | Inspected | Crashed
 EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="kind")])

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from commbench.spec.plan import Plan
+from commbench.spec.plan import Inspection, Plan
 
 
 @dataclass(frozen=True)
 class Job:
-    plan: Plan
+    task: Plan | Inspection
     rank: int
     # The ranks meet through a file in this folder, so no port has to be agreed on.
     meeting_folder: Path

@@ -76,11 +76,18 @@ def _count_gpus() -> int:
 
 
 def _torch_has_cuda() -> bool:
+    return re.search(r"^cuda\b.*=\s*['\"]", _torch_source("version.py"), re.MULTILINE) is not None
+
+
+def torch_has_uneven_caps() -> bool:
+    return "bucket_cap_mb_list" in _torch_source("nn/parallel/distributed.py")
+
+
+def _torch_source(name: str) -> str:
     found = importlib.util.find_spec("torch")
     if found is None or found.origin is None:
-        return False
+        return ""
     try:
-        version = Path(found.origin).with_name("version.py").read_text()
+        return (Path(found.origin).parent / name).read_text(encoding="utf-8")
     except OSError:
-        return False
-    return re.search(r"^cuda\b.*=\s*['\"]", version, re.MULTILINE) is not None
+        return ""

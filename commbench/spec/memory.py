@@ -5,18 +5,23 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from commbench.spec.collectives import COLLECTIVES
-from commbench.spec.models import MODELS
+from commbench.spec.knobs import OPTIMIZER_STATES
+from commbench.spec.models import ModelProfile
 from commbench.spec.plan import Case, World
 
 
-def rank_memory_bytes(cases: Sequence[Case], world: World) -> int:
+def rank_memory_bytes(cases: Sequence[Case], world: World, model: ModelProfile | None) -> int:
     """Memory a rank needs, beyond torch itself, while `cases` take turns."""
     case = cases[0]
-    if case.model is not None:
-        # Parameters, gradients, the buffer of the transfers timed alone, and each cap's buckets.
-        copies = 3 + len(cases)
-        activations = (case.batch or 1) * MODELS[case.model].activation_bytes(case.seq)
-        return copies * case.size_bytes + activations
+    if model is not None:
+        # The steps with communication off have an optimizer of their own.
+        states = 2 * OPTIMIZER_STATES[str(case.optimizer)]
+        # Compression needs room to work in, and PowerSGD keeps each cap's error.
+        compressing = 0 if case.compress == "none" else len(cases)
+        # Gradients and each cap's buckets; weights and the buffer of the transfers timed alone.
+        copies = 1 + len(cases) + states + compressing
+        activations = (case.batch or 1) * model.activation_bytes
+        return copies * case.size_bytes + 2 * model.weight_bytes + activations
     collective = COLLECTIVES[case.benchmark]
     if not collective.sharded:
         return case.size_bytes

@@ -1,12 +1,33 @@
-"""The built-in models' shapes, known without building them."""
+"""What `--model` may name, and the shapes that are known without building anything."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import os
+import re
+from dataclasses import dataclass, replace
+
+from commbench.spec.errors import UsageError, check_range, choose
+from commbench.spec.machine import user_path
 
 IMAGE_PIXELS = 224
 IMAGE_CLASSES = 1000
 PRECISIONS = ("float32", "bfloat16", "float16")
+HUGGING_FACE, GPT = "hf:", "gpt:"
+OTHER_FORMS = "file.py:build, package.module:build, hf:NAME or gpt:layers=12,hidden=768,heads=12"
+
+
+@dataclass(frozen=True)
+class ModelProfile:
+    """What planning needs to know of a model. Activations and time are rough, and per sample."""
+
+    weight_bytes: int
+    gradient_bytes: int
+    dtype: str
+    batch: int
+    seq: int | None
+    activation_bytes: int
+    sample_s: float
+    unused_tensors: int = 0
 
 
 @dataclass(frozen=True)
@@ -49,10 +70,73 @@ class ImageModel:
         return self.image_flop
 
 
+_60M = Transformer(16, 512, 8, 8192, 2048, cpu_batch=1, cpu_seq=128, gpu_batch=8, gpu_seq=1024)
 MODELS: dict[str, Transformer | ImageModel] = {
-    "60m": Transformer(16, 512, 8, 8192, 2048, cpu_batch=1, cpu_seq=128, gpu_batch=8, gpu_seq=1024),
+    "60m": _60M,
     "resnet152": ImageModel(60_192_808, 220_000_000, 69e9, cpu_batch=1, gpu_batch=32),
     "resnet50": ImageModel(25_557_032, 110_000_000, 25e9, cpu_batch=2, gpu_batch=64),
     "alexnet": ImageModel(61_100_840, 8_000_000, 4.3e9, cpu_batch=8, gpu_batch=128),
     "tiny": Transformer(2, 64, 4, 256, 2048, cpu_batch=1, cpu_seq=128, gpu_batch=1, gpu_seq=128),
 }
+_GPT_FIELDS = {
+    "layers": "layers",
+    "hidden": "width",
+    "heads": "heads",
+    "vocab": "vocabulary",
+    "positions": "positions",
+}
+
+
+def model_name(given: str) -> str:
+    """`given` in the spelling that results record. Runs none of the user's code."""
+    text = given.strip()
+    if text.lower().startswith(GPT):
+        return GPT + ",".join(f"{key}={value}" for key, value in _gpt_settings(text).items())
+    if text.lower().startswith(HUGGING_FACE):
+        if not (name := text[len(HUGGING_FACE) :].strip()):
+            raise UsageError("--model hf: needs a name, as in hf:distilbert/distilgpt2.")
+        return HUGGING_FACE + name
+    if text.endswith(".py"):
+        text += ":build"
+    source, colon, function = text.rpartition(":")
+    if not colon:
+        try:
+            return choose("--model", text, MODELS)
+        except UsageError as error:
+            raise UsageError(f"{error} For your own, write {OTHER_FORMS}.") from None
+    is_file = source.endswith(".py")
+    if not function.isidentifier() or not (
+        is_file or all(map(str.isidentifier, source.split(".")))
+    ):
+        raise UsageError(f"--model: cannot read {given!r}. Write {OTHER_FORMS}.")
+    if is_file and not os.path.isfile(user_path(source)):  # noqa: PTH113 (Path's version can raise)
+        raise UsageError(f"--model: there is no file {source}.")
+    return text
+
+
+def known_shape(name: str) -> Transformer | ImageModel | None:
+    """None for a model that has to be built before anything is known of it."""
+    if not name.startswith(GPT):
+        return MODELS.get(name)
+    shape = replace(_60M, **{_GPT_FIELDS[key]: value for key, value in _gpt_settings(name).items()})
+    if shape.width % shape.heads:
+        raise UsageError(f"--model: hidden={shape.width} does not divide by heads={shape.heads}.")
+    most = shape.positions
+    return replace(shape, cpu_seq=min(shape.cpu_seq, most), gpu_seq=min(shape.gpu_seq, most))
+
+
+def _gpt_settings(text: str) -> dict[str, int]:
+    settings = {}
+    for item in text[len(GPT) :].split(","):
+        match = re.fullmatch(r"\s*(\w+)\s*=\s*([0-9]{1,18})\s*", item)
+        if not match:
+            raise UsageError(
+                f"--model: {item!r} is not a setting with a whole number. "
+                "Write gpt:layers=12,hidden=768,heads=12."
+            )
+        key = choose("--model gpt", match[1], _GPT_FIELDS)
+        if key in settings:
+            raise UsageError(f"--model: {key} is given twice.")
+        settings[key] = int(match[2])
+        check_range(f"--model: {key}", settings[key], 1, 10**4 if key == "layers" else 10**6)
+    return {key: settings[key] for key in _GPT_FIELDS if key in settings}

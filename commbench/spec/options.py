@@ -12,6 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 from commbench.spec.errors import UsageError, choose
 
 _Sweep = str | int | list[str | int] | None
+_Switch = bool | str | list[bool | str] | None
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,12 @@ class StepOptions(RunOptions):
     global_batch: int | None = None
     seq: int | None = None
     precision: str = "float32"
+    accumulate: _Sweep = None
+    compress: _Sweep = None
+    optimizer: _Sweep = None
+    bucket_view: _Switch = None
+    static_graph: _Switch = None
+    find_unused: _Switch = None
 
 
 Options = TypeVar("Options", bound=RunOptions)
@@ -61,7 +68,7 @@ def read_options(kind: type[Options], given: Mapping[str, Any]) -> Options:
         )
     except ValidationError as error:
         first = error.errors()[0]
-        flag = _flag(str(first["loc"][0]))
+        flag = flag_of(str(first["loc"][0]))
         raise UsageError(f"{flag}: {first['msg'].lower()}, not {first['input']!r}.") from None
 
 
@@ -72,13 +79,13 @@ def command_line(benchmark: str, options: RunOptions) -> str:
         value = getattr(options, field.name)
         if value == field.default:
             continue
-        if isinstance(value, bool):
-            words.append(_flag(field.name if value else f"no_{field.name}"))
+        if isinstance(value, bool) and field.type != "_Switch":
+            words.append(flag_of(field.name if value else f"no_{field.name}"))
         else:
             text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
-            words += [_flag(field.name), text]
+            words += [flag_of(field.name), text]
     return shlex.join(words)
 
 
-def _flag(name: str) -> str:
+def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")

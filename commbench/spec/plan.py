@@ -5,14 +5,21 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from commbench.spec.collectives import COLLECTIVES
+from commbench.spec.models import ModelProfile
 from commbench.spec.units import MIB, NATIVE, link_bit_s, parse_compute
 
-DDP_STEP = "ddp-step"
-DEFAULT_BUCKET_BYTES = 25 * MIB
+DDP_STEP, TUNE = "ddp-step", "tune"
+STEP_BENCHMARKS = (DDP_STEP, TUNE)
+DEFAULT_FIRST_BUCKET_BYTES, DEFAULT_BUCKET_BYTES = MIB, 25 * MIB
 # Gives one bucket per tensor, as 0 would; but torch 2.11 refuses 0.
 ONE_BYTE_CAP_MB = 1e-6
 # The fewest samples that have a distribution-free 95% interval.
 MIN_ROUNDS = 6
+# How many of its simulation's picks `tune` times beside the default.
+TUNE_PICKS = 3
+
+# A size in bytes, uneven bucket caps, "none" or "default".
+Chunk = int | tuple[int, ...] | str
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,12 @@ class Case:
     seq: int | None = None
     precision: str | None = None
     optimizer: str | None = None
+    accumulate: int | None = None
+    compress: str | None = None
+    bucket_view: bool | None = None
+    static_graph: bool | None = None
+    find_unused: bool | None = None
+    uneven_bytes: tuple[int, ...] | None = None
 
     @property
     def emulated(self) -> bool:
@@ -48,27 +61,43 @@ class Case:
 
     @property
     def measures_overlap(self) -> bool:
-        return self.is_step or self.compute is not None
+        return self.benchmark == DDP_STEP or self.compute is not None
 
     @property
     def nominal_chunk_bytes(self) -> int:
         """Where the case lies on an axis of chunk sizes."""
         if self.chunk_bytes is not None:
             return self.chunk_bytes
+        if self.uneven_bytes:
+            return max(self.uneven_bytes)
         return DEFAULT_BUCKET_BYTES if self.chunking == "default" else self.size_bytes
 
     @property
-    def bucket_cap_mb(self) -> float | None:
+    def bucket_cap_mb(self) -> float | tuple[float, ...] | None:
         """The argument of DistributedDataParallel that this case stands for."""
         if not self.is_step or self.chunking == "default":
             return None
+        if self.uneven_bytes:
+            return tuple(map(_cap_mb, self.uneven_bytes))
         if self.chunk_bytes is None:
             return float(self.size_bytes // MIB + 1)
-        return self.chunk_bytes / MIB or ONE_BYTE_CAP_MB
+        return _cap_mb(self.chunk_bytes)
+
+    @property
+    def chunk(self) -> Chunk:
+        return self.uneven_bytes or self.chunking if self.chunk_bytes is None else self.chunk_bytes
+
+    def chunked(self, chunk: Chunk) -> Case:
+        whole = replace(self, chunk_bytes=None, uneven_bytes=None)
+        if isinstance(chunk, str):
+            return replace(whole, chunking=chunk)
+        if isinstance(chunk, tuple):
+            return replace(whole, chunking="uneven", uneven_bytes=chunk)
+        return replace(whole, chunking="fixed", chunk_bytes=chunk)
 
     def unchunked(self) -> Case:
         """What the cases of one chunk sweep have in common."""
-        return replace(self, chunking="none", chunk_bytes=None)
+        return self.chunked("none")
 
     def unsized(self) -> Case:
         """What the cases of one sweep over message sizes have in common."""
@@ -88,6 +117,14 @@ class Case:
             return 0.0
         kind, amount = parse_compute(self.compute)
         return {"seconds": amount, "ratio": amount * transfer_s, "flop": amount / flop_s}[kind]
+
+
+def _cap_mb(cap_bytes: int) -> float:
+    """The shortest number that DDP turns back into `cap_bytes`."""
+    if cap_bytes == 0:
+        return ONE_BYTE_CAP_MB
+    rounded = (round((cap_bytes + 0.5) / MIB, digits) for digits in range(8))
+    return next((mb for mb in rounded if int(mb * MIB) == cap_bytes), cap_bytes / MIB)
 
 
 @dataclass(frozen=True)
@@ -121,6 +158,18 @@ class Sampling:
 
 
 @dataclass(frozen=True)
+class Inspection:
+    """Asks one process to build a model and take a step, since a plan needs its size."""
+
+    world: World
+    sampling: Sampling
+    name: str
+    batch: int | None
+    seq: int | None
+    precision: str
+
+
+@dataclass(frozen=True)
 class Plan:
     world: World
     sampling: Sampling
@@ -128,6 +177,7 @@ class Plan:
     label: str | None
     command: str
     notes: tuple[str, ...]
+    model: ModelProfile | None = None
 
     @property
     def cases(self) -> list[Case]:

@@ -2,19 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from commbench.spec.chunks import Sweep
+from commbench.spec.collective_sweeps import collective_sweeps
 from commbench.spec.collectives import COLLECTIVES, PEER_SPELLINGS
 from commbench.spec.errors import UsageError, check_range, choose
 from commbench.spec.machine import Machine
 from commbench.spec.memory import rank_memory_bytes
-from commbench.spec.models import MODELS
+from commbench.spec.models import ModelProfile
 from commbench.spec.options import CollectiveOptions, StepOptions, command_line, read_options
-from commbench.spec.plan import DDP_STEP, MIN_ROUNDS, Case, Group, Plan, Sampling, World
-from commbench.spec.sweeps import Sweep, collective_sweeps, step_sweeps
+from commbench.spec.plan import (
+    MIN_ROUNDS,
+    STEP_BENCHMARKS,
+    TUNE,
+    TUNE_PICKS,
+    Case,
+    Group,
+    Inspection,
+    Plan,
+    Sampling,
+    World,
+)
+from commbench.spec.step_sweeps import StepRequest
 from commbench.spec.units import format_bytes, format_seconds
-from commbench.spec.world import resolve_links, resolve_world, world_notes
+from commbench.spec.world import resolve_links, resolve_world, rough_speeds, world_notes
 
 MAX_ITERS = 1_000_000
 MAX_RUN_HOURS = 24
@@ -25,12 +38,21 @@ COLLECTIVE_BUDGET_S = 1.0
 CHUNK_SWEEP_BUDGET_S = 1.8
 SLOW_CASE_BUDGET_S = 3.0
 STEP_BUDGET_S = 20.0
+TUNE_BUDGET_S = 10.0
+# Roughly how many steps `tune` takes to measure its costs.
+TUNE_PROBE_STEPS = 20
 
 
-def make_plan(benchmark: str, given: Mapping[str, Any], machine: Machine) -> Plan:
-    benchmark = choose("benchmark", benchmark, [*COLLECTIVES, DDP_STEP], PEER_SPELLINGS)
+def make_plan(
+    benchmark: str,
+    given: Mapping[str, Any],
+    machine: Machine,
+    inspect: Callable[[Inspection], ModelProfile],
+) -> Plan:
+    """`inspect` builds a model of unknown shape. That is slow, so the options are checked first."""
+    benchmark = choose("benchmark", benchmark, [*COLLECTIVES, *STEP_BENCHMARKS], PEER_SPELLINGS)
     options: StepOptions | CollectiveOptions
-    if benchmark == DDP_STEP:
+    if benchmark in STEP_BENCHMARKS:
         options = read_options(StepOptions, given)
     else:
         options = read_options(CollectiveOptions, given)
@@ -42,19 +64,21 @@ def make_plan(benchmark: str, given: Mapping[str, Any], machine: Machine) -> Pla
 
     world = resolve_world(options, machine)
     notes = world_notes(world, machine)
+    model = None
     if isinstance(options, StepOptions):
         links = resolve_links(options, world, machine, overlap=True)
-        sweeps = step_sweeps(options, world, links, machine.cores, notes)
+        request = StepRequest(benchmark, options, world, links)
+        model = request.known_profile() or inspect(request.inspection(sampling))
+        sweeps = request.sweeps(model, machine.cores, notes)
     else:
         links = resolve_links(options, world, machine, options.overlap)
         sweeps = collective_sweeps(benchmark, options, world, links, notes)
 
-    groups = tuple(_group(sweep, world, sampling) for sweep in sweeps)
+    groups = tuple(_group(sweep, world, sampling, model) for sweep in sweeps)
     # Ranks decide what fits. What is plain already takes no time, and is worth saying now.
+    share_bytes = machine.memory_bytes / world.world_size
     fitting = [
-        group
-        for group in groups
-        if world.world_size * rank_memory_bytes(group.cases[:1], world) <= machine.memory_bytes
+        group for group in groups if rank_memory_bytes(group.cases[:1], world, model) <= share_bytes
     ]
     if len(fitting) < len(groups) and world.device == "cpu":
         notes.append(
@@ -63,7 +87,7 @@ def make_plan(benchmark: str, given: Mapping[str, Any], machine: Machine) -> Pla
         )
     _check_duration(fitting, world, sampling)
     command = command_line(benchmark, options)
-    return Plan(world, sampling, groups, options.label or None, command, tuple(notes))
+    return Plan(world, sampling, groups, options.label or None, command, tuple(notes), model)
 
 
 def _check_label(label: str) -> None:
@@ -75,10 +99,15 @@ def _check_label(label: str) -> None:
         raise UsageError("--label is not valid UTF-8 text.") from None
 
 
-def _group(cases: Sweep, world: World, sampling: Sampling) -> Group:
+def _group(cases: Sweep, world: World, sampling: Sampling, model: ModelProfile | None) -> Group:
     first = cases[0]
-    round_s = sum(_guess_round_s(case, world) for case in cases)
-    if first.is_step:
+    round_s = sum(_guess_round_s(case, world, model) for case in cases)
+    untimed_s = 0.0
+    if first.benchmark == TUNE:
+        step_s, count = round_s / len(cases), len(cases) + TUNE_PICKS
+        round_s, untimed_s = count * step_s, TUNE_PROBE_STEPS * step_s
+        budget_s = min(max(40 * round_s, count), TUNE_BUDGET_S * count)
+    elif first.is_step:
         # On loopback little can overlap, so the emulated links get more of the time.
         most_s = STEP_BUDGET_S if first.emulated or world.device != "cpu" else STEP_BUDGET_S / 2
         budget_s = min(max(40 * round_s, 2 * len(cases)), most_s * len(cases))
@@ -90,23 +119,23 @@ def _group(cases: Sweep, world: World, sampling: Sampling) -> Group:
         sampling_s = max(MIN_ROUNDS * round_s, budget_s)
     else:
         sampling_s = sampling.iters * round_s
-    return Group(cases, budget_s, sampling_s + (2 + (sampling.warmup or 0)) * round_s)
+    return Group(cases, budget_s, untimed_s + sampling_s + (2 + (sampling.warmup or 0)) * round_s)
 
 
-def _guess_round_s(case: Case, world: World) -> float:
-    bytes_s, flop_s = (1.2e9, 5e10) if world.device == "cpu" else (5e10, 2e13)
+def _guess_round_s(case: Case, world: World, model: ModelProfile | None) -> float:
+    bytes_s, flop_s = rough_speeds(world)
     chunks = case.size_bytes / case.chunk_bytes if case.chunk_bytes and not case.is_step else 1
     transfer_s = max(case.size_bytes / bytes_s + chunks * 2e-4, case.wire_s(world.world_size))
-    if case.model is not None:
-        flop = (case.batch or 1) * MODELS[case.model].step_flop(case.seq)
-        return 1.5 * flop / flop_s + 2 * transfer_s
+    if model is not None:
+        compute_s = (case.accumulate or 1) * (case.batch or 1) * model.sample_s
+        return 1.5 * compute_s + 2 * transfer_s if case.measures_overlap else compute_s + transfer_s
     if case.compute is None:
         return case.ops_per_sample * transfer_s
     return case.ops_per_sample * (1.5 * transfer_s + 2 * case.work_s(transfer_s, flop_s))
 
 
 def _least_sample_s(case: Case, world: World) -> float:
-    wire_s = case.wire_s(world.world_size)
+    wire_s = case.wire_s(world.world_size) if case.compress in (None, "none") else 0.0
     # No device reaches 10^16 operations a second.
     return case.ops_per_sample * max(wire_s, case.work_s(wire_s, 1e16))
 

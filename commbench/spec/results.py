@@ -17,6 +17,7 @@ Floats = NDArray[np.float64]
 Status = Literal["ok", "wrong", "skipped", "failed"]
 Outcome = Literal["complete", "failed", "interrupted", "unfinished"]
 TRANSFER_SPAN = "transfer"
+PREDICTED = "predicted"
 
 
 def _as_samples(value: Any) -> Floats:
@@ -48,6 +49,11 @@ class Facts:
     bucket_bytes: tuple[int, ...] | None = None
     compute_flop: float | None = None
     steal_share: float | None = None
+    wire_bytes: int | None = None
+    # From `tune`: its estimate of the step, and two of the measured costs behind it.
+    predicted_s: float | None = None
+    compute_loss: float | None = None
+    transfer_slowdown: float | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +67,15 @@ class CaseResult:
     # One tuple of spans a rank.
     timelines: tuple[tuple[Span, ...], ...] = ()
     facts: Facts = Facts()
+
+    @property
+    def predicted_only(self) -> bool:
+        return not self.samples and self.facts.predicted_s is not None
+
+    @property
+    def has_times(self) -> bool:
+        """Whether it was measured, and gave the right answer."""
+        return self.status == "ok" and not self.predicted_only
 
 
 @dataclass(frozen=True)
@@ -95,3 +110,6 @@ class Run:
     @property
     def hosts(self) -> list[str]:
         return list(dict.fromkeys(rank.host for rank in self.ranks))
+
+    def source_of(self, result: CaseResult) -> str:
+        return PREDICTED if result.predicted_only else self.source

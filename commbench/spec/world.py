@@ -42,6 +42,11 @@ def resolve_world(options: RunOptions, machine: Machine) -> World:
     return World(backend, device, ranks, pin, options.threads)
 
 
+def rough_speeds(world: World) -> tuple[float, float]:
+    """Bytes and operations a second, for time budgets and the progress bar alone."""
+    return (1.2e9, 5e10) if world.device == "cpu" else (5e10, 2e13)
+
+
 def resolve_links(options: RunOptions, world: World, machine: Machine, overlap: bool) -> list[str]:
     obstacle = _pacing_obstacle(world, machine)
     if options.link is None:

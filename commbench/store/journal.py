@@ -14,7 +14,7 @@ from commbench.store.validation import (
     FORMAT_VERSION,
     RUN,
     UnreadableError,
-    check_version,
+    checked_version,
     validated_run,
 )
 
@@ -52,7 +52,7 @@ def read_journal(path: Path) -> Run:
             if number == 1 or line.endswith((b"\n", b"\r")):
                 raise UnreadableError(f"damaged (line {number} is not JSON)") from None
     header, *results = records
-    check_version(header["commbench_format"])
+    version = checked_version(header["commbench_format"])
     if not isinstance(header.get("run"), dict):
         raise UnreadableError("damaged (line 1 describes no run)")
-    return validated_run({**header["run"], "results": results, "path": path})
+    return validated_run({**header["run"], "results": results, "path": path}, version)

@@ -12,9 +12,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from commbench.spec.results import Run
+from commbench.spec.results import PREDICTED, Run
 from commbench.store import schema
-from commbench.store.validation import FORMAT_VERSION, UnreadableError, check_version, validated_run
+from commbench.store.validation import (
+    FORMAT_VERSION,
+    UnreadableError,
+    checked_version,
+    validated_run,
+)
 
 
 def write_run(run: Run, path: Path) -> None:
@@ -48,6 +53,7 @@ def _rows(run: Run) -> Iterator[dict[str, Any]]:
             "case_id": case_id,
             "group_id": result.group,
             "emulated": result.case.emulated,
+            "source": run.source_of(result),
             "status": result.status,
             "reason": result.reason,
         }
@@ -69,8 +75,11 @@ def read_run(path: Path) -> Run:
             table = file.read()
         if not len(table):
             raise UnreadableError("damaged (it has no rows)")
-        check_version(table["commbench_format"][0].as_py())
-        return validated_run(_run_fields(table) | {"path": path})
+        version = checked_version(table["commbench_format"][0].as_py())
+        for name, since in schema.ADDED_IN.items():
+            if since > version and name not in table.column_names:
+                table = table.append_column(name, pa.nulls(len(table)))
+        return validated_run(_run_fields(table) | {"path": path}, version)
     except PermissionError:
         raise
     except (pa.ArrowException, OSError, ValueError, KeyError, TypeError, OverflowError) as error:
@@ -94,6 +103,8 @@ def _run_fields(table: pa.Table) -> dict[str, Any]:
         raise UnreadableError("damaged (rows are missing or out of order)")
     return {
         **_pick(first, schema.RUN_COLUMNS),
+        # Rows that are only predicted say so, whatever the rest of their run is.
+        "source": min(table["source"].unique().to_pylist(), key=PREDICTED.__eq__),
         "world": _pick(first, schema.WORLD_COLUMNS),
         "sampling": _pick(first, schema.SAMPLING_COLUMNS),
         "ranks": [

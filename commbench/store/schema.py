@@ -45,12 +45,22 @@ CASE_COLUMNS = {
     "seq": _WHOLE,
     "precision": _TEXT,
     "optimizer": _TEXT,
+    "accumulate": _WHOLE,
+    "compress": _TEXT,
+    "bucket_view": pa.bool_(),
+    "static_graph": pa.bool_(),
+    "find_unused": pa.bool_(),
+    "uneven_bytes": pa.list_(_WHOLE),
 }
 FACT_COLUMNS = {
     "params": _WHOLE,
     "bucket_bytes": pa.list_(_WHOLE),
     "compute_flop": _REAL,
     "steal_share": _REAL,
+    "wire_bytes": _WHOLE,
+    "predicted_s": _REAL,
+    "compute_loss": _REAL,
+    "transfer_slowdown": _REAL,
 }
 RANK_COLUMNS = {
     "rank": _WHOLE,
@@ -85,4 +95,13 @@ SCHEMA = pa.schema(
             pa.struct({"step": _WHOLE, "name": _TEXT, "start_s": _REAL, "end_s": _REAL})
         ),
     }
+)
+
+# The format that brought each column that format 1 lacks.
+ADDED_IN = dict.fromkeys(
+    (
+        *("accumulate", "compress", "bucket_view", "static_graph", "find_unused", "uneven_bytes"),
+        *("wire_bytes", "predicted_s", "compute_loss", "transfer_slowdown"),
+    ),
+    2,
 )

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import math
+from dataclasses import replace
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
 from commbench.spec.collectives import COLLECTIVES
-from commbench.spec.plan import DDP_STEP
+from commbench.spec.knobs import PLAIN, power_sgd_rank
+from commbench.spec.plan import STEP_BENCHMARKS
 from commbench.spec.results import CaseResult, Run
 from commbench.spec.units import link_bit_s
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RUN = TypeAdapter(Run)
 
 
@@ -19,7 +22,7 @@ class UnreadableError(Exception):
     """A file is no result that this release can read. The message says why."""
 
 
-def check_version(version: object) -> None:
+def checked_version(version: object) -> int:
     if not isinstance(version, int) or version < 1:
         raise UnreadableError("not a commbench result")
     if version > FORMAT_VERSION:
@@ -27,11 +30,14 @@ def check_version(version: object) -> None:
             f"result format {version} is newer than this release's ({FORMAT_VERSION}); "
             "upgrade commbench"
         )
+    return version
 
 
-def validated_run(fields: dict[str, Any]) -> Run:
+def validated_run(fields: dict[str, Any], version: int) -> Run:
     try:
         run = RUN.validate_python(fields)
+        if version == 1:
+            run = replace(run, results=tuple(map(_from_format_1, run.results)))
         if [rank.rank for rank in run.ranks] != list(range(run.world.world_size)) or not run.ranks:
             raise ValueError("ranks are missing")
         if run.started_at.tzinfo is None:
@@ -46,14 +52,28 @@ def validated_run(fields: dict[str, Any]) -> Run:
     return run
 
 
+def _from_format_1(result: CaseResult) -> CaseResult:
+    """Its training steps all ran with the plain settings, and sent their gradients whole."""
+    if not result.case.is_step:
+        return result
+    sent = result.facts.bucket_bytes
+    facts = replace(result.facts, wire_bytes=sum(sent) if sent else None)
+    return replace(result, case=replace(result.case, **PLAIN), facts=facts)
+
+
 def _check_result(result: CaseResult, ranks: int) -> None:
     case = result.case
-    if case.benchmark not in (*COLLECTIVES, DDP_STEP):
+    if case.benchmark not in (*COLLECTIVES, *STEP_BENCHMARKS):
         raise UnreadableError(f"unknown benchmark {case.benchmark!r}; upgrade commbench")
+    if case.is_step != (case.benchmark in STEP_BENCHMARKS):
+        raise ValueError("a model is missing or out of place")
     link_bit_s(case.link)
+    power_sgd_rank(case.compress)
+    if (predicted_s := result.facts.predicted_s) is not None and not 0 < predicted_s < math.inf:
+        raise ValueError("a predicted time is not positive")
     if case.size_bytes <= 0 or case.nominal_chunk_bytes < (0 if case.is_step else 1):
         raise ValueError("a size is not positive")
-    if result.status != "ok":
+    if not result.has_times:
         return
     needed = {"time_s", "compute_s", "comm_s"} if case.measures_overlap else {"time_s"}
     if not needed <= result.samples.keys():

@@ -7,18 +7,19 @@ import shutil
 import sys
 import threading
 import time
-import traceback
 from pathlib import Path
 from typing import NoReturn
 
 from commbench.spec.job import JOB
+from commbench.spec.plan import Inspection
+from commbench.worker.crashes import explain
 from commbench.worker.placement import place_rank
 
 
 def main() -> NoReturn:
     job = JOB.validate_json(sys.stdin.buffer.readline())
     # Threads inherit the placement, so it comes before any import that starts one.
-    place_rank(job.rank, job.plan.world)
+    place_rank(job.rank, job.task.world)
     threading.Thread(target=_end_with_parent, args=(job.meeting_folder,), daemon=True).start()
 
     from commbench.spec.events import EVENT, Crashed, Event
@@ -31,13 +32,19 @@ def main() -> NoReturn:
 
     code = 0
     try:
+        from commbench.worker.inspection import inspect_model
         from commbench.worker.peers import join_local
         from commbench.worker.runner import run_plan
 
-        run_plan(job.plan, join_local(job), emit)
-    except Exception as error:
+        if isinstance(job.task, Inspection):
+            inspect_model(job.task, join_local(job), emit)
+        else:
+            run_plan(job.task, join_local(job), emit)
+    # A user's module may call sys.exit, as argparse does.
+    except (Exception, SystemExit) as error:
         code = 3
-        emit(Crashed(f"{type(error).__name__}: {error}", traceback.format_exc(), time.monotonic()))
+        failed_at_s = time.monotonic()
+        emit(Crashed(*explain(error, isinstance(job.task, Inspection)), failed_at_s))
     finally:
         sys.stdout.flush()
     # Tearing down a process group can wait for ever on a peer that is gone.

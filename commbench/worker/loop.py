@@ -26,6 +26,7 @@ PROBE_CALLS = 5
 PROBE_S = 0.5
 # The median of three leaves out a cold first call.
 WARM_PROBE_CALLS = 3
+MAX_PROBE_ROUNDS = 25
 
 # Takes the phase, and the share of the group's sampling that is done.
 Report = Callable[[str, float], None]
@@ -35,6 +36,13 @@ Report = Callable[[str, float], None]
 class Timing:
     time_s: float
     spans: list[tuple[str, float, float]]
+
+    def phases(self) -> dict[str, float]:
+        """The time under each name; a phase recurs where gradients are accumulated."""
+        totals: dict[str, float] = defaultdict(float)
+        for name, start_s, end_s in self.spans:
+            totals[name] += end_s - start_s
+        return totals
 
 
 @dataclass
@@ -77,6 +85,21 @@ class TimingLoop:
         timings = self._probe(action, WARM_PROBE_CALLS)
         by_rank = self._peers.share([timing.time_s for timing in timings])
         return float(np.median(np.max(by_rank, axis=0)))
+
+    def in_turns(self, actions: Sequence[Action], budget_s: float) -> list[list[Timing]]:
+        """Each action's timings over a few rounds, with all their spans."""
+        timings: list[list[Timing]] = [[] for _ in actions]
+        started = time.monotonic()
+        with _collector_paused():
+            for rounds in range(1, MAX_PROBE_ROUNDS + 1):
+                for index in self._order.sample(range(len(actions)), len(actions)):
+                    timings[index].append(self.time(actions[index]))
+                # Whether another round would still end within the budget.
+                next_end_s = (time.monotonic() - started) * (rounds + 1) / rounds
+                self._done = min(rounds / WARM_PROBE_CALLS, next_end_s / budget_s, 1.0)
+                if rounds >= WARM_PROBE_CALLS and self._agree(next_end_s > budget_s):
+                    break
+        return timings
 
     def measure(
         self, workloads: Sequence[Workload], budget_s: float, warm_s: float
@@ -144,8 +167,8 @@ class TimingLoop:
                     last = action, self.time(action)
                 samples[name].append(last[1].time_s)
                 if action is workload.full:
-                    for phase, start_s, end_s in last[1].spans:
-                        samples[f"{phase}_s"].append(end_s - start_s)
+                    for phase, phase_s in last[1].phases().items():
+                        samples[f"{phase}_s"].append(phase_s)
             advance((position + 1) / len(turns))
 
     def _more_rounds(self, measured: Sequence[Measured], elapsed_s: float, budget_s: float) -> int:

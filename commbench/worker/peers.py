@@ -59,13 +59,13 @@ class Peers:
 
 
 def join_local(job: Job) -> Peers:
-    world = job.plan.world
+    world = job.task.world
     torch.set_num_threads(world.threads)
     device = torch.device("cpu")
     if world.device == "cuda":
         device = torch.device("cuda", job.rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
-    timeout = timedelta(seconds=job.plan.sampling.timeout_s + TIMEOUT_MARGIN_S)
+    timeout = timedelta(seconds=job.task.sampling.timeout_s + TIMEOUT_MARGIN_S)
     store = dist.FileStore(str(job.meeting_folder / "store"), world.world_size)
     store.set_timeout(timeout)
     dist.init_process_group(

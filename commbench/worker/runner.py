@@ -7,13 +7,15 @@ import itertools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
+from typing import TypeVar
 
 import numpy as np
 from pydantic import TypeAdapter
 
+from commbench.analysis.simulation import StepCosts
 from commbench.spec.events import Event, Finished, Joined, Progress, Started
 from commbench.spec.memory import rank_memory_bytes
-from commbench.spec.plan import DDP_STEP, Case, Group, Plan
+from commbench.spec.plan import TUNE, Case, Group, Plan
 from commbench.spec.results import CaseResult, RankInfo, Span
 from commbench.spec.units import format_bytes
 from commbench.worker.clock import clock_for
@@ -21,15 +23,20 @@ from commbench.worker.collective_benchmark import CollectiveBenchmark
 from commbench.worker.environment import describe_rank
 from commbench.worker.headroom import free_bytes, is_out_of_memory, release_freed_memory
 from commbench.worker.link import on_link
-from commbench.worker.loop import Measured, TimingLoop
+from commbench.worker.loop import Measured, Report, TimingLoop
 from commbench.worker.peers import Peers
 from commbench.worker.steal import StealMeter
 from commbench.worker.steps.ddp import DdpBenchmark
+from commbench.worker.steps.ddp_costs import CostProbe
+from commbench.worker.tuning import pick_cases, with_predictions
 from commbench.worker.workload import Benchmark, Workload
 
-STEP_BENCHMARKS: dict[str, Callable[[Sequence[Case], Peers], Benchmark]] = {DDP_STEP: DdpBenchmark}
 # The share of a group's time that is taken to pass before sampling, and after it.
 SET_UP_SHARE, WRAP_UP_SHARE = 0.15, 0.1
+# What `tune` spends on measuring costs: a share of its whole time, and of its sampling budget.
+PROBING_SHARE, PROBING_BUDGET_SHARE = 0.3, 0.4
+
+Allocated = TypeVar("Allocated")
 
 
 def run_plan(plan: Plan, peers: Peers, emit: Callable[[Event], None]) -> None:
@@ -53,35 +60,71 @@ class _Runner:
         # Leaves torch's own objects out of the collections between groups.
         gc.freeze()
         for group in self._plan.groups:
-            self._run_group(group)
+            (self._tune if self._plan.benchmark == TUNE else self._run_group)(group)
         # No rank may close its connections while another still reads from them.
         self._peers.share(None)
 
     def _run_group(self, group: Group) -> None:
-        release_freed_memory()
-        cases, number = group.cases, next(self._numbers)
-        self._emit(Started(number, cases))
-        self._current_s = group.expected_s
-        self._report("setting up", 0.0)
-        benchmark = self._allocate(cases)
-        if not isinstance(benchmark, str):
-            results = self._measure(benchmark, group, number)
-        elif self._memory_bytes(cases[:1]) < self._memory_bytes(cases):
+        cases, number = group.cases, self._start(group)
+        build: Callable[[Sequence[Case], Peers], Benchmark]
+        build = DdpBenchmark if cases[0].is_step else CollectiveBenchmark
+        benchmark: Benchmark | str = self._allocate(build, cases)
+        if isinstance(benchmark, str) and self._memory_bytes(cases[:1]) < self._memory_bytes(cases):
             # Fewer cases at a time need less.
             for half in (cases[: len(cases) // 2], cases[len(cases) // 2 :]):
                 share = len(half) / len(cases)
                 self._run_group(Group(half, share * group.budget_s, share * group.expected_s))
             return
+        self._emit(Finished(tuple(self._results(benchmark, group, number))))
+
+    def _tune(self, group: Group) -> None:
+        number = self._start(replace(group, expected_s=PROBING_SHARE * group.expected_s))
+        costs = self._measure_costs(group)
+        self._behind_s += self._current_s
+        self._current_s = group.expected_s - self._current_s
+        benchmark: Benchmark | str
+        if isinstance(costs, str):
+            cases, benchmark = list(group.cases), costs
         else:
-            results = [CaseResult(case, number, "skipped", benchmark) for case in cases]
-        self._behind_s += group.expected_s
+            self._report("simulating", 0.0)
+            picks = pick_cases(group.cases, costs)
+            # Only caps that take turns can be compared, so short of memory the last picks go.
+            for count in range(len(picks), 0, -1) or [0]:
+                cases = [*group.cases, *picks[:count]]
+                if not isinstance(benchmark := self._allocate(DdpBenchmark, cases), str):
+                    break
+        results = self._results(
+            benchmark, Group(tuple(cases), group.budget_s, self._current_s), number
+        )
+        # Rank 0 alone has everyone's samples.
+        if self._peers.rank == 0 and not isinstance(costs, str) and results[0].status == "ok":
+            results = with_predictions(results, costs)
         self._emit(Finished(tuple(results)))
 
-    def _memory_bytes(self, cases: Sequence[Case]) -> int:
-        return rank_memory_bytes(cases, self._plan.world)
+    def _measure_costs(self, group: Group) -> StepCosts | str:
+        probe = self._allocate(CostProbe, group.cases)
+        if isinstance(probe, str):
+            return probe
+        probe.connect(self._setting_up)
+        with on_link(group.cases[0].link, self._peers):
+            loop = self._loop(lambda phase, done: self._sampling("measuring costs", done))
+            return probe.measure(loop, PROBING_BUDGET_SHARE * group.budget_s)
 
-    def _allocate(self, cases: Sequence[Case]) -> Benchmark | str:
-        """The benchmark, or on every rank the reason why one rank has no memory for it."""
+    def _start(self, group: Group) -> int:
+        number = next(self._numbers)
+        self._emit(Started(number, group.cases))
+        self._current_s = group.expected_s
+        return number
+
+    def _memory_bytes(self, cases: Sequence[Case]) -> int:
+        return rank_memory_bytes(cases, self._plan.world, self._plan.model)
+
+    def _allocate(
+        self, build: Callable[[Sequence[Case], Peers], Allocated], cases: Sequence[Case]
+    ) -> Allocated | str:
+        """What `build` makes, or on every rank the reason why one rank has no memory for it."""
+        release_freed_memory()
+        self._setting_up(0.0)
         # Waits until all ranks have freed the group before; none allocates until all have looked.
         self._peers.share(None)
         needed, free = self._memory_bytes(cases), min(self._peers.share(free_bytes(self._peers)))
@@ -92,37 +135,43 @@ class _Runner:
             )
         problem = None
         try:
-            build = STEP_BENCHMARKS.get(cases[0].benchmark, CollectiveBenchmark)
-            benchmark = build(cases, self._peers)
+            built = build(cases, self._peers)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
             problem = f"out of memory while allocating about {format_bytes(needed)}"
-        return self._peers.first_problem(problem) or benchmark
+        return self._peers.first_problem(problem) or built
+
+    def _results(self, benchmark: Benchmark | str, group: Group, number: int) -> list[CaseResult]:
+        if isinstance(benchmark, str):
+            results = [CaseResult(case, number, "skipped", benchmark) for case in group.cases]
+        else:
+            results = self._measure(benchmark, group, number)
+        self._behind_s += group.expected_s
+        return results
 
     def _measure(self, benchmark: Benchmark, group: Group, number: int) -> list[CaseResult]:
-        peers = self._peers
-
-        def sampled(phase: str, done: float) -> None:
-            self._report(phase, SET_UP_SHARE + done * (1 - SET_UP_SHARE - WRAP_UP_SHARE))
-
         started = time.monotonic()
-        benchmark.connect(lambda done: self._report("setting up", done * SET_UP_SHARE))
+        benchmark.connect(self._setting_up)
         warm_s = time.monotonic() - started
-        loop = TimingLoop(peers, clock_for(peers.device), self._plan.sampling, sampled)
-        with on_link(group.cases[0].link, peers):
+        loop = self._loop(self._sampling)
+        with on_link(group.cases[0].link, self._peers):
             workloads = benchmark.workloads(loop.typical_s)
             steal = StealMeter()
             measured = loop.measure(workloads, group.budget_s, warm_s)
             steal_share = steal.share()
-        results = []
-        for case, workload, mine in zip(group.cases, workloads, measured, strict=True):
-            self._report("checking", 1.0)
-            result = self._conclude(case, number, workload, mine)
-            results.append(replace(result, facts=replace(workload.facts, steal_share=steal_share)))
-        return results
+        return [
+            self._conclude(case, number, workload, mine, steal_share)
+            for case, workload, mine in zip(group.cases, workloads, measured, strict=True)
+        ]
 
-    def _conclude(self, case: Case, number: int, workload: Workload, mine: Measured) -> CaseResult:
+    def _loop(self, report: Report) -> TimingLoop:
+        return TimingLoop(self._peers, clock_for(self._peers.device), self._plan.sampling, report)
+
+    def _conclude(
+        self, case: Case, number: int, workload: Workload, mine: Measured, steal_share: float | None
+    ) -> CaseResult:
+        self._report("checking", 1.0)
         problem = self._peers.first_problem(workload.verify())
         ranks = [Measured(**one) for one in self._peers.collect(vars(mine))]
         timelines = tuple(
@@ -136,7 +185,14 @@ class _Runner:
             problem,
             {name: np.array([one.samples[name] for one in ranks]) for name in mine.samples},
             timelines if mine.timelines else (),
+            replace(workload.facts, steal_share=steal_share),
         )
+
+    def _setting_up(self, done: float) -> None:
+        self._report("setting up", done * SET_UP_SHARE)
+
+    def _sampling(self, phase: str, done: float) -> None:
+        self._report(phase, SET_UP_SHARE + done * (1 - SET_UP_SHARE - WRAP_UP_SHARE))
 
     def _report(self, phase: str, group_done: float) -> None:
         # Each report wakes the parent, which may take a rank's core for a moment.

@@ -20,7 +20,7 @@ EIGHT_GPUS = replace(ONE_GPU, gpus=8)
 
 
 def plan(benchmark="allreduce", machine=LINUX, **options):
-    return make_plan(benchmark, options, machine)
+    return make_plan(benchmark, options, machine, inspect=None)
 
 
 def links(made):

@@ -21,12 +21,14 @@ from commbench.render.plots.style import (
     line_style,
     time_axis,
     time_figures,
+    zero_place,
 )
 
 _BEST = "best"
 _UNPROVEN = "best, but no proven gain over the {}"
 _DEFAULT = "PyTorch's default"
 _SINGLE = "single bucket"
+_UNEVEN = "uneven caps, at their largest"
 _WHOLE = "whole message"
 
 
@@ -74,21 +76,19 @@ def _draw_curves(
     """Returns the legend's keys for the marks that were used."""
     places = [point.x_bytes for curve in curves for point in curve.points]
     sizes = [size for size in places if size]
-    zero_at = None
-    if 0 in places:
-        # A cap of 0 has no place on a log axis; it stands one clear step to the left.
-        low, high = min(sizes, default=1), max(sizes, default=1)
-        zero_at = low / max((high / low) ** 0.25, 2)
+    zero_at = zero_place(sizes) if 0 in places else None
     keys: dict[str, Artist] = {}
     for index, curve in enumerate(curves):
         style = line_style(index, curve)
         # A setting that shares its place with a fixed size is marked, but kept off the line.
         fixed = {point.x_bytes for point in curve.points if point.case.chunking == "fixed"}
         line = [p for p in curve.points if p.case.chunking == "fixed" or p.x_bytes not in fixed]
+        line = [point for point in line if not point.case.uneven_bytes]
         xs = [point.x_bytes or zero_at or 0 for point in line]
         # A band that wide would bury the other curves.
         faint = curve.is_noise and figures_of is _overlap_figures
-        draw_line(axes, xs, [figures_of(point) for point in line], style, faint)
+        if line:
+            draw_line(axes, xs, [figures_of(point) for point in line], style, faint)
         for point in curve.points:
             for label, mark in _marks(curve, point, style["color"]).items():
                 place = [point.x_bytes or zero_at or 0], np.array(figures_of(point)[:1], float)
@@ -106,6 +106,8 @@ def _marks(curve: Curve, point: Point, colour: str) -> dict[str, dict[str, Any]]
     frame = {"color": colour, "markerfacecolor": "none", "markeredgewidth": 1.1, "zorder": 4}
     if point.case.chunking == ("default" if steps else "none"):
         marks[_DEFAULT if steps else _WHOLE] = frame | {"marker": "o", "markersize": 15}
+    elif point.case.uneven_bytes:
+        marks[_UNEVEN] = frame | {"marker": "D", "markersize": 8}
     elif steps and point.row.buckets == 1:
         marks[_SINGLE] = frame | {"marker": "s", "markersize": 11}
     if point.row.best and choice is not None:

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 
 from commbench.analysis.choice import Choice, choose_chunk, chunk_sweeps
 from commbench.analysis.summary import Summary, summarize_sweep
-from commbench.render.wording import batch_name
-from commbench.spec.plan import Case
+from commbench.render.wording import batch_name, knob_names
+from commbench.spec.plan import TUNE, Case
 from commbench.spec.results import Run
 from commbench.spec.units import counted, format_bytes
 
@@ -27,6 +27,8 @@ class Curve:
     points: tuple[Point, ...]
     # Set for curves over chunk sizes.
     choice: Choice | None = None
+    # Every point with a prediction, measured or not.
+    predicted: tuple[Point, ...] = ()
 
     @property
     def case(self) -> Case:
@@ -43,7 +45,7 @@ def latest_of_identical(runs: Sequence[Run], note: Callable[[str], None]) -> lis
     """Runs are identical if they measured the same cases in the same setting."""
     alike: dict[Hashable, list[Run]] = defaultdict(list)
     for run in sorted(runs, key=lambda run: run.started_at):
-        measured = frozenset(result.case for result in run.results if result.status == "ok")
+        measured = frozenset(_as_asked(result.case) for result in run.results if result.has_times)
         if measured:
             alike[run.label, run.world, tuple(_run_traits(run).items()), measured].append(run)
     for *earlier, latest in alike.values():
@@ -55,14 +57,21 @@ def latest_of_identical(runs: Sequence[Run], note: Callable[[str], None]) -> lis
     return [identical[-1] for identical in alike.values()]
 
 
+def _as_asked(case: Case) -> Case:
+    """The caps that `tune` picks are part of its answer, and may differ from run to run."""
+    return case.unchunked() if case.benchmark == TUNE else case
+
+
 def chunk_curves(runs: Iterable[Run]) -> list[Curve]:
     curves = []
     for run in runs:
         for sweep in chunk_sweeps(run.results):
             if choice := choose_chunk(sweep):
-                rows = zip(choice.candidates, summarize_sweep(run, choice.candidates), strict=True)
+                rows = zip(sweep, summarize_sweep(run, sweep), strict=True)
                 points = [Point(one.case.nominal_chunk_bytes, one.case, row) for one, row in rows]
-                curves.append(Curve(run, _in_order(points), choice))
+                measured = _in_order(point for point in points if point.row.time_s)
+                predicted = _in_order(point for point in points if point.row.predicted_s)
+                curves.append(Curve(run, measured, choice, predicted))
     return curves
 
 
@@ -109,8 +118,8 @@ def name_curves(curves: Sequence[Curve]) -> tuple[str, list[str]]:
     return "Unless noted: " * bool(varied) + ", ".join(filter(None, shown)), names
 
 
-_SUBJECT = ("label", "benchmark", "model", "size", "chunks", "link")
-_ONLY_WHERE_DIFFERENT = ("algo", "optimizer", "threads", "pin", "hosts", "torch", "environment")
+_SUBJECT = ("label", "benchmark", "model", "size", "chunks", "link", "knobs")
+_ONLY_WHERE_DIFFERENT = ("algo", "threads", "pin", "hosts", "torch", "environment")
 
 
 def _traits(curve: Curve) -> dict[str, str | None]:
@@ -131,7 +140,7 @@ def _traits(curve: Curve) -> dict[str, str | None]:
         "mode": None if case.is_step else case.mode,
         "compute": case.compute and f"compute {case.compute}",
         "algo": case.algo,
-        "optimizer": case.optimizer,
+        "knobs": ", ".join(knob_names(case)),
         "ranks": counted(world.world_size, "rank"),
         "backend": f"{world.backend} on {world.device}",
         "threads": counted(world.threads, "thread"),

@@ -14,11 +14,15 @@ from commbench.render.plots.chunks import draw_chunk_time, draw_overlap
 from commbench.render.plots.curves import Curve, chunk_curves, latest_of_identical, size_curves
 from commbench.render.plots.sizes import draw_sizes
 from commbench.render.plots.style import COLOURS, FIGURE_WIDTH_INCHES, RC
+from commbench.render.plots.timeline import draw_timeline, timelines_of
+from commbench.render.plots.tuning import draw_tuning
 from commbench.render.wording import run_troubles
+from commbench.spec.plan import DDP_STEP, TUNE
 from commbench.spec.results import Run
 
 Draw = Callable[[SubFigure, Sequence[Curve]], None]
 Note = Callable[[str], None]
+TIMELINES_A_PAGE = 2
 
 
 def write_figures(runs: Sequence[Run], folder: Path, image: str, note: Note) -> list[Path]:
@@ -38,14 +42,20 @@ def build_figures(runs: Sequence[Run], note: Note) -> Iterator[tuple[str, Figure
         for trouble in run_troubles(run):
             note(f"{trouble} Only its good cases are drawn.")
     curves = chunk_curves(latest_of_identical(runs, note))
-    steps = [curve for curve in curves if curve.case.is_step]
+    steps = [curve for curve in curves if curve.case.benchmark == DDP_STEP]
+    tunings = [curve for curve in curves if curve.case.benchmark == TUNE]
     overlapped = [curve for curve in curves if curve.case.compute]
-    alone = [curve for curve in curves if not curve.case.measures_overlap]
+    alone = [curve for curve in curves if not (curve.case.is_step or curve.case.compute)]
     if not steps and not overlapped:
         note("No overlap data yet. For the overlap curves, run: commbench ddp-step --model 60m")
     yield from _pages("overlap", draw_overlap, steps, _without_lone_points(overlapped, note))
     yield from _pages("message-size", draw_sizes, size_curves(alone))
     yield from _pages("chunk-size", draw_chunk_time, _swept(alone))
+    yield from _pages("tune", draw_tuning, tunings)
+    timed = [[curve] for curve in (*steps, *tunings) if timelines_of(curve)]
+    for page, start in enumerate(range(0, len(timed), TIMELINES_A_PAGE)):
+        rows = timed[start : start + TIMELINES_A_PAGE]
+        yield _numbered("timeline", page), _figure(draw_timeline, rows)
 
 
 def _swept(curves: Sequence[Curve]) -> list[Curve]:
@@ -67,12 +77,20 @@ def _pages(name: str, draw: Draw, *kinds: Sequence[Curve]) -> Iterator[tuple[str
     pages = max(math.ceil(len(curves) / most) for curves in kinds)
     for page in range(pages):
         rows = [row for curves in kinds if (row := _share(curves, page, most))]
-        heights = [3.9 + 0.2 * len(row) for row in rows]
-        figure = Figure(figsize=(FIGURE_WIDTH_INCHES, sum(heights)), layout="constrained")
-        panels = figure.subfigures(len(rows), 1, squeeze=False, height_ratios=heights)
-        for panel, row in zip(panels.flat, rows, strict=True):
-            draw(panel, row)
-        yield f"{name}-{page + 1}" if page else name, figure
+        yield _numbered(name, page), _figure(draw, rows)
+
+
+def _numbered(name: str, page: int) -> str:
+    return f"{name}-{page + 1}" if page else name
+
+
+def _figure(draw: Draw, rows: Sequence[Sequence[Curve]]) -> Figure:
+    heights = [3.9 + 0.2 * len(row) for row in rows]
+    figure = Figure(figsize=(FIGURE_WIDTH_INCHES, sum(heights)), layout="constrained")
+    panels = figure.subfigures(len(rows), 1, squeeze=False, height_ratios=heights)
+    for panel, row in zip(panels.flat, rows, strict=True):
+        draw(panel, row)
+    return figure
 
 
 def _share(curves: Sequence[Curve], page: int, most: int) -> Sequence[Curve]:

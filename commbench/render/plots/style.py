@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -86,7 +86,19 @@ def time_figures(point: Point) -> Figures:
     return point.row.time_s, point.row.time_lo_s, point.row.time_hi_s
 
 
-def byte_axis(axes: Axes, sizes: Sequence[int], title: str, zero_at: float | None = None) -> None:
+def zero_place(sizes: Sequence[int]) -> float:
+    """A cap of 0 has no place on a log axis; it stands one clear step to the left."""
+    low, high = min(sizes, default=1), max(sizes, default=1)
+    return float(low / max((high / low) ** 0.25, 2))
+
+
+def byte_axis(
+    axes: Axes,
+    sizes: Sequence[int],
+    title: str,
+    zero_at: float | None = None,
+    named: Mapping[float, str] | None = None,
+) -> None:
     """Powers of two, written as 1 MiB and 4 MiB. `zero_at` is where a cap of 0 stands in."""
     axes.set_xscale("log", base=2)
     ticks: list[float] = []
@@ -104,7 +116,8 @@ def byte_axis(axes: Axes, sizes: Sequence[int], title: str, zero_at: float | Non
             along_axis = axes.get_xaxis_transform()
             axes.text(gap, 0, "//", transform=along_axis, ha="center", va="center")
         ticks, labels = [*ticks, zero_at], [*labels, "0 (per\ntensor)"]
-    axes.set_xticks(ticks, labels)
+    named = named or {}
+    axes.set_xticks([*ticks, *named], [*labels, *named.values()])
     axes.xaxis.set_minor_locator(NullLocator())
     axes.set_xlabel(title)
 
@@ -122,12 +135,12 @@ def time_axis(axes: Axes, times_s: Sequence[float], title: str) -> None:
         axes.yaxis.set_minor_formatter(NullFormatter())
 
         def label(value: float, position: int) -> str:
-            unit, scale = _time_unit(value)
+            unit, scale = time_unit(value)
             return f"{value / scale:g} {unit}"
 
         axes.set_ylabel(title)
     else:
-        unit, scale = _time_unit(max(times_s))
+        unit, scale = time_unit(max(times_s))
 
         def label(value: float, position: int) -> str:
             return f"{value / scale:g}"
@@ -138,20 +151,14 @@ def time_axis(axes: Axes, times_s: Sequence[float], title: str) -> None:
     axes.yaxis.set_major_formatter(FuncFormatter(label))
 
 
-def _time_unit(time_s: float) -> tuple[str, float]:
+def time_unit(time_s: float) -> tuple[str, float]:
     if time_s >= 0.9999:
         return "s", 1.0
     return ("ms", 1e-3) if time_s >= 0.9999e-3 else ("\N{MICRO SIGN}s", 1e-6)
 
 
-def caption(panel: SubFigure, title: str, curves: Sequence[Curve], keys: Sequence[Artist]) -> None:
-    """The title with the shared settings above, and the legend below."""
-    common, names = name_curves(curves)
-    names = [
-        name + "; overlap uncertain" * curve.is_noise
-        for name, curve in zip(names, curves, strict=True)
-    ]
-    settings = _fitted(f"{common}. Medians with 95% intervals.", 125)
+def heading(panel: SubFigure, title: str, settings: str) -> None:
+    settings = _fitted(settings, 125)
     panel.suptitle(title, x=0.01, ha="left", fontweight="bold", fontsize=12)
     # As a title of the first axes, the settings get room from the layout.
     panel.axes[0].set_title(" " + "\n" * settings.count("\n"), pad=10)
@@ -166,7 +173,21 @@ def caption(panel: SubFigure, title: str, curves: Sequence[Curve], keys: Sequenc
         annotation_clip=False,
         in_layout=False,
     )
-    lines = [Line2D([], [], **line_style(index, curve)) for index, curve in enumerate(curves)]
+
+
+def caption(
+    panel: SubFigure, title: str, curves: Sequence[Curve], keys: Sequence[Artist], **look: Any
+) -> None:
+    """The title with the shared settings above, and the legend below."""
+    common, names = name_curves(curves)
+    names = [
+        name + "; overlap uncertain" * curve.is_noise
+        for name, curve in zip(names, curves, strict=True)
+    ]
+    heading(panel, title, f"{common}. Medians with 95% intervals.")
+    lines = [
+        Line2D([], [], **line_style(index, curve) | look) for index, curve in enumerate(curves)
+    ]
     labels = [*(_fitted(name, 120) for name in names), *(str(key.get_label()) for key in keys)]
     columns = max(min(len(labels), 130 // (max(map(len, labels)) + 8)), 1)
     # Labels are set afterwards: a legend would drop one that starts with an underscore.

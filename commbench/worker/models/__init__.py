@@ -8,10 +8,19 @@ from functools import partial
 import torch
 from torch import nn
 
-from commbench.spec.models import IMAGE_CLASSES, IMAGE_PIXELS, MODELS, Transformer
+from commbench.spec.models import (
+    HUGGING_FACE,
+    IMAGE_CLASSES,
+    IMAGE_PIXELS,
+    Transformer,
+    known_shape,
+)
 from commbench.worker.models.alexnet import alexnet
 from commbench.worker.models.decoder import Decoder
+from commbench.worker.models.hugging_face import from_hugging_face
 from commbench.worker.models.resnet import resnet
+from commbench.worker.models.trainable import Trainable
+from commbench.worker.models.users_code import from_users_code
 
 _IMAGE_MODELS: dict[str, Callable[[], nn.Module]] = {
     "resnet152": partial(resnet, (3, 8, 36, 3)),
@@ -20,9 +29,25 @@ _IMAGE_MODELS: dict[str, Callable[[], nn.Module]] = {
 }
 
 
+def load_trainable(
+    name: str, batch: int | None, seq: int | None, seed: int, device: torch.device
+) -> Trainable:
+    """Any `--model`. A `batch` or `seq` of None is left to the model."""
+    torch.manual_seed(seed)
+    if known_shape(name):
+        inputs, targets = random_batch(name, batch or 1, seq, seed)
+        loss = partial(loss_of, targets=targets.to(device))
+        made = Trainable(build_model(name, seed), (inputs,), {}, loss, len(inputs), seq)
+    elif name.startswith(HUGGING_FACE):
+        made = from_hugging_face(name.removeprefix(HUGGING_FACE), batch, seq, device)
+    else:
+        made = from_users_code(name, batch, seq, device)
+    return made.on(device)
+
+
 def build_model(name: str, seed: int) -> nn.Module:
     torch.manual_seed(seed)
-    shape = MODELS[name]
+    shape = known_shape(name)
     return Decoder(shape) if isinstance(shape, Transformer) else _IMAGE_MODELS[name]()
 
 
@@ -31,7 +56,7 @@ def random_batch(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Inputs and their target classes."""
     generator = torch.Generator().manual_seed(seed)
-    shape = MODELS[name]
+    shape = known_shape(name)
     if isinstance(shape, Transformer):
         tokens = torch.randint(shape.vocabulary, (batch, (seq or 1) + 1), generator=generator)
         return tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous()

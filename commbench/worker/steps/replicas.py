@@ -12,9 +12,9 @@ from commbench.worker.peers import Peers
 
 def replica_problem(model: nn.Module, peers: Peers) -> str | None:
     """Compares bit for bit, through a checksum a tensor. Buffers may differ, and are left out."""
-    parameters = {name: tensor.detach() for name, tensor in model.named_parameters()}
+    parameters = dict(model.named_parameters())
     mine = [
-        zlib.crc32(tensor.cpu().flatten().view(torch.uint8).numpy().data)
+        zlib.crc32(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
         for tensor in parameters.values()
     ]
     first = peers.share(mine)[0]
@@ -26,6 +26,6 @@ def replica_problem(model: nn.Module, peers: Peers) -> str | None:
         )
     # Replicas that are all NaN would match.
     for name, tensor in parameters.items():
-        if not tensor.sum().isfinite():
+        if tensor.requires_grad and not tensor.isfinite().all():
             return f"training diverged: {name} is not finite"
     return None

@@ -1,43 +1,28 @@
-"""Turns options into groups of cases, for the collectives and for the DDP step."""
+"""Turns options into groups of cases, for the collectives."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import replace
 
+from commbench.spec.chunks import Sweep, check_case_count, parse_chunks, powers_of_four
 from commbench.spec.collectives import COLLECTIVES, DTYPE_SPELLINGS, DTYPES, MODES, OPS
 from commbench.spec.errors import UsageError, check_range, choose
-from commbench.spec.models import MODELS, PRECISIONS, Transformer
-from commbench.spec.options import CollectiveOptions, StepOptions
-from commbench.spec.plan import DDP_STEP, DEFAULT_BUCKET_BYTES, Case, World
+from commbench.spec.options import CollectiveOptions
+from commbench.spec.plan import Case, Chunk, World
 from commbench.spec.units import (
     KIB,
-    MAX_CASES,
     MIB,
     NATIVE,
     Listed,
-    expand_sizes,
     format_bytes,
     parse_compute,
     parse_sizes,
-    split_list,
 )
 
 DEFAULT_SIZES = "1M..256M"
 DEFAULT_OVERLAP_SIZES = "64M"
 MAX_CHUNKS = 65536
-
-# A size in bytes, or "none" or "default".
-Chunk = int | str
-Sweep = tuple[Case, ...]
-
-
-def check_case_count(count: int) -> None:
-    if count > MAX_CASES:
-        raise UsageError(
-            f"This sweep has too many cases: the limit is {MAX_CASES} a run. "
-            "Use fewer --sizes, --chunks or links."
-        )
 
 
 def collective_sweeps(
@@ -72,7 +57,7 @@ def collective_sweeps(
         else:
             wanted = chunks
         rounded = dict.fromkeys(real(c) if isinstance(c, int) else c for c in wanted)
-        fitting = [chunk for chunk in rounded if isinstance(chunk, str) or chunk <= size]
+        fitting = [chunk for chunk in rounded if not isinstance(chunk, int) or chunk <= size]
         if not fitting:
             left_out.append(size)
             continue
@@ -81,7 +66,7 @@ def collective_sweeps(
         if whole.mode == "back-to-back":
             # nccl-tests' 20 operations, and fewer where each takes long.
             whole = replace(whole, ops_per_sample=min(max(128 * MIB // size, 3), 20))
-        sweeps.append(tuple(_chunked(whole, chunk) for chunk in fitting))
+        sweeps.append(tuple(whole.chunked(chunk) for chunk in fitting))
         check_case_count(len(links) * sum(map(len, sweeps)))
     if not sweeps:
         raise UsageError(
@@ -123,18 +108,10 @@ def _collective_template(benchmark: str, options: CollectiveOptions, world: Worl
     return Case(benchmark, NATIVE, 0, dtype, op=op, root=root, mode=mode, compute=compute)
 
 
-def _parse_chunks(listed: Listed) -> list[Chunk]:
-    """Chunk sizes in rising order, with the whole message last."""
-    chunks: set[Chunk] = set()
-    for item in split_list("--chunks", listed):
-        chunks.update([item] if item in ("none", "default") else expand_sizes("--chunks", item))
-        check_case_count(len(chunks))
-    order = {"default": DEFAULT_BUCKET_BYTES + 0.5, "none": math.inf}
-    return sorted(chunks, key=lambda chunk: order[chunk] if isinstance(chunk, str) else chunk)
-
-
 def _parse_collective_chunks(listed: Listed) -> list[Chunk]:
-    chunks = _parse_chunks(listed)
+    chunks = parse_chunks(listed)
+    if any(isinstance(chunk, tuple) for chunk in chunks):
+        raise UsageError("--chunks: sizes joined by / are uneven bucket caps, for DDP alone.")
     for chunk, meaning in (("default", "PyTorch's own bucketing"), (0, "one bucket per tensor")):
         if chunk in chunks:
             raise UsageError(
@@ -152,88 +129,7 @@ def _check_chunk_count(size_bytes: int, chunk: Chunk) -> None:
         )
 
 
-def _powers_of_four(least: int, most: float) -> list[int]:
-    return [4**power for power in range(26) if least <= 4**power <= most]
-
-
 def _default_chunks(size_bytes: int) -> list[Chunk]:
     """The five largest powers of four that cut the message in two or more."""
-    sizes = _powers_of_four(min(16 * KIB, max(size_bytes // 64, 256)), size_bytes / 2)
+    sizes = powers_of_four(min(16 * KIB, max(size_bytes // 64, 256)), size_bytes / 2)
     return [*sizes[-5:]]
-
-
-def _chunked(whole: Case, chunk: Chunk) -> Case:
-    if isinstance(chunk, str):
-        return replace(whole, chunking=chunk)
-    return replace(whole, chunking="fixed", chunk_bytes=chunk)
-
-
-def step_sweeps(
-    options: StepOptions, world: World, links: list[str], cores: int, notes: list[str]
-) -> list[Sweep]:
-    template = _step_template(options, world)
-    given = None if options.chunks is None else _parse_chunks(options.chunks)
-    if given and (small := [cap for cap in given if isinstance(cap, int) and 0 < cap < KIB]):
-        notes.append(
-            f"--chunks {small[-1]} means {small[-1]} bytes. "
-            f"For bucket_cap_mb={small[-1]}, write {small[-1]}M."
-        )
-    cores_full = world.device == "cpu" and world.world_size * world.threads >= cores
-    sweeps = []
-    for link in links:
-        caps = given or _default_caps(template.size_bytes)
-        if not given and link == NATIVE and len(links) > 1 and cores_full:
-            # With no core to spare nothing overlaps here, so the time goes to the other links.
-            caps = _parse_chunks([0, "default", _single_cap(template.size_bytes)])
-        sweeps.append(tuple(_chunked(replace(template, link=link), cap) for cap in caps))
-    check_case_count(sum(map(len, sweeps)))
-    return sweeps
-
-
-def _step_template(options: StepOptions, world: World) -> Case:
-    name = choose("--model", options.model, MODELS)
-    model = MODELS[name]
-    on_cpu = world.device == "cpu"
-    check_range("--batch", options.batch, 1, 10**6)
-    check_range("--global-batch", options.global_batch, 1, 10**6)
-    batch = options.batch or (model.cpu_batch if on_cpu else model.gpu_batch)
-    if options.global_batch is not None:
-        if options.batch is not None:
-            raise UsageError("Give --batch (a rank) or --global-batch (all ranks), not both.")
-        batch, rest = divmod(options.global_batch, world.world_size)
-        if rest:
-            raise UsageError(
-                f"--global-batch {options.global_batch} does not divide by "
-                f"{world.world_size} ranks."
-            )
-    seq = None
-    if isinstance(model, Transformer):
-        check_range(f"--seq of {name}", options.seq, 1, model.positions)
-        seq = options.seq or (model.cpu_seq if on_cpu else model.gpu_seq)
-    elif options.seq is not None:
-        raise UsageError(f"--seq does not apply to {name}, which takes images.")
-    return Case(
-        DDP_STEP,
-        NATIVE,
-        size_bytes=4 * model.params,
-        dtype="float32",
-        model=name,
-        batch=batch,
-        seq=seq,
-        precision=choose("--precision", options.precision, PRECISIONS, DTYPE_SPELLINGS),
-        optimizer="sgd",
-    )
-
-
-def _single_cap(gradient_bytes: int) -> int:
-    return 1 << gradient_bytes.bit_length()
-
-
-def _default_caps(gradient_bytes: int) -> list[Chunk]:
-    """One bucket per tensor, three caps between, PyTorch's default, and a single bucket."""
-    between = [
-        cap
-        for cap in _powers_of_four(KIB, gradient_bytes / 2)
-        if not DEFAULT_BUCKET_BYTES / 2 < cap < DEFAULT_BUCKET_BYTES * 2
-    ]
-    return _parse_chunks([0, *between[-3:], "default", _single_cap(gradient_bytes)])

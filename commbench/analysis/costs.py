@@ -1,0 +1,82 @@
+"""Works out a step's costs from backward passes that were timed alone and beside transfers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from commbench.analysis.buckets import Gradient
+from commbench.analysis.simulation import CostCurve, StepCosts
+from commbench.analysis.statistics import trimmed_mean
+from commbench.spec.results import Floats
+
+
+@dataclass(frozen=True)
+class Passes:
+    """Moments in seconds from a step's start. Each array's first axes are rank and round."""
+
+    forward_s: Floats
+    # Its last axis is the gradient.
+    ready_s: Floats
+    backward_end_s: Floats
+    step_end_s: Floats
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """Passes during which `count` transfers of one size were queued, at the first gradient."""
+
+    size_bytes: int
+    count: int
+    passes: Passes
+    queue_end_s: Floats
+
+
+def fit_costs(
+    gradients: Sequence[Gradient], quiet: Passes, alone: CostCurve, loads: Sequence[Loaded]
+) -> StepCosts:
+    # A bucket's transfer needs its gradients from every rank.
+    ready_s = np.maximum.accumulate(np.median(quiet.ready_s.max(axis=0), axis=0))
+    quiet_span_s = float(np.median(_gradient_span_s(quiet)))
+    beside_s, lost_s, served_s = [], [], []
+    for load, each_s in zip(loads, alone.at([load.size_bytes for load in loads]), strict=True):
+        start_s = load.passes.ready_s[..., 0].max(axis=0)
+        computed_s = load.passes.ready_s[..., -1].max(axis=0)
+        sent_s = load.queue_end_s.max(axis=0)
+        together_s = np.maximum(np.minimum(computed_s, sent_s) - start_s, 0)
+        # What was left of the queue when compute ended ran at the speed that it has alone.
+        queue_s = load.count * each_s
+        served = np.maximum(queue_s - np.maximum(sent_s - computed_s, 0), queue_s / 20)
+        beside_s.append(each_s * max(float(np.median(together_s / served)), 1.0))
+        lost_s += list(_gradient_span_s(load.passes) - quiet_span_s)
+        served_s += list(served)
+    # One pass is too noisy to show its loss, so all sizes are pooled.
+    loss = trimmed_mean(np.array(lost_s)).value / trimmed_mean(np.array(served_s)).value
+    return StepCosts(
+        tuple(gradients),
+        _typical(quiet.forward_s),
+        tuple(map(float, ready_s)),
+        unpack_s=_typical(quiet.backward_end_s - quiet.ready_s[..., -1]),
+        optimizer_s=_typical(quiet.step_end_s - quiet.backward_end_s),
+        alone=alone,
+        beside_compute=_beside_compute(alone, [load.size_bytes for load in loads], beside_s),
+        compute_loss=max(loss, 0.0),
+    )
+
+
+def _gradient_span_s(passes: Passes) -> Floats:
+    """From the first gradient to the last, on each round's slowest rank."""
+    return np.asarray((passes.ready_s[..., -1] - passes.ready_s[..., 0]).max(axis=0))
+
+
+def _typical(durations_s: Floats) -> float:
+    return float(np.median(durations_s.max(axis=0)))
+
+
+def _beside_compute(alone: CostCurve, sizes: Sequence[int], times_s: Sequence[float]) -> CostCurve:
+    """Sizes above the largest that was loaded slow down as much as that one."""
+    slowdown = times_s[-1] / alone.at(sizes[-1:])[0]
+    larger = [size for size in alone.sizes_bytes if size > sizes[-1]]
+    return CostCurve((*sizes, *larger), (*times_s, *(slowdown * s for s in alone.at(larger))))

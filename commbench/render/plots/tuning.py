@@ -1,0 +1,70 @@
+"""What `tune` predicted for each bucket cap, and the steps that it then measured."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from matplotlib.figure import SubFigure
+from matplotlib.lines import Line2D
+
+from commbench.render.plots.curves import Curve, Point
+from commbench.render.plots.style import byte_axis, caption, line_style, time_axis, zero_place
+
+_GREY = "#555555"
+_MEASURED: dict[str, Any] = {"markersize": 6.5, "linestyle": "", "zorder": 4}
+_STAR: dict[str, Any] = {
+    "marker": "*",
+    "markersize": 17,
+    "linestyle": "",
+    "markerfacecolor": "none",
+}
+_ASIDE = ("default", "uneven")
+
+
+def draw_tuning(panel: SubFigure, curves: Sequence[Curve]) -> None:
+    axes = panel.subplots()
+    everything = [point for curve in curves for point in (*curve.predicted, *curve.points)]
+    sizes = [point.x_bytes for point in everything if point.x_bytes and _on_axis(point)]
+    zero_at = zero_place(sizes)
+    # The default and uneven caps have no one size, so they stand to the right of the curve.
+    step = min(sizes, default=1) / zero_at
+    aside = {name: max(sizes, default=1) * step ** (0.7 + 0.6 * n) for n, name in enumerate(_ASIDE)}
+
+    def place(point: Point, index: int) -> float:
+        if _on_axis(point):
+            return point.x_bytes or zero_at
+        return float(aside[point.case.chunking] * step ** (0.06 * (index - (len(curves) - 1) / 2)))
+
+    for index, curve in enumerate(curves):
+        style = line_style(index, curve)
+        style["marker"] = ""
+        colour = style["color"]
+        line = list(filter(_on_axis, curve.predicted))
+        axes.plot([place(p, index) for p in line], [p.row.predicted_s or 0 for p in line], **style)
+        for point in curve.predicted:
+            if not _on_axis(point):
+                at = place(point, index), point.row.predicted_s or 0
+                axes.plot(*at, color=colour, marker="_", markersize=22, markeredgewidth=1.6)
+        for point in curve.points:
+            row, x = point.row, place(point, index)
+            axes.plot(x, row.time_s or 0, color=colour, marker="o", **_MEASURED)
+            if row.time_lo_s and row.time_hi_s:
+                axes.vlines(x, row.time_lo_s, row.time_hi_s, color=colour, alpha=0.3, linewidth=5)
+            if row.recommended:
+                axes.plot(x, row.time_s or 0, color=colour, **_STAR)
+    used = {point.case.chunking for point in everything}
+    named = {x: name + "\ncaps" * (name == "uneven") for name, x in aside.items() if name in used}
+    byte_axis(axes, sizes, "Bucket cap", zero_at, named)
+    times_s = [time_s for p in everything for time_s in (p.row.time_s, p.row.predicted_s) if time_s]
+    time_axis(axes, times_s, "Step time")
+    keys = [
+        Line2D([], [], color=_GREY, label="predicted"),
+        Line2D([], [], color=_GREY, marker="o", label="measured", **_MEASURED),
+        Line2D([], [], color=_GREY, label="recommended", **_STAR),
+    ]
+    caption(panel, "Predicted and measured step time against bucket cap", curves, keys, marker="")
+
+
+def _on_axis(point: Point) -> bool:
+    return point.case.chunking not in _ASIDE

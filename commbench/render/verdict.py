@@ -1,0 +1,96 @@
+"""Says in plain words which chunk size to use."""
+
+from __future__ import annotations
+
+from commbench.analysis.choice import Choice, median_s
+from commbench.analysis.statistics import MIN_PAIRS, Estimate
+from commbench.render.text import wrapped
+from commbench.render.wording import chunk_name, knob_names, link_name, megabytes
+from commbench.spec.plan import TUNE, Case
+from commbench.spec.results import CaseResult
+from commbench.spec.units import counted, format_bytes, format_seconds
+
+# An unproven gain of this share is mentioned, so that noise does not pass for "no difference".
+GAIN_WORTH_A_LOOK, TUNING_GAIN_WORTH_A_LOOK = 0.1, 0.03
+_SWITCH_ARGUMENTS = {
+    "find_unused": "find_unused_parameters",
+    "bucket_view": "gradient_as_bucket_view",
+    "static_graph": "static_graph",
+}
+
+
+def verdict_lines(choice: Choice) -> list[str]:
+    case = choice.best.case
+    if not case.is_step:
+        finding = _finding(choice, "the whole message", f"a chunk size of {chunk_name(case)}")
+        return wrapped(f"For {format_bytes(case.size_bytes)} on the {link_name(case)}, {finding}.")
+    knobs = knob_names(case)
+    where = f"On the {link_name(case)}" + (f" with {', '.join(knobs)}" if knobs else "")
+    if case.benchmark == TUNE and choice.baseline:
+        # The line to paste is never wrapped.
+        paste = ["", f"    {_constructor_call(case)}", ""] if choice.beats_baseline else []
+        return [*wrapped(f"{where}, {_recommendation(choice)}"), *paste]
+    pick = _cap_argument(case) + " (one bucket per tensor)" * (case.chunk_bytes == 0)
+    return wrapped(f"{where}, {_finding(choice, 'the default', pick)}.")
+
+
+def _cap_argument(case: Case) -> str:
+    cap = case.bucket_cap_mb
+    if isinstance(cap, tuple):
+        return f"bucket_cap_mb_list=[{', '.join(map(megabytes, cap))}]"
+    return f"bucket_cap_mb={megabytes(cap or 0)}"
+
+
+def _constructor_call(case: Case) -> str:
+    """With every argument that shaped the buckets that were timed."""
+    switches = (f"{name}=True" for key, name in _SWITCH_ARGUMENTS.items() if getattr(case, key))
+    return f"DistributedDataParallel({', '.join(['model', _cap_argument(case), *switches])})"
+
+
+def _recommendation(choice: Choice) -> str:
+    gain, rounds = choice.gain, _rounds(choice.best)
+    if gain and choice.beats_baseline:
+        return f"this measured {gain.value:.1%} less time a step than the default {_range(gain)}:"
+    if len(choice.candidates) == 1:
+        return "keep the default: no cap gives other buckets."
+    if rounds < MIN_PAIRS:
+        return f"keep the default for now: it takes {MIN_PAIRS} rounds or more to show a gain."
+    doubt = ""
+    if gain and gain.value >= TUNING_GAIN_WORTH_A_LOOK:
+        doubt = (
+            f" {_cap_argument(choice.best.case)} looked {gain.value:.1%} quicker "
+            f"{_range(gain)}; more --iters would settle that."
+        )
+    return f"the default is as good: nothing measurably beats it in {rounds} rounds.{doubt}"
+
+
+def _finding(choice: Choice, untuned: str, pick: str) -> str:
+    best, baseline, gain = choice.best, choice.baseline, choice.gain
+    time = format_seconds(median_s(best)) + " a step" * best.case.is_step
+    if len(choice.candidates) == 1:
+        return f"only {untuned if baseline else pick} has a result ({time})"
+    if baseline is None:
+        tied = f", in a tie with {counted(len(choice.ties), 'other')}" if choice.ties else ""
+        return f"{pick} is best at {time}{tied}; there is no result for {untuned} to compare"
+    if baseline.group != best.group and baseline not in choice.ties:
+        return (
+            f"{pick} exposes the least communication, but did not take turns with {untuned}; "
+            "run just those two to measure its gain"
+        )
+    if gain and choice.beats_baseline:
+        return f"{pick} is best: it takes {gain.value:.1%} less time than {untuned} {_range(gain)}"
+    rounds = _rounds(best)
+    doubt = ""
+    if rounds < MIN_PAIRS:
+        doubt = f", but it takes {MIN_PAIRS} rounds or more to tell"
+    elif gain and gain.value >= GAIN_WORTH_A_LOOK:
+        doubt = f"; {pick} looked {gain.value:.0%} quicker, and more --iters would settle that"
+    return f"nothing measurably beats {untuned} ({counted(rounds, 'round')}){doubt}"
+
+
+def _range(gain: Estimate) -> str:
+    return f"(95% interval {gain.lo:.1%} to {gain.hi:.1%})"
+
+
+def _rounds(result: CaseResult) -> int:
+    return int(result.samples["time_s"].shape[1])

@@ -1,0 +1,34 @@
+"""Words an exception for the user. An error in their code comes with their own traceback."""
+
+from __future__ import annotations
+
+import sysconfig
+import traceback
+from pathlib import Path
+
+from commbench.spec.errors import UsageError
+
+_OURS = str(Path(__file__).parents[1]) + "/"
+_LIBRARIES = tuple(sysconfig.get_path(name) + "/" for name in ("stdlib", "purelib", "platlib"))
+
+
+def explain(error: BaseException, only_model_ran: bool) -> tuple[str, str]:
+    """A line, and the traceback to show above it."""
+    if isinstance(error, UsageError):
+        return str(error), ""
+    report = traceback.TracebackException.from_exception(error)
+    files = [frame.filename for frame in report.stack]
+    after_ours = max((i + 1 for i, file in enumerate(files) if file.startswith(_OURS)), default=0)
+    theirs = [
+        index
+        for index, file in enumerate(files)
+        if index >= after_ours and not file.startswith((*_LIBRARIES, "<frozen"))
+    ]
+    if theirs:
+        del report.stack[: theirs[0]]
+    elif only_model_ran:
+        report.stack[:] = [f for f in report.stack[after_ours:] if "importlib" not in f.filename]
+    name = type(error).__name__
+    # A rank's line is stored as the reason why its cases failed, so it must stand alone.
+    line = f"it raised the {name} above." if only_model_ran else f"{name}: {error}"
+    return line, "".join(report.format())

@@ -1,0 +1,72 @@
+"""A model with one batch and its loss: all that a training step needs."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from commbench.spec.errors import UsageError
+
+
+@dataclass(frozen=True, eq=False)
+class Trainable:
+    model: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    loss_fn: Callable[[Any], torch.Tensor]
+    batch: int
+    seq: int | None
+    device_type: str = "cpu"
+
+    def on(self, device: torch.device) -> Trainable:
+        args, kwargs = tree_map_only(
+            torch.Tensor, lambda tensor: tensor.to(device), (self.args, self.kwargs)
+        )
+        self.model.to(device)
+        if any(map(nn.parameter.is_lazy, self.model.parameters())):
+            # Lazy layers take their shapes from the first batch.
+            self.model(*args, **kwargs)
+        return replace(self, args=args, kwargs=kwargs, device_type=device.type)
+
+    def loss(self, wrapped: nn.Module, precision: str) -> torch.Tensor:
+        """A forward pass through `wrapped`: the model, or a parallel wrapper around it."""
+        mixed = precision != "float32"
+        with (
+            torch.autocast(self.device_type, getattr(torch, precision)) if mixed else nullcontext()
+        ):
+            return self.loss_fn(wrapped(*self.args, **self.kwargs))
+
+
+def own_loss(output: Any) -> torch.Tensor:
+    """The output's `loss`. Failing that, its mean magnitude, on which training cannot run away."""
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    if isinstance(loss, torch.Tensor):
+        return loss.mean()
+    if isinstance(output, torch.Tensor) and output.ndim == 0:
+        return output
+    parts = [tensor.abs().mean().float() for tensor in tensors_in(output) if tensor.requires_grad]
+    if not parts:
+        raise UsageError(
+            f"its output, a {type(output).__name__}, holds no tensor with a gradient. "
+            "Return a loss_fn too."
+        )
+    return torch.stack(parts).sum()
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, Mapping):
+        yield from tensors_in(list(value.values()))
+    elif dataclasses.is_dataclass(value):
+        yield from tensors_in([getattr(value, field.name) for field in dataclasses.fields(value)])
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)
