@@ -30,7 +30,7 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 bench: $(READY)
-	$(BIN)/python bench/targets.py
+	$(BIN)/python bench/targets.py $(PARTS)
 
 # Redraws the README's figure from the runs kept in results/example.
 example: $(READY)

@@ -1,81 +1,23 @@
 """Measures commbench against its targets, through the real command line. Exits 1 on a miss.
 
-Takes about 12 minutes, and needs the machine to itself.
+Needs the machine to itself. Arguments choose the parts whose names hold them.
 """
 
 from __future__ import annotations
 
-import json
-import os
 import signal
 import statistics
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from math import inf
 from pathlib import Path
-from typing import Any
 
 import psutil
-
-COMMBENCH = str(Path(sys.executable).with_name("commbench"))
-TIMEOUT_S = 900
-
-
-@dataclass(frozen=True)
-class Figure:
-    name: str
-    value: float
-    unit: str
-    least: float = -inf
-    most: float = inf
-    remark: str = ""
-
-    @property
-    def met(self) -> bool:
-        return self.least <= self.value <= self.most
-
-    def __str__(self) -> str:
-        bounds = ((">=", self.least), ("<=", self.most))
-        target = " ".join(f"{sign} {bound:g}" for sign, bound in bounds if abs(bound) < inf)
-        outcome = "met" if self.met else "MISSED"
-        figure = f"{self.name:<40} {self.value:>7.2f} {self.unit:<2}"
-        return f"{figure}  {target:<13} {outcome:<6} {self.remark}".rstrip()
-
-
-@dataclass(frozen=True)
-class Observed:
-    seconds: float
-    first_progress_s: float
-    # Of the largest process: the command, or one of its ranks.
-    peak_gb: float
-
-
-def observe(command: str, folder: Path, code: int = 0) -> Observed:
-    started = time.monotonic()
-    process = subprocess.Popen(
-        [COMMBENCH, *command.split()], cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
-    )
-    watchdog = threading.Timer(TIMEOUT_S, process.kill)
-    watchdog.start()
-    assert process.stderr is not None
-    errors = process.stderr.readline()
-    first_progress_s = time.monotonic() - started
-    errors += process.stderr.read()
-    _, status, usage = os.wait4(process.pid, 0)
-    watchdog.cancel()
-    if os.waitstatus_to_exitcode(status) != code:
-        sys.exit(f"commbench {command} failed:\n{errors.decode()}")
-    return Observed(time.monotonic() - started, first_progress_s, usage.ru_maxrss * 1024 / 1e9)
-
-
-def stored_rows(folder: Path) -> Any:
-    command = [COMMBENCH, "show", str(folder), "--format", "json"]
-    return json.loads(subprocess.check_output(command, timeout=TIMEOUT_S))
+from observing import COMMBENCH, TIMEOUT_S, Figure, observe, steal, stored_rows
+from tuning import TUNINGS
 
 
 def start_up(folder: Path) -> Iterator[Figure]:
@@ -121,10 +63,6 @@ def overlap(folder: Path) -> Iterator[Figure]:
         )
 
 
-def steal(row: Any) -> str:
-    return f"steal {row['steal_share'] or 0:.1%}"
-
-
 def endings(folder: Path) -> Iterator[Figure]:
     command = [COMMBENCH, "allreduce", "--out", "ended"]
     for name in ("Ctrl-C", "a rank's death"):
@@ -144,15 +82,20 @@ def endings(folder: Path) -> Iterator[Figure]:
             yield Figure(f"all ended after {name}", time.monotonic() - started, "s", most=5)
 
 
-def main() -> int:
+def main(wanted: list[str]) -> int:
+    basics = (start_up, link_rates, main_commands, overlap, endings)
+    parts = {measure.__name__: measure for measure in basics} | TUNINGS
+    chosen = [name for name in parts if not wanted or any(word in name for word in wanted)]
+    if not chosen:
+        sys.exit(f"No such part. Choose from {', '.join(parts)}.")
     missed = 0
     with tempfile.TemporaryDirectory() as folder:
-        for measure in (start_up, link_rates, main_commands, overlap, endings):
-            for figure in measure(Path(folder)):
+        for name in chosen:
+            for figure in parts[name](Path(folder)):
                 print(figure, flush=True)
                 missed += not figure.met
     return 1 if missed else 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:]))

@@ -101,3 +101,11 @@ def endless_run(out, *words):
             with contextlib.suppress(psutil.NoSuchProcess):
                 rank.kill()
         parent.communicate(timeout=TIMEOUT_S)
+
+
+def skip_without_hub(name):
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        hub.hf_hub_download(name, "config.json")
+    except OSError as error:
+        pytest.skip(f"cannot fetch the config of {name}: {type(error).__name__}")

@@ -63,7 +63,7 @@ def choose_chunk(sweep: Sequence[CaseResult]) -> Choice | None:
     gains = {
         result: gain
         for result in candidates
-        if baseline and (gain := _saving(baseline, result, comparisons))
+        if baseline and (gain := time_saved(baseline, result, comparisons))
     }
     if took_turns(candidates) or not candidates[0].case.measures_overlap:
         winners = [result for result, gain in gains.items() if gain.surely_positive]
@@ -85,7 +85,7 @@ def median_s(result: CaseResult) -> float:
 def _ties(other: CaseResult, best: CaseResult, comparisons: int) -> bool:
     if _same_transfers(other, best):
         return True
-    saving = _saving(other, best, comparisons)
+    saving = time_saved(other, best, comparisons)
     if saving is None or saving.lo is None or saving.surely_positive:
         return False
     return median_s(other) <= TIE_RATIO * median_s(best)
@@ -98,7 +98,7 @@ def _same_transfers(one: CaseResult, other: CaseResult) -> bool:
     return one.case.nominal_chunk_bytes == other.case.nominal_chunk_bytes
 
 
-def _saving(old: CaseResult, new: CaseResult, comparisons: int) -> Estimate | None:
+def time_saved(old: CaseResult, new: CaseResult, comparisons: int) -> Estimate | None:
     """The share of `old`'s time that `new` saves. Only rounds taken in turns can show that."""
     old_s, new_s = _times_s(old), _times_s(new)
     if old.group != new.group or len(old_s) != len(new_s) or _same_transfers(old, new):

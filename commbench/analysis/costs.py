@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from commbench.analysis.buckets import Gradient
+from commbench.analysis.overlap import slowest
 from commbench.analysis.simulation import CostCurve, StepCosts
 from commbench.analysis.statistics import trimmed_mean
-from commbench.spec.results import Floats
+from commbench.spec.results import CaseResult, Floats
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,11 @@ class Passes:
     ready_s: Floats
     backward_end_s: Floats
     step_end_s: Floats
+
+    @property
+    def gradient_span_s(self) -> Floats:
+        """From the first gradient to the last, on each round's slowest rank."""
+        return np.asarray((self.ready_s[..., -1] - self.ready_s[..., 0]).max(axis=0))
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,7 @@ def fit_costs(
 ) -> StepCosts:
     # A bucket's transfer needs its gradients from every rank.
     ready_s = np.maximum.accumulate(np.median(quiet.ready_s.max(axis=0), axis=0))
-    quiet_span_s = float(np.median(_gradient_span_s(quiet)))
+    quiet_span_s = float(np.median(quiet.gradient_span_s))
     beside_s, lost_s, served_s = [], [], []
     for load, each_s in zip(loads, alone.at([load.size_bytes for load in loads]), strict=True):
         start_s = load.passes.ready_s[..., 0].max(axis=0)
@@ -50,7 +56,7 @@ def fit_costs(
         queue_s = load.count * each_s
         served = np.maximum(queue_s - np.maximum(sent_s - computed_s, 0), queue_s / 20)
         beside_s.append(each_s * max(float(np.median(together_s / served)), 1.0))
-        lost_s += list(_gradient_span_s(load.passes) - quiet_span_s)
+        lost_s += list(load.passes.gradient_span_s - quiet_span_s)
         served_s += list(served)
     # One pass is too noisy to show its loss, so all sizes are pooled.
     loss = trimmed_mean(np.array(lost_s)).value / trimmed_mean(np.array(served_s)).value
@@ -66,9 +72,9 @@ def fit_costs(
     )
 
 
-def _gradient_span_s(passes: Passes) -> Floats:
-    """From the first gradient to the last, on each round's slowest rank."""
-    return np.asarray((passes.ready_s[..., -1] - passes.ready_s[..., 0]).max(axis=0))
+def typical_forward_s(timed: Sequence[CaseResult]) -> float:
+    """No cap changes the forward pass, so it shows how fast the machine was during these steps."""
+    return float(np.median([slowest(result.samples, "forward_s") for result in timed]))
 
 
 def _typical(durations_s: Floats) -> float:

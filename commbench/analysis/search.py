@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
-from functools import cache, partial
+from functools import cache, cached_property, partial
 
 from commbench.analysis.buckets import Layout, bucket_layout, layout_bytes
 from commbench.analysis.simulation import StepCosts, predict_step_s
@@ -42,9 +43,9 @@ class CapSearch:
         return [0, *(1 << power for power in range(max(top + 1 - CURVE_POWERS, 1), top + 1))]
 
     def picks(self, timed: Sequence[Chunk], uneven: bool) -> list[Chunk]:
-        """The caps most worth timing beside `timed`: each gives buckets that no other does."""
-        ranked = sorted(self._even_caps(), key=self.predicted_s)
-        found: list[Chunk] = [ranked[0], *([self._best_uneven(ranked[0])] if uneven else [])]
+        """The caps most worth timing beside `timed`, best first. Each gives buckets of its own."""
+        ranked = sorted(self._even_caps.values(), key=self.predicted_s)
+        found = [ranked[0], *(self._best_uneven(ranked[0]) if uneven else [])]
         taken = {self.layout(cap) for cap in timed}
         picks = [cap for cap in found if self.layout(cap) not in taken]
         # In case the simulation misjudges small or large buckets, the rest lie elsewhere.
@@ -55,17 +56,18 @@ class CapSearch:
             if apart and len(picks) < TUNE_PICKS:
                 picks.append(cap)
                 counts.append(count)
-        return list({self.layout(cap): cap for cap in reversed(picks)}.values())[::-1]
+        return picks
 
-    def _even_caps(self) -> list[int]:
+    @cached_property
+    def _even_caps(self) -> dict[Layout, int]:
         """Every layout that a cap of two significant digits gives, under its plainest cap."""
         caps = [0, *(cap for cap in _round_caps() if cap <= 2 * self._case.size_bytes + KIB)]
         plainest: dict[Layout, int] = {}
         for cap in caps:
             plainest.setdefault(self.layout(cap), cap)
-        return list(plainest.values())
+        return plainest
 
-    def _best_uneven(self, best_even: int) -> Chunk:
+    def _best_uneven(self, best_even: int) -> list[Chunk]:
         """Improves a few starting lists, one cap at a time, until no change helps."""
         total = self._case.size_bytes
         starts: list[tuple[int, ...]] = [(max(best_even, KIB),) * 2, (MIB, 25 * MIB)]
@@ -77,16 +79,19 @@ class CapSearch:
             )
         ]
         best = min(map(self._climb, starts), key=self._burdened_s)
-        return best if len(set(best)) > 1 else best[0]
+        return [best] if self._burdened_s(best) < math.inf else []
 
     def _climb(self, caps: tuple[int, ...]) -> tuple[int, ...]:
         while True:
             better = min(_neighbours(caps), key=self._burdened_s)
-            if self._burdened_s(better) > self._burdened_s(caps) * (1 - WORTHWHILE / 10):
+            if self._burdened_s(better) >= self._burdened_s(caps) * (1 - WORTHWHILE / 10):
                 return caps
             caps = better
 
     def _burdened_s(self, caps: tuple[int, ...]) -> float:
+        # A list that gives some even cap's buckets is no find.
+        if len(caps) == 1 or self.layout(caps) in self._even_caps:
+            return math.inf
         return self.predicted_s(caps) * (1 + WORTHWHILE * len(caps))
 
 

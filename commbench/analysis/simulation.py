@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from pydantic import TypeAdapter
 
 from commbench.analysis.buckets import Gradient, Layout, wire_messages
 
@@ -25,7 +26,7 @@ class CostCurve:
         """Straight lines between the measured sizes, and the largest one's rate beyond it."""
         sizes = np.asarray(sizes_bytes, dtype=float)
         beyond = np.maximum(sizes / self.sizes_bytes[-1], 1)
-        return list(np.interp(sizes, self.sizes_bytes, self.times_s) * beyond)
+        return list(map(float, np.interp(sizes, self.sizes_bytes, self.times_s) * beyond))
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,9 @@ class StepCosts:
             unpack_s=drift * self.unpack_s,
             optimizer_s=drift * self.optimizer_s,
         )
+
+
+STEP_COSTS = TypeAdapter(StepCosts)
 
 
 def predict_step_s(costs: StepCosts, layout: Layout) -> float:

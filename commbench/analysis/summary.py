@@ -131,10 +131,9 @@ def summarize_sweep(run: Run, sweep: Sequence[CaseResult]) -> list[Summary]:
 
 def _settings(run: Run, result: CaseResult) -> dict[str, Any]:
     case, buckets = result.case, result.facts.bucket_bytes
+    stored = asdict(case) | asdict(run.world) | asdict(result.facts)
     return {
-        **{key: value for key, value in asdict(case).items() if key in SUMMARY_KEYS},
-        **asdict(run.world),
-        **asdict(result.facts),
+        **{key: value for key, value in stored.items() if key in SUMMARY_KEYS},
         "run_id": run.run_id,
         "label": run.label,
         "source": run.source_of(result),

@@ -55,13 +55,17 @@ def _recommendation(choice: Choice) -> str:
         return "keep the default: no cap gives other buckets."
     if rounds < MIN_PAIRS:
         return f"keep the default for now: it takes {MIN_PAIRS} rounds or more to show a gain."
-    doubt = ""
+    finding = f"the default is as good, as far as {rounds} rounds can tell."
+    predictions = [time_s for one in choice.candidates if (time_s := one.facts.predicted_s)]
+    if choice.baseline and (default_s := choice.baseline.facts.predicted_s):
+        most = 1 - min(predictions) / default_s
+        finding += f" No cap is predicted to save more than {most:.1%}."
     if gain and gain.value >= TUNING_GAIN_WORTH_A_LOOK:
-        doubt = (
+        finding += (
             f" {_cap_argument(choice.best.case)} looked {gain.value:.1%} quicker "
-            f"{_range(gain)}; more --iters would settle that."
+            f"{_range(gain)}; more --iters narrow that."
         )
-    return f"the default is as good: nothing measurably beats it in {rounds} rounds.{doubt}"
+    return finding
 
 
 def _finding(choice: Choice, untuned: str, pick: str) -> str:

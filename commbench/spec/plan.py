@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from commbench.spec.collectives import COLLECTIVES
 from commbench.spec.models import ModelProfile
-from commbench.spec.units import MIB, NATIVE, link_bit_s, parse_compute
+from commbench.spec.units import KIB, MIB, NATIVE, link_bit_s, parse_compute
 
 DDP_STEP, TUNE = "ddp-step", "tune"
 STEP_BENCHMARKS = (DDP_STEP, TUNE)
@@ -120,9 +120,9 @@ class Case:
 
 
 def _cap_mb(cap_bytes: int) -> float:
-    """The shortest number that DDP turns back into `cap_bytes`."""
-    if cap_bytes == 0:
-        return ONE_BYTE_CAP_MB
+    """A number that DDP turns back into `cap_bytes`: 0.1 for what 0.1M was rounded to."""
+    if cap_bytes % KIB == 0:
+        return cap_bytes / MIB or ONE_BYTE_CAP_MB
     rounded = (round((cap_bytes + 0.5) / MIB, digits) for digits in range(8))
     return next((mb for mb in rounded if int(mb * MIB) == cap_bytes), cap_bytes / MIB)
 

@@ -54,6 +54,8 @@ class Facts:
     predicted_s: float | None = None
     compute_loss: float | None = None
     transfer_slowdown: float | None = None
+    # All of those costs, as JSON, on the default's case.
+    step_costs: str | None = None
 
 
 @dataclass(frozen=True, eq=False)

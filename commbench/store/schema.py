@@ -61,6 +61,7 @@ FACT_COLUMNS = {
     "predicted_s": _REAL,
     "compute_loss": _REAL,
     "transfer_slowdown": _REAL,
+    "step_costs": _TEXT,
 }
 RANK_COLUMNS = {
     "rank": _WHOLE,
@@ -101,7 +102,7 @@ SCHEMA = pa.schema(
 ADDED_IN = dict.fromkeys(
     (
         *("accumulate", "compress", "bucket_view", "static_graph", "find_unused", "uneven_bytes"),
-        *("wire_bytes", "predicted_s", "compute_loss", "transfer_slowdown"),
+        *("wire_bytes", "predicted_s", "compute_loss", "transfer_slowdown", "step_costs"),
     ),
     2,
 )

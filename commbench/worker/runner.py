@@ -87,7 +87,7 @@ class _Runner:
             cases, benchmark = list(group.cases), costs
         else:
             self._report("simulating", 0.0)
-            picks = pick_cases(group.cases, costs)
+            picks = pick_cases(group.cases, costs, group.budget_s)
             # Only caps that take turns can be compared, so short of memory the last picks go.
             for count in range(len(picks), 0, -1) or [0]:
                 cases = [*group.cases, *picks[:count]]

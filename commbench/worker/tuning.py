@@ -5,34 +5,35 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
-from commbench.analysis.overlap import slowest
+from commbench.analysis.costs import typical_forward_s
 from commbench.analysis.search import CapSearch
-from commbench.analysis.simulation import StepCosts
+from commbench.analysis.simulation import STEP_COSTS, StepCosts
 from commbench.spec.chunks import chunk_order
 from commbench.spec.machine import torch_has_uneven_caps
-from commbench.spec.plan import Case
+from commbench.spec.plan import MIN_ROUNDS, Case, Chunk
 from commbench.spec.results import CaseResult, Facts
 
+# The best even cap and the best uneven ones.
+LEAST_PICKS = 2
 
-def pick_cases(planned: Sequence[Case], costs: StepCosts) -> list[Case]:
+
+def pick_cases(planned: Sequence[Case], costs: StepCosts, budget_s: float) -> list[Case]:
     """The most promising first. Ranks have the same costs, and so come to the same picks."""
     search = CapSearch(planned[0], costs)
     caps = search.picks([case.chunk for case in planned], torch_has_uneven_caps())
-    return [planned[0].chunked(cap) for cap in caps]
+    affordable = int(budget_s / (MIN_ROUNDS * search.predicted_s("default"))) - len(planned)
+    return [planned[0].chunked(cap) for cap in caps[: max(affordable, LEAST_PICKS)]]
 
 
 def with_predictions(timed: Sequence[CaseResult], costs: StepCosts) -> list[CaseResult]:
     """The timed results, and one that is only predicted for each other cap on the curve."""
     first = timed[0]
-    # No cap changes the forward pass, so it shows how fast the machine was by then.
-    forward_s = np.median([slowest(result.samples, "forward_s") for result in timed])
-    search = CapSearch(first.case, costs.with_forward_s(float(forward_s)))
+    search = CapSearch(first.case, costs.with_forward_s(typical_forward_s(timed)))
     largest = costs.alone.sizes_bytes[-1:]
     slowdown = costs.beside_compute.at(largest)[0] / costs.alone.at(largest)[0]
 
-    results = {result.case.chunk: result for result in timed}
+    results: dict[Chunk, CaseResult] = {result.case.chunk: result for result in timed}
+    cap: Chunk
     for cap in search.curve():
         facts = Facts(params=first.facts.params, bucket_bytes=search.bucket_bytes(cap))
         results.setdefault(cap, CaseResult(first.case.chunked(cap), first.group, "ok", facts=facts))
@@ -44,6 +45,7 @@ def with_predictions(timed: Sequence[CaseResult], costs: StepCosts) -> list[Case
                 predicted_s=search.predicted_s(cap),
                 compute_loss=costs.compute_loss,
                 transfer_slowdown=slowdown,
+                step_costs=STEP_COSTS.dump_json(costs).decode() if cap == "default" else None,
             )
             results[cap] = replace(result, facts=facts)
     return [results[cap] for cap in sorted(results, key=chunk_order)]

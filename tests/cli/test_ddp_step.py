@@ -57,10 +57,18 @@ def test_phases_fill_the_step_and_the_hook_sees_the_reported_buckets(sweep):
 
 
 def test_plot_draws_the_overlap_figure(sweep):
-    assert commbench("plot", sweep[1]).stdout.split() == [str(sweep[1] / "plots" / "overlap.png")]
+    drawn = commbench("plot", sweep[1]).stdout.split()
+    assert drawn == [str(sweep[1] / "plots" / f"{name}.png") for name in ("overlap", "timeline")]
 
 
-def test_replicas_equal_one_process_on_the_joined_batch(tmp_path):
+@pytest.mark.parametrize(
+    ("knobs", "momentum"),
+    [
+        ("--global-batch 6", 0),
+        ("--global-batch 12 --accumulate 2 --bucket-view --static-graph --optimizer momentum", 0.9),
+    ],
+)
+def test_replicas_equal_one_process_on_the_joined_batch(tmp_path, knobs, momentum):
     watch = f"""
         from torch.optim.optimizer import register_optimizer_step_post_hook
         rates = []
@@ -71,7 +79,7 @@ def test_replicas_equal_one_process_on_the_joined_batch(tmp_path):
             torch.save(state, {str(tmp_path)!r} + f"/rank{{dist.get_rank()}}.pt")
         register_optimizer_step_post_hook(save)
     """
-    words = (*TINY, "--ranks", 3, "--global-batch", 6, "--link", "native", "--chunks", "0,default")
+    words = (*TINY, "--ranks", 3, *knobs.split(), "--link", "native", "--chunks", "0,default")
     commbench(*words, *QUICK, "--out", tmp_path / "out", env=in_ranks(tmp_path, watch))
 
     batches = [random_batch("tiny", 2, 16, seed=rank) for rank in range(3)]
@@ -80,9 +88,10 @@ def test_replicas_equal_one_process_on_the_joined_batch(tmp_path):
     start = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
     rates, _ = torch.load(tmp_path / "rank0.pt", weights_only=True)
     assert 0 in rates
-    for rate in filter(None, rates):
+    optimizer = torch.optim.SGD(model.parameters(), lr=max(rates), momentum=momentum)
+    for _ in filter(None, rates):
         loss_of(model(inputs), targets).backward()
-        torch.optim.SGD(model.parameters(), lr=rate).step()
+        optimizer.step()
         model.zero_grad()
     alone = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
     for rank in range(3):
@@ -90,6 +99,25 @@ def test_replicas_equal_one_process_on_the_joined_batch(tmp_path):
         replica = torch.nn.utils.parameters_to_vector(saved)
         # Against the distance travelled, since the parameters themselves hardly move.
         assert (replica - alone).norm() < 1e-3 * (alone - start).norm()
+
+
+def test_compressions_optimizers_and_accumulation_are_axes_of_one_sweep(tmp_path):
+    knobs = ("--compress", "none,fp16,bf16,powersgd", "--optimizer", "sgd,adamw")
+    words = (*TINY, "--link", "native", "--chunks", "16K/256K", "--accumulate", 3, *knobs)
+    done = commbench(*words, *QUICK, "--out", tmp_path, "--format", "json")
+    rows = {(row["compress"], row["optimizer"]): row for row in json.loads(done.stdout)}
+    assert len(rows) == flat(done.stderr).count("On the native link with 3 passes a step") == 8
+    for (compress, _), row in rows.items():
+        assert (row["status"], row["chunking"]) == ("ok", "uneven") and row["buckets"] > 2
+        assert row["samples_per_s"] == pytest.approx(3 * 2 / row["time_s"])
+        share = row["wire_bytes"] / row["size_bytes"]
+        assert share == {"none": 1, "fp16": 0.5, "bf16": 0.5}.get(compress, min(share, 0.05))
+        assert (row["timeline_overlap"] is None) == (compress == "powersgd")
+    (run,) = api.load(tmp_path)
+    for result in run.results:
+        first = [span.name for span in result.timelines[0] if span.step == 0]
+        assert first.count("backward") == 3
+        assert first.count("transfer") == len(result.facts.bucket_bytes)
 
 
 def test_the_check_fires_when_gradients_are_not_averaged(tmp_path):

@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+import own_models
 from driving import rows_of
 
 pytestmark = pytest.mark.gpu
@@ -27,3 +28,16 @@ def test_ddp_step(tmp_path, world):
     words = ("ddp-step", "--model", "tiny", "--precision", "bf16", "--iters", 6)
     for row in rows_of(*words, *world, "--out", tmp_path, env=WITH_GPU):
         assert row["status"] == "ok" and 0 < row["backward_s"] < row["time_s"]
+
+
+@pytest.mark.parametrize("world", [NCCL, GLOO])
+def test_ddp_step_with_compression(tmp_path, world):
+    words = ("ddp-step", "--model", "tiny", "--compress", "fp16,bf16,powersgd", "--chunks", "64K")
+    rows = rows_of(*words, *world, "--iters", 6, "--out", tmp_path, env=WITH_GPU)
+    assert [row["status"] for row in rows] == ["ok"] * 3
+
+
+def test_tune_on_a_users_model(tmp_path):
+    words = ("tune", "--model", f"{own_models.__file__}:plain", "--iters", 6)
+    rows = rows_of(*words, *GLOO, "--out", tmp_path, env=WITH_GPU)
+    assert sum(row["recommended"] for row in rows) == 1 and all(row["predicted_s"] for row in rows)

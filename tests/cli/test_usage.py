@@ -47,6 +47,10 @@ def imported(done):
         ("ddp-step --model alexnet --seq 8", "takes images"),
         ("ddp-step --global-batch 3", "does not divide"),
         ("ddp-step --precision int8", "--precision"),
+        ("tune --model absent.py:build", "there is no file absent.py"),
+        ("tune --model some.module:build --compress fp8", "--compress"),
+        ("tune --model some.module:build --out taken", "is a file"),
+        ("tune --static-graph maybe", "off, on"),
         ("plot --image gif", "--image"),
     ],
 )

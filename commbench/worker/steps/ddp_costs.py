@@ -89,17 +89,15 @@ class CostProbe:
     def measure(self, loop: TimingLoop, budget_s: float) -> StepCosts:
         """The same costs on every rank."""
         alone = self._transfer_costs(loop)
-        first = self._passes([loop.time(self._step(()))])
-        span_s = float((first.ready_s[..., -1] - first.ready_s[..., 0]).max())
-        loads = _loads(alone, LOAD_SHARE * span_s)
-        # Half as many quiet steps as loaded ones, since every figure leans on them.
-        queues = [(), (), *(self._queue(size, count) for size, count in loads)]
-        timings = loop.in_turns(list(map(self._step, queues)), budget_s)
+        first = loop.time(self._step(()))
+        loads = _loads(alone, LOAD_SHARE * float(self._passes([first]).gradient_span_s[0]))
+        queues = [(), *(self._queue(size, count) for size, count in loads)]
+        quiet, *timings = loop.in_turns(list(map(self._step, queues)), budget_s)
         loaded = [
             Loaded(size, count, self._passes(steps), self._ends(steps, TRANSFER_SPAN)[..., 0])
-            for (size, count), steps in zip(loads, timings[2:], strict=True)
+            for (size, count), steps in zip(loads, timings, strict=True)
         ]
-        costs = fit_costs(self._gradients, self._passes(timings[0] + timings[1]), alone, loaded)
+        costs = fit_costs(self._gradients, self._passes([first, *quiet]), alone, loaded)
         blocking = awaits_each_bucket(self._case.compress, self._peers.backend)
         return replace(costs, compress=self._case.compress, blocking=blocking)
 

@@ -1,0 +1,96 @@
+import json
+import re
+
+import pytest
+
+import own_models
+from driving import QUICK, commbench, flat, in_ranks, needs_pacing, rows_of
+
+SMALL = "gpt:layers=2,hidden=64,heads=2,vocab=128,positions=16"
+
+
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tune")
+    words = ("tune", "--model", SMALL, "--chunks", "0,8K/64K", "--iters", 6, "--warmup", 0)
+    done = commbench(*words, "--trace", "--out", folder)
+    return done, folder, rows_of("show", folder)
+
+
+@needs_pacing
+def test_each_link_has_one_recommended_row_and_it_was_measured(tuned):
+    done, _, rows = tuned
+    chosen = [row for row in rows if row["recommended"]]
+    assert [row["link"] for row in chosen] == ["native", "2.5gbit"]
+    for row in chosen:
+        assert row["samples"] == 6
+        assert row["gain_lo"] > 0 if row["bucket_cap_mb"] else row["chunking"] == "default"
+    changed = sum(row["chunking"] != "default" for row in chosen)
+    assert done.stdout.count("    DistributedDataParallel(model, bucket_cap_mb") == changed
+    assert flat(done.stdout).count("the default is as good") == 2 - changed
+    assert max(len(line) for line in done.stdout.splitlines() if "Distrib" not in line) <= 80
+
+
+def test_predicted_and_measured_figures_stay_apart(tuned):
+    rows = tuned[2]
+    assert {row["source"] for row in rows} == {"measured", "predicted"}
+    for row in rows:
+        # A measured row has a prediction only if its simulated buckets were the real ones.
+        assert row["predicted_s"] > 0 and sum(row["bucket_bytes"]) == row["size_bytes"]
+        assert (row["time_s"] is None) == (row["source"] == "predicted") == (row["samples"] == 0)
+        assert row["time_s"] != row["predicted_s"]
+    assert [8 / 1024, 64 / 1024] in [row["bucket_cap_mb"] for row in rows if row["time_s"]]
+
+
+def test_the_trace_has_each_ranks_phases_and_buckets(tuned):
+    _, folder, rows = tuned
+    (path,) = (folder / "traces").iterdir()
+    events = json.loads(path.read_text())["traceEvents"]
+    names = [event["args"]["name"] for event in events if event["name"] == "process_name"]
+    assert [name.split(" (")[0] for name in names] == ["rank 0", "rank 1"]
+    for pid in (1, 2):
+        mine = [event for event in events if event["pid"] == pid]
+        steps = sum(event["name"] == "optimizer" for event in mine)
+        assert steps == sum(event["name"] == "exposed tail" for event in mine) > 0
+        sent = [event["args"]["bytes"] for event in mine if event["ph"] == "b"]
+        assert sum(sent) == steps * rows[0]["size_bytes"]
+        assert len(sent) == sum(event["ph"] == "e" for event in mine)
+
+
+def test_plot_draws_the_prediction_and_the_timeline_and_writes_the_same_trace(tuned):
+    folder = tuned[1]
+    *figures, trace = commbench("plot", folder, "--trace").stdout.split()
+    assert figures == [str(folder / "plots" / f"{name}.png") for name in ("tune", "timeline")]
+    (first,) = (folder / "traces").iterdir()
+    assert (folder / "plots" / first.name).read_text() == first.read_text()
+    assert trace.endswith(first.name)
+
+
+def test_a_slow_default_is_beaten_and_the_line_to_paste_builds_those_buckets(tmp_path):
+    # A planted fault: steps with the default's buckets lose far more than any noise.
+    fault = """
+        import time
+        DDP = torch.nn.parallel.DistributedDataParallel
+        forward = DDP.forward
+        def slowed(self, *inputs, **named):
+            time.sleep(0.2 * self.bucket_bytes_cap_default)
+            return forward(self, *inputs, **named)
+        DDP.forward = slowed
+    """
+    words = ("tune", "--model", f"{own_models.__file__}:build", "--compress", "bf16", "--iters", 9)
+    more = ("--link", "native", "--warmup", 0, "--out", tmp_path / "out", "--format", "json")
+    done = commbench(*words, *more, env=in_ranks(tmp_path, fault))
+    rows = json.loads(done.stdout)
+    (row,) = (row for row in rows if row["recommended"])
+    assert all(row["predicted_s"] for row in rows) and row["gain_lo"] > 0
+    (line,) = re.findall(r"^    (DistributedDataParallel\(.*)$", done.stderr, re.MULTILINE)
+    arguments = eval(line, {"model": None, "DistributedDataParallel": lambda model, **named: named})
+    key = "bucket_cap_mb_list" if row["chunking"] == "uneven" else "bucket_cap_mb"
+    assert arguments == {key: row["bucket_cap_mb"], "find_unused_parameters": True}
+    assert f"{row['gain']:.1%} less time a step" in flat(done.stderr)
+
+
+def test_a_model_too_large_for_memory_is_skipped_and_nothing_is_recommended(tmp_path):
+    words = ("tune", "--model", "gpt:layers=9000,hidden=8192", "--link", "native", *QUICK)
+    (row,) = rows_of(*words, "--out", tmp_path)
+    assert (row["status"], row["recommended"]) == ("skipped", False)
