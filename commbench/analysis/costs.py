@@ -13,13 +13,17 @@ from commbench.analysis.simulation import CostCurve, StepCosts
 from commbench.analysis.statistics import trimmed_mean
 from commbench.spec.results import CaseResult, Floats
 
+# A hook's work on a tensor this small is nothing beside the cost of calling it.
+SMALL_TENSOR_BYTES = 16 * 1024
+
 
 @dataclass(frozen=True)
 class Passes:
-    """Moments in seconds from a step's start. Each array's first axes are rank and round."""
+    """Seconds, with moments counted from a step's start. Each array's first axes are rank and round."""
 
     forward_s: Floats
-    # Its last axis is the gradient.
+    # The last axis of these two is the gradient: the time in the hook, and when that ended.
+    hook_s: Floats
     ready_s: Floats
     backward_end_s: Floats
     step_end_s: Floats
@@ -43,8 +47,12 @@ class Loaded:
 def fit_costs(
     gradients: Sequence[Gradient], quiet: Passes, alone: CostCurve, loads: Sequence[Loaded]
 ) -> StepCosts:
+    # These passes called the hook for each tensor. A real step calls it for each bucket.
+    small = [gradient.size_bytes <= SMALL_TENSOR_BYTES for gradient in gradients]
+    hook_s = float(np.median(quiet.hook_s[..., small])) if any(small) else 0.0
+    hooked_s = hook_s * np.arange(1, len(gradients) + 1)
     # A bucket's transfer needs its gradients from every rank.
-    ready_s = np.maximum.accumulate(np.median(quiet.ready_s.max(axis=0), axis=0))
+    ready_s = np.maximum.accumulate(np.median(quiet.ready_s.max(axis=0), axis=0) - hooked_s)
     quiet_span_s = float(np.median(quiet.gradient_span_s))
     beside_s, lost_s, served_s = [], [], []
     for load, each_s in zip(loads, alone.at([load.size_bytes for load in loads]), strict=True):
@@ -69,6 +77,7 @@ def fit_costs(
         alone=alone,
         beside_compute=_beside_compute(alone, [load.size_bytes for load in loads], beside_s),
         compute_loss=max(loss, 0.0),
+        hook_s=hook_s,
     )
 
 

@@ -42,6 +42,8 @@ class StepCosts:
     beside_compute: CostCurve
     # Seconds that compute loses for each second's worth of transfer that runs beside it.
     compute_loss: float
+    # What a call of the compression hook costs, whatever its bucket's size.
+    hook_s: float = 0.0
     compress: str | None = None
     # Whether compute waits for each bucket's transfer.
     blocking: bool = False
@@ -67,11 +69,12 @@ def predict_step_s(costs: StepCosts, layout: Layout) -> float:
     transfers = list(zip(costs.alone.at(sent), costs.beside_compute.at(sent), strict=True))
     each = len(transfers) // len(buckets)
 
+    hook_s = 0.0 if costs.compress in (None, "none") else costs.hook_s
     rank, computed_s = _Rank(costs.compute_loss), 0.0
     for index, bucket in enumerate(layout):
         # Buckets leave in their order, so one that is ready early waits for those before it.
         ready_s = max(computed_s, *(costs.ready_s[position] for position in bucket))
-        rank.compute(ready_s - computed_s)
+        rank.compute(ready_s - computed_s + hook_s)
         computed_s = ready_s
         rank.queue.extend(transfers[index * each : (index + 1) * each])
         if costs.blocking:

@@ -25,7 +25,7 @@ def verdict_lines(choice: Choice) -> list[str]:
         finding = _finding(choice, "the whole message", f"a chunk size of {chunk_name(case)}")
         return wrapped(f"For {format_bytes(case.size_bytes)} on the {link_name(case)}, {finding}.")
     knobs = knob_names(case)
-    where = f"On the {link_name(case)}" + (f" with {', '.join(knobs)}" if knobs else "")
+    where = f"On the {link_name(case)}" + (f" ({', '.join(knobs)})" if knobs else "")
     if case.benchmark == TUNE and choice.baseline:
         # The line to paste is never wrapped.
         paste = ["", f"    {_constructor_call(case)}", ""] if choice.beats_baseline else []

@@ -46,6 +46,9 @@ def search(made):
         ({"unpack_s": 1.0}, 6.0, 7.5),
         ({"blocking": True}, 6.5, 6.5),
         ({"compress": "fp16"}, 5.0, 5.5),
+        # Only compression needs a hook.
+        ({"compress": "fp16", "hook_s": 0.25}, 5.5, 5.75),
+        ({"hook_s": 0.25}, 5.5, 6.5),
     ],
 )
 def test_steps_worked_out_by_hand(changed, apart_s, joined_s):
@@ -64,7 +67,13 @@ def test_a_curve_goes_on_at_its_last_rate():
 def passes(last_s):
     """Two ranks that agree: a forward pass of 1 s, and gradients from 1.5 s on."""
     ready_s = np.tile([1.5, 2.0, last_s], (2, 3, 1))
-    return Passes(np.ones((2, 3)), ready_s, ready_s[..., -1] + 0.2, ready_s[..., -1] + 0.5)
+    return Passes(
+        np.ones((2, 3)),
+        np.full((2, 3, 3), 0.1),
+        ready_s,
+        ready_s[..., -1] + 0.2,
+        ready_s[..., -1] + 0.5,
+    )
 
 
 @pytest.mark.parametrize(
@@ -84,6 +93,12 @@ def test_the_fit_finds_known_slowdowns(count, last_s, queue_end_s):
     assert (found.unpack_s, found.optimizer_s) == pytest.approx((0.2, 0.3))
     assert found.compute_loss == pytest.approx(0.5)
     assert found.beside_compute.at([MIB, 8 * MIB]) == pytest.approx([0.2, 1.4])
+
+
+def test_the_cost_of_calling_the_hook_for_each_tensor_is_taken_out():
+    load = Loaded(MIB, 10, passes(5.0), np.full((2, 3), 3.5))
+    found = fit_costs(costs((1, 0.001, 1)).gradients, passes(4.5), line(0, 0.1), [load])
+    assert (found.hook_s, *found.ready_s) == pytest.approx((0.1, 1.4, 1.8, 4.2))
 
 
 @st.composite

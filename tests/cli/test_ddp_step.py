@@ -106,7 +106,7 @@ def test_compressions_optimizers_and_accumulation_are_axes_of_one_sweep(tmp_path
     words = (*TINY, "--link", "native", "--chunks", "16K/256K", "--accumulate", 3, *knobs)
     done = commbench(*words, *QUICK, "--out", tmp_path, "--format", "json")
     rows = {(row["compress"], row["optimizer"]): row for row in json.loads(done.stdout)}
-    assert len(rows) == flat(done.stderr).count("On the native link with 3 passes a step") == 8
+    assert len(rows) == flat(done.stderr).count("On the native link (3 passes a step") == 8
     for (compress, _), row in rows.items():
         assert (row["status"], row["chunking"]) == ("ok", "uneven") and row["buckets"] > 2
         assert row["samples_per_s"] == pytest.approx(3 * 2 / row["time_s"])

@@ -49,13 +49,15 @@ class _Observer:
         self._marks, self._load = marks, load
 
     def __call__(self, bucket: dist.GradBucket) -> Reduced:
+        if self._marks is None:
+            return self._local_work(bucket)
+        end_hook = self._marks.begin(READY_SPAN)
         future = self._local_work(bucket)
-        if self._marks:
-            self._marks.begin(READY_SPAN)()
-            if self._load and bucket.index() == 0:
-                end_span = self._marks.begin(TRANSFER_SPAN)
-                sent = [dist.all_reduce(part, async_op=True).get_future() for part in self._load]
-                self.pending = [*sent, sent[-1].then(lambda _: end_span())]
+        end_hook()
+        if self._load and bucket.index() == 0:
+            end_load = self._marks.begin(TRANSFER_SPAN)
+            sent = [dist.all_reduce(part, async_op=True).get_future() for part in self._load]
+            self.pending = [*sent, sent[-1].then(lambda _: end_load())]
         return future
 
 
@@ -94,7 +96,7 @@ class CostProbe:
         queues = [(), *(self._queue(size, count) for size, count in loads)]
         quiet, *timings = loop.in_turns(list(map(self._step, queues)), budget_s)
         loaded = [
-            Loaded(size, count, self._passes(steps), self._ends(steps, TRANSFER_SPAN)[..., 0])
+            Loaded(size, count, self._passes(steps), self._last_end_s(steps, TRANSFER_SPAN))
             for (size, count), steps in zip(loads, timings, strict=True)
         ]
         costs = fit_costs(self._gradients, self._passes([first, *quiet]), alone, loaded)
@@ -132,15 +134,23 @@ class CostProbe:
         return replace(step, run=run)
 
     def _passes(self, steps: Sequence[Timing]) -> Passes:
-        ends = partial(self._ends, steps)
-        forward_s = np.array(self._peers.share([step.phases()["forward"] for step in steps]))
+        def lengths(name: str) -> Floats:
+            return np.diff(self._spans(steps, name))[..., 0]
+
         return Passes(
-            forward_s, ends(READY_SPAN), ends("backward")[..., -1], ends("optimizer")[..., -1]
+            forward_s=lengths("forward").sum(axis=-1),
+            hook_s=lengths(READY_SPAN),
+            ready_s=self._spans(steps, READY_SPAN)[..., 1],
+            backward_end_s=self._last_end_s(steps, "backward"),
+            step_end_s=self._last_end_s(steps, "optimizer"),
         )
 
-    def _ends(self, steps: Sequence[Timing], name: str) -> Floats:
-        """When the spans of that name ended, by rank, step and span."""
-        mine = [[end_s for span, _, end_s in step.spans if span == name] for step in steps]
+    def _last_end_s(self, steps: Sequence[Timing], name: str) -> Floats:
+        return self._spans(steps, name)[..., -1, 1]
+
+    def _spans(self, steps: Sequence[Timing], name: str) -> Floats:
+        """Start and end of the spans of that name, by rank, step and span."""
+        mine = [[ends for span, *ends in step.spans if span == name] for step in steps]
         return np.array(self._peers.share(mine))
 
 
