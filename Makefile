@@ -32,7 +32,9 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python bench/targets.py $(PARTS)
 
-# Redraws the README's figure from the runs kept in results/example.
+# Redraws the docs' figures from the runs kept in results/example.
 example: $(READY)
 	$(BIN)/commbench plot results/example
 	cp results/example/plots/overlap.png docs/overlap.png
+	$(BIN)/commbench plot results/example/tune-*.parquet --out results/example/plots/tune
+	cp results/example/plots/tune/timeline.png docs/timeline.png

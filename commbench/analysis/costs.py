@@ -19,7 +19,7 @@ SMALL_TENSOR_BYTES = 16 * 1024
 
 @dataclass(frozen=True)
 class Passes:
-    """Seconds, with moments counted from a step's start. Each array's first axes are rank and round."""
+    """Seconds, counted from a step's start. Each array's first axes are rank and round."""
 
     forward_s: Floats
     # The last axis of these two is the gradient: the time in the hook, and when that ended.
