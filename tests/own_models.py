@@ -40,3 +40,20 @@ def fails_on_one_rank():
     if torch.distributed.get_rank() == 1:
         raise KeyError("no shard for this rank")
     return plain()
+
+
+class Skipping(nn.ModuleList):
+    def forward(self, hidden):
+        for index, layer in enumerate(self):
+            if index == 0 or torch.rand(()) < 0.6:
+                hidden = layer(hidden)
+        return hidden
+
+
+def skips_layers():
+    return Skipping(nn.Linear(8, 8) for _ in range(5)), torch.randn(5, 8)
+
+
+def seeded():
+    torch.manual_seed(0)
+    return plain()

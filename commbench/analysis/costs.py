@@ -76,7 +76,9 @@ def fit_costs(
         optimizer_s=_typical(quiet.step_end_s - quiet.backward_end_s),
         alone=alone,
         beside_compute=_beside_compute(alone, [load.size_bytes for load in loads], beside_s),
-        compute_loss=max(loss, 0.0),
+        # Beyond these bounds it is noise: a transfer can at worst stop the compute while it lasts.
+        compute_loss=min(max(loss, 0.0), 1.0),
+        largest_load_bytes=loads[-1].size_bytes,
         hook_s=hook_s,
     )
 

@@ -42,6 +42,8 @@ class StepCosts:
     beside_compute: CostCurve
     # Seconds that compute loses for each second's worth of transfer that runs beside it.
     compute_loss: float
+    # Transfers above this size were not timed beside compute: the backward pass was too short.
+    largest_load_bytes: int = 0
     # What a call of the compression hook costs, whatever its bucket's size.
     hook_s: float = 0.0
     compress: str | None = None

@@ -12,6 +12,7 @@ from pathlib import Path
 from commbench.launch.process import RankProcess
 from commbench.spec.errors import RunError
 from commbench.spec.events import Event, Progress
+from commbench.spec.models import known_shape
 from commbench.spec.plan import Inspection, Plan
 
 TICK_S = 1.0
@@ -30,7 +31,7 @@ def run_local(
                 ranks.append(RankProcess(rank, task, Path(folder), verbose))
             for process in ranks:
                 process.send_job()
-            _watch(ranks, task.sampling.timeout_s, on_event)
+            _watch(ranks, task, on_event)
         finally:
             for process in ranks:
                 process.kill()
@@ -39,9 +40,9 @@ def run_local(
 
 
 def _watch(
-    ranks: Sequence[RankProcess], timeout_s: float, on_event: Callable[[Event | None], None]
+    ranks: Sequence[RankProcess], task: Plan | Inspection, on_event: Callable[[Event | None], None]
 ) -> None:
-    phase = "starting"
+    phase, timeout_s = "starting", task.sampling.timeout_s
     deadline = time.monotonic() + timeout_s
     failing = False
     with selectors.DefaultSelector() as selector:
@@ -51,7 +52,11 @@ def _watch(
             ready = selector.select(min(TICK_S, max(deadline - time.monotonic(), 0)))
             if not ready:
                 if time.monotonic() >= deadline:
-                    raise _failure(ranks, phase) if failing else _hang(ranks, phase, timeout_s)
+                    raise (
+                        _failure(ranks, phase)
+                        if failing
+                        else _hang(ranks, phase, timeout_s, _hang_hint(task))
+                    )
                 on_event(None)
             for key, _ in ready:
                 events = key.data.read_events()
@@ -73,10 +78,12 @@ def _failure(ranks: Sequence[RankProcess], phase: str) -> RunError:
         if process.crash is None and (code := process.exit_code):
             message = f"{process.name} died while {phase}: {_cause_of_death(code)}."
             return RunError(message, process.log_tail())
-    crashes = {process.name: process.crash for process in ranks if process.crash}
-    name = min(crashes, key=lambda name: crashes[name].at_s)
-    first_line = crashes[name].message.splitlines()[0]
-    return RunError(f"{name} failed while {phase}: {first_line}", crashes[name].traceback)
+    crashes = {process: process.crash for process in ranks if process.crash}
+    process, crash = min(crashes.items(), key=lambda item: item[1].at_s)
+    # Code that exits, as argparse does, has usually printed why.
+    printed = process.log_tail() if "SystemExit" in crash.message else ""
+    message = f"{process.name} failed while {phase}: {crash.message.splitlines()[0]}"
+    return RunError(message, f"{printed}\n{crash.traceback}".strip())
 
 
 def _cause_of_death(code: int) -> str:
@@ -87,11 +94,18 @@ def _cause_of_death(code: int) -> str:
     return f"killed by signal {-code} ({signal.strsignal(-code)})"
 
 
-def _hang(ranks: Sequence[RankProcess], phase: str, timeout_s: float) -> RunError:
+def _hang(ranks: Sequence[RankProcess], phase: str, timeout_s: float, hint: str) -> RunError:
     stopped = [str(process.rank) for process in ranks if process.is_stopped]
     cause = (
         f"Rank {', '.join(stopped)} is stopped."
         if stopped
-        else "If one step really takes that long, raise --timeout."
+        else "If one step really takes that long, raise --timeout." + hint
     )
     return RunError(f"Timed out: no progress for {timeout_s:g} s while {phase}. {cause}")
+
+
+def _hang_hint(task: Plan | Inspection) -> str:
+    case = task.cases[0] if isinstance(task, Plan) else None
+    if case and case.model and not known_shape(case.model) and not case.find_unused:
+        return " A model that skips parameters in some steps or on some ranks needs --find-unused."
+    return ""

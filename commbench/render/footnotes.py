@@ -35,6 +35,8 @@ def row_footnotes(case: Case, row: Summary) -> Iterator[str]:
         )
     if row.overlap is not None and case.compress not in (None, "none"):
         yield "comm is the compressed transfers alone; the work of compressing counts as exposed."
+    if case.bucket_view or case.find_unused:
+        yield "With bucket views or a search for unused parameters, gradients are zeroed in place."
     if case.static_graph and (case.accumulate or 1) > 1:
         yield "With static_graph, DDP fails if its first pass is under no_sync: sync that one."
     if awaits_each_bucket(case.compress, row.backend):

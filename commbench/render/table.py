@@ -17,6 +17,7 @@ from commbench.render.wording import (
     link_name,
     run_header,
     run_troubles,
+    type_name,
 )
 from commbench.spec.plan import Case
 from commbench.spec.results import CaseResult, Run
@@ -103,7 +104,7 @@ def _remark(row: Summary) -> str | None:
 def _title(case: Case, row: Summary) -> str:
     if case.is_step:
         gradients = f"{format_bytes(case.size_bytes)} of gradients"
-        shape = [str(case.model), gradients, batch_name(case), str(case.precision)]
+        shape = [str(case.model), gradients, batch_name(case), type_name(case)]
         settings = ", ".join([*shape, *knob_names(case)])
         return f"{case.benchmark} on the {link_name(case)}: {settings}"
     root = None if case.root is None else f"root {case.root}"

@@ -35,6 +35,12 @@ def megabytes(cap_mb: float) -> str:
     return np.format_float_positional(cap_mb, trim="-")
 
 
+def type_name(case: Case) -> str:
+    return case.dtype + (
+        f", autocast to {case.precision}" if case.precision not in (None, "float32") else ""
+    )
+
+
 def cap_name(case: Case) -> str:
     cap = case.bucket_cap_mb
     if isinstance(cap, tuple):

@@ -28,6 +28,9 @@ class ModelProfile:
     activation_bytes: int
     sample_s: float
     unused_tensors: int = 0
+    # Why DDP's static graph cannot be used, if so.
+    static_graph_obstacle: str | None = None
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

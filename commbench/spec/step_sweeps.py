@@ -67,6 +67,7 @@ class StepRequest:
         return Inspection(alone, sampling, self._name, batch, self._options.seq, self._precision)
 
     def sweeps(self, model: ModelProfile, cores: int, notes: list[str]) -> list[Sweep]:
+        notes += model.notes
         if small := [cap for cap in self._caps if isinstance(cap, int) and 0 < cap < KIB]:
             notes.append(
                 f"--chunks {small[-1]} means {small[-1]} bytes. "
@@ -113,6 +114,8 @@ class StepRequest:
         return batch
 
     def _template(self, model: ModelProfile, knobs: dict[str, Any], batch: int | None) -> Case:
+        if knobs.get("static_graph") and model.static_graph_obstacle:
+            raise UsageError(f"--static-graph: {model.static_graph_obstacle}")
         # A static graph finds its unused parameters itself.
         needs_search = model.unused_tensors > 0 and not knobs.get("static_graph")
         if needs_search and knobs.get("find_unused") is False:

@@ -10,6 +10,16 @@ from commbench.spec.errors import UsageError
 
 _OURS = str(Path(__file__).parents[1]) + "/"
 _LIBRARIES = tuple(sysconfig.get_path(name) + "/" for name in ("stdlib", "purelib", "platlib"))
+# What DDP's long errors mean in terms of our flags.
+_ADVICE = {
+    "Expected to have finished reduction": (
+        "a step left some parameters unused. Add --find-unused, and leave --static-graph off."
+    ),
+    "Expected to mark a variable ready only once": (
+        "DDP saw a gradient twice, as under reentrant checkpointing. Use use_reentrant=False, "
+        "or --static-graph."
+    ),
+}
 
 
 def explain(error: BaseException, only_model_ran: bool) -> tuple[str, str]:
@@ -31,4 +41,5 @@ def explain(error: BaseException, only_model_ran: bool) -> tuple[str, str]:
     name = type(error).__name__
     # A rank's line is stored as the reason why its cases failed, so it must stand alone.
     line = f"it raised the {name} above." if only_model_ran else f"{name}: {error}"
-    return line, "".join(report.format())
+    advice = (text for symptom, text in _ADVICE.items() if symptom in str(error))
+    return next(advice, line), "".join(report.format())

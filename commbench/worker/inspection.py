@@ -1,20 +1,28 @@
-"""Builds a model and takes one step with it, to tell the planner what it is like."""
+"""Builds a model and takes a few steps with it, to tell the planner what it is like."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import psutil
 import torch
+from torch.utils._pytree import tree_leaves
 
 from commbench.spec.errors import UsageError
 from commbench.spec.events import Event, Inspected, Progress
 from commbench.spec.models import ModelProfile
 from commbench.spec.plan import Inspection
+from commbench.spec.units import format_bytes
 from commbench.worker.clock import clock_for
 from commbench.worker.models import load_trainable
+from commbench.worker.models.trainable import Trainable
 from commbench.worker.peers import Peers
+
+# Further steps, while they are quick, show whether the model uses the same parameters in each.
+MAX_STEPS, MORE_STEPS_S = 12, 1.0
 
 
 def inspect_model(task: Inspection, peers: Peers, emit: Callable[[Event], None]) -> None:
@@ -26,22 +34,20 @@ def inspect_model(task: Inspection, peers: Peers, emit: Callable[[Event], None])
         raise UsageError("it has no parameter that needs a gradient, so DDP would send nothing.")
 
     emit(Progress("taking a step", 0.5))
-    trainable.model.zero_grad()
-    started, before_bytes = time.monotonic(), _used_bytes(peers.device)
-    loss = trainable.loss(trainable.model, task.precision)
-    held_bytes = max(_used_bytes(peers.device) - before_bytes, 0)
-    _check_loss(loss)
-    loss.backward()
-    clock_for(peers.device).drain()
-    step_s = time.monotonic() - started
-
-    gradients = {name: weight.grad for name, weight in trained.items() if weight.grad is not None}
-    if not gradients:
+    steps = [_step(trainable, task.precision, peers.device)]
+    while len(steps) < MAX_STEPS and sum(step.time_s for step in steps) < MORE_STEPS_S:
+        steps.append(_step(trainable, task.precision, peers.device))
+    first = steps[0]
+    if not any(step.used for step in steps):
         raise UsageError("its loss depends on none of the model's parameters.")
-    if sparse := [name for name, gradient in gradients.items() if gradient.is_sparse]:
-        raise UsageError(
-            f"{sparse[0]} has a sparse gradient, which DDP sends outside its buckets and "
-            "commbench cannot time. Build it with sparse=False."
+    obstacle = first.static_graph_obstacle
+    if len({step.used for step in steps}) > 1:
+        obstacle = "the model uses different parameters from step to step."
+    notes = list(trainable.notes)
+    if first.outside_bytes:
+        notes.append(
+            f"The loss has {format_bytes(first.outside_bytes)} of trainable parameters outside "
+            "the model. DDP does not send their gradients; put them in the model if it should."
         )
     dtypes = {str(weight.dtype).removeprefix("torch.") for weight in trained.values()}
     profile = ModelProfile(
@@ -51,11 +57,69 @@ def inspect_model(task: Inspection, peers: Peers, emit: Callable[[Event], None])
         batch=trainable.batch,
         seq=trainable.seq,
         # The backward pass needs room of its own beside what the forward pass left.
-        activation_bytes=3 * held_bytes // (2 * trainable.batch),
-        sample_s=step_s / trainable.batch,
-        unused_tensors=len(trained) - len(gradients),
+        activation_bytes=3 * first.held_bytes // (2 * trainable.batch),
+        sample_s=steps[-1].time_s / trainable.batch,
+        unused_tensors=len(trained) - min(len(step.used) for step in steps),
+        static_graph_obstacle=obstacle,
+        notes=tuple(notes),
     )
     emit(Inspected(profile))
+
+
+@dataclass(frozen=True)
+class _Step:
+    time_s: float
+    held_bytes: int
+    # The parameters that got a gradient.
+    used: frozenset[str]
+    outside_bytes: int
+    static_graph_obstacle: str | None
+
+
+def _step(trainable: Trainable, precision: str, device: torch.device) -> _Step:
+    model, obstacles = trainable.model, []
+    model.zero_grad()
+    started, before_bytes = time.monotonic(), _used_bytes(device)
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        output = model(*args, **kwargs)
+        obstacles.append(_obstacle(output))
+        return output
+
+    loss = trainable.loss(forward, precision)
+    held_bytes = max(_used_bytes(device) - before_bytes, 0)
+    _check_loss(loss)
+    outside = _parameters_behind(loss) - set(model.parameters())
+    loss.backward()
+    clock_for(device).drain()
+    gradients = {name: w.grad for name, w in model.named_parameters() if w.grad is not None}
+    if sparse := [name for name, gradient in gradients.items() if gradient.is_sparse]:
+        raise UsageError(
+            f"{sparse[0]} has a sparse gradient, which DDP sends outside its buckets and "
+            "commbench cannot time. Build it with sparse=False."
+        )
+    outside_bytes = sum(weight.nbytes for weight in outside)
+    time_s = time.monotonic() - started
+    return _Step(time_s, held_bytes, frozenset(gradients), outside_bytes, obstacles[-1])
+
+
+def _obstacle(output: object) -> str | None:
+    if any(torch.is_tensor(leaf) and leaf.requires_grad for leaf in tree_leaves(output)):
+        return None
+    return (
+        f"DDP finds no tensor in a {type(output).__name__}, and would then send no gradients at "
+        "all. Return a tensor, a tuple or a dict."
+    )
+
+
+def _parameters_behind(loss: torch.Tensor) -> set[torch.Tensor]:
+    seen, waiting = set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    leaves = (getattr(node, "variable", None) for node in seen)
+    return {leaf for leaf in leaves if isinstance(leaf, torch.nn.Parameter)}
 
 
 def _used_bytes(device: torch.device) -> int:

@@ -12,6 +12,7 @@ from commbench.spec.chunks import chunk_order
 from commbench.spec.machine import torch_has_uneven_caps
 from commbench.spec.plan import MIN_ROUNDS, Case, Chunk
 from commbench.spec.results import CaseResult, Facts
+from commbench.spec.units import MIB
 
 # The best even cap and the best uneven ones.
 LEAST_PICKS = 2
@@ -29,8 +30,10 @@ def with_predictions(timed: Sequence[CaseResult], costs: StepCosts) -> list[Case
     """The timed results, and one that is only predicted for each other cap on the curve."""
     first = timed[0]
     search = CapSearch(first.case, costs.with_forward_s(typical_forward_s(timed)))
-    largest = costs.alone.sizes_bytes[-1:]
+    largest = [costs.largest_load_bytes]
     slowdown = costs.beside_compute.at(largest)[0] / costs.alone.at(largest)[0]
+    # Small transfers wait for a core, which says nothing of large ones.
+    telling = costs.largest_load_bytes >= MIB
 
     results: dict[Chunk, CaseResult] = {result.case.chunk: result for result in timed}
     cap: Chunk
@@ -43,8 +46,8 @@ def with_predictions(timed: Sequence[CaseResult], costs: StepCosts) -> list[Case
             facts = replace(
                 result.facts,
                 predicted_s=search.predicted_s(cap),
-                compute_loss=costs.compute_loss,
-                transfer_slowdown=slowdown,
+                compute_loss=costs.compute_loss if telling else None,
+                transfer_slowdown=slowdown if telling else None,
                 step_costs=STEP_COSTS.dump_json(costs).decode() if cap == "default" else None,
             )
             results[cap] = replace(result, facts=facts)

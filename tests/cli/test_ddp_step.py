@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import commbench as api
+import own_models
 from commbench.worker.models import build_model, loss_of, random_batch
 from driving import QUICK, commbench, flat, in_ranks, needs_pacing, rows_of
 
@@ -130,7 +131,9 @@ def test_the_check_fires_when_gradients_are_not_averaged(tmp_path):
             register(self, None, noop_hook)
         DDP.__init__, DDP.register_comm_hook = without_averaging, lambda *arguments: None
     """
-    words = (*TINY, "--link", "native", "--chunks", "default", *QUICK, "--out", tmp_path / "out")
+    # The hardest case: a model whose function gives every rank the same weights and batch.
+    model = ("ddp-step", "--model", f"{own_models.__file__}:seeded")
+    words = (*model, "--link", "native", "--chunks", "default", *QUICK, "--out", tmp_path / "out")
     (row,) = rows_of(*words, env=in_ranks(tmp_path, fault), code=1)
     assert row["status"] == "wrong" and "replicas differ" in row["reason"]
 

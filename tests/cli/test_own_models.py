@@ -23,6 +23,12 @@ def test_an_awkward_model_trains_in_step_with_and_without_a_static_graph(tmp_pat
     assert "leaves 2 parameter tensors unused" in flat(done.stderr)
 
 
+def test_a_model_that_skips_layers_at_random_is_noticed_and_trains_in_step(tmp_path):
+    words = ("ddp-step", "--model", f"{FILE}:skips_layers", "--bucket-view", "off,on")
+    rows = rows_of(*words, "--link", "native", "--iters", 12, "--out", tmp_path)
+    assert {(row["status"], row["find_unused"]) for row in rows} == {("ok", True)}
+
+
 def test_an_error_in_the_users_code_shows_once_with_their_traceback(tmp_path):
     (tmp_path / "pieces.py").write_text("def width():\n    return int('wide')\n")
     (tmp_path / "net.py").write_text("import pieces\ndef build():\n    return pieces.width()\n")

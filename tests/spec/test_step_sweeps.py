@@ -1,4 +1,5 @@
 import shlex
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -52,6 +53,12 @@ def test_unused_parameters_are_searched_for_unless_the_graph_is_static():
     assert [(case.find_unused, case.size_bytes, case.batch) for case in cases] == [
         *((True, 800, 3), (False, 800, 3))
     ]
+
+
+def test_a_static_graph_is_refused_where_the_model_rules_it_out():
+    model = replace(WITH_UNUSED, static_graph_obstacle="it varies.")
+    with pytest.raises(UsageError, match="--static-graph: it varies"):
+        make_plan("tune", {"model": "a:b", "static_graph": True}, MACHINE, lambda task: model)
 
 
 @given(st.integers(1, 2**36))

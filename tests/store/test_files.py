@@ -20,7 +20,7 @@ from commbench.store.folders import load_runs
 from commbench.store.journal import append_results, read_journal, start_journal
 from commbench.store.parquet import read_run, write_run
 from commbench.store.recorder import Recorder
-from commbench.store.schema import SCHEMA
+from commbench.store.schema import ADDED_IN, SCHEMA
 from commbench.store.validation import RUN, UnreadableError
 from made_up import MIB, result, run, step
 
@@ -98,7 +98,9 @@ def test_a_journal_that_went_through_an_editor_reads_the_same(tmp_path, line_end
     assert content(read_journal(path)) == content(made)
 
 
-@pytest.mark.parametrize("name", ["format-1-ddp-step.parquet", "format-1-killed.journal"])
+@pytest.mark.parametrize(
+    "name", ["format-1-ddp-step.parquet", "format-1-killed.journal", "format-2-tune.parquet"]
+)
 @settings(max_examples=150)
 @given(where=st.floats(0, 1), byte=st.integers(0, 255))
 def test_a_damaged_file_is_refused_or_still_shows(tmp_path_factory, name, where, byte):
@@ -173,7 +175,8 @@ def test_the_documented_query_agrees_with_the_summary(tmp_path):
 def test_files_of_format_1_open_whole():
     runs, notes = load(FIXTURES)
     assert notes == []
-    assert pq.read_schema(FIXTURES / "format-1-ddp-step.parquet").names == SCHEMA.names
+    stored = pq.read_schema(FIXTURES / "format-1-ddp-step.parquet").names
+    assert stored == [name for name in SCHEMA.names if name not in ADDED_IN]
     by_name = {one.path.name: summary_rows([one]) for one in runs}
     # Worked out from the files' raw samples with DuckDB.
     steps = by_name["format-1-ddp-step.parquet"]
@@ -183,8 +186,27 @@ def test_files_of_format_1_open_whole():
     assert [row["overlap"] for row in steps] == pytest.approx(
         [-0.066494062, -1.0981322, -0.11479571, -0.32812359]
     )
+    for row in steps:
+        assert (row["accumulate"], row["compress"], row["static_graph"]) == (1, "none", False)
+        assert row["wire_bytes"] == row["size_bytes"]
     gathered, skipped = by_name["format-1-allgather.parquet"]
     assert (gathered["size_bytes"], gathered["label"]) == (996, "three ranks")
     assert (gathered["time_s"], skipped["status"]) == (pytest.approx(0.0006975675), "skipped")
     (killed,) = by_name["format-1-killed.journal"]
     assert (killed["time_s"], killed["run_outcome"]) == (pytest.approx(0.0002007985), "unfinished")
+
+
+def test_a_file_of_format_2_opens_whole():
+    path = FIXTURES / "format-2-tune.parquet"
+    assert pq.read_schema(path).names == SCHEMA.names
+    rows = summary_rows(load(path)[0])
+    timed = [row for row in rows if row["source"] == "measured"]
+    assert len(rows) == 16 and {(row["compress"], row["accumulate"]) for row in rows} == {
+        ("fp16", 2)
+    }
+    assert [row["bucket_cap_mb"] for row in timed] == [0.4, 0.5, None, (0.4, 0.53)]
+    # Worked out from the file's raw samples with DuckDB.
+    assert [row["time_s"] for row in timed] == pytest.approx(
+        [0.017725737, 0.0178460025, 0.0179240535, 0.017395764]
+    )
+    assert timed[2]["predicted_s"] == pytest.approx(0.0194256025)

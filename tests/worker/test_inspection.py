@@ -65,6 +65,26 @@ def test_batch_seq_and_device_go_to_a_function_that_takes_them(written):
     ]
 
 
+@pytest.mark.parametrize(
+    ("result", "arguments", "note"),
+    [
+        ("net, x", "", "assume a batch of 5, the first input's"),
+        ("net, x", "batch=4", "fits no input's shape"),
+        ("net, x, lambda out, head=nn.Linear(2, 1): head(out).sum()", "batch=5", "12 B of train"),
+    ],
+)
+def test_what_may_mislead_gets_a_note(written, result, arguments, note):
+    (found,) = profile(written(result, arguments)).notes
+    assert note in found
+
+
+def test_an_output_that_hides_its_tensors_from_ddp_rules_out_a_static_graph(written):
+    boxed = "type('M', (nn.ModuleList,), dict(forward=lambda s, x: slice(s[0](x))))([net])"
+    hidden = written(f"{boxed}, x, lambda box: box.stop.sum()", stem="boxed")
+    assert "no tensor in a slice" in profile(hidden).static_graph_obstacle
+    assert profile(written("net, x")).static_graph_obstacle is None
+
+
 def test_a_file_with_a_librarys_name_leaves_the_library_alone(written):
     assert profile(written("net, x", stem="random")).batch == 5
     assert hasattr(sys.modules["random"], "shuffle")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from commbench.analysis.choice import Choice, choose_chunk, chunk_sweeps
 from commbench.analysis.summary import Summary, summarize_sweep
-from commbench.render.wording import batch_name, knob_names
+from commbench.render.wording import batch_name, knob_names, type_name
 from commbench.spec.plan import TUNE, Case
 from commbench.spec.results import Run
 from commbench.spec.units import counted, format_bytes
@@ -134,7 +134,7 @@ def _traits(curve: Curve) -> dict[str, str | None]:
         "chunks": None if over_chunks else chunks,
         "link": f"{case.link} (emulated)" if case.emulated else "native link",
         "shape": batch_name(case) if case.is_step else None,
-        "dtype": case.precision or case.dtype,
+        "dtype": type_name(case),
         "op": case.op,
         "root": None if case.root is None else f"root {case.root}",
         "mode": None if case.is_step else case.mode,

@@ -23,6 +23,8 @@ class Trainable:
     loss_fn: Callable[[Any], torch.Tensor]
     batch: int
     seq: int | None
+    # What the user should know of how the model was understood.
+    notes: tuple[str, ...] = ()
     device_type: str = "cpu"
 
     def on(self, device: torch.device) -> Trainable:
@@ -30,12 +32,14 @@ class Trainable:
             torch.Tensor, lambda tensor: tensor.to(device), (self.args, self.kwargs)
         )
         self.model.to(device)
+        if isinstance(self.loss_fn, nn.Module):
+            self.loss_fn.to(device)
         if any(map(nn.parameter.is_lazy, self.model.parameters())):
             # Lazy layers take their shapes from the first batch.
             self.model(*args, **kwargs)
         return replace(self, args=args, kwargs=kwargs, device_type=device.type)
 
-    def loss(self, wrapped: nn.Module, precision: str) -> torch.Tensor:
+    def loss(self, wrapped: Callable[..., Any], precision: str) -> torch.Tensor:
         """A forward pass through `wrapped`: the model, or a parallel wrapper around it."""
         mixed = precision != "float32"
         with (

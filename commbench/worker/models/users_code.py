@@ -38,10 +38,18 @@ def from_users_code(
         )
     if "seq" not in accepted and seq is not None:
         raise UsageError("for --seq, give the function a seq argument.")
-    batch = batch or _whole_default(accepted.get("batch")) or max(rows, 1)
-    return Trainable(
-        model, args, kwargs, loss_fn, batch, seq or _whole_default(accepted.get("seq"))
-    )
+    stated = batch or _whole_default(accepted.get("batch"))
+    lengths = [length for tensor in tensors_in((args, kwargs)) for length in tensor.shape]
+    notes = []
+    if stated is None:
+        notes.append(
+            f"Samples a second assume a batch of {rows}, the first input's first dimension. "
+            "If that is not the batch, give the function a batch argument."
+        )
+    elif all(length % stated for length in lengths):
+        notes.append(f"Samples a second assume a batch of {stated}, which fits no input's shape.")
+    seq = seq or _whole_default(accepted.get("seq"))
+    return Trainable(model, args, kwargs, loss_fn, stated or max(rows, 1), seq, tuple(notes))
 
 
 def _find_function(name: str) -> Callable[..., Any]:

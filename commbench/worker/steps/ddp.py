@@ -61,7 +61,8 @@ class Wrapped:
         """As if the step before had been this wrapper's too, and not another cap's."""
         if self._views is not None:
             for weight, view in zip(self._trainer.trained, self._views, strict=True):
-                weight.grad = view
+                if view is not None:
+                    weight.grad = view
 
 
 class DdpBenchmark:
@@ -89,7 +90,7 @@ class DdpBenchmark:
         compute_only = self._wrapped[0].step(sync=False)
         # Like the constructor's own, each broadcast gets fresh memory for its flat copy.
         extras = {"broadcast_s": Action(self._broadcast_state, release_freed_memory)}
-        verify = cache(partial(replica_problem, model, self._peers))
+        replicas = cache(partial(replica_problem, model, self._peers))
         workloads = []
         for case, wrapped, hook in zip(self._cases, self._wrapped, self._hooks, strict=True):
             buckets = wrapped.buckets()
@@ -98,7 +99,7 @@ class DdpBenchmark:
             workloads.append(
                 Workload(
                     wrapped.step(),
-                    verify,
+                    partial(_problem, hook, replicas),
                     compute_only if overlap else None,
                     comm_only if overlap else None,
                     extras if overlap else {},
@@ -133,6 +134,10 @@ def _instrument(case: Case, wrapped: Wrapped, hook: Traced) -> Action:
     if case.compress == "none":
         register(wrapped.ddp, hook)
     return wrapped.step(before=partial(setattr, hook, "marks"))
+
+
+def _problem(hook: Traced, replicas: Callable[[], str | None]) -> str | None:
+    return replicas() or (None if hook.was_called else "DDP sent no gradients")
 
 
 def _gradient_of(weight: nn.Parameter | torch.Tensor) -> Gradient:

@@ -61,8 +61,10 @@ class Traced:
     def __init__(self, reduce: Reduce) -> None:
         self._reduce = reduce
         self.marks: Marks | None = None
+        self.was_called = False
 
     def __call__(self, bucket: dist.GradBucket) -> Reduced:
+        self.was_called = True
         if self.marks is None:
             return self._reduce(bucket)
         end_span = self.marks.begin(TRANSFER_SPAN)

@@ -19,7 +19,7 @@ LEARNING_RATE = 1e-4
 
 
 class Trainer:
-    """Holds the one model that all caps wrap. A wrapper acts only on the steps that it ran."""
+    """Holds the one model that all caps wrap. A wrapper sends only in the steps that it ran."""
 
     def __init__(self, case: Case, peers: Peers) -> None:
         self._case = case
@@ -41,8 +41,6 @@ class Trainer:
             self.model.zero_grad()
 
     def wrap(self, case: Case) -> DistributedDataParallel:
-        # Views into another wrapper's buckets must not pass for this one's gradients.
-        self.model.zero_grad()
         cap = case.bucket_cap_mb
         caps: dict[str, Any] = {"bucket_cap_mb": cap}
         if isinstance(cap, tuple):
@@ -78,8 +76,9 @@ class Trainer:
                 end_phase("backward")
         optimizer = self._optimizer if sync and learn else self._still_optimizer
         optimizer.step()
-        # Setting the gradients to None would undo the bucket views.
-        optimizer.zero_grad(set_to_none=not self._case.bucket_view)
+        # Setting the gradients to None would undo the bucket views. And a search for unused
+        # parameters remembers each one used since its own last step, and fails if one has none.
+        optimizer.zero_grad(set_to_none=not (self._case.bucket_view or self._case.find_unused))
         end_phase("optimizer")
 
 
