@@ -13,7 +13,7 @@ from commbench.cli import measure, results
 from commbench.cli.streams import ignore_closed_readers
 from commbench.render.text import printable
 from commbench.spec.collectives import COLLECTIVES, PEER_SPELLINGS
-from commbench.spec.errors import ExplainedError, RunError, UsageError
+from commbench.spec.errors import ExplainedError, RunError, UsageError, flag_of
 from commbench.spec.knobs import SWITCHES
 from commbench.spec.plan import DDP_STEP, TUNE
 
@@ -94,7 +94,7 @@ def main() -> NoReturn:
 
 def _with_switch_values(words: list[str]) -> list[str]:
     """A switch on its own means on. Typer has no option whose value may be left out."""
-    switches = {"--" + name.replace("_", "-") for name in SWITCHES}
+    switches = set(map(flag_of, SWITCHES))
     return [
         f"{word}=on" if word in switches and following.startswith("-") else word
         for word, following in zip(words, [*words[1:], "-"], strict=False)

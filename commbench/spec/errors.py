@@ -45,3 +45,7 @@ def choose(
 def check_range(flag: str, value: float | None, least: float, most: float) -> None:
     if value is not None and not least <= value <= most:
         raise UsageError(f"{flag} must be between {least:,} and {most:,}, not {value:,}.")
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")

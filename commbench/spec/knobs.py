@@ -7,12 +7,14 @@ import math
 import re
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from commbench.spec.chunks import check_case_count
-from commbench.spec.errors import UsageError, check_range, choose
-from commbench.spec.options import StepOptions, flag_of
+from commbench.spec.errors import UsageError, check_range, choose, flag_of
 from commbench.spec.units import split_list
+
+if TYPE_CHECKING:
+    from commbench.spec.options import StepOptions
 
 # How many tensors of a parameter's size each optimizer keeps.
 OPTIMIZER_STATES = {"sgd": 0, "momentum": 1, "adam": 2, "adamw": 2}

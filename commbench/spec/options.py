@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from commbench.spec.errors import UsageError, choose
+from commbench.spec.errors import UsageError, choose, flag_of
 
 _Sweep = str | int | list[str | int] | None
 _Switch = bool | str | list[bool | str] | None
@@ -85,7 +85,3 @@ def command_line(benchmark: str, options: RunOptions) -> str:
             text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
             words += [flag_of(field.name), text]
     return shlex.join(words)
-
-
-def flag_of(name: str) -> str:
-    return "--" + name.replace("_", "-")

@@ -7,11 +7,11 @@ from typing import Any
 
 from commbench.spec.chunks import Sweep, check_case_count, in_order, parse_chunks, powers_of_four
 from commbench.spec.collectives import DTYPE_SPELLINGS
-from commbench.spec.errors import UsageError, check_range, choose
+from commbench.spec.errors import UsageError, check_range, choose, flag_of
 from commbench.spec.knobs import PLAIN, knob_settings
 from commbench.spec.machine import torch_has_uneven_caps
 from commbench.spec.models import PRECISIONS, ModelProfile, Transformer, known_shape, model_name
-from commbench.spec.options import StepOptions, flag_of
+from commbench.spec.options import StepOptions
 from commbench.spec.plan import DEFAULT_BUCKET_BYTES, TUNE, Case, Chunk, Inspection, Sampling, World
 from commbench.spec.units import KIB, NATIVE, counted
 from commbench.spec.world import rough_speeds

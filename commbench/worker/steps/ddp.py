@@ -99,7 +99,7 @@ class DdpBenchmark:
             workloads.append(
                 Workload(
                     wrapped.step(),
-                    partial(_problem, hook, replicas),
+                    partial(self._problem, hook, replicas),
                     compute_only if overlap else None,
                     comm_only if overlap else None,
                     extras if overlap else {},
@@ -112,6 +112,11 @@ class DdpBenchmark:
                 )
             )
         return workloads
+
+    def _problem(self, hook: Traced, replicas: Callable[[], str | None]) -> str | None:
+        if any(self._peers.share(replicas())):
+            return replicas()
+        return None if hook.was_called else "DDP sent no gradients"
 
     def _carve(self, wanted: Sequence[Gradient]) -> list[torch.Tensor]:
         """Tensors of zeros with these sizes and types, side by side in the scratch buffer."""
@@ -134,10 +139,6 @@ def _instrument(case: Case, wrapped: Wrapped, hook: Traced) -> Action:
     if case.compress == "none":
         register(wrapped.ddp, hook)
     return wrapped.step(before=partial(setattr, hook, "marks"))
-
-
-def _problem(hook: Traced, replicas: Callable[[], str | None]) -> str | None:
-    return replicas() or (None if hook.was_called else "DDP sent no gradients")
 
 
 def _gradient_of(weight: nn.Parameter | torch.Tensor) -> Gradient:
