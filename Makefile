@@ -21,7 +21,7 @@ demo: $(READY)
 DEMO_LINK := $(if $(filter Linux,$(shell uname -s)),--device cpu --link 2.5gbit)
 
 test: $(READY)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -36,5 +36,4 @@ bench: $(READY)
 example: $(READY)
 	$(BIN)/commbench plot results/example
 	cp results/example/plots/overlap.png docs/overlap.png
-	$(BIN)/commbench plot results/example/tune-*.parquet --out results/example/plots/tune
-	cp results/example/plots/tune/timeline.png docs/timeline.png
+	cp results/example/plots/timeline.png docs/timeline.png

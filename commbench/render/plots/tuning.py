@@ -59,8 +59,8 @@ def draw_tuning(panel: SubFigure, curves: Sequence[Curve]) -> None:
     times_s = [time_s for p in everything for time_s in (p.row.time_s, p.row.predicted_s) if time_s]
     time_axis(axes, times_s, "Step time")
     keys = [
-        Line2D([], [], color=_GREY, label="predicted"),
-        Line2D([], [], color=_GREY, marker="o", label="measured", **_MEASURED),
+        Line2D([], [], color=_GREY, label="lines are predicted"),
+        Line2D([], [], color=_GREY, marker="o", label="dots are measured", **_MEASURED),
         Line2D([], [], color=_GREY, label="recommended", **_STAR),
     ]
     caption(panel, "Predicted and measured step time against bucket cap", curves, keys, marker="")
