@@ -71,18 +71,22 @@ class DdpBenchmark:
         self._peers = peers
         self._trainer = Trainer(cases[0], peers)
         self._wrapped: list[Wrapped] = []
+        self._layouts: list[list[list[Gradient]]] = []
         self._hooks = [Traced(reduction(str(case.compress), peers.backend)) for case in cases]
         weights = list(self._trainer.model.parameters())
         # Each tensor can become three of PowerSGD's messages.
         room_bytes = sum(weight.nbytes + 3 * ALIGNMENT_BYTES for weight in weights)
-        self._scratch = torch.zeros(room_bytes, dtype=torch.uint8, device=peers.device)
+        self._scratch = torch.empty(room_bytes, dtype=torch.uint8, device=peers.device)
 
     def connect(self, progress: Callable[[float], None]) -> None:
         for case, hook in zip(self._cases, self._hooks, strict=True):
             # A hook has a cost of its own, so a step that needs none is timed with none.
             needed = hook if case.compress != "none" else None
             self._wrapped.append(Wrapped(self._trainer, case, needed, learn=True))
+            self._layouts.append(self._wrapped[-1].buckets())
             progress(len(self._wrapped) / len(self._cases))
+        # Reading a layout copies its buckets for a moment, so these pages are touched only now.
+        self._scratch.zero_()
 
     def workloads(self, stopwatch: Stopwatch) -> list[Workload]:
         model, overlap = self._trainer.model, self._cases[0].measures_overlap
@@ -92,8 +96,8 @@ class DdpBenchmark:
         extras = {"broadcast_s": Action(self._broadcast_state, release_freed_memory)}
         replicas = cache(partial(replica_problem, model, self._peers))
         workloads = []
-        for case, wrapped, hook in zip(self._cases, self._wrapped, self._hooks, strict=True):
-            buckets = wrapped.buckets()
+        parts = zip(self._cases, self._wrapped, self._hooks, self._layouts, strict=True)
+        for case, wrapped, hook, buckets in parts:
             sent = [one for bucket in buckets for one in wire_messages(bucket, case.compress)]
             comm_only = Action(partial(reduce_all, self._carve(sent)))
             workloads.append(
