@@ -52,11 +52,7 @@ def _watch(
             ready = selector.select(min(TICK_S, max(deadline - time.monotonic(), 0)))
             if not ready:
                 if time.monotonic() >= deadline:
-                    raise (
-                        _failure(ranks, phase)
-                        if failing
-                        else _hang(ranks, phase, timeout_s, _hang_hint(task))
-                    )
+                    raise _failure(ranks, phase) if failing else _hang(ranks, phase, task)
                 on_event(None)
             for key, _ in ready:
                 events = key.data.read_events()
@@ -94,13 +90,14 @@ def _cause_of_death(code: int) -> str:
     return f"killed by signal {-code} ({signal.strsignal(-code)})"
 
 
-def _hang(ranks: Sequence[RankProcess], phase: str, timeout_s: float, hint: str) -> RunError:
+def _hang(ranks: Sequence[RankProcess], phase: str, task: Plan | Inspection) -> RunError:
     stopped = [str(process.rank) for process in ranks if process.is_stopped]
     cause = (
         f"Rank {', '.join(stopped)} is stopped."
         if stopped
-        else "If one step really takes that long, raise --timeout." + hint
+        else "If one step really takes that long, raise --timeout." + _hang_hint(task)
     )
+    timeout_s = task.sampling.timeout_s
     return RunError(f"Timed out: no progress for {timeout_s:g} s while {phase}. {cause}")
 
 

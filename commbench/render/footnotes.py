@@ -33,7 +33,7 @@ def row_footnotes(case: Case, row: Summary) -> Iterator[str]:
             f"Some predictions are over {NOTABLE_MISPREDICTION:.0%} from the measured time, so a "
             "better cap may have been missed; ddp-step times any caps."
         )
-    if row.overlap is not None and case.compress not in (None, "none"):
+    if row.overlap is not None and case.compressed:
         yield "comm is the compressed transfers alone; the work of compressing counts as exposed."
     if case.bucket_view or case.find_unused:
         yield "With bucket views or a search for unused parameters, gradients are zeroed in place."

@@ -17,7 +17,7 @@ def rank_memory_bytes(cases: Sequence[Case], world: World, model: ModelProfile |
         # The steps with communication off have an optimizer of their own.
         states = 2 * OPTIMIZER_STATES[str(case.optimizer)]
         # Compression needs room to work in, and PowerSGD keeps each cap's error.
-        compressing = 0 if case.compress == "none" else len(cases)
+        compressing = len(cases) if case.compressed else 0
         # Gradients and each cap's buckets; weights and the buffer of the transfers timed alone.
         copies = 1 + len(cases) + states + compressing
         activations = (case.batch or 1) * model.activation_bytes

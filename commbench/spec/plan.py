@@ -60,6 +60,10 @@ class Case:
         return self.model is not None
 
     @property
+    def compressed(self) -> bool:
+        return self.compress not in (None, "none")
+
+    @property
     def measures_overlap(self) -> bool:
         return self.benchmark == DDP_STEP or self.compute is not None
 

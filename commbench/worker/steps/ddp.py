@@ -81,7 +81,7 @@ class DdpBenchmark:
     def connect(self, progress: Callable[[float], None]) -> None:
         for case, hook in zip(self._cases, self._hooks, strict=True):
             # A hook has a cost of its own, so a step that needs none is timed with none.
-            needed = hook if case.compress != "none" else None
+            needed = hook if case.compressed else None
             self._wrapped.append(Wrapped(self._trainer, case, needed, learn=True))
             self._layouts.append(self._wrapped[-1].buckets())
             progress(len(self._wrapped) / len(self._cases))
@@ -140,7 +140,7 @@ class DdpBenchmark:
 
 
 def _instrument(case: Case, wrapped: Wrapped, hook: Traced) -> Action:
-    if case.compress == "none":
+    if not case.compressed:
         register(wrapped.ddp, hook)
     return wrapped.step(before=partial(setattr, hook, "marks"))
 

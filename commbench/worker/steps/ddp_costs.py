@@ -73,7 +73,7 @@ class CostProbe:
 
     def connect(self, progress: Callable[[float], None]) -> None:
         local_work: Reduce = partial(noop_hook, None)
-        if self._case.compress != "none":
+        if self._case.compressed:
             # In a group of one, the real hook does all its arithmetic and sends nothing.
             alone, _ = dist.new_subgroups(1)
             local_work = awaited(reduction(str(self._case.compress), self._peers.backend, alone))
