@@ -5,7 +5,7 @@ commbench.summarize(run)
 commbench.plot("results")
 """
 
-from commbench.api import load, plan, plot, run, summarize
+from commbench.api import load, plan, plot, run, run_suite, summarize
 from commbench.spec.errors import RunError, UsageError
 
-__all__ = ["RunError", "UsageError", "load", "plan", "plot", "run", "summarize"]
+__all__ = ["RunError", "UsageError", "load", "plan", "plot", "run", "run_suite", "summarize"]

@@ -8,22 +8,24 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO, TypeAlias
 
-from commbench.render.text import note_lines, printable
+from commbench.render.text import note, printable
 from commbench.spec.errors import UsageError, choose
-from commbench.spec.machine import probe_machine, user_path
-from commbench.spec.units import counted
+from commbench.spec.machine import user_path
+from commbench.spec.units import counted, parse_expected_rate
 from commbench.store.output import prepare_folder
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from commbench.spec.models import ModelProfile
-    from commbench.spec.plan import Inspection, Plan
+    from commbench.session.conduct import Job
+    from commbench.spec.plan import Plan
+    from commbench.spec.requests import Request
     from commbench.spec.results import Run
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -34,25 +36,12 @@ IMAGES = ("png", "svg", "pdf")
 
 
 def plan(benchmark: str, **options: Any) -> Plan:
-    """Check a request and list its cases. Measures nothing, but builds a user's model once."""
-    return _plan(benchmark, options)
+    """Check a request for local ranks. Measures nothing, but builds a user's model once."""
+    from commbench.session.conduct import Job, dry_run
 
-
-def _plan(
-    benchmark: str,
-    options: dict[str, Any],
-    before_building: Callable[[str], None] = lambda name: None,
-    verbose: bool = False,
-) -> Plan:
-    from commbench.spec.planner import make_plan
-
-    def inspect(inspection: Inspection) -> ModelProfile:
-        before_building(inspection.name)
-        from commbench.launch.inspection import inspect_model
-
-        return inspect_model(inspection, verbose)
-
-    return make_plan(benchmark, options, probe_machine(), inspect)
+    plans = dry_run(Job([_single(benchmark, options)], DEFAULT_FOLDER, "none"))
+    assert plans
+    return plans[0]
 
 
 def run(
@@ -62,46 +51,83 @@ def run(
     show: bool | TextIO = True,
     verbose: bool = False,
     trace: bool = False,
+    launcher: str | None = None,
     **options: Any,
-) -> Run:
+) -> Run | None:
     """Measure `benchmark` on real processes, and save the run in `out`.
 
     `options` are the command's flags, as in `sizes="1M..64M"` or `pin=False`. `show` prints
     progress and tables; a stream takes the tables in place of standard output. `trace` also
-    writes a training step's timelines to `traces/` in `out`.
+    writes a training step's timelines to `traces/` in `out`. Under a launcher every rank calls
+    this, and all but rank 0 get None.
     Raises UsageError before anything starts, and RunError if the run breaks off.
     """
+    from commbench.session.conduct import Job
 
-    def before_building(name: str) -> None:
-        prepare_folder(out)
-        if show:
-            print(f"Building {printable(name)} to learn its size", file=sys.stderr, flush=True)
+    runs = carry_out(Job([_single(benchmark, options)], out, launcher), show, verbose, trace)
+    return runs[0] if runs else None
 
-    checked = _plan(benchmark, options, before_building, verbose)
-    folder = prepare_folder(out)
 
-    from commbench.session import execute
+def run_suite(
+    suite: PathLike,
+    *,
+    resume: bool = False,
+    out: PathLike = DEFAULT_FOLDER,
+    show: bool | TextIO = True,
+    verbose: bool = False,
+    trace: bool = False,
+    launcher: str | None = None,
+    **options: Any,
+) -> list[Run]:
+    """Like `run`, for a suite's file or a shipped suite's name. `options` override its own."""
+    return carry_out(suite_job(suite, resume, out, launcher, options), show, verbose, trace) or []
 
-    tables = sys.stdout if show is True else show or None
-    finished = execute(checked, folder, tables, verbose)
-    if not show:
-        note_troubles([finished])
-    if trace:
-        for path in _write_traces([finished], folder / "traces"):
+
+def suite_job(
+    suite: PathLike, resume: bool, out: PathLike, launcher: str | None, options: dict[str, Any]
+) -> Job:
+    from commbench.session.conduct import Job
+    from commbench.spec.suites import load_suite
+
+    loaded = load_suite(suite, options)
+    return Job(loaded.requests, out, launcher, loaded.name, resume)
+
+
+def _single(benchmark: str, options: dict[str, Any]) -> Request:
+    from commbench.spec.requests import make_requests
+
+    request, *more = make_requests(benchmark, options)
+    if more:
+        raise UsageError("ranks: a run has one number of ranks; make a call for each.")
+    return request
+
+
+def carry_out(job: Job, show: bool | TextIO, verbose: bool, trace: bool) -> list[Run] | None:
+    from commbench.session.conduct import conduct
+
+    runs = conduct(job, sys.stdout if show is True else show or None, verbose)
+    if runs and not show:
+        note_troubles(runs)
+    if runs and trace:
+        for path in _write_traces(runs, user_path(job.out) / "traces"):
             if show:
                 print(f"Saved {printable(str(path))}", file=sys.stderr)
-    return finished
+    return runs
 
 
-def load(results: Results = DEFAULT_FOLDER) -> list[Run]:
-    """The runs in result files and folders, oldest first."""
+def load(results: Results = DEFAULT_FOLDER, expect: str | None = None) -> list[Run]:
+    """The runs in result files and folders, oldest first. `expect` replaces their expected rate."""
+    changes: dict[str, Any] = (
+        {} if expect is None else {"expect_bit_s": parse_expected_rate(expect)}
+    )
     from commbench.spec.results import Run
     from commbench.store.folders import load_runs
 
     items = _listed(results)
     paths = [user_path(item) for item in items if not isinstance(item, Run)]
     given = [item for item in items if isinstance(item, Run)]
-    return [*given, *(load_runs(paths, _note) if paths else ())]
+    runs = [*given, *(load_runs(paths, note) if paths else ())]
+    return [replace(one, **changes) for one in runs] if changes else runs
 
 
 def summarize(results: Results = DEFAULT_FOLDER) -> pd.DataFrame:
@@ -141,7 +167,7 @@ def plot(
     from commbench.render.plots.figures import write_figures
 
     with _writing_in(folder):
-        paths = write_figures(runs, folder, image, _note)
+        paths = write_figures(runs, folder, image, note)
     return paths + (_write_traces(runs, folder) if trace else [])
 
 
@@ -151,7 +177,7 @@ def _write_traces(runs: Iterable[Run], folder: Path) -> list[Path]:
     with _writing_in(folder):
         paths = write_traces(runs, folder)
     if not paths:
-        _note("No trace was written: only finished ddp-step and tune cases have a timeline.")
+        note("No trace was written: only finished ddp-step and tune cases have a timeline.")
     return paths
 
 
@@ -177,13 +203,9 @@ def _listed(results: Results) -> list[Run | PathLike]:
     return items
 
 
-def _note(text: str) -> None:
-    print(*note_lines(text), sep="\n", file=sys.stderr)
-
-
 def note_troubles(runs: Iterable[Run]) -> None:
     from commbench.render.wording import run_troubles
 
     for one in runs:
         for trouble in run_troubles(one):
-            _note(trouble)
+            note(trouble)

@@ -2,6 +2,7 @@ import pytest
 from hypothesis import settings
 
 from commbench.spec.machine import probe_machine
+from driving import Started
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -12,3 +13,9 @@ def pytest_runtest_setup(item):
         machine = probe_machine()
         if not (machine.gpus and machine.torch_has_cuda):
             pytest.skip("needs a CUDA GPU and a CUDA build of torch")
+
+
+@pytest.fixture
+def started():
+    with Started() as commands:
+        yield commands

@@ -5,24 +5,43 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 
 import psutil
 import pytest
 
+from commbench import api
+from commbench.analysis.summary import summary_rows
 from commbench.spec.machine import probe_machine
 
 TIMEOUT_S = 180
+# The tests may themselves run inside a job.
+LAUNCHERS_OWN = (
+    "SLURM_",
+    "OMPI_",
+    "PMI",
+    "TORCHELASTIC_",
+    "RANK",
+    "WORLD_SIZE",
+    "MASTER_",
+    "GLOO_",
+)
 COMMBENCH = [sys.executable, "-P", "-m", "commbench"]
 QUICK = ("--iters", 2, "--warmup", 0)
+# For tests that wait it out. Under load, a healthy run can stand still for some seconds.
+IMPATIENT = ("--timeout", 12)
+# The first case is over at once, and the second lasts far longer than any test waits.
+ENDLESS = ("allreduce", "--sizes", "8,256M", "--chunks", "none", "--iters", 300, "--warmup", 0)
 
 needs_pacing = pytest.mark.skipif(not probe_machine().can_pace, reason="needs Linux's pacing")
 
 
 def environment(extra=None):
     # Tests that are not marked gpu expect the defaults of a machine without one.
-    return os.environ | {"CUDA_VISIBLE_DEVICES": ""} | (extra or {})
+    own = {k: v for k, v in os.environ.items() if not k.startswith(LAUNCHERS_OWN)}
+    return own | {"CUDA_VISIBLE_DEVICES": ""} | {k: str(v) for k, v in (extra or {}).items()}
 
 
 def commbench(*words, code=0, env=None, **popen):
@@ -47,15 +66,25 @@ def flat(text):
     return " ".join(text.split())
 
 
+# Waits until the rank is about to import torch, so that it starts up as it always does.
+_PLANTING = """
+import sys
+class Planter:
+    def find_spec(self, name, *rest):
+        if name == "commbench.worker.inspection" and "planted" not in sys.modules:
+            import planted
+if "commbench.worker" in sys.orig_argv:
+    sys.meta_path.insert(0, Planter())
+"""
+
+
 def in_ranks(folder, code):
     """An environment in which every rank first runs `code`, to plant a fault or to watch."""
     site = folder / "site"
     site.mkdir(exist_ok=True)
-    body = textwrap.indent(textwrap.dedent(code), "    ")
-    (site / "sitecustomize.py").write_text(
-        "import sys\nif 'commbench.worker' in sys.orig_argv:\n"
-        f"    import os, torch, torch.distributed as dist\n{body}\n"
-    )
+    body = textwrap.dedent(code)
+    (site / "planted.py").write_text(f"import os, torch, torch.distributed as dist\n{body}\n")
+    (site / "sitecustomize.py").write_text(_PLANTING)
     return {"PYTHONPATH": str(site)}
 
 
@@ -73,34 +102,84 @@ def is_gone(process):
         return True
 
 
-@contextlib.contextmanager
-def endless_run(out, *words):
-    """Yields a run and its ranks, with the first case finished and the second far from it."""
-    sweep = ["allreduce", "--sizes", "8,64M", "--chunks", "none", "--iters", 3000, "--out", out]
-    parent = subprocess.Popen(
-        [*COMMBENCH, *map(str, (*sweep, *words))],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        env=environment(),
-        start_new_session=True,
-    )
-    ranks = []
-    try:
-        wait_until(lambda: any(p.read_text().count("\n") >= 2 for p in out.glob("*.journal")))
-        ranks = sorted(
-            psutil.Process(parent.pid).children(), key=lambda p: (p.create_time(), p.pid)
-        )
-        # Once the 64 MiB are travelling, the second case is under way for sure.
-        spent_s = sum(ranks[0].cpu_times()[:2])
-        wait_until(lambda: sum(ranks[0].cpu_times()[:2]) > spent_s + 0.5)
-        yield parent, ranks
-    finally:
-        parent.kill()
-        for rank in ranks:
+class Started:
+    """Commands that run side by side, each with its output in files of its own."""
+
+    def __init__(self):
+        self.processes, self._roots, self._outputs, self._seen = [], [], [], set()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        for process in self.family():
             with contextlib.suppress(psutil.NoSuchProcess):
-                rank.kill()
-        parent.communicate(timeout=TIMEOUT_S)
+                process.kill()
+        for process, files in zip(self.processes, self._outputs, strict=True):
+            process.wait(TIMEOUT_S)
+            for file in files:
+                file.close()
+
+    def start(self, command, env=None, cwd=None):
+        out, errors = (tempfile.TemporaryFile() for _ in range(2))  # noqa: SIM115
+        self._outputs.append((out, errors))
+        popen = {"stdout": out, "stderr": errors, "cwd": cwd, "start_new_session": True}
+        process = subprocess.Popen(
+            list(map(str, command)), stdin=subprocess.DEVNULL, env=environment(env), **popen
+        )
+        self.processes.append(process)
+        self._roots.append(psutil.Process(process.pid))
+        return process
+
+    def family(self):
+        """Every process that the commands have been seen to start."""
+        for process in self._roots:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                self._seen |= {process, *process.children(recursive=True)}
+        return self._seen
+
+    def workers(self, index=0):
+        """Those of one command, oldest first."""
+        self.family()
+        found = self._roots[index].children(recursive=True)
+        workers = [one for one in found if "commbench.worker" in one.cmdline()]
+        return sorted(workers, key=lambda one: (one.create_time(), one.pid))
+
+    def await_second_case(self, out):
+        """Of ENDLESS."""
+        wait_until(lambda: any(p.read_text().count("\n") >= 2 for p in out.glob("*.journal")))
+        # Once the large message is travelling, that case is under way for sure.
+        worker = self.workers()[0]
+        spent_s = sum(worker.cpu_times()[:2])
+        wait_until(lambda: sum(worker.cpu_times()[:2]) > spent_s + 0.5)
+        self.family()
+
+    def ended(self, seconds=60):
+        """Each command's outcome, sooner than the default --timeout could bring it about."""
+        family = self.family()
+        wait_until(lambda: all(map(is_gone, family)), seconds)
+        outcomes = []
+        for process, files in zip(self.processes, self._outputs, strict=True):
+            texts = (os.pread(file.fileno(), 1 << 24, 0).decode() for file in files)
+            outcomes.append(subprocess.CompletedProcess(process.args, process.wait(), *texts))
+        return outcomes
+
+
+def statuses(folder):
+    return [(row["status"], row["run_outcome"]) for row in stored_rows(folder)]
+
+
+def stored_rows(folder):
+    return summary_rows(api.load(folder))
+
+
+def suite_of(folder, *benchmarks, **shared):
+    """The file of a suite with these tables, which lets many checks share one launch."""
+    lines = [f"{key} = {json.dumps(value)}" for key, value in shared.items()]
+    for benchmark in benchmarks:
+        lines += ["[[benchmark]]", *(f"{k} = {json.dumps(v)}" for k, v in benchmark.items())]
+    (folder / "suite.toml").write_text("\n".join(lines))
+    return folder / "suite.toml"
 
 
 def skip_without_hub(name):

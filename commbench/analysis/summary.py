@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from commbench.analysis.choice import Choice, choose_chunk, chunk_sweeps
+from commbench.analysis.arrival import arrival
+from commbench.analysis.by_group import reported_sweeps
+from commbench.analysis.choice import Choice, choose_chunk
 from commbench.analysis.overlap import (
     WIDE_OVERLAP_INTERVAL,
     exposed_by_round,
@@ -18,7 +20,6 @@ from commbench.analysis.overlap import (
     timeline_overlap,
 )
 from commbench.analysis.statistics import median
-from commbench.spec.collectives import COLLECTIVES
 from commbench.spec.knobs import awaits_each_bucket
 from commbench.spec.plan import TUNE
 from commbench.spec.results import CaseResult, Run
@@ -36,15 +37,22 @@ class Summary:
     source: str
     started_at: str
     run_outcome: str
+    suite: str | None
+    launcher: str | None
     backend: str
     device: str
     world_size: int
     hosts: int
     pin: bool
     threads: int
+    env: dict[str, str] | None
+    groups: str | None
+    group_size: int | None
+    group_index: int | None
+    group_ranks: tuple[int, ...] | None
     link: str
     emulated: bool
-    dtype: str
+    dtype: str | None
     op: str | None
     root: int | None
     algo: str
@@ -66,6 +74,12 @@ class Summary:
     predicted_s: float | None = None
     algbw_gb_s: float | None = None
     busbw_gb_s: float | None = None
+    expect_bit_s: int | None
+    expect_share: float | None = None
+    skew_s: float | None = None
+    transfer_s: float | None = None
+    late_rank: int | None = None
+    late_s: float | None = None
     model: str | None
     params: int | None
     batch: int | None
@@ -111,7 +125,7 @@ SUMMARY_KEYS = tuple(field.name for field in fields(Summary))
 
 
 def summary_rows(runs: Iterable[Run]) -> list[dict[str, Any]]:
-    sweeps = ((run, sweep) for run in runs for sweep in chunk_sweeps(run.results))
+    sweeps = ((run, sweep) for run in runs for sweep in reported_sweeps(run))
     return [vars(row) for run, sweep in sweeps for row in summarize_sweep(run, sweep)]
 
 
@@ -123,6 +137,7 @@ def summarize_sweep(run: Run, sweep: Sequence[CaseResult]) -> list[Summary]:
         # A wrong result's times stay in the file, but are never shown as if they counted.
         if result.has_times:
             keys |= _times(run, result) | _overlap(run, result) | _standing(result, choice)
+            keys |= _arrival(result, keys["group_ranks"]) | _expected(run, result, keys)
         if result.case.benchmark == TUNE:
             keys["recommended"] = choice is not None and result is choice.recommended
         rows.append(Summary(**keys))
@@ -132,6 +147,7 @@ def summarize_sweep(run: Run, sweep: Sequence[CaseResult]) -> list[Summary]:
 def _settings(run: Run, result: CaseResult) -> dict[str, Any]:
     case, buckets = result.case, result.facts.bucket_bytes
     stored = asdict(case) | asdict(run.world) | asdict(result.facts)
+    chunked = not case.is_step and case.size_bytes
     return {
         **{key: value for key, value in stored.items() if key in SUMMARY_KEYS},
         "run_id": run.run_id,
@@ -142,7 +158,13 @@ def _settings(run: Run, result: CaseResult) -> dict[str, Any]:
         "statistic": run.statistic,
         "hosts": len(run.hosts),
         "emulated": case.emulated,
-        "chunks": None if case.is_step else math.ceil(case.size_bytes / case.nominal_chunk_bytes),
+        "chunks": math.ceil(case.size_bytes / case.nominal_chunk_bytes) if chunked else None,
+        "suite": run.suite,
+        "env": run.env or None,
+        "group_ranks": (
+            None if case.group_index is None else tuple(run.groups_of(case)[case.group_index])
+        ),
+        "expect_bit_s": run.expect_bit_s,
         "status": result.status,
         "reason": result.reason,
         "bucket_cap_mb": case.bucket_cap_mb,
@@ -160,11 +182,11 @@ def _times(run: Run, result: CaseResult) -> dict[str, Any]:
         "time_lo_s": time.lo,
         "time_hi_s": time.hi,
     }
-    if not case.measures_overlap and not case.is_step:
+    if case.size_bytes and not case.measures_overlap and not case.is_step:
         # With compute in the time, size over time would be no bandwidth.
         keys["algbw_gb_s"] = case.size_bytes / time.value / 1e9
         if ranks > 1:
-            keys["busbw_gb_s"] = keys["algbw_gb_s"] * COLLECTIVES[case.benchmark].bus_factor(ranks)
+            keys["busbw_gb_s"] = keys["algbw_gb_s"] * case.bus_factor(ranks)
     if case.batch is not None:
         keys["samples_per_s"] = case.batch * (case.accumulate or 1) * ranks / time.value
     # The phases are those of each round's slowest rank, so that they belong to the time shown.
@@ -193,6 +215,29 @@ def _overlap(run: Run, result: CaseResult) -> dict[str, Any]:
         "overlap_uncertain": bool(overlap.width > WIDE_OVERLAP_INTERVAL),
         "timeline_overlap": None if blocked else timeline_overlap(result.timelines),
     }
+
+
+def _arrival(result: CaseResult, group_ranks: Sequence[int] | None) -> dict[str, Any]:
+    if (found := arrival(result)) is None:
+        return {}
+    row = found.late_row
+    return {
+        "skew_s": found.skew_s,
+        # With compute in the time, what is left of it is no transfer.
+        "transfer_s": None if result.case.measures_overlap else found.transfer_s,
+        "late_rank": group_ranks[row] if group_ranks and row is not None else row,
+        "late_s": found.late_s,
+    }
+
+
+def _expected(run: Run, result: CaseResult, keys: dict[str, Any]) -> dict[str, Any]:
+    """Bus bandwidth over the expected rate. Beside compute, that of the transfers alone."""
+    case, ranks = result.case, run.world.world_size
+    transfer_s = keys.get("comm_s" if case.measures_overlap or case.is_step else "time_s")
+    sent_bytes = result.facts.wire_bytes or case.size_bytes
+    if not (run.expect_bit_s and transfer_s and sent_bytes and ranks > 1):
+        return {}
+    return {"expect_share": 8 * sent_bytes * case.bus_factor(ranks) / transfer_s / run.expect_bit_s}
 
 
 def _standing(result: CaseResult, choice: Choice | None) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import typer
 from commbench.spec.collectives import DTYPES, OPS
 from commbench.spec.knobs import OPTIMIZER_STATES
 from commbench.spec.models import MODELS, OTHER_FORMS
+from commbench.spec.suite_file import shipped_suites
 
 FORMATS = ("table", "json", "csv", "markdown")
 _KNOBS = "DDP's other settings (ddp-step sweeps a list)"
@@ -55,7 +56,19 @@ MoreCaps = Annotated[
 ]
 Dtype = Annotated[str | None, _flag(_WHAT, "TYPE", f"{', '.join(DTYPES)}. Default: float32.")]
 Op = Annotated[str | None, _flag(_WHAT, "NAME", f"Reduction: {', '.join(OPS)}. Default: sum.")]
-Root = Annotated[int | None, _flag(_WHAT, "RANK", "The rank that sends. Default: 0.")]
+Root = Annotated[
+    int | None,
+    _flag(_WHAT, "RANK", "The root's place among the ranks, or in its group. Default: 0."),
+]
+Groups = Annotated[
+    str | None,
+    _flag(
+        _WHAT,
+        "GROUPS",
+        "Run in all groups at once, and report each: intra-node, inter-node, a number of ranks "
+        "a group, all (default), or a list.",
+    ),
+]
 Mode = Annotated[
     str | None,
     _flag(
@@ -126,7 +139,22 @@ Link = Annotated[
     ),
 ]
 Ranks = Annotated[
-    int | None, _flag(_WHERE, "N", "Processes. Default: one a GPU if there are several, else 2.")
+    str | None,
+    _flag(
+        _WHERE,
+        "N",
+        "Local processes, or a list such as 2,4,8. Default: one a GPU if there are several, else "
+        "2. A launcher sets the number itself.",
+    ),
+]
+Launcher = Annotated[
+    str | None,
+    _flag(
+        _WHERE,
+        "NAME",
+        "auto (default) joins a job of torchrun, mpirun, srun or env (RANK and WORLD_SIZE); "
+        "none always starts local ranks.",
+    ),
 ]
 Backend = Annotated[
     str | None, _flag(_WHERE, "NAME", "gloo or nccl. Default: nccl if each rank has its own GPU.")
@@ -164,6 +192,24 @@ Format = Annotated[
 ]
 Image = Annotated[str, _flag(_OUTPUT, "NAME", "png (default), svg or pdf.")]
 Label = Annotated[str | None, _flag(_OUTPUT, "TEXT", "A name for the run.")]
+Expect = Annotated[
+    str | None,
+    _flag(_OUTPUT, "RATE", "Show bus bandwidth as a share of this rate, as in 200gbit or 25GB/s."),
+]
+Resume = Annotated[
+    bool,
+    _flag(
+        _WHAT, None, "Finish the suite's latest pass in --out; repeat no finished case.", "--resume"
+    ),
+]
+SuiteName = Annotated[
+    str,
+    typer.Argument(
+        help=f"A TOML file, or a shipped suite: {', '.join(shipped_suites())}.",
+        metavar="SUITE",
+        show_default=False,
+    ),
+]
 Trace = Annotated[
     bool,
     _flag(_OUTPUT, None, "Also write each rank's timeline as a trace for Perfetto.", "--trace"),

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import signal
 import sys
+import time
 import traceback
 from typing import Annotated, NoReturn
 
@@ -15,9 +18,11 @@ from commbench.render.text import printable
 from commbench.spec.collectives import COLLECTIVES, PEER_SPELLINGS
 from commbench.spec.errors import ExplainedError, RunError, UsageError, flag_of
 from commbench.spec.knobs import SWITCHES
+from commbench.spec.launcher import find_launcher
 from commbench.spec.plan import DDP_STEP, TUNE
 
 EXIT_USAGE, EXIT_FAILED, EXIT_INTERRUPTED = 2, 3, 130
+RANK_0_FIRST_S = 2.5
 
 _ABOUT = """What communication costs in multi-device training, and which chunk size to use.
 
@@ -30,6 +35,7 @@ _STEP_HELP = {
     DDP_STEP: "Time a DistributedDataParallel training step over a sweep of bucket caps.",
     TUNE: "Find the bucket cap for your model: simulate all caps, then time the best few.",
 }
+_SUITE_HELP = "Run a suite of benchmarks. Flags take the place of the suite's own settings."
 
 
 def _print_version(asked: bool) -> None:
@@ -65,7 +71,7 @@ def build_app() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     measuring = {
-        name: (collective.help, "Collectives", measure.collective_flags(collective))
+        name: (collective.help, "Collectives", measure.collective_flags(name))
         for name, collective in COLLECTIVES.items()
     }
     for name, text in _STEP_HELP.items():
@@ -73,6 +79,7 @@ def build_app() -> typer.Typer:
     for name, (text, panel, own_flags) in measuring.items():
         command = measure.measuring_command(name, own_flags)
         app.command(name, help=text, rich_help_panel=panel)(command)
+    app.command("run", help=_SUITE_HELP, rich_help_panel="Suites")(measure.suite_command())
     for reading in (results.show, results.plot):
         app.command(rich_help_panel="Results")(reading)
     return app
@@ -87,9 +94,16 @@ def main() -> NoReturn:
     words = sys.argv[1:]
     words[:1] = [PEER_SPELLINGS.get(word, word) for word in words[:1]]
     code = _exit_code(_with_switch_values(words))
-    if code == EXIT_INTERRUPTED:
+    if code == EXIT_INTERRUPTED and not _is_follower():
         print("Interrupted.", file=sys.stderr)
     sys.exit(code)
+
+
+def _is_follower() -> bool:
+    """Whether this is a launcher's rank other than 0."""
+    with contextlib.suppress(UsageError):
+        return (launcher := find_launcher(None)) is not None and launcher.rank > 0
+    return False
 
 
 def _with_switch_values(words: list[str]) -> list[str]:
@@ -109,10 +123,19 @@ def _exit_code(words: list[str]) -> int:
     except KeyboardInterrupt:
         return EXIT_INTERRUPTED
     except UsageError as error:
-        _complain(error)
+        # Bad usage hits every rank alike, and a launcher ends the rest once rank 0 has said so.
+        with contextlib.suppress(KeyboardInterrupt):
+            time.sleep(RANK_0_FIRST_S * (_is_follower() and not error.is_echo))
+            _complain(error)
         return EXIT_USAGE
     except RunError as error:
         _complain(error)
+        return EXIT_FAILED
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            traceback.print_exc()
+        else:
+            _complain(RunError(f"Cannot write {error.filename or 'the output'}: {error.strerror}."))
         return EXIT_FAILED
     except Exception:
         traceback.print_exc()
@@ -121,6 +144,8 @@ def _exit_code(words: list[str]) -> int:
 
 
 def _complain(error: ExplainedError) -> None:
+    if error.is_echo:
+        return
     for line in error.details.splitlines():
         print(printable(line), file=sys.stderr)
     print(f"Error: {printable(str(error))}", file=sys.stderr)

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import inspect
+import signal
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import typer
 
 from commbench import api
 from commbench.cli import flags
 from commbench.cli.results import export
-from commbench.spec.collectives import Collective
-from commbench.spec.errors import RunError, choose
-from commbench.spec.plan import STEP_BENCHMARKS, TUNE
+from commbench.render.text import wrapped
+from commbench.spec.collectives import BARRIER, COLLECTIVES
+from commbench.spec.errors import Interruption, RunError, choose
+from commbench.spec.plan import TUNE
+
+if TYPE_CHECKING:
+    from commbench.session.conduct import Job
 
 EXIT_FINDING = 1
 
@@ -22,8 +27,8 @@ EXIT_FINDING = 1
 Flag = tuple[str, Any, Any]
 
 _SHARED: tuple[Flag, ...] = (
-    ("link", flags.Link, None),
     ("ranks", flags.Ranks, None),
+    ("launcher", flags.Launcher, None),
     ("backend", flags.Backend, None),
     ("device", flags.Device, None),
     ("pin", flags.Pin, None),
@@ -37,6 +42,9 @@ _SHARED: tuple[Flag, ...] = (
     ("dry_run", flags.DryRun, False),
     ("verbose", flags.Verbose, False),
 )
+_LINK: Flag = ("link", flags.Link, None)
+_EXPECT: Flag = ("expect", flags.Expect, None)
+_TRACE: Flag = ("trace", flags.Trace, False)
 
 
 def step_flags(benchmark: str) -> tuple[Flag, ...]:
@@ -53,30 +61,61 @@ def step_flags(benchmark: str) -> tuple[Flag, ...]:
         ("bucket_view", flags.BucketView, None),
         ("static_graph", flags.StaticGraph, None),
         ("find_unused", flags.FindUnused, None),
+        _LINK,
+        *_SHARED,
+        *([] if benchmark == TUNE else [_EXPECT]),
+        _TRACE,
     )
 
 
-def collective_flags(collective: Collective) -> tuple[Flag, ...]:
+def collective_flags(benchmark: str) -> tuple[Flag, ...]:
+    collective = COLLECTIVES[benchmark]
+    of_all = (("mode", flags.Mode, None), ("groups", flags.Groups, None))
+    if benchmark == BARRIER:
+        return (*of_all, *_SHARED)
     return (
         ("sizes", flags.Sizes, None),
         ("chunks", flags.Chunks, None),
         ("dtype", flags.Dtype, None),
         *([("op", flags.Op, None)] if collective.reduces else []),
         *([("root", flags.Root, None)] if collective.rooted else []),
-        ("mode", flags.Mode, None),
+        *of_all,
         ("overlap", flags.Overlap, False),
         ("compute", flags.Compute, None),
+        *(_LINK, *_SHARED, _EXPECT),
     )
 
 
-def measuring_command(benchmark: str, own_flags: tuple[Flag, ...]) -> Callable[..., None]:
-    """A function whose signature, which Typer reads, has `own_flags` and the shared ones."""
+def measuring_command(benchmark: str, declared: tuple[Flag, ...]) -> Callable[..., None]:
+    def make_job(out: str, launcher: str | None, **options: Any) -> Job:
+        from commbench.session.conduct import Job
+        from commbench.spec.requests import make_requests
 
-    def command(**given: Any) -> None:
-        _measure(benchmark, **given)
+        return Job(make_requests(benchmark, options), out, launcher)
 
-    tracing = [("trace", flags.Trace, False)] if benchmark in STEP_BENCHMARKS else []
-    declared = (*own_flags, *_SHARED, *tracing)
+    return _command(make_job, declared)
+
+
+def suite_command() -> Callable[..., None]:
+    def make_job(suite: str, resume: bool, out: str, launcher: str | None, **options: Any) -> Job:
+        return api.suite_job(suite, resume, out, launcher, options)
+
+    own = (("suite", flags.SuiteName, inspect.Parameter.empty), ("resume", flags.Resume, False))
+    return _command(make_job, (*own, _LINK, *_SHARED, _EXPECT, _TRACE))
+
+
+def _command(make_job: Callable[..., Job], declared: tuple[Flag, ...]) -> Callable[..., None]:
+    """A function whose signature, which Typer reads, has the declared flags."""
+
+    def command(
+        output_format: str, dry_run: bool, verbose: bool, trace: bool = False, **given: Any
+    ) -> None:
+        output_format = choose("--format", output_format, flags.FORMATS)
+        if dry_run:
+            _list_cases(make_job(**given), output_format)
+        else:
+            _measure(make_job(**given), output_format, verbose, trace)
+
     keyword = inspect.Parameter.KEYWORD_ONLY
     parameters = [
         inspect.Parameter(name, keyword, annotation=kind, default=default)
@@ -87,35 +126,36 @@ def measuring_command(benchmark: str, own_flags: tuple[Flag, ...]) -> Callable[.
     return command
 
 
-def _measure(
-    benchmark: str,
-    out: str,
-    output_format: str,
-    dry_run: bool,
-    verbose: bool,
-    trace: bool = False,
-    **options: Any,
-) -> None:
-    output_format = choose("--format", output_format, flags.FORMATS)
-    if dry_run:
-        plan = api.plan(benchmark, **options)
-        from commbench.render.export import EXPORTERS
-        from commbench.render.plan import plan_lines, plan_rows
+def _list_cases(job: Job, output_format: str) -> None:
+    from commbench.session.conduct import dry_run
 
-        if output_format == "table":
-            print(*plan_lines(plan), sep="\n")
-        else:
-            sys.stdout.write(EXPORTERS[output_format](plan_rows(plan)))
+    if (plans := dry_run(job)) is None:
         return
+    from commbench.render.export import EXPORTERS
+    from commbench.render.plan import plan_lines, plan_rows
+
+    if output_format == "table":
+        print(*plan_lines(plans), sep="\n")
+    else:
+        sys.stdout.write(EXPORTERS[output_format](plan_rows(plans)))
+
+
+def _measure(job: Job, output_format: str, verbose: bool, trace: bool) -> None:
     tables = sys.stdout if output_format == "table" else sys.stderr
     try:
-        run = api.run(benchmark, out=out, show=tables, verbose=verbose, trace=trace, **options)
-    except RunError as error:
-        # A program that reads the output gets the finished and the failed cases too.
-        if error.path and output_format != "table":
-            export(api.load(error.path), output_format)
+        runs = api.carry_out(job, tables, verbose, trace)
+    except (RunError, Interruption) as error:
+        # A launcher answers a failure with SIGTERM, which must not cut the explanation short.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        if isinstance(error, Interruption):
+            sys.stderr.writelines(line + "\n" for line in wrapped(str(error)))
+        elif output_format != "table" and (error.earlier or error.path):
+            # A program that reads the output gets the finished and the failed cases too.
+            export(api.load([*error.earlier, *filter(None, [error.path])]), output_format)
         raise
+    if runs is None:
+        return
     if output_format != "table":
-        export([run], output_format)
-    if any(result.status == "wrong" for result in run.results):
+        export(runs, output_format)
+    if any(result.status == "wrong" for run in runs for result in run.results):
         raise typer.Exit(EXIT_FINDING)

@@ -16,10 +16,12 @@ if TYPE_CHECKING:
     from commbench.spec.results import Run
 
 
-def show(paths: flags.Paths = None, output_format: flags.Format = "table") -> None:
+def show(
+    paths: flags.Paths = None, output_format: flags.Format = "table", expect: flags.Expect = None
+) -> None:
     """Print stored runs."""
     output_format = choose("--format", output_format, flags.FORMATS)
-    runs = api.load(paths or api.DEFAULT_FOLDER)
+    runs = api.load(paths or api.DEFAULT_FOLDER, expect)
     if output_format != "table":
         export(runs, output_format)
         api.note_troubles(runs)
@@ -35,7 +37,7 @@ def plot(
     image: flags.Image = "png",
     trace: flags.Trace = False,
 ) -> None:
-    """Draw overlap against chunk size, time and bandwidth against size, and steps' timelines."""
+    """Draw overlap against chunk size, bandwidth against size and ranks, and steps' timelines."""
     for path in api.plot(paths or api.DEFAULT_FOLDER, out, image, trace):
         print(printable(str(path)))
 

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from commbench.launch.local import run_local
+from commbench.launch.site import Site
+from commbench.launch.watch import carry_out
 from commbench.spec.errors import RunError, UsageError
-from commbench.spec.events import Event, Inspected
+from commbench.spec.events import Inspected, Report
 from commbench.spec.models import ModelProfile
 from commbench.spec.plan import Inspection
 
 
-def inspect_model(inspection: Inspection, verbose: bool) -> ModelProfile:
+def inspect_model(site: Site, inspection: Inspection, env: dict[str, str]) -> ModelProfile:
     """One process does it, so an error in the model shows once, and before any rank starts."""
-    events: list[Event | None] = []
+    reports: list[Report | None] = []
     try:
-        run_local(inspection, events.append, verbose)
+        with site.workers(inspection.world, env, inspection.sampling.timeout_s):
+            carry_out(site, inspection, reports.append)
     except RunError as error:
+        # Under a launcher, another rank can die meanwhile, through no fault of the model.
+        if str(error).startswith("Rank"):
+            raise
         raise UsageError(str(error), error.details) from None
-    for event in events:
-        if isinstance(event, Inspected):
-            return event.model
-    raise UsageError(f"--model {inspection.name} ended its process while it was being built.")
+    return next(report.model for report in reports if isinstance(report, Inspected))

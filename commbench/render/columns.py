@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from commbench.analysis.summary import Summary
 from commbench.render.wording import chunk_name
+from commbench.spec.collectives import BARRIER
 from commbench.spec.plan import TUNE, Case
 from commbench.spec.units import format_bytes, format_seconds, significant
 
@@ -72,13 +73,13 @@ _OVERLAP = (
 )
 _PARTS = (_seconds("compute", "compute_s"), _seconds("comm", "comm_s"))
 _STANDING = Column("", 4, lambda case, row: "best" if row.best else "tie" if row.ties_best else "")
+_ALGBW = _figure("algbw GB/s", 10, "algbw_gb_s", _bandwidth)
+_BUSBW = _figure("busbw GB/s", 10, "busbw_gb_s", _bandwidth)
 
 _COLLECTIVE = (
     (
         *(_LINK, _SIZE, _CHUNK, _seconds("time", "time_s"), _TIME_INTERVAL),
-        _figure("algbw GB/s", 10, "algbw_gb_s", _bandwidth),
-        _figure("busbw GB/s", 10, "busbw_gb_s", _bandwidth),
-        *(_ROUNDS, _STANDING),
+        *(_ALGBW, _BUSBW, _ROUNDS, _STANDING),
     ),
 )
 _COLLECTIVE_OVERLAP = (
@@ -105,9 +106,23 @@ _TUNE = (
         *(_figure("n", 4, "samples", lambda count: str(count or ABSENT)), _RECOMMENDED),
     ),
 )
+_BARRIER = ((_LINK, _seconds("time", "time_s"), _TIME_INTERVAL, _ROUNDS),)
+_GROUP = Column("group", 8, lambda case, row: f"{row.group_index}{'*' * case.emulated}", True)
+_EXPECTED = _figure("expected", 10, "expect_share", "{:.1%}".format)
 
 
-def tables_for(case: Case) -> Sequence[Sequence[Column]]:
+def tables_for(case: Case, expects: bool) -> Sequence[Sequence[Column]]:
+    """To stay within 80 columns, a group takes the link's place, and a share algbw's."""
+    tables: Sequence[Sequence[Column]]
     if case.is_step:
-        return _TUNE if case.benchmark == TUNE else _STEP
-    return _COLLECTIVE_OVERLAP if case.measures_overlap else _COLLECTIVE
+        tables = _TUNE if case.benchmark == TUNE else _STEP
+    elif case.benchmark == BARRIER:
+        tables = _BARRIER
+    else:
+        tables = _COLLECTIVE_OVERLAP if case.measures_overlap else _COLLECTIVE
+    if expects and tables is _COLLECTIVE:
+        swapped = {_ALGBW: _BUSBW, _BUSBW: _EXPECTED}
+        tables = [[swapped.get(column, column) for column in tables[0]]]
+    elif expects and case.measures_overlap:
+        tables = [*tables[:-1], [*tables[-1], _EXPECTED]]
+    return [[_GROUP, *columns[1:]] for columns in tables] if case.groups else tables

@@ -26,7 +26,7 @@ def as_csv(rows: Sequence[Row]) -> str:
 
 
 def _csv_cell(value: object) -> object:
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | dict):
         return json.dumps(value)
     if not isinstance(value, str):
         return value
@@ -38,10 +38,12 @@ def _csv_cell(value: object) -> object:
 _MARKDOWN_KEYS = (
     *("run_id", "label", "benchmark", "model", "batch", "seq", "precision", "accumulate"),
     *("compress", "optimizer", "bucket_view", "static_graph", "find_unused", "backend"),
-    *("world_size", "link", "emulated", "dtype", "op", "root", "mode", "compute", "size_bytes"),
+    *("world_size", "env", "groups", "group_index"),
+    *("link", "emulated", "dtype", "op", "root", "mode", "compute", "size_bytes"),
     *("chunking", "chunk_bytes", "bucket_cap_mb", "buckets", "status", "reason"),
     *("predicted_s", "samples", "time_s", "time_lo_s"),
-    *("time_hi_s", "algbw_gb_s", "busbw_gb_s", "samples_per_s", "exposed_s", "overlap"),
+    *("time_hi_s", "algbw_gb_s", "busbw_gb_s", "expect_share", "late_rank"),
+    *("samples_per_s", "exposed_s", "overlap"),
     *("overlap_lo", "overlap_hi", "overlap_uncertain", "timeline_overlap", "best", "ties_best"),
     *("recommended", "memory_bytes"),
 )
@@ -61,6 +63,8 @@ def _markdown_cell(value: object) -> str:
         return "yes" if value else "no"
     if isinstance(value, tuple):
         return ", ".join(map(_markdown_cell, value))
+    if isinstance(value, dict):
+        return _markdown_cell(tuple(f"{name}={text}" for name, text in value.items()))
     if isinstance(value, float):
         return f"{value:.4g}"
     text = printable(str(value)).replace("&", "&amp;").replace("<", "&lt;")

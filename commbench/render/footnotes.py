@@ -8,7 +8,7 @@ from commbench.analysis.overlap import WIDE_OVERLAP_INTERVAL
 from commbench.analysis.summary import Summary
 from commbench.spec.knobs import awaits_each_bucket
 from commbench.spec.plan import MIN_ROUNDS, TUNE, Case
-from commbench.spec.units import MIB
+from commbench.spec.units import MIB, format_rate
 
 # How far from an emulated rate a transfer may land before the table says so.
 RATE_EXCESS, RATE_SHORTFALL = 1.05, 0.9
@@ -75,6 +75,14 @@ def row_footnotes(case: Case, row: Summary) -> Iterator[str]:
     if row.ties_best and case.benchmark != TUNE:
         yield "A tie is a size that these samples cannot tell from the best."
     yield from _rate_footnotes(case, row)
+    if row.expect_bit_s and row.expect_share is not None:
+        of_what = "busbw" if row.busbw_gb_s else "the bus bandwidth of comm"
+        yield f"expected is {of_what} as a share of {format_rate(row.expect_bit_s)}."
+    if (row.expect_share or 0) > RATE_EXCESS:
+        yield (
+            "Bus bandwidth can pass a link's rate where ranks share a host, where a host has "
+            "several links, or where switches do the reducing."
+        )
 
 
 def _overshoots_compute(case: Case, row: Summary) -> bool:

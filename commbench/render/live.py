@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import TextIO
 
-from commbench.analysis.choice import chunk_sweeps
+from commbench.analysis.by_group import reported_sweeps
 from commbench.render.progress import ProgressDisplay
 from commbench.render.table import Tables, closing_lines, header_lines
 from commbench.render.text import note_lines, printable
-from commbench.render.wording import group_name
-from commbench.spec.events import Event, Finished, Joined, Progress, Started
+from commbench.render.wording import group_name, mismatches
+from commbench.spec.events import Finished, Joined, Progress, Report, Started
 from commbench.spec.plan import Case, Plan
 from commbench.spec.results import Run
 
@@ -18,23 +20,26 @@ from commbench.spec.results import Run
 class LiveReport:
     """Tables go to `stream`; progress and notes go to standard error."""
 
-    def __init__(self, plan: Plan, stream: TextIO) -> None:
+    def __init__(self, plan: Plan, stream: TextIO, runs_before: int, runs: int) -> None:
         self._plan = plan
         self._stream = stream
         self._tables = Tables()
         self._sweeps_shown = 0
         self._subject = ""
-        self._display = ProgressDisplay(plan.expected_s)
-        self._display.write([line for note in plan.notes for line in note_lines(note)], sys.stderr)
+        if runs_before:
+            print("\n", file=stream, flush=True)
+        self._display = ProgressDisplay(plan.expected_s, runs_before, runs)
+        self._note(plan.notes)
 
-    def show(self, event: Event | None, run: Run | None) -> None:
+    def show(self, event: Report | None, run: Run | None) -> None:
         """`run` is the run so far, with `event` taken in. No event means that a second passed."""
         if isinstance(event, Joined) and run:
             self._display.restart_clock()
             self._display.write(header_lines(run), self._stream)
+            self._note(mismatches(run))
         elif isinstance(event, Started):
             self._subject = group_name(event.cases)
-        elif isinstance(event, Progress):
+        elif isinstance(event, Progress) and self._subject:
             self._display.update(f"{self._subject}: {event.phase}", event.done)
         elif isinstance(event, Finished) and run:
             # A sweep that runs in parts is shown once all are in, so that it has one best.
@@ -53,8 +58,11 @@ class LiveReport:
         self._display.write(["", printable(saved)], sys.stderr)
         self._display.write(closing_lines(run), self._stream)
 
+    def _note(self, notes: Iterable[str]) -> None:
+        self._display.write([line for note in notes for line in note_lines(note)], sys.stderr)
+
     def _show_sweeps(self, run: Run, without: set[Case]) -> None:
-        for sweep in chunk_sweeps(run.results)[self._sweeps_shown :]:
-            if sweep[0].case.unchunked() not in without:
+        for sweep in reported_sweeps(run)[self._sweeps_shown :]:
+            if replace(sweep[0].case.unchunked(), group_index=None) not in without:
                 self._sweeps_shown += 1
                 self._display.write(self._tables.add(run, sweep), self._stream)

@@ -2,50 +2,76 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import asdict
 
 from commbench.render.export import Row
 from commbench.render.text import note_lines, wrapped
-from commbench.render.wording import chunk_name, knob_names
+from commbench.render.wording import chunk_name, groups_name, knob_names
 from commbench.spec.memory import rank_memory_bytes
 from commbench.spec.plan import TUNE, TUNE_PICKS, Plan
+from commbench.spec.reuse import batches
 from commbench.spec.units import counted, format_bytes
+from commbench.spec.variables import recordable
 
 _ROW = "{:<20} {:>10} {:>10} {:>14}"
 
 
-def plan_lines(plan: Plan) -> list[str]:
+def plan_lines(plans: Sequence[Plan]) -> list[str]:
+    lines = [line for plan in plans for line in (*_case_lines(plan), "")]
+    notes = [note for plan in plans for note in _notes(plan)]
+    notes.append("Memory is an estimate, and comes on top of what PyTorch itself takes.")
+    lines += [line for note in dict.fromkeys(notes) for line in note_lines(note)]
+    total = counted(sum(len(plan.cases) for plan in plans), "case")
+    launches = (
+        f"{counted(len(plans), 'run')}, starting ranks {counted(len(batches(plans)), 'time')}"
+    )
+    return [*lines, f"{total} in {launches}. " * (len(plans) != 1) + "Nothing was measured."]
+
+
+def _case_lines(plan: Plan) -> list[str]:
     first, world = plan.cases[0], plan.world
     subject = " ".join(filter(None, (first.benchmark, first.model)))
     lines = wrapped(
         f"{subject}: {counted(len(plan.cases), 'case')} on {counted(world.world_size, 'rank')}, "
-        f"backend {world.backend}, device {world.device}. Nothing was measured."
+        f"backend {world.backend}, device {world.device}"
     )
+    lines += wrapped(plan.command, indent="  ") if plan.suite else []
     lines += ["", _ROW.format("link", "size", "cap" if first.is_step else "chunk", "memory a rank")]
+    shown: list[str] = []
     for group in plan.groups:
         memory = format_bytes(rank_memory_bytes(group.cases, world, plan.model))
-        if knobs := knob_names(group.cases[0]):
-            lines += wrapped(f"With {', '.join(knobs)}:")
+        settings = [*knob_names(group.cases[0]), *filter(None, [groups_name(group.cases[0])])]
+        if settings != shown:
+            lines += wrapped(f"With {', '.join(settings) or 'the plain settings'}:")
+            shown = settings
         for case in group.cases:
             link = case.link + " (emulated)" * case.emulated
             lines.append(_ROW.format(link, format_bytes(case.size_bytes), chunk_name(case), memory))
-    notes = [*plan.notes, "Memory is an estimate, and comes on top of what PyTorch itself takes."]
-    if plan.benchmark == TUNE:
-        notes.append(
-            f"tune adds up to {TUNE_PICKS} caps of its own on each link, as memory allows; each "
-            f"takes another {format_bytes(first.size_bytes)} a rank."
-        )
-    return [*lines, "", *(line for note in notes for line in note_lines(note))]
+    return lines
 
 
-def plan_rows(plan: Plan) -> list[Row]:
+def _notes(plan: Plan) -> list[str]:
+    if plan.benchmark != TUNE:
+        return list(plan.notes)
+    return [
+        *plan.notes,
+        f"tune adds up to {TUNE_PICKS} caps of its own on each link, as memory allows; each "
+        f"takes another {format_bytes(plan.cases[0].size_bytes)} a rank.",
+    ]
+
+
+def plan_rows(plans: Sequence[Plan]) -> list[Row]:
     return [
         asdict(case)
         | asdict(plan.world)
         | {
+            "env": recordable(plan.env) or None,
+            "label": plan.label,
             "emulated": case.emulated,
             "memory_bytes": rank_memory_bytes(group.cases, plan.world, plan.model),
         }
+        for plan in plans
         for group in plan.groups
         for case in group.cases
     ]

@@ -17,13 +17,14 @@ PLAIN_LINE_EVERY_S = 10.0
 REDRAW_EVERY_S = 0.5
 # In the time left, the plan's guess counts as much as this share of the run really done.
 GUESS_WEIGHT = 0.1
-_STARTING = "starting ranks"
+_STARTING = "starting"
 
 
 class ProgressDisplay:
     """Draws only when told to: a refreshing thread would take time from the ranks' cores."""
 
-    def __init__(self, expected_s: float) -> None:
+    def __init__(self, expected_s: float, runs_before: int, runs: int) -> None:
+        self._which = f"run {runs_before + 1} of {runs}, " if runs > 1 else ""
         self._expected_s = expected_s
         self._started = self._updated = time.monotonic()
         self._drawn: float | None = None
@@ -86,8 +87,8 @@ class ProgressDisplay:
 
     def _standing(self) -> str:
         if self._doing == _STARTING:
-            return f"{0:4.0%}"
+            return f"{self._which}{0:4.0%}"
         spent_s = self._updated - self._started
         total_s = (spent_s + GUESS_WEIGHT * self._expected_s) / (self._done + GUESS_WEIGHT)
         minutes, seconds = divmod(round(max((1 - self._done) * total_s, 1)), 60)
-        return f"{self._done:4.0%}, {minutes}:{seconds:02} left"
+        return f"{self._which}{self._done:4.0%}, {minutes}:{seconds:02} left"

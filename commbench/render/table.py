@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
+from commbench.analysis.by_group import reported_sweeps
 from commbench.analysis.choice import choose_chunk, chunk_sweeps, took_turns
 from commbench.analysis.summary import Summary, summarize_sweep
 from commbench.render.columns import Column, tables_for
@@ -13,21 +17,24 @@ from commbench.render.verdict import verdict_lines
 from commbench.render.wording import (
     batch_name,
     cap_name,
+    few,
+    groups_name,
     knob_names,
     link_name,
+    mismatches,
     run_header,
     run_troubles,
     type_name,
 )
 from commbench.spec.plan import Case
 from commbench.spec.results import CaseResult, Run
-from commbench.spec.units import format_bytes, format_seconds, significant
+from commbench.spec.units import counted, format_bytes, format_seconds, rank_list, significant
 
 
 def run_lines(run: Run) -> list[str]:
     tables = Tables()
-    lines = header_lines(run)
-    for sweep in chunk_sweeps(run.results):
+    lines = header_lines(run) + [line for text in mismatches(run) for line in note_lines(text)]
+    for sweep in reported_sweeps(run):
         lines += tables.add(run, sweep)
     return lines + tables.footnotes() + closing_lines(run)
 
@@ -43,9 +50,24 @@ def closing_lines(run: Run) -> list[str]:
         choice = choose_chunk(sweep)
         if choice and (choice.best.case.is_step or len(choice.candidates) > 1):
             verdicts[choice.best.case.unchunked().unsized()] = verdict_lines(choice)
-    lines = [line for text in run_troubles(run) for line in wrapped(text)]
+    lines = [line for text in (*run_troubles(run), *_late_ranks(run)) for line in wrapped(text)]
     lines += [line for verdict in verdicts.values() for line in verdict]
     return ["", *lines[: None if lines[-1] else -1]] if lines else []
+
+
+def _late_ranks(run: Run) -> Iterator[str]:
+    rows = [row for sweep in reported_sweeps(run) for row in summarize_sweep(run, sweep)]
+    delays_s = defaultdict(list)
+    for row in rows:
+        if row.late_rank is not None and row.late_s:
+            delays_s[row.late_rank].append(row.late_s)
+    for rank, late_s in sorted(delays_s.items()):
+        own = sum(1 for row in rows if row.time_s and rank in (row.group_ranks or [rank]))
+        yield (
+            f"Rank {rank} on {run.ranks[rank].host} is steadily late in {len(late_s)} of "
+            f"{counted(own, 'case')}, by about {format_seconds(statistics.median(late_s))}. Those "
+            "times include the wait for it. Look for other work on its cores."
+        )
 
 
 class Tables:
@@ -58,17 +80,20 @@ class Tables:
     def add(self, run: Run, sweep: Sequence[CaseResult]) -> list[str]:
         rows = list(zip((one.case for one in sweep), summarize_sweep(run, sweep), strict=True))
         first = sweep[0].case.unchunked()
-        main, *further = tables_for(first)
+        main, *further = tables_for(first, expects=run.expect_bit_s is not None)
         lines = []
         if not (first.measures_overlap or first.is_step):
-            first = first.unsized()
+            first = replace(first.unsized(), group_index=None)
         if first != self._section:
             self._section = first
-            lines += ["", *wrapped(_title(*rows[0]), indent="  "), _heading(main)]
+            lines += ["", *wrapped(_title(*rows[0]), indent="  ")]
+            lines += [*_group_lines(run, first), _heading(main)]
         for case, row in rows:
             lines += _row_lines(main, case, row)
             if case.uneven_bytes:
                 lines += wrapped(f"{'':12}{cap_name(case)}", indent=" " * 12)
+            if row.late_rank is not None:
+                lines.append(f"{'':12}{_lateness(row)}")
         fine = [(case, row) for case, row in rows if row.status == "ok"]
         for columns in further if fine else ():
             lines += ["", _heading(columns)]
@@ -87,6 +112,22 @@ class Tables:
     def footnotes(self) -> list[str]:
         lines = [line for text in self._footnotes for line in note_lines(text)]
         return ["", *lines] if lines else []
+
+
+def _group_lines(run: Run, case: Case) -> list[str]:
+    lines = []
+    for index, ranks in enumerate(run.groups_of(case) if case.groups else ()):
+        if case.group_index in (None, index):
+            hosts = few([run.ranks[rank].host for rank in ranks])
+            lines += wrapped(f"  Group {index}: {rank_list(ranks)} on {hosts}", indent="    ")
+    return lines
+
+
+def _lateness(row: Summary) -> str:
+    text = f"rank {row.late_rank} came {format_seconds(row.late_s or 0)} late"
+    return text + (
+        f"; the transfer took {format_seconds(row.transfer_s)}" if row.transfer_s else ""
+    )
 
 
 def _remark(row: Summary) -> str | None:
@@ -108,7 +149,7 @@ def _title(case: Case, row: Summary) -> str:
         settings = ", ".join([*shape, *knob_names(case)])
         return f"{case.benchmark} on the {link_name(case)}: {settings}"
     root = None if case.root is None else f"root {case.root}"
-    settings = ", ".join(filter(None, (case.dtype, case.op, root, case.mode)))
+    settings = ", ".join(filter(None, (case.dtype, case.op, root, case.mode, groups_name(case))))
     if not case.measures_overlap:
         return f"{case.benchmark} on the {link_name(case)}: {settings}"
     work = f"{significant(row.compute_flop / 1e9)} GFLOP" if row.compute_flop else case.compute

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import textwrap
 import unicodedata
 
@@ -30,3 +31,7 @@ def wrapped(text: str, indent: str = "") -> list[str]:
 
 def note_lines(text: str) -> list[str]:
     return wrapped(f"Note: {text}", indent="      ")
+
+
+def note(text: str) -> None:
+    print(*note_lines(text), sep="\n", file=sys.stderr)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from commbench.analysis.choice import Choice, median_s
 from commbench.analysis.statistics import MIN_PAIRS, Estimate
 from commbench.render.text import wrapped
-from commbench.render.wording import chunk_name, knob_names, link_name, megabytes
+from commbench.render.wording import chunk_name, groups_name, knob_names, link_name, megabytes
 from commbench.spec.plan import TUNE, Case
 from commbench.spec.results import CaseResult
 from commbench.spec.units import counted, format_bytes, format_seconds
@@ -23,7 +23,8 @@ def verdict_lines(choice: Choice) -> list[str]:
     case = choice.best.case
     if not case.is_step:
         finding = _finding(choice, "the whole message", f"a chunk size of {chunk_name(case)}")
-        return wrapped(f"For {format_bytes(case.size_bytes)} on the {link_name(case)}, {finding}.")
+        where = f"on the {link_name(case)}" + f" in {groups_name(case)}" * bool(case.groups)
+        return wrapped(f"For {format_bytes(case.size_bytes)} {where}, {finding}.")
     knobs = knob_names(case)
     where = f"On the {link_name(case)}" + (f" ({', '.join(knobs)})" if knobs else "")
     if case.benchmark == TUNE and choice.baseline:

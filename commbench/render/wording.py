@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from commbench.spec.collectives import BARRIER
 from commbench.spec.knobs import PLAIN
 from commbench.spec.plan import TUNE, Case
 from commbench.spec.results import Run
+from commbench.spec.roster import differences
 from commbench.spec.units import KIB, counted, format_bytes
+from commbench.spec.variables import meant_to_agree
 
 
 def link_name(case: Case) -> str:
@@ -36,7 +39,7 @@ def megabytes(cap_mb: float) -> str:
 
 
 def type_name(case: Case) -> str:
-    return case.dtype + (
+    return (case.dtype or "") + (
         f", autocast to {case.precision}" if case.precision not in (None, "float32") else ""
     )
 
@@ -68,9 +71,20 @@ def batch_name(case: Case) -> str:
     return f"{shape} a rank"
 
 
+def groups_name(case: Case) -> str | None:
+    if case.groups is None:
+        return None
+    kind = "" if case.groups.isdecimal() else f"{case.groups} "
+    return f"{kind}groups of {case.group_size}"
+
+
+def env_name(env: Mapping[str, str]) -> str:
+    return ", ".join(f"{name}={text}" if text else f"{name} unset" for name, text in env.items())
+
+
 def group_name(cases: Sequence[Case]) -> str:
     first = cases[0]
-    subject = first.model or format_bytes(first.size_bytes)
+    subject = first.model or (format_bytes(first.size_bytes) if first.size_bytes else BARRIER)
     sweep = f", {counted(len(cases), 'cap' if first.is_step else 'chunk size')}"
     return (
         subject
@@ -82,18 +96,35 @@ def group_name(cases: Sequence[Case]) -> str:
 def run_header(run: Run) -> list[str]:
     ranks, hosts = run.ranks, run.hosts
     label = f' "{run.label}"' if run.label else ""
-    interfaces = _few([rank.interface or "unknown" for rank in ranks])
+    interfaces = few([rank.interface or "unknown" for rank in ranks])
+    suite = f", suite {run.suite}" if run.suite else ""
+    launcher = (
+        f"started by {run.world.launcher}, " if run.world.launcher not in (None, "env") else ""
+    )
     return [
-        f"Run {run.run_id}{label}, {run.started_at:%Y-%m-%d %H:%M} UTC",
-        f"{counted(len(ranks), 'rank')} on {counted(len(hosts), 'host')} ({_few(hosts)}), "
+        f"Run {run.run_id}{label}, {run.started_at:%Y-%m-%d %H:%M} UTC{suite}",
+        f"{counted(len(ranks), 'rank')} on {counted(len(hosts), 'host')} ({few(hosts)}), {launcher}"
         f"backend {run.world.backend}, interface {interfaces}, "
-        f"torch {_few([rank.versions.get('torch', 'unknown') for rank in ranks])}",
-        f"Device {run.world.device} ({_few([rank.device_name for rank in ranks])}), "
+        f"torch {few([rank.versions.get('torch', 'unknown') for rank in ranks])}",
+        f"Device {run.world.device} ({few([rank.device_name for rank in ranks])}), "
         f"{counted(run.world.threads, 'thread')} a rank, {_placement(run)}",
+        *([f"With {env_name(run.env)}"] if run.env else []),
     ]
 
 
-def _few(names: Sequence[str], most: int = 3) -> str:
+def mismatches(run: Run) -> list[str]:
+    """Versions and settings that should be the same on all ranks, and are not."""
+    compared = ("commbench", "torch", "nccl", "cuda")
+    return differences(
+        [
+            {name: rank.versions[name] for name in compared if name in rank.versions}
+            | meant_to_agree(rank.environment)
+            for rank in run.ranks
+        ]
+    )
+
+
+def few(names: Sequence[str], most: int = 3) -> str:
     distinct = list(dict.fromkeys(names))
     return ", ".join(distinct[:most]) + (", ..." if len(distinct) > most else "")
 
@@ -102,12 +133,13 @@ def _placement(run: Run) -> str:
     if not run.world.pin:
         return "not pinned"
     shares = [rank.cores or () for rank in run.ranks]
-    policy = _few([rank.scheduler or "unknown policy" for rank in run.ranks])
-    if len({core for share in shares for core in share}) < sum(map(len, shares)):
+    policy = few([rank.scheduler or "unknown policy" for rank in run.ranks])
+    taken = {(rank.host, core) for rank in run.ranks for core in rank.cores or ()}
+    if len(taken) < sum(map(len, shares)):
         return f"cores shared, {policy}"
     if all(len(share) == 1 for share in shares):
-        return f"pinned to cores {_few([str(share[0]) for share in shares], 8)}, {policy}"
-    return f"pinned to {len(shares[0])} cores each, {policy}"
+        return f"pinned to cores {few([str(share[0]) for share in shares], 8)}, {policy}"
+    return f"pinned to {few([str(len(share)) for share in shares])} cores each, {policy}"
 
 
 def run_troubles(run: Run) -> list[str]:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from commbench.spec.chunks import Sweep, check_case_count, parse_chunks, powers_of_four
-from commbench.spec.collectives import COLLECTIVES, DTYPE_SPELLINGS, DTYPES, MODES, OPS
+from commbench.spec.collectives import BARRIER, COLLECTIVES, DTYPE_SPELLINGS, DTYPES, MODES, OPS
 from commbench.spec.errors import UsageError, check_range, choose
 from commbench.spec.options import CollectiveOptions
 from commbench.spec.plan import Case, Chunk, World
+from commbench.spec.rank_groups import parse_groups, rank_groups
 from commbench.spec.units import (
     KIB,
     MIB,
@@ -26,12 +28,44 @@ MAX_CHUNKS = 65536
 
 
 def collective_sweeps(
-    benchmark: str, options: CollectiveOptions, world: World, links: list[str], notes: list[str]
+    benchmark: str,
+    options: CollectiveOptions,
+    world: World,
+    hosts: Sequence[str],
+    links: list[str],
+    notes: list[str],
 ) -> list[Sweep]:
-    template = _collective_template(benchmark, options, world)
-    unit_bytes = DTYPES[template.dtype].size_bytes
-    if COLLECTIVES[benchmark].sharded:
-        unit_bytes *= world.world_size
+    if benchmark == "sendrecv" and world.world_size == 1:
+        raise UsageError("sendrecv needs 2 ranks or more.")
+    if benchmark == "sendrecv" and (world.backend, world.device) == ("gloo", "cuda"):
+        raise UsageError("Gloo cannot send from a GPU. Use --backend nccl, or --device cpu.")
+    sweeps: list[Sweep] = []
+    for groups in parse_groups(options.groups):
+        ranks = len(rank_groups(groups, hosts)[0])
+        template = _collective_template(benchmark, options, ranks)
+        template = replace(template, groups=groups, group_size=ranks if groups else None)
+        if benchmark == BARRIER:
+            sweeps.append((_sized(template, 0, None),))
+        else:
+            sweeps += _size_sweeps(template, options, ranks, notes)
+        check_case_count(len(links) * sum(map(len, sweeps)))
+    return [tuple(replace(case, link=link) for case in sweep) for link in links for sweep in sweeps]
+
+
+def _sized(template: Case, size_bytes: int, requested_bytes: int | None) -> Case:
+    whole = replace(template, size_bytes=size_bytes, requested_bytes=requested_bytes)
+    if whole.mode != "back-to-back":
+        return whole
+    # nccl-tests' 20 operations, and fewer where each takes long.
+    return replace(whole, ops_per_sample=min(max(128 * MIB // max(size_bytes, 1), 3), 20))
+
+
+def _size_sweeps(
+    template: Case, options: CollectiveOptions, ranks: int, notes: list[str]
+) -> list[Sweep]:
+    unit_bytes = DTYPES[str(template.dtype)].size_bytes
+    if COLLECTIVES[template.benchmark].sharded:
+        unit_bytes *= ranks
 
     def real(size_bytes: int) -> int:
         return max(size_bytes // unit_bytes, 1) * unit_bytes
@@ -62,12 +96,9 @@ def collective_sweeps(
             left_out.append(size)
             continue
         _check_chunk_count(size, fitting[0])
-        whole = replace(template, size_bytes=size, requested_bytes=asked)
-        if whole.mode == "back-to-back":
-            # nccl-tests' 20 operations, and fewer where each takes long.
-            whole = replace(whole, ops_per_sample=min(max(128 * MIB // size, 3), 20))
+        whole = _sized(template, size, asked)
         sweeps.append(tuple(whole.chunked(chunk) for chunk in fitting))
-        check_case_count(len(links) * sum(map(len, sweeps)))
+        check_case_count(sum(map(len, sweeps)))
     if not sweeps:
         raise UsageError(
             f"--chunks: every chunk size is larger than the largest message "
@@ -80,10 +111,13 @@ def collective_sweeps(
             f"No chunk size fits messages of {format_bytes(left_out[-1])} or less, so they are "
             "left out. Add none to --chunks to time them whole."
         )
-    return [tuple(replace(case, link=link) for case in sweep) for link in links for sweep in sweeps]
+    return sweeps
 
 
-def _collective_template(benchmark: str, options: CollectiveOptions, world: World) -> Case:
+def _collective_template(benchmark: str, options: CollectiveOptions, ranks: int) -> Case:
+    mode = choose("--mode", options.mode, MODES)
+    if benchmark == BARRIER:
+        return Case(benchmark, NATIVE, 0, None, mode=mode)
     collective = COLLECTIVES[benchmark]
     dtype = choose("--dtype", options.dtype, DTYPES, DTYPE_SPELLINGS)
     op = root = compute = None
@@ -92,19 +126,14 @@ def _collective_template(benchmark: str, options: CollectiveOptions, world: Worl
         op = choose("--op", given, OPS, {"product": "prod", "mean": "avg"})
         if op == "avg" and not DTYPES[dtype].floating:
             raise UsageError(f"--op avg needs a floating-point --dtype, not {dtype}.")
-    elif options.op is not None:
-        raise UsageError(f"--op does not apply to {benchmark}, which reduces nothing.")
     if collective.rooted:
         root = options.root or 0
-        check_range("--root", root, 0, world.world_size - 1)
-    elif options.root is not None:
-        raise UsageError(f"--root does not apply to {benchmark}, which has no root.")
+        check_range("--root", root, 0, ranks - 1)
     if options.overlap:
         compute = "1x" if options.compute is None else options.compute.lower().replace(" ", "")
         parse_compute(compute)
     elif options.compute is not None:
         raise UsageError("--compute sets the work of --overlap; add --overlap.")
-    mode = choose("--mode", options.mode, MODES)
     return Case(benchmark, NATIVE, 0, dtype, op=op, root=root, mode=mode, compute=compute)
 
 

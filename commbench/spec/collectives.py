@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -12,10 +13,16 @@ class Collective:
     bus_factor: Callable[[int], float]
     reduces: bool = False
     rooted: bool = False
-    # One side holds a rank's share of the message, so sizes must divide by the rank count.
+    # The message is cut into a part for each rank, so sizes must divide by the rank count.
     sharded: bool = False
+    # What it needs beside the full buffer: nothing, room for one rank's part, or as much again.
+    second_buffer: Literal["none", "part", "full"] = "none"
+
+    def second_bytes(self, size_bytes: int, ranks: int) -> int:
+        return {"none": 0, "part": size_bytes // ranks, "full": size_bytes}[self.second_buffer]
 
 
+BARRIER = "barrier"
 COLLECTIVES = {
     "allreduce": Collective(
         "Time all-reduce: every rank gets the reduction of all ranks' buffers.",
@@ -31,13 +38,33 @@ COLLECTIVES = {
         "Time all-gather: every rank gets all ranks' shares. A size is the output's.",
         lambda ranks: (ranks - 1) / ranks,
         sharded=True,
+        second_buffer="part",
     ),
     "reduce-scatter": Collective(
         "Time reduce-scatter: each rank gets its share of the reduction. A size is the input's.",
         lambda ranks: (ranks - 1) / ranks,
         reduces=True,
         sharded=True,
+        second_buffer="part",
     ),
+    "reduce": Collective(
+        "Time reduce: the root gets the reduction of all ranks' buffers.",
+        lambda ranks: 1.0,
+        reduces=True,
+        rooted=True,
+    ),
+    "alltoall": Collective(
+        "Time all-to-all: every rank sends each rank a part of its buffer. A size is one rank's.",
+        lambda ranks: (ranks - 1) / ranks,
+        sharded=True,
+        second_buffer="full",
+    ),
+    "sendrecv": Collective(
+        "Time send and receive: every rank sends its buffer to the next, in a ring.",
+        lambda ranks: 1.0,
+        second_buffer="full",
+    ),
+    BARRIER: Collective("Time a barrier: every rank waits for all.", lambda ranks: 0.0),
 }
 
 PEER_SPELLINGS = {
@@ -48,6 +75,10 @@ PEER_SPELLINGS = {
     "all-gather": "allgather",
     "reducescatter": "reduce-scatter",
     "reduce_scatter": "reduce-scatter",
+    "all_to_all": "alltoall",
+    "all-to-all": "alltoall",
+    "send_recv": "sendrecv",
+    "send-recv": "sendrecv",
     "ddp_step": "ddp-step",
 }
 

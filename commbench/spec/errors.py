@@ -5,6 +5,10 @@ from __future__ import annotations
 import difflib
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from commbench.spec.results import Run
 
 
 class ExplainedError(Exception):
@@ -13,6 +17,8 @@ class ExplainedError(Exception):
     def __init__(self, message: str, details: str = "") -> None:
         super().__init__(message)
         self.details = details
+        # Under a launcher: another rank prints the same error to the same place.
+        self.is_echo = False
         if details:
             self.add_note(details)
 
@@ -22,11 +28,19 @@ class UsageError(ExplainedError, ValueError):
 
 
 class RunError(ExplainedError, RuntimeError):
-    """A run broke off. `path` holds the cases it had finished, if it got that far."""
+    """A run broke off. `path` holds the cases it had finished, if it got that far.
+
+    In a suite or a sweep over ranks, `earlier` holds the runs before it.
+    """
 
     def __init__(self, message: str, details: str = "", path: Path | None = None) -> None:
         super().__init__(message, details)
         self.path = path
+        self.earlier: list[Run] = []
+
+
+class Interruption(KeyboardInterrupt):
+    """A signal ended the run. The message says which rank got it."""
 
 
 def choose(

@@ -1,4 +1,4 @@
-"""What ranks tell whoever started them: one JSON line an event."""
+"""What ranks tell whoever leads the run: one JSON line an event."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ from pydantic import Field, TypeAdapter
 
 from commbench.spec.models import ModelProfile
 from commbench.spec.plan import Case
+from commbench.spec.requests import Request
 from commbench.spec.results import CaseResult, RankInfo
+from commbench.spec.roster import Member
 
 
 @dataclass(frozen=True)
@@ -46,12 +48,79 @@ class Inspected:
 
 
 @dataclass(frozen=True)
+class Importing:
+    """The worker has come to another module. From a shared file system, torch takes minutes."""
+
+    kind: Literal["importing"] = "importing"
+
+
+@dataclass(frozen=True)
+class Done:
+    """The worker is ready for another task."""
+
+    kind: Literal["done"] = "done"
+
+
+@dataclass(frozen=True)
+class Standing:
+    """The answer to Ask. Of ranks that wait for each other, the lowest position holds them up."""
+
+    position: int = 0
+    stopped: bool = False
+    kind: Literal["standing"] = "standing"
+
+
+@dataclass(frozen=True)
 class Crashed:
     message: str
     traceback: str
-    at_s: float
+    # Whether it only saw a connection break, as every rank does when another dies.
+    lost_peer: bool = False
     kind: Literal["crashed"] = "crashed"
 
 
-Event = Joined | Started | Progress | Finished | Inspected | Crashed
+@dataclass(frozen=True)
+class Exited:
+    code: int
+    output: str
+    kind: Literal["exited"] = "exited"
+
+
+@dataclass(frozen=True)
+class Signalled:
+    name: str
+    kind: Literal["signalled"] = "signalled"
+
+
+@dataclass(frozen=True)
+class Lost:
+    """Contact with `rank` is gone. `how` continues a sentence about it."""
+
+    rank: int
+    how: str
+    why: str
+    kind: Literal["lost"] = "lost"
+
+
+@dataclass(frozen=True)
+class Hello:
+    """A launcher's rank joins rank 0."""
+
+    job: str
+    rank: int
+    size: int
+    member: Member
+    requests: tuple[Request, ...]
+    kind: Literal["hello"] = "hello"
+
+
+@dataclass(frozen=True)
+class Pong:
+    kind: Literal["pong"] = "pong"
+
+
+# Any of these ends a run.
+Trouble = Crashed | Exited | Signalled | Lost
+Report = Joined | Started | Progress | Finished | Inspected
+Event = Report | Importing | Done | Standing | Trouble | Hello | Pong
 EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="kind")])

@@ -27,15 +27,20 @@ class Machine:
 
 
 def probe_machine() -> Machine:
-    can_pin = hasattr(os, "sched_setaffinity")
     return Machine(
-        cores=len(os.sched_getaffinity(0)) if can_pin else os.cpu_count() or 1,
+        cores=len(allowed_cores()),
         memory_bytes=os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
-        gpus=_count_gpus(),
+        gpus=len(gpu_ids()),
         torch_has_cuda=_torch_has_cuda(),
         can_pace=_can_pace(),
-        can_pin=can_pin,
+        can_pin=hasattr(os, "sched_setaffinity"),
     )
+
+
+def allowed_cores() -> tuple[int, ...]:
+    if hasattr(os, "sched_getaffinity"):
+        return tuple(sorted(os.sched_getaffinity(0)))
+    return tuple(range(os.cpu_count() or 1))
 
 
 def user_path(text: str | os.PathLike[str]) -> Path:
@@ -63,16 +68,23 @@ def _can_pace() -> bool:
     return True
 
 
-def _count_gpus() -> int:
-    """Asks the CUDA driver, which honours CUDA_VISIBLE_DEVICES."""
+def gpu_ids() -> tuple[str, ...]:
+    """Asks the CUDA driver, which honours CUDA_VISIBLE_DEVICES, for each GPU's UUID."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
-        return 0
+        return ()
     count = ctypes.c_int()
     if driver.cuInit(0) != 0 or driver.cuDeviceGetCount(ctypes.byref(count)) != 0:
-        return 0
-    return count.value
+        return ()
+    # The newer call tells the partitions of one GPU apart.
+    get_uuid = getattr(driver, "cuDeviceGetUuid_v2", None) or driver.cuDeviceGetUuid
+    ids = []
+    for index in range(count.value):
+        device, uuid = ctypes.c_int(), ctypes.create_string_buffer(16)
+        failed = driver.cuDeviceGet(ctypes.byref(device), index) or get_uuid(uuid, device)
+        ids.append(f"{socket.gethostname()}:{index}" if failed else uuid.raw.hex())
+    return tuple(ids)
 
 
 def _torch_has_cuda() -> bool:

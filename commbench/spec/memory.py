@@ -23,8 +23,7 @@ def rank_memory_bytes(cases: Sequence[Case], world: World, model: ModelProfile |
         activations = (case.batch or 1) * model.activation_bytes
         return copies * case.size_bytes + 2 * model.weight_bytes + activations
     collective = COLLECTIVES[case.benchmark]
-    if not collective.sharded:
-        return case.size_bytes
+    own_bytes = collective.second_bytes(case.size_bytes, case.ranks_in(world.world_size))
     # Gloo works on a copy. The allocator may still hold a chunked reduction's copies as well.
-    staging_bytes = (1 + collective.reduces) * case.size_bytes if world.backend == "gloo" else 0
-    return case.size_bytes + case.size_bytes // world.world_size + staging_bytes
+    staged = world.backend == "gloo" and collective.second_buffer == "part"
+    return own_bytes + (1 + staged * (1 + collective.reduces)) * case.size_bytes

@@ -91,6 +91,16 @@ _GPT_FIELDS = {
 
 
 def model_name(given: str) -> str:
+    """The recorded spelling of `given`, whose file, if it names one, must be there."""
+    name = model_spelling(given)
+    source = name.rpartition(":")[0]
+    is_file = source.endswith(".py") and not name.startswith(HUGGING_FACE)
+    if is_file and not os.path.isfile(user_path(source)):  # noqa: PTH113 (Path's version can raise)
+        raise UsageError(f"--model: there is no file {source}.")
+    return name
+
+
+def model_spelling(given: str) -> str:
     """`given` in the spelling that results record. Runs none of the user's code."""
     text = given.strip()
     if text.lower().startswith(GPT):
@@ -112,8 +122,6 @@ def model_name(given: str) -> str:
         is_file or all(map(str.isidentifier, source.split(".")))
     ):
         raise UsageError(f"--model: cannot read {given!r}. Write {OTHER_FORMS}.")
-    if is_file and not os.path.isfile(user_path(source)):  # noqa: PTH113 (Path's version can raise)
-        raise UsageError(f"--model: there is no file {source}.")
     return text
 
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from commbench.spec.errors import UsageError, choose, flag_of
+from commbench.spec.variables import recordable
 
 _Sweep = str | int | list[str | int] | None
 _Switch = bool | str | list[bool | str] | None
@@ -28,11 +29,13 @@ class RunOptions:
     warmup: int | None = None
     timeout: float = 120.0
     label: str | None = None
+    expect: str | None = None
 
 
 @dataclass(frozen=True)
 class CollectiveOptions(RunOptions):
     sizes: _Sweep = None
+    groups: _Sweep = None
     dtype: str = "float32"
     op: str | None = None
     root: int | None = None
@@ -72,7 +75,7 @@ def read_options(kind: type[Options], given: Mapping[str, Any]) -> Options:
         raise UsageError(f"{flag}: {first['msg'].lower()}, not {first['input']!r}.") from None
 
 
-def command_line(benchmark: str, options: RunOptions) -> str:
+def command_line(benchmark: str, options: RunOptions, env: Mapping[str, str]) -> str:
     """The command that repeats a run, however the run was started."""
     words = ["commbench", benchmark]
     for field in fields(options):
@@ -84,4 +87,5 @@ def command_line(benchmark: str, options: RunOptions) -> str:
         else:
             text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
             words += [flag_of(field.name), text]
-    return shlex.join(words)
+    settings = (f"{name}={shlex.quote(value)} " for name, value in recordable(env).items())
+    return "".join(settings) + shlex.join(words)

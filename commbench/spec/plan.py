@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 from commbench.spec.collectives import COLLECTIVES
 from commbench.spec.models import ModelProfile
@@ -29,7 +30,7 @@ class Case:
     benchmark: str
     link: str
     size_bytes: int
-    dtype: str
+    dtype: str | None
     chunking: str = "none"
     chunk_bytes: int | None = None
     requested_bytes: int | None = None
@@ -50,6 +51,11 @@ class Case:
     static_graph: bool | None = None
     find_unused: bool | None = None
     uneven_bytes: tuple[int, ...] | None = None
+    # How the ranks are split, as --groups gives it, and how many that puts in a group.
+    groups: str | None = None
+    group_size: int | None = None
+    # Set once a result has been taken apart, to report on one of those groups.
+    group_index: int | None = None
 
     @property
     def emulated(self) -> bool:
@@ -91,6 +97,10 @@ class Case:
     def chunk(self) -> Chunk:
         return self.uneven_bytes or self.chunking if self.chunk_bytes is None else self.chunk_bytes
 
+    def ranks_in(self, world_size: int) -> int:
+        """How many ranks take part in one collective."""
+        return self.group_size or world_size
+
     def chunked(self, chunk: Chunk) -> Case:
         whole = replace(self, chunk_bytes=None, uneven_bytes=None)
         if isinstance(chunk, str):
@@ -103,17 +113,24 @@ class Case:
         """What the cases of one chunk sweep have in common."""
         return self.chunked("none")
 
+    def as_asked(self) -> Case:
+        """The caps that `tune` picks are part of its answer, and may differ from run to run."""
+        return self.unchunked() if self.benchmark == TUNE else self
+
     def unsized(self) -> Case:
         """What the cases of one sweep over message sizes have in common."""
         return replace(self, size_bytes=0, requested_bytes=None, ops_per_sample=1)
 
-    def wire_s(self, ranks: int) -> float:
+    def bus_factor(self, world_size: int) -> float:
+        collective = COLLECTIVES["allreduce" if self.is_step else self.benchmark]
+        return collective.bus_factor(self.ranks_in(world_size))
+
+    def wire_s(self, world_size: int) -> float:
         """The least time that the message takes on an emulated link; 0 on the native one."""
         rate_bit_s = link_bit_s(self.link)
         if rate_bit_s is None:
             return 0.0
-        collective = COLLECTIVES["allreduce" if self.is_step else self.benchmark]
-        return 8 * self.size_bytes * collective.bus_factor(ranks) / rate_bit_s
+        return 8 * self.size_bytes * self.bus_factor(world_size) / rate_bit_s
 
     def work_s(self, transfer_s: float, flop_s: float) -> float:
         """How long the work of --compute lasts, at these speeds."""
@@ -140,6 +157,10 @@ class Group:
     # A rough guess, for the progress bar and the limit on a run's length.
     expected_s: float
 
+    def only(self, cases: Sequence[Case]) -> Group:
+        share = len(cases) / len(self.cases)
+        return Group(tuple(cases), share * self.budget_s, share * self.expected_s)
+
 
 @dataclass(frozen=True)
 class World:
@@ -150,6 +171,8 @@ class World:
     world_size: int
     pin: bool
     threads: int
+    # What started the ranks; None where commbench did.
+    launcher: str | None = None
 
 
 @dataclass(frozen=True)
@@ -182,6 +205,12 @@ class Plan:
     command: str
     notes: tuple[str, ...]
     model: ModelProfile | None = None
+    # Variables that a suite sets in the ranks.
+    env: dict[str, str] = field(default_factory=dict)
+    expect_bit_s: int | None = None
+    suite: str | None = None
+    # Shared by the runs of one pass through a suite, resumed or not.
+    suite_id: str | None = None
 
     @property
     def cases(self) -> list[Case]:

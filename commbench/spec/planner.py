@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 from commbench.spec.chunks import Sweep
 from commbench.spec.collective_sweeps import collective_sweeps
-from commbench.spec.collectives import COLLECTIVES, PEER_SPELLINGS
-from commbench.spec.errors import UsageError, check_range, choose
+from commbench.spec.errors import UsageError, check_range
 from commbench.spec.machine import Machine
 from commbench.spec.memory import rank_memory_bytes
 from commbench.spec.models import ModelProfile
-from commbench.spec.options import CollectiveOptions, StepOptions, command_line, read_options
+from commbench.spec.options import StepOptions
 from commbench.spec.plan import (
     MIN_ROUNDS,
-    STEP_BENCHMARKS,
     TUNE,
     TUNE_PICKS,
     Case,
@@ -25,9 +22,11 @@ from commbench.spec.plan import (
     Sampling,
     World,
 )
+from commbench.spec.requests import Request, typed_options
+from commbench.spec.roster import Roster
 from commbench.spec.step_sweeps import StepRequest
-from commbench.spec.units import format_bytes, format_seconds
-from commbench.spec.world import resolve_links, resolve_world, rough_speeds, world_notes
+from commbench.spec.units import format_bytes, format_seconds, parse_expected_rate
+from commbench.spec.world import Resources, resolve_links, resolve_world, rough_speeds, world_notes
 
 MAX_ITERS = 1_000_000
 MAX_RUN_HOURS = 24
@@ -44,50 +43,60 @@ TUNE_PROBE_STEPS = 20
 
 
 def make_plan(
-    benchmark: str,
-    given: Mapping[str, Any],
+    request: Request,
     machine: Machine,
     inspect: Callable[[Inspection], ModelProfile],
+    roster: Roster | None = None,
 ) -> Plan:
-    """`inspect` builds a model of unknown shape. That is slow, so the options are checked first."""
-    benchmark = choose("benchmark", benchmark, [*COLLECTIVES, *STEP_BENCHMARKS], PEER_SPELLINGS)
-    options: StepOptions | CollectiveOptions
-    if benchmark in STEP_BENCHMARKS:
-        options = read_options(StepOptions, given)
-    else:
-        options = read_options(CollectiveOptions, given)
+    """`inspect` builds a model of unknown shape. That is slow, so the options are checked first.
+
+    With a roster the plan is for a launcher's ranks, and otherwise for new ones on `machine`.
+    """
+    benchmark, options = request.benchmark, typed_options(request.benchmark, request.options)
     check_range("--iters", options.iters, 1, MAX_ITERS)
     check_range("--warmup", options.warmup, 0, MAX_ITERS)
     check_range("--timeout", options.timeout, 1, 10**6)
     _check_label(options.label or "")
+    expect_bit_s = None if options.expect is None else parse_expected_rate(options.expect)
     sampling = Sampling(options.iters, options.warmup, options.timeout)
 
-    world = resolve_world(options, machine)
-    notes = world_notes(world, machine)
+    resources = Resources(machine, roster)
+    world = resolve_world(options, resources)
+    notes = world_notes(world, resources)
     model = None
     if isinstance(options, StepOptions):
-        links = resolve_links(options, world, machine, overlap=True)
-        request = StepRequest(benchmark, options, world, links)
-        model = request.known_profile() or inspect(request.inspection(sampling))
-        sweeps = request.sweeps(model, machine.cores, notes)
+        links = resolve_links(options, world, resources, overlap=True)
+        steps = StepRequest(benchmark, options, world, links)
+        model = steps.known_profile() or inspect(steps.inspection(sampling))
+        ranks, cores = resources.crowding(world)
+        sweeps = steps.sweeps(model, ranks * world.threads >= cores, notes)
     else:
-        links = resolve_links(options, world, machine, options.overlap)
-        sweeps = collective_sweeps(benchmark, options, world, links, notes)
+        links = resolve_links(options, world, resources, options.overlap)
+        sweeps = collective_sweeps(benchmark, options, world, resources.hosts(world), links, notes)
 
     groups = tuple(_group(sweep, world, sampling, model) for sweep in sweeps)
     # Ranks decide what fits. What is plain already takes no time, and is worth saying now.
-    share_bytes = machine.memory_bytes / world.world_size
+    share_bytes = resources.memory_share_bytes(world)
     fitting = [
         group for group in groups if rank_memory_bytes(group.cases[:1], world, model) <= share_bytes
     ]
     if len(fitting) < len(groups) and world.device == "cpu":
         notes.append(
-            f"Some cases need more than this machine's {format_bytes(machine.memory_bytes)} "
-            "of memory, and will be skipped."
+            f"Some cases need more than the {format_bytes(share_bytes)} of memory that a rank "
+            "can have, and will be skipped."
         )
     _check_duration(fitting, world, sampling)
-    command = command_line(benchmark, options)
-    return Plan(world, sampling, groups, options.label or None, command, tuple(notes), model)
+    return Plan(
+        world,
+        sampling,
+        groups,
+        options.label or None,
+        request.command,
+        tuple(dict.fromkeys(notes)),
+        model,
+        request.env,
+        expect_bit_s,
+    )
 
 
 def _check_label(label: str) -> None:

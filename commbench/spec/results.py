@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -12,12 +13,15 @@ from numpy.typing import NDArray
 from pydantic import PlainSerializer, PlainValidator
 
 from commbench.spec.plan import Case, Sampling, World
+from commbench.spec.rank_groups import rank_groups
 
 Floats = NDArray[np.float64]
 Status = Literal["ok", "wrong", "skipped", "failed"]
 Outcome = Literal["complete", "failed", "interrupted", "unfinished"]
 TRANSFER_SPAN = "transfer"
 PREDICTED = "predicted"
+# The samples of how long after the first rank each one began its timed call.
+LATE = "late_s"
 
 
 def _as_samples(value: Any) -> Floats:
@@ -56,6 +60,8 @@ class Facts:
     transfer_slowdown: float | None = None
     # All of those costs, as JSON, on the default's case.
     step_costs: str | None = None
+    # How far off the comparison of two hosts' clocks may be, in the samples of LATE.
+    clock_error_s: float | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,10 +114,21 @@ class Run:
     source: str = "measured"
     statistic: str = "median-of-slowest-rank"
     path: Path | None = None
+    env: dict[str, str] = field(default_factory=dict)
+    expect_bit_s: int | None = None
+    suite: str | None = None
+    suite_id: str | None = None
 
     @property
     def hosts(self) -> list[str]:
         return list(dict.fromkeys(rank.host for rank in self.ranks))
 
+    def groups_of(self, case: Case) -> list[list[int]]:
+        return rank_groups(case.groups, [rank.host for rank in self.ranks])
+
     def source_of(self, result: CaseResult) -> str:
         return PREDICTED if result.predicted_only else self.source
+
+
+def new_id(started_at: datetime) -> str:
+    return f"{started_at:%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"

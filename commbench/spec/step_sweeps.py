@@ -62,11 +62,11 @@ class StepRequest:
         )
 
     def inspection(self, sampling: Sampling) -> Inspection:
-        alone = replace(self._world, backend="gloo", world_size=1, pin=False)
+        alone = replace(self._world, backend="gloo", world_size=1, pin=False, launcher=None)
         batch = min(filter(None, self._batches), default=None)
         return Inspection(alone, sampling, self._name, batch, self._options.seq, self._precision)
 
-    def sweeps(self, model: ModelProfile, cores: int, notes: list[str]) -> list[Sweep]:
+    def sweeps(self, model: ModelProfile, cores_full: bool, notes: list[str]) -> list[Sweep]:
         notes += model.notes
         if small := [cap for cap in self._caps if isinstance(cap, int) and 0 < cap < KIB]:
             notes.append(
@@ -82,7 +82,7 @@ class StepRequest:
                 f"The loss leaves {counted(model.unused_tensors, 'parameter tensor')} unused, "
                 "so DDP runs with find_unused_parameters=True."
             )
-        caps = {link: self._caps_on(link, model.gradient_bytes, cores) for link in self._links}
+        caps = {link: self._caps_on(link, model.gradient_bytes, cores_full) for link in self._links}
         check_case_count(len(templates) * sum(map(len, caps.values())))
         return [
             tuple(replace(template, link=link).chunked(cap) for cap in caps[link])
@@ -137,15 +137,15 @@ class StepRequest:
             **settings,
         )
 
-    def _caps_on(self, link: str, gradient_bytes: int, cores: int) -> list[Chunk]:
+    def _caps_on(self, link: str, gradient_bytes: int, cores_full: bool) -> list[Chunk]:
         if self._benchmark == TUNE:
             return in_order([*self._caps, "default"])
         if self._caps:
             return self._caps
-        world = self._world
-        cores_full = world.device == "cpu" and world.world_size * world.threads >= cores
         # With no core to spare nothing overlaps here, so the time goes to the other links.
-        ends_only = link == NATIVE and len(self._links) > 1 and cores_full
+        ends_only = (
+            link == NATIVE and len(self._links) > 1 and cores_full and self._world.device == "cpu"
+        )
         between = [] if ends_only else _caps_between(gradient_bytes)
         return in_order([0, *between, "default", 1 << gradient_bytes.bit_length()])
 

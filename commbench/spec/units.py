@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
-from itertools import islice
+from itertools import groupby, islice
 
 from commbench.spec.errors import UsageError
 
@@ -20,6 +20,7 @@ Listed = str | int | Iterable[str | int]
 _NUMBER = r"([0-9]{1,20}(?:\.[0-9]{1,20})?|\.[0-9]{1,20})"
 _SIZE = re.compile(_NUMBER + r"\s*(?:([kmgt])(?:i?b)?|b)?")
 _RATE = re.compile(_NUMBER + r"\s*([kmgt])(?:bit(?:/s)?|bps)")
+_BYTE_RATE = re.compile(_NUMBER + r"\s*([KMGT])B/s")
 _COMPUTE = re.compile(_NUMBER + r"\s*(x|us|ms|s|[mgt]flop)")
 _COMPUTE_UNITS = {
     "x": ("ratio", 1.0),
@@ -98,30 +99,58 @@ def parse_sizes(flag: str, listed: Listed) -> list[int]:
     return sorted({size for item in split_list(flag, listed) for size in expand_sizes(flag, item)})
 
 
+def parse_rank_counts(listed: Listed) -> list[int]:
+    items = split_list("--ranks", listed)
+    for item in items:
+        if not re.fullmatch(r"[0-9]{1,9}(\.\.[0-9]{1,9}(:[x+][0-9]{1,9})?)?", item):
+            raise UsageError(
+                f"--ranks: {item!r} is not a number of ranks. Write 4, a list such as 2,4,8, "
+                "or 2..8, which doubles."
+            )
+    return parse_sizes("--ranks", items)
+
+
 def link_bit_s(link: str) -> int | None:
     """The rate of an emulated link; None for the native one."""
     if link == NATIVE:
         return None
-    match = _RATE.fullmatch(link)
-    if not match:
+    if (rate := _rate(_RATE, link)) is None:
         raise UsageError(
             f"--link: {link!r} is not a link. Write native, or a rate in bits a second "
             "such as 500mbit or 2.5gbit."
         )
-    rate = int(Fraction(match[1]) * 1000 ** " kmgt".index(match[2]))
     if not 10**6 <= rate <= 10**12:
         raise UsageError(f"--link: {link!r} is outside the range of 1mbit to 1000gbit.")
     return rate
 
 
+def _rate(pattern: re.Pattern[str], text: str) -> int | None:
+    match = pattern.fullmatch(text)
+    return int(Fraction(match[1]) * 1000 ** " kmgt".index(match[2].lower())) if match else None
+
+
+def parse_expected_rate(text: str) -> int:
+    """In bits a second. Only a capital B means bytes, and a Gb/s is a gbit."""
+    text = text.strip()
+    rate = 8 * (_rate(_BYTE_RATE, text) or 0)
+    if not re.search("B(ps|/s)", text):
+        rate = _rate(_RATE, text.lower().replace("b/s", "bit")) or 0
+    if not 10**3 <= rate <= 10**15:
+        raise UsageError(
+            f"--expect: {text!r} is not a rate. Write bits a second as in 200gbit, or bytes a "
+            "second as in 25GB/s."
+        )
+    return rate
+
+
+def format_rate(rate_bit_s: int) -> str:
+    return f"{rate_bit_s / 1e9:.10g}gbit" if rate_bit_s >= 1e9 else f"{rate_bit_s / 1e6:.10g}mbit"
+
+
 def parse_links(listed: Listed) -> list[str]:
     """Links under one spelling each. Native is first: a socket that was paced stays changed."""
     rates = dict.fromkeys(link_bit_s(item) for item in split_list("--link", listed))
-    emulated = [
-        f"{rate / 1e9:.10g}gbit" if rate >= 1e9 else f"{rate / 1e6:.10g}mbit"
-        for rate in rates
-        if rate is not None
-    ]
+    emulated = [format_rate(rate) for rate in rates if rate is not None]
     return [NATIVE, *emulated] if None in rates else emulated
 
 
@@ -164,3 +193,13 @@ def significant(value: float, digits: int = 3) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+def rank_list(ranks: Iterable[int], most: int = 8) -> str:
+    """As in "rank 3" or "ranks 0-3, 8"."""
+    ordered = sorted(ranks)
+    runs = groupby(enumerate(ordered), key=lambda pair: pair[1] - pair[0])
+    stretches = ([rank for _, rank in run] for _, run in runs)
+    parts = [f"{one[0]}-{one[-1]}" if len(one) > 1 else str(one[0]) for one in stretches]
+    listed = ", ".join(parts[:most]) + ", ..." * (len(parts) > most)
+    return f"rank{'s' * (len(ordered) > 1)} {listed}"

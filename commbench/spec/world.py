@@ -1,45 +1,100 @@
-"""Settles ranks, backend, device and links from the options and the machine."""
+"""Settles ranks, backend, device and links from the options and what the hosts offer."""
 
 from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from commbench.spec.errors import UsageError, check_range, choose
 from commbench.spec.machine import Machine
 from commbench.spec.options import RunOptions
 from commbench.spec.plan import World
-from commbench.spec.units import NATIVE, counted, parse_links
+from commbench.spec.roster import Roster
+from commbench.spec.units import NATIVE, counted, parse_links, rank_list
 
 MAX_LOCAL_RANKS = 256
 DEFAULT_EMULATED_LINK = "2.5gbit"
 
 
-def resolve_world(options: RunOptions, machine: Machine) -> World:
-    check_range("--ranks", options.ranks, 1, MAX_LOCAL_RANKS)
+@dataclass(frozen=True)
+class Resources:
+    """What a launcher's ranks have; with no roster, what local ranks would."""
+
+    machine: Machine
+    roster: Roster | None
+
+    def all_have(self, has: Callable[[Machine], object]) -> bool:
+        return not self.roster.lacking(has) if self.roster else bool(has(self.machine))
+
+    def gpus_go_round(self, ranks: int) -> bool:
+        return not self.roster.sharing_a_gpu() if self.roster else ranks <= self.machine.gpus
+
+    def hosts(self, world: World) -> list[str]:
+        return self.roster.hosts if self.roster else [""] * world.world_size
+
+    def crowding(self, world: World) -> tuple[int, int]:
+        """So many ranks share so many cores."""
+        return self.roster.most_crowded() if self.roster else (world.world_size, self.machine.cores)
+
+    def memory_share_bytes(self, world: World) -> float:
+        if self.roster:
+            return self.roster.memory_share_bytes()
+        return self.machine.memory_bytes / world.world_size
+
+
+def resolve_world(options: RunOptions, resources: Resources) -> World:
+    machine, roster = resources.machine, resources.roster
+    check_range("--ranks", None if roster else options.ranks, 1, MAX_LOCAL_RANKS)
     check_range("--threads", options.threads, 1, 1024)
     backend = options.backend and choose("--backend", options.backend, ("gloo", "nccl"))
     device = options.device and choose("--device", options.device, ("cpu", "cuda"), {"gpu": "cuda"})
     if backend == "nccl" and device == "cpu":
         raise UsageError("--backend nccl runs on GPUs only; with --device cpu use --backend gloo.")
 
-    gpus = machine.gpus if machine.torch_has_cuda else 0
-    if not gpus and (backend == "nccl" or device == "cuda"):
+    no_gpu = _why_no_gpu(resources)
+    if no_gpu and (backend == "nccl" or device == "cuda"):
         flag = "--backend nccl" if backend == "nccl" else "--device cuda"
-        cause = "the installed torch has no CUDA" if machine.gpus else "no CUDA GPU was found"
-        raise UsageError(f"{flag} needs a GPU, but {cause}. Leave it out to use Gloo on the CPU.")
+        raise UsageError(f"{flag} needs a GPU, but {no_gpu}. Leave it out to use Gloo on the CPU.")
 
-    on_cpu = device == "cpu" or (backend == "gloo" and not device)
-    ranks = options.ranks or (gpus if gpus > 1 and not on_cpu else 2)
-    backend = backend or ("nccl" if not on_cpu and ranks <= gpus else "gloo")
+    on_cpu = bool(no_gpu) or device == "cpu" or (backend == "gloo" and not device)
+    local_ranks = options.ranks or (machine.gpus if machine.gpus > 1 and not on_cpu else 2)
+    ranks = len(roster.members) if roster else local_ranks
+    backend = backend or ("nccl" if not on_cpu and resources.gpus_go_round(ranks) else "gloo")
     device = device or ("cuda" if backend == "nccl" else "cpu")
-    if backend == "nccl" and ranks > gpus:
+    if backend == "nccl" and not resources.gpus_go_round(ranks):
         raise UsageError(
-            f"NCCL needs a GPU for each rank: {ranks} ranks, {counted(gpus, 'GPU')}. "
-            f"Use --ranks {gpus}, or share GPUs with --backend gloo --device cuda."
+            f"NCCL needs a GPU for each rank: {_gpu_shortage(ranks, resources)}, "
+            "or share GPUs with --backend gloo --device cuda."
         )
 
-    if options.pin and not machine.can_pin:
+    can_pin = resources.all_have(lambda one: one.can_pin)
+    if options.pin and not can_pin:
         raise UsageError("--pin needs Linux; leave it out here.")
-    pin = machine.can_pin and device == "cpu" if options.pin is None else options.pin
-    return World(backend, device, ranks, pin, options.threads)
+    pin = can_pin and device == "cpu" if options.pin is None else options.pin
+    return World(backend, device, ranks, pin, options.threads, roster.launcher if roster else None)
+
+
+def _why_no_gpu(resources: Resources) -> str | None:
+    causes: dict[str, Callable[[Machine], object]] = {
+        "no CUDA GPU was found": lambda one: one.gpus,
+        "the installed torch has no CUDA": lambda one: one.torch_has_cuda,
+    }
+    for cause, has in causes.items():
+        if not resources.all_have(has):
+            roster = resources.roster
+            return f"{cause} on {rank_list(roster.lacking(has))}" if roster else cause
+    return None
+
+
+def _gpu_shortage(ranks: int, resources: Resources) -> str:
+    if (roster := resources.roster) is None:
+        gpus = resources.machine.gpus
+        return f"{ranks} ranks, {counted(gpus, 'GPU')}. Use --ranks {gpus}"
+    sharing = roster.sharing_a_gpu()
+    return (
+        f"{rank_list(sharing)} would share one on {roster.hosts[sharing[0]]}. Start no more ranks "
+        "a host than it has GPUs, and check CUDA_VISIBLE_DEVICES"
+    )
 
 
 def rough_speeds(world: World) -> tuple[float, float]:
@@ -47,11 +102,14 @@ def rough_speeds(world: World) -> tuple[float, float]:
     return (1.2e9, 5e10) if world.device == "cpu" else (5e10, 2e13)
 
 
-def resolve_links(options: RunOptions, world: World, machine: Machine, overlap: bool) -> list[str]:
-    obstacle = _pacing_obstacle(world, machine)
+def resolve_links(
+    options: RunOptions, world: World, resources: Resources, overlap: bool
+) -> list[str]:
+    obstacle = _pacing_obstacle(world, resources)
     if options.link is None:
         # On loopback the cores that compute also carry the traffic, so nothing can overlap.
-        emulate = overlap and world.device == "cpu" and not obstacle
+        loopback = len(set(resources.hosts(world))) == 1
+        emulate = overlap and world.device == "cpu" and loopback and not obstacle
         return [NATIVE, DEFAULT_EMULATED_LINK] if emulate else [NATIVE]
     links = parse_links(options.link)
     if obstacle and links != [NATIVE]:
@@ -59,34 +117,44 @@ def resolve_links(options: RunOptions, world: World, machine: Machine, overlap: 
     return links
 
 
-def _pacing_obstacle(world: World, machine: Machine) -> str | None:
+def _pacing_obstacle(world: World, resources: Resources) -> str | None:
     if world.backend != "gloo":
         return "NCCL's traffic does not pass through sockets that can be paced (Gloo's does)"
-    if not machine.can_pace:
+    if not resources.all_have(lambda one: one.can_pace):
         return "pacing a connection needs a Linux kernel with SO_MAX_PACING_RATE"
     if world.world_size == 1:
         return "a single rank has no connection to pace"
     return None
 
 
-def world_notes(world: World, machine: Machine) -> list[str]:
-    notes = []
+def world_notes(world: World, resources: Resources) -> list[str]:
+    roster = resources.roster
+    notes = roster.interface_notes() if roster else []
     if world.world_size == 1:
         notes.append("A single rank sends nothing: these times are the library's overhead alone.")
-    if world.world_size * world.threads > machine.cores:
+    ranks, cores = resources.crowding(world)
+    if ranks * world.threads > cores:
         notes.append(
-            f"More ranks or threads than cores: {counted(world.world_size, 'rank')} x "
-            f"{counted(world.threads, 'thread')} share {counted(machine.cores, 'core')}, "
+            f"More ranks or threads than cores: {counted(ranks, 'rank')} x "
+            f"{counted(world.threads, 'thread')} share {counted(cores, 'core')}, "
             "so times include waiting for a core."
         )
-    if world.device == "cuda" and world.world_size > machine.gpus:
+    if world.device == "cuda" and not resources.gpus_go_round(world.world_size):
         notes.append("Ranks share a GPU, so times include waiting for it.")
-    if world.device == "cpu" and machine.gpus:
-        if not machine.torch_has_cuda:
-            fix = "the installed torch has no CUDA"
-        elif machine.gpus == 1:
-            fix = "NCCL needs one for each rank; --device cuda shares it through Gloo"
-        else:
-            fix = f"--backend nccl --ranks {machine.gpus} uses them all"
-        notes.append(f"{counted(machine.gpus, 'GPU')} present but unused: {fix}.")
+    gpus = len(set(roster.gpus) - {None}) if roster else resources.machine.gpus
+    if world.device == "cpu" and gpus:
+        notes.append(f"{counted(gpus, 'GPU')} present but unused: {_use_gpus(world, resources)}.")
     return notes
+
+
+def _use_gpus(world: World, resources: Resources) -> str:
+    gpus = resources.machine.gpus
+    if cause := _why_no_gpu(resources):
+        return cause
+    if resources.roster is None:
+        if gpus == 1:
+            return "NCCL needs one for each rank; --device cuda shares it through Gloo"
+        return f"--backend nccl --ranks {gpus} uses them all"
+    if resources.gpus_go_round(world.world_size):
+        return "--backend nccl uses them"
+    return f"NCCL needs one for each rank, and {_gpu_shortage(world.world_size, resources)}"

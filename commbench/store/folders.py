@@ -33,19 +33,23 @@ def load_runs(paths: Sequence[Path], note: Note) -> list[Run]:
             f"No results in {', '.join(map(str, paths))}. "
             "Measure some first: commbench allreduce --sizes 1M..256M"
         )
-    # A copy of a file, or a journal left beside its result, is still one run.
+    return _distinct(found)
+
+
+def _distinct(found: list[Run]) -> list[Run]:
+    """Oldest first. A copy of a file, or a journal left beside its result, is still one run."""
     found.sort(key=lambda run: (run.outcome != "unfinished", len(run.results)))
     unique = {run.run_id: run for run in found}
     return sorted(unique.values(), key=lambda run: run.started_at)
 
 
 def _folder_runs(folder: Path, note: Note) -> list[Run]:
-    if runs := _own_runs(folder, note):
+    if runs := own_runs(folder, note):
         return runs
     holding = []
     for child in _entries(folder):
         try:
-            found = _own_runs(child, note) if child.is_dir() else []
+            found = own_runs(child, note) if child.is_dir() else []
         except OSError as error:
             note(f"Passed over {child}: {error.strerror}.")
             continue
@@ -61,7 +65,7 @@ def _entries(folder: Path) -> Iterable[Path]:
     return sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
 
 
-def _own_runs(folder: Path, note: Note) -> list[Run]:
+def own_runs(folder: Path, note: Note) -> list[Run]:
     runs = []
     for path in _entries(folder):
         if path.is_dir() or path.suffix.lower() in _COMPANIONS:
@@ -72,7 +76,7 @@ def _own_runs(folder: Path, note: Note) -> list[Run]:
             runs.append(_read(path))
         except UnreadableError as error:
             note(f"Passed over {path}: {error}.")
-    return runs
+    return _distinct(runs)
 
 
 def _read(path: Path) -> Run:

@@ -57,13 +57,18 @@ def _rows(run: Run) -> Iterator[dict[str, Any]]:
             "status": result.status,
             "reason": result.reason,
         }
+        groups = run.groups_of(result.case) if result.case.groups else []
+        group_of = {rank: index for index, members in enumerate(groups) for rank in members}
         for rank, of_rank in enumerate(of_ranks):
             others = {name: values[rank] for name, values in result.samples.items()}
             main = {name: others.pop(name, None) for name in schema.SAMPLE_COLUMNS}
             timeline = list(map(asdict, result.timelines[rank])) if result.timelines else None
-            yield (
-                of_run | of_case | of_rank | main | {"other_samples": others, "timeline": timeline}
-            )
+            rest = {
+                "group_index": group_of.get(rank),
+                "other_samples": others,
+                "timeline": timeline,
+            }
+            yield of_run | of_case | of_rank | main | rest
 
 
 def read_run(path: Path) -> Run:
@@ -103,6 +108,7 @@ def _run_fields(table: pa.Table) -> dict[str, Any]:
         raise UnreadableError("damaged (rows are missing or out of order)")
     return {
         **_pick(first, schema.RUN_COLUMNS),
+        "env": dict(first["env"] or ()),
         # Rows that are only predicted say so, whatever the rest of their run is.
         "source": min(table["source"].unique().to_pylist(), key=PREDICTED.__eq__),
         "world": _pick(first, schema.WORLD_COLUMNS),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +19,9 @@ class Recorder:
         try:
             start_journal(run, self._journal)
         except OSError as error:
+            # Half a first line would pass for a damaged result.
+            with contextlib.suppress(OSError):
+                self._journal.unlink()
             raise RunError(f"Cannot write {self._journal}: {error.strerror}.") from None
 
     def add(self, results: Sequence[CaseResult]) -> None:

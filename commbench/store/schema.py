@@ -17,6 +17,10 @@ RUN_COLUMNS = {
     "planned_cases": _WHOLE,
     "outcome": _TEXT,
     "outcome_reason": _TEXT,
+    "env": pa.map_(_TEXT, _TEXT),
+    "expect_bit_s": _WHOLE,
+    "suite": _TEXT,
+    "suite_id": _TEXT,
 }
 WORLD_COLUMNS = {
     "backend": _TEXT,
@@ -24,6 +28,7 @@ WORLD_COLUMNS = {
     "world_size": _WHOLE,
     "pin": pa.bool_(),
     "threads": _WHOLE,
+    "launcher": _TEXT,
 }
 SAMPLING_COLUMNS = {"iters": _WHOLE, "warmup": _WHOLE, "timeout_s": _REAL}
 CASE_COLUMNS = {
@@ -51,6 +56,8 @@ CASE_COLUMNS = {
     "static_graph": pa.bool_(),
     "find_unused": pa.bool_(),
     "uneven_bytes": pa.list_(_WHOLE),
+    "groups": _TEXT,
+    "group_size": _WHOLE,
 }
 FACT_COLUMNS = {
     "params": _WHOLE,
@@ -62,6 +69,7 @@ FACT_COLUMNS = {
     "compute_loss": _REAL,
     "transfer_slowdown": _REAL,
     "step_costs": _TEXT,
+    "clock_error_s": _REAL,
 }
 RANK_COLUMNS = {
     "rank": _WHOLE,
@@ -89,6 +97,7 @@ SCHEMA = pa.schema(
         "reason": _TEXT,
         **FACT_COLUMNS,
         **RANK_COLUMNS,
+        "group_index": _WHOLE,
         **SAMPLE_COLUMNS,
         # A map, so that a benchmark with other phases needs no other schema.
         "other_samples": pa.map_(_TEXT, _SAMPLES),
@@ -105,4 +114,10 @@ ADDED_IN = dict.fromkeys(
         *("wire_bytes", "predicted_s", "compute_loss", "transfer_slowdown", "step_costs"),
     ),
     2,
+) | dict.fromkeys(
+    (
+        *("env", "expect_bit_s", "suite", "suite_id", "launcher"),
+        *("groups", "group_size", "group_index", "clock_error_s"),
+    ),
+    3,
 )

@@ -8,13 +8,13 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from commbench.spec.collectives import COLLECTIVES
+from commbench.spec.collectives import BARRIER, COLLECTIVES
 from commbench.spec.knobs import PLAIN, power_sgd_rank
 from commbench.spec.plan import STEP_BENCHMARKS
 from commbench.spec.results import CaseResult, Run
 from commbench.spec.units import link_bit_s
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 RUN = TypeAdapter(Run)
 
 
@@ -44,6 +44,11 @@ def validated_run(fields: dict[str, Any], version: int) -> Run:
             raise ValueError("the start time has no time zone")
         for result in run.results:
             _check_result(result, run.world.world_size)
+            case = result.case
+            if case.group_size != (len(run.groups_of(case)[0]) if case.groups else None):
+                raise ValueError("the groups do not match the ranks")
+        if run.expect_bit_s is not None and run.expect_bit_s <= 0:
+            raise ValueError("the expected rate is not positive")
     except ValidationError as error:
         first = error.errors()[0]
         raise UnreadableError(f"damaged ({first['loc'][-1]}: {first['msg']})") from None
@@ -71,7 +76,8 @@ def _check_result(result: CaseResult, ranks: int) -> None:
     power_sgd_rank(case.compress)
     if (predicted_s := result.facts.predicted_s) is not None and not 0 < predicted_s < math.inf:
         raise ValueError("a predicted time is not positive")
-    if case.size_bytes <= 0 or case.nominal_chunk_bytes < (0 if case.is_step else 1):
+    least = 0 if case.benchmark == BARRIER else 1
+    if case.size_bytes < least or case.nominal_chunk_bytes < (0 if case.is_step else least):
         raise ValueError("a size is not positive")
     if not result.has_times:
         return

@@ -1,62 +1,123 @@
-"""A rank of a local run: reads its job from standard input and reports through a pipe."""
+"""A worker: takes orders from its parent over a socket, and reports through the same."""
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import os
+import queue
 import shutil
+import signal
+import socket
 import sys
 import threading
 import time
-from pathlib import Path
-from typing import NoReturn
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NoReturn
 
-from commbench.spec.job import JOB
-from commbench.spec.plan import Inspection
-from commbench.worker.crashes import explain
+from commbench.spec.orders import ORDER, Assign, Start
+from commbench.spec.plan import Inspection, Plan
 from commbench.worker.placement import place_rank
+from commbench.worker.position import position
+
+if TYPE_CHECKING:
+    from commbench.spec.events import Event
+
+IMPORT_REPORT_S = 0.5
+_PR_SET_PDEATHSIG = 1
 
 
-def main() -> NoReturn:
-    job = JOB.validate_json(sys.stdin.buffer.readline())
+class _Parent:
+    def __init__(self, descriptor: int) -> None:
+        self._connection = socket.socket(fileno=descriptor)
+        self._connection.set_inheritable(False)
+        self._lines = self._connection.makefile("rb")
+        self._sending = threading.Lock()
+        self.tasks: queue.SimpleQueue[Plan | Inspection] = queue.SimpleQueue()
+
+    def first_order(self) -> Start:
+        start = ORDER.validate_json(self._lines.readline())
+        assert isinstance(start, Start)
+        return start
+
+    def emit(self, event: Event) -> None:
+        from commbench.spec.events import EVENT
+
+        line = EVENT.dump_json(event) + b"\n"
+        with self._sending:
+            self._connection.sendall(line)
+
+    def listen(self, start: Start) -> NoReturn:
+        """The connection closes when the parent ends, however it ends."""
+        from commbench.spec.events import Standing
+
+        with contextlib.suppress(OSError, ValueError):
+            for line in self._lines:
+                if isinstance(order := ORDER.validate_json(line), Assign):
+                    self.tasks.put(order.task)
+                else:
+                    self.emit(Standing(position()))
+        if isinstance(start.store, str):
+            shutil.rmtree(start.store, ignore_errors=True)
+        os._exit(3)
+
+
+class _ImportWatcher:
+    """A module finder that finds nothing, and only reports that imports are getting on."""
+
+    def __init__(self, report: Callable[[], None]) -> None:
+        self._report, self._reported_at = report, 0.0
+        self._seen: set[str] = set()
+
+    def find_spec(self, name: str, *rest: object) -> None:
+        # An import that fails comes back each time it is tried, also from an endless loop.
+        is_new = name not in self._seen
+        self._seen.add(name)
+        if is_new and time.monotonic() > self._reported_at + IMPORT_REPORT_S:
+            self._reported_at = time.monotonic()
+            self._report()
+
+
+def main() -> None:
+    parent = _Parent(int(sys.argv.pop()))
+    start = parent.first_order()
     # Threads inherit the placement, so it comes before any import that starts one.
-    place_rank(job.rank, job.task.world)
-    threading.Thread(target=_end_with_parent, args=(job.meeting_folder,), daemon=True).start()
+    place_rank(start.seat, start.world)
+    if sys.platform == "linux":
+        # A stopped worker must wake to see that its parent is gone.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
 
-    from commbench.spec.events import EVENT, Crashed, Event
+    from commbench.spec.events import Done, Importing, Progress
+    from commbench.worker.crashes import explain
 
-    pipe = os.fdopen(job.events_fd, "wb")
-
-    def emit(event: Event) -> None:
-        pipe.write(EVENT.dump_json(event) + b"\n")
-        pipe.flush()
-
-    code = 0
+    listener = threading.Thread(target=parent.listen, args=(start,), daemon=True)
+    listener.start()
+    sys.meta_path.insert(0, _ImportWatcher(lambda: parent.emit(Importing())))
+    task = parent.tasks.get()
     try:
         from commbench.worker.inspection import inspect_model
-        from commbench.worker.peers import join_local
+        from commbench.worker.peers import join
         from commbench.worker.runner import run_plan
 
-        if isinstance(job.task, Inspection):
-            inspect_model(job.task, join_local(job), emit)
-        else:
-            run_plan(job.task, join_local(job), emit)
+        if start.rank == 0:
+            parent.emit(Progress("joining", 0.0))
+        peers = join(start)
+        while True:
+            if isinstance(task, Inspection):
+                inspect_model(task, peers, parent.emit)
+            else:
+                run_plan(task, peers, parent.emit)
+            sys.stdout.flush()
+            parent.emit(Done())
+            task = parent.tasks.get()
     # A user's module may call sys.exit, as argparse does.
     except (Exception, SystemExit) as error:
-        code = 3
-        failed_at_s = time.monotonic()
-        emit(Crashed(*explain(error, isinstance(job.task, Inspection)), failed_at_s))
-    finally:
-        sys.stdout.flush()
-    # Tearing down a process group can wait for ever on a peer that is gone.
-    os._exit(code)
-
-
-def _end_with_parent(meeting_folder: Path) -> NoReturn:
-    """Standard input closes when the parent ends, however it ends."""
-    while os.read(sys.stdin.fileno(), 4096):
-        pass
-    shutil.rmtree(meeting_folder, ignore_errors=True)
-    os._exit(3)
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+        with contextlib.suppress(OSError):
+            parent.emit(explain(error, isinstance(task, Inspection)))
+    # Staying until dismissed keeps the other ranks from failing too, and so hiding the cause.
+    listener.join()
 
 
 if __name__ == "__main__":

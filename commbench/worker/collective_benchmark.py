@@ -23,13 +23,15 @@ class CollectiveBenchmark:
         case = cases[0]
         self._cases = cases
         self._peers = peers
-        self._data = CheckData(case.dtype, case.op, peers.size, peers.device)
-        self._mine = self._data.sent_by(peers.rank)
-        dtype = getattr(torch, case.dtype)
-        length = case.size_bytes // dtype.itemsize
-        share_length = length // peers.size if COLLECTIVES[case.benchmark].sharded else 0
-        self._full = torch.zeros(length, dtype=dtype, device=peers.device)
-        self._share = torch.zeros(share_length, dtype=dtype, device=peers.device)
+        self._team = team = peers.team(case.groups)
+        self._data = CheckData(str(case.dtype), case.op, team.size, peers.device, team.members[0])
+        self._mine = self._data.sent_by(team.rank)
+        dtype = getattr(torch, self._data.dtype)
+        second_bytes = COLLECTIVES[case.benchmark].second_bytes(case.size_bytes, team.size)
+        self._full, self._second = (
+            torch.zeros(size_bytes // dtype.itemsize, dtype=dtype, device=peers.device)
+            for size_bytes in (case.size_bytes, second_bytes)
+        )
         (self._whole,) = self._transfers(case.unchunked())
         self._write_whole = self._writer(self._whole)
 
@@ -87,13 +89,13 @@ class CollectiveBenchmark:
     def _transfers(self, case: Case) -> list[Transfer]:
         length = case.nominal_chunk_bytes // self._full.element_size()
         fulls = self._full.split(length)
-        if len(self._share):
-            shares = self._share.split(length // self._peers.size)
+        if len(self._second):
+            seconds = self._second.split(length * len(self._second) // len(self._full))
         else:
-            shares = (self._share,) * len(fulls)
+            seconds = (self._second,) * len(fulls)
         return [
-            TRANSFERS[case.benchmark](Chunk(full, share, case, self._peers.rank, self._data))
-            for full, share in zip(fulls, shares, strict=True)
+            TRANSFERS[case.benchmark](Chunk(full, second, case, self._team, self._data))
+            for full, second in zip(fulls, seconds, strict=True)
         ]
 
     def _writer(self, transfer: Transfer) -> Callable[[], None]:
@@ -109,7 +111,7 @@ class CollectiveBenchmark:
     def _verify(self, transfers: list[Transfer], write_and_send: Callable[[], None]) -> str | None:
         # No right result holds a zero, so whatever fails to arrive shows.
         self._full.zero_()
-        self._share.zero_()
+        self._second.zero_()
         write_and_send()
         for transfer in transfers:
             for found, pattern, offset in transfer.expected():

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import re
 import sysconfig
 import traceback
 from pathlib import Path
 
 from commbench.spec.errors import UsageError
+from commbench.spec.events import Crashed
 
 _OURS = str(Path(__file__).parents[1]) + "/"
 _LIBRARIES = tuple(sysconfig.get_path(name) + "/" for name in ("stdlib", "purelib", "platlib"))
+# The allocators and the libraries raise plain RuntimeErrors.
+_OUT_OF_MEMORY = re.compile("can't allocate memory|out of memory|bad_alloc")
+_LOST_PEER = re.compile(
+    "Connection (closed|reset|refused)|Broken pipe|remote process exited|Failed to recv", re.I
+)
 # What DDP's long errors mean in terms of our flags.
 _ADVICE = {
     "Expected to have finished reduction": (
@@ -22,10 +29,13 @@ _ADVICE = {
 }
 
 
-def explain(error: BaseException, only_model_ran: bool) -> tuple[str, str]:
-    """A line, and the traceback to show above it."""
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+def explain(error: BaseException, only_model_ran: bool) -> Crashed:
     if isinstance(error, UsageError):
-        return str(error), ""
+        return Crashed(_as_text(str(error)), "")
     report = traceback.TracebackException.from_exception(error)
     files = [frame.filename for frame in report.stack]
     after_ours = max((i + 1 for i, file in enumerate(files) if file.startswith(_OURS)), default=0)
@@ -42,4 +52,12 @@ def explain(error: BaseException, only_model_ran: bool) -> tuple[str, str]:
     # A rank's line is stored as the reason why its cases failed, so it must stand alone.
     line = f"it raised the {name} above." if only_model_ran else f"{name}: {error}"
     advice = (text for symptom, text in _ADVICE.items() if symptom in str(error))
-    return next(advice, line), "".join(report.format())
+    if is_out_of_memory(error):
+        line = f"out of memory. Use smaller --sizes or a smaller --batch. {name}: {error}"
+    lost_peer = bool(_LOST_PEER.search(str(error)))
+    return Crashed(_as_text(next(advice, line)), _as_text("".join(report.format())), lost_peer)
+
+
+def _as_text(text: str) -> str:
+    """JSON has no place for the stray bytes that a file's name can bring."""
+    return text.encode(errors="replace").decode()

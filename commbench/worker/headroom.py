@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import gc
-import math
 import resource
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,11 +19,12 @@ USABLE_SHARE = 0.9
 
 
 def free_bytes(peers: Peers) -> int:
-    """This rank's share of what is free on its device. All ranks of a local run share a host."""
+    """This rank's share of what is free on its device."""
     if peers.device.type == "cuda":
-        sharing = math.ceil(peers.size / torch.cuda.device_count())
-        return int(USABLE_SHARE * torch.cuda.mem_get_info(peers.device)[0] / sharing)
-    free = min([psutil.virtual_memory().available, *cgroup_free_bytes()]) // peers.size
+        return int(USABLE_SHARE * torch.cuda.mem_get_info(peers.device)[0] / peers.seat.gpu_sharers)
+    free = (
+        min([psutil.virtual_memory().available, *cgroup_free_bytes()]) // peers.seat.memory_sharers
+    )
     address_limit, _ = resource.getrlimit(resource.RLIMIT_AS)
     if address_limit != resource.RLIM_INFINITY:
         free = min(free, address_limit - psutil.Process().memory_info().vms)
@@ -59,9 +59,3 @@ def release_freed_memory() -> None:
     torch.cuda.empty_cache()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    # The CPU allocator raises a plain RuntimeError.
-    kinds = (MemoryError, torch.cuda.OutOfMemoryError)
-    return isinstance(error, kinds) or "can't allocate memory" in str(error)

@@ -20,7 +20,7 @@ def on_link(link: str, peers: Peers) -> Iterator[None]:
     if rate_bit_s is None:
         yield
         return
-    # Local ranks meet through a file, so every TCP connection they have is Gloo's.
+    # Under a launcher this takes in the connection to torch's store, which carries nothing timed.
     open_now = psutil.Process().net_connections("tcp")
     descriptors = [one.fd for one in open_now if one.status == psutil.CONN_ESTABLISHED]
     if len(descriptors) < peers.size - 1:

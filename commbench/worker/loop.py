@@ -36,6 +36,8 @@ Report = Callable[[str, float], None]
 class Timing:
     time_s: float
     spans: list[tuple[str, float, float]]
+    # When the call began, on the host's clock.
+    arrived_s: float
 
     def phases(self) -> dict[str, float]:
         """The time under each name; a phase recurs where gradients are accumulated."""
@@ -52,6 +54,7 @@ class Measured:
     samples: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     # The spans of each instrumented step.
     timelines: list[list[tuple[str, float, float]]] = field(default_factory=list)
+    arrivals_s: list[float] = field(default_factory=list)
 
 
 class TimingLoop:
@@ -73,12 +76,13 @@ class TimingLoop:
         clock, run, calls = self._clock, action.run, range(action.repeats)
         clock.drain()
         self._peers.barrier()
+        arrived_s = time.monotonic()
         marks = Marks(clock)
         for _ in calls:
             run(marks)
         end = clock.now()
         clock.drain()
-        return Timing(clock.seconds(marks.start, end) / action.repeats, marks.spans())
+        return Timing(clock.seconds(marks.start, end) / action.repeats, marks.spans(), arrived_s)
 
     def typical_s(self, action: Action) -> float:
         """An action's median time, the same on every rank."""
@@ -167,6 +171,7 @@ class TimingLoop:
                     last = action, self.time(action)
                 samples[name].append(last[1].time_s)
                 if action is workload.full:
+                    measured[index].arrivals_s.append(last[1].arrived_s)
                     for phase, phase_s in last[1].phases().items():
                         samples[f"{phase}_s"].append(phase_s)
             advance((position + 1) / len(turns))

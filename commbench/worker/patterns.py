@@ -78,6 +78,8 @@ class CheckData:
     op: str | None
     ranks: int
     device: torch.device
+    # Gives each group of ranks other data, so that traffic between groups shows.
+    seed: int = 0
 
     def sent_by(self, rank: int) -> Pattern:
         return _sent_by(self, rank)
@@ -95,7 +97,9 @@ class CheckData:
             least, most, neutral = 1, limit // taking_part, 0
         else:
             taking_part, least, most, neutral = self.ranks, 1, limit, 0
-        values = np.random.default_rng(rank).integers(least, most, PERIOD, endpoint=True)
+        values = np.random.default_rng((rank, self.seed)).integers(
+            least, most, PERIOD, endpoint=True
+        )
         takes_part = (np.arange(PERIOD) * taking_part + rank) % self.ranks < taking_part
         return np.where(takes_part, values, neutral)
 

@@ -3,17 +3,36 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import cached_property
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from commbench.spec.job import Job
+from commbench.spec.orders import Start
+from commbench.spec.rank_groups import rank_groups
+from commbench.spec.roster import Seat
+from commbench.worker.position import count_calls_of, pass_milestone
 
 # The launcher's watchdog should fire first: it can say which rank is stuck.
 TIMEOUT_MARGIN_S = 10
+
+
+@dataclass(frozen=True)
+class Team:
+    """The ranks with which this one does a collective: all of them, or its group."""
+
+    members: Sequence[int]
+    # This rank's place among the members.
+    rank: int
+    group: dist.ProcessGroup | None
+
+    @property
+    def size(self) -> int:
+        return len(self.members)
 
 
 @dataclass(frozen=True)
@@ -24,12 +43,32 @@ class Peers:
     backend: str
     # A Gloo group for bookkeeping; None where the measured group is one already.
     control: dist.ProcessGroup | None
+    seat: Seat = field(default_factory=lambda: Seat(""))
+    timeout: timedelta | None = None
+    store: dist.Store | None = None
+    _teams: dict[str | None, Team] = field(default_factory=dict)
 
-    def barrier(self) -> None:
+    @cached_property
+    def hosts(self) -> list[str]:
+        """Each rank's. Every rank must be there for the first call."""
+        return self.share(self.seat.host)
+
+    def barrier(self, group: dist.ProcessGroup | None = None) -> None:
         if self.backend == "nccl":
-            dist.barrier(device_ids=[self.device.index])
+            dist.barrier(group, device_ids=[self.device.index])
         else:
-            dist.barrier()
+            dist.barrier(group)
+
+    def team(self, splitting: str | None) -> Team:
+        """Every rank must be there for the first call with each splitting."""
+        if splitting not in self._teams:
+            groups = rank_groups(splitting, self.hosts)
+            members = next(group for group in groups if self.rank in group)
+            own = self.split(groups) if splitting else None
+            # NCCL connects at a group's first call, and that must be one that all its ranks make.
+            self.barrier(own)
+            self._teams[splitting] = Team(members, members.index(self.rank), own)
+        return self._teams[splitting]
 
     def share(self, value: Any) -> list[Any]:
         """Every rank's value, on every rank."""
@@ -50,6 +89,15 @@ class Peers:
         found = ((rank, text) for rank, text in enumerate(self.share(problem)) if text)
         return next((f"rank {rank}: {text}" for rank, text in found), None)
 
+    def split(self, groups: Sequence[Sequence[int]]) -> dist.ProcessGroup:
+        """This rank's own of `groups`. Every rank must call it, and with the same groups."""
+        pass_milestone()
+        # A new group would otherwise wait half an hour for a rank that is gone.
+        own: dist.ProcessGroup
+        own, _ = dist.new_subgroups_by_enumeration(list(map(list, groups)), timeout=self.timeout)
+        count_calls_of(own)
+        return own
+
     def _padded(self, value: Any) -> torch.Tensor:
         text = json.dumps(value).encode()
         lengths = [torch.zeros(1, dtype=torch.int64) for _ in range(self.size)]
@@ -58,18 +106,41 @@ class Peers:
         return torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8)
 
 
-def join_local(job: Job) -> Peers:
-    world = job.task.world
+def join(start: Start) -> Peers:
+    world = start.world
     torch.set_num_threads(world.threads)
     device = torch.device("cpu")
     if world.device == "cuda":
-        device = torch.device("cuda", job.rank % torch.cuda.device_count())
+        device = torch.device("cuda", start.seat.gpu_index)
         torch.cuda.set_device(device)
-    timeout = timedelta(seconds=job.task.sampling.timeout_s + TIMEOUT_MARGIN_S)
-    store = dist.FileStore(str(job.meeting_folder / "store"), world.world_size)
-    store.set_timeout(timeout)
+    timeout = timedelta(seconds=start.timeout_s + TIMEOUT_MARGIN_S)
+    pass_milestone()
+    store = _store(start, timeout)
+    pass_milestone()
     dist.init_process_group(
-        world.backend, store=store, rank=job.rank, world_size=world.world_size, timeout=timeout
+        world.backend, store=store, rank=start.rank, world_size=world.world_size, timeout=timeout
     )
     control = None if world.backend == "gloo" else dist.new_group(backend="gloo", timeout=timeout)
-    return Peers(job.rank, world.world_size, device, world.backend, control)
+    for group in filter(None, (dist.group.WORLD, control)):
+        count_calls_of(group)
+    size = world.world_size
+    return Peers(start.rank, size, device, world.backend, control, start.seat, timeout, store)
+
+
+def _store(start: Start, timeout: timedelta) -> dist.Store:
+    size, address = start.world.world_size, start.store
+    if isinstance(address, str):
+        store = dist.FileStore(f"{address}/store", size)
+        store.set_timeout(timeout)
+        return store
+    return dist.TCPStore(
+        address.host,
+        address.port,
+        size,
+        is_master=start.rank == 0,
+        timeout=timeout,
+        wait_for_workers=False,
+        master_listen_fd=address.listening_fd,
+        # In torch 2.4, only the older server takes a socket that is listening already.
+        use_libuv=False,
+    )

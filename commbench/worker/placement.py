@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from commbench.spec.plan import World
+from commbench.spec.roster import Seat
 
 
-def place_rank(rank: int, world: World) -> None:
+def place_rank(seat: Seat, world: World) -> None:
+    """Stays within the cores that a launcher has left this rank."""
     if not world.pin:
         return
     # Under the usual policy Gloo's threads pre-empt each other while one holds a lock, and
@@ -20,15 +22,15 @@ def place_rank(rank: int, world: World) -> None:
     except OSError:
         return
     cores = sorted(os.sched_getaffinity(0), key=_physical_order)
-    if share := core_share(cores, rank, world):
+    if share := core_share(cores, seat, world.threads):
         with contextlib.suppress(OSError):
             os.sched_setaffinity(0, share)
 
 
-def core_share(cores: Sequence[int], rank: int, world: World) -> Sequence[int]:
+def core_share(cores: Sequence[int], seat: Seat, threads: int) -> Sequence[int]:
     """An equal share of `cores`. With too few, none: the kernel shares cores out best."""
-    count = len(cores) // world.world_size
-    return cores[rank * count : (rank + 1) * count] if count >= world.threads else ()
+    count = len(cores) // seat.core_sharers
+    return cores[seat.core_turn * count :][:count] if count >= threads else ()
 
 
 def _physical_order(core: int) -> tuple[int, int, int]:

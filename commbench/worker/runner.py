@@ -13,15 +13,19 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from commbench.analysis.simulation import StepCosts
+from commbench.spec.collectives import BARRIER
 from commbench.spec.events import Event, Finished, Joined, Progress, Started
 from commbench.spec.memory import rank_memory_bytes
 from commbench.spec.plan import TUNE, Case, Group, Plan
-from commbench.spec.results import CaseResult, RankInfo, Span
+from commbench.spec.results import LATE, CaseResult, RankInfo, Span, Status
 from commbench.spec.units import format_bytes
+from commbench.worker.barrier_benchmark import BarrierBenchmark
 from commbench.worker.clock import clock_for
 from commbench.worker.collective_benchmark import CollectiveBenchmark
+from commbench.worker.crashes import is_out_of_memory
 from commbench.worker.environment import describe_rank
-from commbench.worker.headroom import free_bytes, is_out_of_memory, release_freed_memory
+from commbench.worker.headroom import free_bytes, release_freed_memory
+from commbench.worker.host_clocks import HostClocks
 from commbench.worker.link import on_link
 from commbench.worker.loop import Measured, Report, TimingLoop
 from commbench.worker.peers import Peers
@@ -57,7 +61,8 @@ class _Runner:
     def run(self) -> None:
         ranks = self._peers.collect(asdict(describe_rank(self._peers)))
         self._emit(Joined(TypeAdapter(tuple[RankInfo, ...]).validate_python(ranks)))
-        # Leaves torch's own objects out of the collections between groups.
+        # Leaves torch's own objects, and none of an earlier plan's, out of later collections.
+        release_freed_memory()
         gc.freeze()
         for group in self._plan.groups:
             (self._tune if self._plan.benchmark == TUNE else self._run_group)(group)
@@ -67,13 +72,16 @@ class _Runner:
     def _run_group(self, group: Group) -> None:
         cases, number = group.cases, self._start(group)
         build: Callable[[Sequence[Case], Peers], Benchmark]
-        build = DdpBenchmark if cases[0].is_step else CollectiveBenchmark
+        build = BarrierBenchmark if cases[0].benchmark == BARRIER else CollectiveBenchmark
+        build = DdpBenchmark if cases[0].is_step else build
+        # A benchmark's constructor talks to no other rank, so its group is formed here.
+        self._setting_up(0.0)
+        self._peers.team(cases[0].groups)
         benchmark: Benchmark | str = self._allocate(build, cases)
         if isinstance(benchmark, str) and self._memory_bytes(cases[:1]) < self._memory_bytes(cases):
             # Fewer cases at a time need less.
             for half in (cases[: len(cases) // 2], cases[len(cases) // 2 :]):
-                share = len(half) / len(cases)
-                self._run_group(Group(half, share * group.budget_s, share * group.expected_s))
+                self._run_group(group.only(half))
             return
         self._emit(Finished(tuple(self._results(benchmark, group, number))))
 
@@ -155,13 +163,16 @@ class _Runner:
         benchmark.connect(self._setting_up)
         warm_s = time.monotonic() - started
         loop = self._loop(self._sampling)
+        clocks = HostClocks(self._peers)
+        clocks.compare()
         with on_link(group.cases[0].link, self._peers):
             workloads = benchmark.workloads(loop.typical_s)
             steal = StealMeter()
             measured = loop.measure(workloads, group.budget_s, warm_s)
             steal_share = steal.share()
+        clocks.compare()
         return [
-            self._conclude(case, number, workload, mine, steal_share)
+            self._conclude(case, number, workload, mine, steal_share, clocks)
             for case, workload, mine in zip(group.cases, workloads, measured, strict=True)
         ]
 
@@ -169,7 +180,13 @@ class _Runner:
         return TimingLoop(self._peers, clock_for(self._peers.device), self._plan.sampling, report)
 
     def _conclude(
-        self, case: Case, number: int, workload: Workload, mine: Measured, steal_share: float | None
+        self,
+        case: Case,
+        number: int,
+        workload: Workload,
+        mine: Measured,
+        steal_share: float | None,
+        clocks: HostClocks,
     ) -> CaseResult:
         self._report("checking", 1.0)
         problem = self._peers.first_problem(workload.verify())
@@ -178,15 +195,15 @@ class _Runner:
             tuple(Span(step, *span) for step, spans in enumerate(one.timelines) for span in spans)
             for one in ranks
         )
-        return CaseResult(
-            case,
-            number,
-            "wrong" if problem else "ok",
-            problem,
-            {name: np.array([one.samples[name] for one in ranks]) for name in mine.samples},
-            timelines if mine.timelines else (),
-            replace(workload.facts, steal_share=steal_share),
-        )
+        samples = {name: np.array([one.samples[name] for one in ranks]) for name in mine.samples}
+        facts = replace(workload.facts, steal_share=steal_share)
+        # A step's ranks meet only after much compute, so when they began it says nothing.
+        if len(ranks) > 1 and not case.is_step:
+            samples[LATE] = clocks.lateness_s([one.arrivals_s for one in ranks])
+            facts = replace(facts, clock_error_s=clocks.error_s)
+        status: Status = "wrong" if problem else "ok"
+        kept_timelines = timelines if mine.timelines else ()
+        return CaseResult(case, number, status, problem, samples, kept_timelines, facts)
 
     def _setting_up(self, done: float) -> None:
         self._report("setting up", done * SET_UP_SHARE)

@@ -6,7 +6,7 @@ import os
 import pytest
 
 import commbench as api
-from driving import QUICK, commbench, flat, in_ranks, needs_pacing, rows_of
+from driving import QUICK, commbench, flat, in_ranks, needs_pacing, rows_of, suite_of
 
 PUBLIC_KEYS = """
 benchmark run_id label source backend device world_size hosts link dtype op algo mode statistic
@@ -20,6 +20,8 @@ CALLS = {
     "broadcast": ["broadcast"],
     "allgather": ["all_gather_single", "all_gather_into_tensor"],
     "reduce-scatter": ["reduce_scatter_single", "reduce_scatter_tensor"],
+    "reduce": ["reduce"],
+    "alltoall": ["all_to_all_single"],
 }
 
 
@@ -84,78 +86,169 @@ def test_plot_writes_and_lists_its_files(default_run, image, start):
     assert "commbench ddp-step" in flat(done.stderr)
 
 
-@pytest.mark.parametrize(
-    ("words", "sizes", "factor"),
-    [
-        (["all_reduce", "--dtype", "bf16", "--op", "prod"], [2, 1000, 300006], 4 / 3),
-        (["broadcast", "--dtype", "int8", "--root", 2], [1, 1001, 300007], 1),
-        (["all-gather", "--dtype", "float64", "--no-pin"], [24, 984, 300000], 2 / 3),
-        (["reducescatter", "--op", "max", "--mode", "back-to-back"], [12, 996, 300000], 2 / 3),
-    ],
-)
-def test_awkward_sizes_on_three_ranks(tmp_path, words, sizes, factor):
-    sweep = ("--sizes", "1,1001,300007", "--chunks", "700,70001,none", "--ranks", 3)
-    done = commbench(*words, *sweep, *QUICK, "--out", tmp_path, "--format", "json")
-    rows = json.loads(done.stdout)
-    assert [row["size_bytes"] for row in rows if row["chunking"] == "none"] == sizes
-    assert len(rows) == 6
-    for row in rows:
-        assert (row["status"], row["samples"], row["time_lo_s"]) == ("ok", 2, None)
-        assert row["busbw_gb_s"] == pytest.approx(factor * row["size_bytes"] / row["time_s"] / 1e9)
-    (run,) = api.load(tmp_path)
+def test_awkward_sizes_on_three_ranks(tmp_path):
+    expected = [
+        ({"name": "all_reduce", "dtype": "bf16", "op": "prod"}, [2, 1000, 300006], 4 / 3),
+        ({"name": "broadcast", "dtype": "int8", "root": 2}, [1, 1001, 300007], 1),
+        ({"name": "all-gather", "dtype": "float64"}, [24, 984, 300000], 2 / 3),
+        ({"name": "reducescatter", "op": "max"}, [12, 996, 300000], 2 / 3),
+        ({"name": "reduce", "op": "min", "root": 1}, [4, 1000, 300004], 1),
+        ({"name": "all_to_all", "dtype": "fp16"}, [6, 996, 300006], 2 / 3),
+        ({"name": "sendrecv", "dtype": "int64"}, [8, 1000, 300000], 1),
+    ]
+    sweep = {"sizes": "1,1001,300007", "chunks": "700,70001,none", "ranks": 3}
+    suite = suite_of(tmp_path, *(table for table, *_ in expected), **sweep)
+    done = commbench(
+        "run", suite, "--no-pin", *QUICK, "--out", tmp_path / "out", "--format", "json"
+    )
+    all_rows = json.loads(done.stdout)
+    assert len(all_rows) == 6 * len(expected)
+    for index, (_, sizes, factor) in enumerate(expected):
+        rows = all_rows[6 * index :][:6]
+        assert [row["size_bytes"] for row in rows if row["chunking"] == "none"] == sizes
+        for row in rows:
+            assert (row["status"], row["samples"], row["time_lo_s"]) == ("ok", 2, None)
+            algbw_gb_s = row["size_bytes"] / row["time_s"] / 1e9
+            assert row["busbw_gb_s"] == pytest.approx(factor * algbw_gb_s)
+    run = api.load(tmp_path / "out")[0]
     assert run.results[0].samples["time_s"].shape == (3, 2)
-    if "--no-pin" in words:
-        assert "not pinned" in flat(done.stderr)
-        assert "SCHED_BATCH" not in {rank.scheduler for rank in run.ranks}
+    assert "not pinned" in flat(done.stderr)
+    assert "SCHED_BATCH" not in {rank.scheduler for rank in run.ranks}
 
 
-@pytest.mark.parametrize("benchmark", CALLS)
-def test_a_fault_in_the_library_is_wrong_and_exits_1(tmp_path, benchmark):
+def test_a_fault_in_the_library_is_wrong_and_exits_1(tmp_path):
     fault = f"""
-        name = next(name for name in {CALLS[benchmark]} if hasattr(dist, name))
-        real = getattr(dist, name)
-        def faulty(output, *rest, async_op, **more):
-            work = real(output, *rest, async_op=async_op, **more)
-            if async_op and dist.get_rank() == 1:
+        class Done:
+            def wait(self):
+                pass
+        def faulty(real):
+            def call(output, *rest, async_op, **more):
+                work = real(output, *rest, async_op=async_op, **more)
+                if async_op and dist.get_rank() == 1:
+                    work.wait()
+                    output[-1] += 1
+                    return Done()
+                return work
+            return call
+        for names in {list(CALLS.values())}:
+            name = next(name for name in names if hasattr(dist, name))
+            setattr(dist, name, faulty(getattr(dist, name)))
+
+        exchange = dist.batch_isend_irecv
+        def faulty_exchange(calls):
+            for work in exchange(calls):
                 work.wait()
-                output[-1] += 1
-                return type("Done", (), dict(wait=lambda self: None))()
-            return work
-        setattr(dist, name, faulty)
+            if len(calls[0].tensor) == 4096 and dist.get_rank() == 1:
+                calls[0].tensor[-1] += 1
+            return []
+        dist.batch_isend_irecv = faulty_exchange
     """
-    words = (benchmark, "--sizes", "64K", "--chunks", "16K,none", *QUICK, "--out", tmp_path / "out")
-    chunked, whole = rows_of(*words, env=in_ranks(tmp_path, fault), code=1)
-    assert (chunked["status"], chunked["time_s"], whole["status"]) == ("wrong", None, "ok")
-    assert chunked["reason"].startswith("rank 1: element")
-    assert "1 case gave a WRONG result" in flat(commbench("show", tmp_path / "out").stdout)
+    names = [name for name in CALLS if name != "reduce"]
+    tables = ({"name": [*names, "sendrecv"]}, {"name": "reduce", "root": 1})
+    suite = suite_of(tmp_path, *tables, sizes="64K", chunks="16K,none")
+    words = ("run", suite, *QUICK, "--out", tmp_path / "out")
+    rows = rows_of(*words, env=in_ranks(tmp_path, fault), code=1)
+    assert len(rows) == 14
+    for chunked, whole in zip(rows[::2], rows[1::2], strict=True):
+        assert (chunked["status"], chunked["time_s"], whole["status"]) == ("wrong", None, "ok")
+        assert chunked["reason"].startswith("rank 1: element")
+    assert flat(commbench("show", tmp_path / "out").stdout).count("1 case gave a WRONG result") == 7
 
 
-@pytest.mark.parametrize("more", [[], ["--overlap", "--link", "native"]])
-def test_timed_data_never_overflows(tmp_path, more):
+def test_a_barrier_that_holds_nobody_is_wrong(tmp_path):
+    # Rank 1 is held back until rank 0 has looked, so that no load can hide the fault.
+    fault = f"""
+        import pathlib, time
+        from commbench.worker import barrier_benchmark
+        looked = pathlib.Path({str(tmp_path / "looked")!r})
+        verify = barrier_benchmark.BarrierBenchmark._verify
+        def watched(self):
+            problem = verify(self)
+            looked.touch()
+            return problem
+        def until_looked(seconds):
+            while not looked.exists():
+                time.sleep(0.01)
+        barrier_benchmark.BarrierBenchmark._verify = watched
+        barrier_benchmark.time = type("Time", (), dict(sleep=until_looked))
+        dist.barrier = lambda group=None: None
+    """
+    words = ("barrier", *QUICK, "--out", tmp_path / "out")
+    (row,) = rows_of(*words, env=in_ranks(tmp_path, fault), code=1)
+    assert row["reason"] == "rank 0: left the barrier when only 1 of 2 ranks had come"
+
+
+def test_timed_data_never_overflows(tmp_path):
     watch = """
-        real = dist.all_reduce
-        def watched(tensor, **more):
-            assert tensor.isfinite().all() and tensor.max() <= 2048, "the data grew"
-            return real(tensor, **more)
-        dist.all_reduce = watched
+        def watched(real):
+            def call(tensor, **more):
+                assert tensor.isfinite().all() and tensor.max() <= 2048, "the data grew"
+                return real(tensor, **more)
+            return call
+        dist.all_reduce, dist.reduce = watched(dist.all_reduce), watched(dist.reduce)
     """
-    words = ("allreduce", "--sizes", "4K", "--dtype", "fp16", "--mode", "back-to-back", *more)
-    rows = rows_of(*words, "--iters", 3, "--out", tmp_path / "out", env=in_ranks(tmp_path, watch))
-    assert {(row["status"], row["ops_per_sample"]) for row in rows} == {("ok", 20)}
+    table = {"name": ["allreduce", "reduce"], "overlap": [False, True], "link": "native"}
+    suite = suite_of(
+        tmp_path, table, sizes="4K", chunks="2K,none", dtype="fp16", mode="back-to-back"
+    )
+    words = ("run", suite, *QUICK, "--out", tmp_path / "out")
+    rows = rows_of(*words, env=in_ranks(tmp_path, watch))
+    assert [(row["status"], row["ops_per_sample"]) for row in rows] == [("ok", 20)] * 8
 
 
 @needs_pacing
-@pytest.mark.parametrize("benchmark", CALLS)
-def test_overlap_holds_the_work_fixed_across_chunk_sizes(tmp_path, benchmark):
-    sweep = ("--overlap", "--sizes", "1000003", "--chunks", "100K,none")
-    rows = rows_of(benchmark, *sweep, *QUICK, "--out", tmp_path)
+def test_overlap_holds_the_work_fixed_across_chunk_sizes(tmp_path):
+    others = [name for name in (*CALLS, "sendrecv") if name != "allreduce"]
+    tables = ({"name": others, "link": "native"}, {"name": "allreduce"})
+    suite = suite_of(tmp_path, *tables, overlap=True, sizes="1000003", chunks="100K,none")
+    rows = rows_of("run", suite, *QUICK, "--out", tmp_path / "out")
     assert [(row["link"], row["emulated"], row["status"]) for row in rows] == [
-        *[("native", False, "ok")] * 2,
+        *[("native", False, "ok")] * 14,
         *[("2.5gbit", True, "ok")] * 2,
     ]
-    for chunked, whole in (rows[:2], rows[2:]):
+    for chunked, whole in zip(rows[::2], rows[1::2], strict=True):
         assert chunked["compute_flop"] == whole["compute_flop"] > 0
     assert all(row["compute_s"] > 0 and row["comm_s"] > 0 and row["overlap"] for row in rows)
+
+
+def test_a_rank_that_comes_late_is_named_and_kept_out_of_the_transfer(tmp_path):
+    fault = """
+        real = dist.barrier
+        def dawdling(group=None):
+            real(group)
+            if dist.get_rank() == 1:
+                __import__("time").sleep(0.2)
+        dist.barrier = dawdling
+    """
+    tables = ({"name": "allreduce"}, {"name": "broadcast", "root": 1})
+    suite = suite_of(tmp_path, *tables, sizes="1K", chunks="none", iters=8, warmup=0)
+    words = ("run", suite, "--out", tmp_path / "out", "--format", "json")
+    done = commbench(*words, env=in_ranks(tmp_path, fault))
+    for row in json.loads(done.stdout):
+        assert row["late_rank"] == 1 and row["late_s"] > 0.1 and row["skew_s"] > 0.1
+        assert row["transfer_s"] < row["time_s"] - 0.1
+    assert done.stderr.count("rank 1 came ") == 2
+    assert "is steadily late in 1 of 1 case" in flat(done.stderr)
+
+
+def test_a_sweep_over_ranks_is_drawn_as_scaling(tmp_path):
+    words = (
+        "allreduce",
+        "--sizes",
+        "1K",
+        "--chunks",
+        "none",
+        "--ranks",
+        "1,2",
+        "--expect",
+        "1gbit",
+    )
+    alone, pair = rows_of(*words, *QUICK, "--out", tmp_path)
+    assert (alone["world_size"], alone["expect_share"], pair["world_size"]) == (1, None, 2)
+    assert pair["expect_share"] == pytest.approx(8 * pair["busbw_gb_s"])
+    assert tmp_path / "plots" / "scaling.png" in api.plot(tmp_path)
+    shown = commbench("show", tmp_path, "--expect", "0.001GB/s").stdout
+    assert f"{1000 * pair['busbw_gb_s']:.1%}" in shown and "as a share of 8mbit" in shown
 
 
 def test_each_chunk_is_sent_as_soon_as_its_share_of_the_work_is_done(tmp_path):

@@ -1,6 +1,9 @@
 import os
+import shlex
+import shutil
 import signal
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -8,67 +11,125 @@ import pytest
 
 from driving import (
     COMMBENCH,
+    ENDLESS,
+    IMPATIENT,
     QUICK,
     TIMEOUT_S,
     commbench,
-    endless_run,
     environment,
     flat,
     in_ranks,
-    is_gone,
     rows_of,
-    wait_until,
+    statuses,
 )
 
 SMALL = ("allreduce", "--sizes", "1K,2K", "--chunks", "none", *QUICK)
 
 
-def ending(parent, ranks):
-    # Far below the two minutes after which a stuck rank would give up by itself.
-    wait_until(lambda: all(map(is_gone, ranks)), seconds=20)
-    _, errors = parent.communicate(timeout=TIMEOUT_S)
-    assert "Traceback" not in errors
-    return parent.returncode, errors
+def endless(started, out, *words):
+    parent = started.start([*COMMBENCH, *ENDLESS, "--out", out, *words])
+    started.await_second_case(out)
+    return parent, started.workers()
 
 
-def statuses(folder):
-    return [(row["status"], row["run_outcome"]) for row in rows_of("show", folder)]
+def ending(started):
+    (done,) = started.ended()
+    assert "Traceback" not in done.stderr
+    return done.returncode, flat(done.stderr)
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupt_ends_the_ranks_and_keeps_finished_cases(tmp_path, stop):
-    with endless_run(tmp_path) as (parent, ranks):
-        os.killpg(parent.pid, stop)
-        assert ending(parent, ranks)[0] == 130
+def test_an_interrupt_ends_the_ranks_and_keeps_finished_cases(started, tmp_path, stop):
+    parent, ranks = endless(started, tmp_path)
+    os.killpg(parent.pid, stop)
+    if stop == signal.SIGTERM:
+        # A scheduler signals every process of the job.
+        ranks[1].terminate()
+    code, errors = ending(started)
+    assert code == 130 and f"got {stop.name} while measuring" in errors
     assert statuses(tmp_path) == [("ok", "interrupted")]
     assert [path.suffix for path in tmp_path.iterdir()] == [".parquet"]
 
 
 @pytest.mark.parametrize("victim", [0, 1])
-def test_a_dead_rank_is_named_and_finished_cases_are_kept(tmp_path, victim):
-    with endless_run(tmp_path) as (parent, ranks):
-        ranks[victim].kill()
-        code, errors = ending(parent, ranks)
-    assert code == 3 and f"Error: Rank {victim} died while" in errors
+def test_a_dead_rank_is_named_and_finished_cases_are_kept(started, tmp_path, victim):
+    _, ranks = endless(started, tmp_path)
+    ranks[victim].kill()
+    code, errors = ending(started)
+    assert code == 3 and f"Error: Rank {victim} died while measuring" in errors
     assert statuses(tmp_path) == [("ok", "failed"), ("failed", "failed")]
     assert "It failed after 1 of 2 cases" in flat(commbench("show", tmp_path).stdout)
 
 
-def test_a_stopped_rank_times_out(tmp_path):
-    with endless_run(tmp_path, "--timeout", 20) as (parent, ranks):
-        ranks[1].suspend()
-        parent.wait(timeout=TIMEOUT_S)
-        code, errors = ending(parent, ranks)
-    assert code == 3 and "Rank 1 is stopped" in errors
+def test_a_stopped_rank_times_out(started, tmp_path):
+    _, ranks = endless(started, tmp_path, *IMPATIENT)
+    ranks[1].suspend()
+    code, errors = ending(started)
+    assert code == 3 and "while measuring. Rank 1 is stopped" in errors
+    assert statuses(tmp_path) == [("ok", "failed"), ("failed", "failed")]
 
 
-def test_ranks_listen_on_loopback_only_and_die_with_a_killed_parent(tmp_path):
-    with endless_run(tmp_path) as (parent, ranks):
-        processes = (psutil.Process(parent.pid), *ranks)
-        assert {one.laddr.ip for p in processes for one in p.net_connections()} == {"127.0.0.1"}
-        parent.kill()
-        ending(parent, ranks)
-    assert statuses(tmp_path) == [("ok", "unfinished")]
+def test_a_rank_that_hangs_in_its_sub_group_is_named(tmp_path):
+    fault = """
+        real = dist.all_reduce
+        def stuck(tensor, **more):
+            if len(tensor) == 512 and dist.get_rank() == 3:
+                __import__("time").sleep(600)
+            return real(tensor, **more)
+        dist.all_reduce = stuck
+    """
+    words = (*SMALL, "--ranks", 4, "--groups", 2, *IMPATIENT, "--out", tmp_path / "out")
+    done = commbench(*words, env=in_ranks(tmp_path, fault), code=3)
+    assert "while measuring. Rank 3 keeps the others waiting" in done.stderr
+    assert [status for status, _ in statuses(tmp_path / "out")] == ["ok", "ok", "failed", "failed"]
+
+
+def test_ranks_listen_on_loopback_only_and_die_with_a_killed_parent(started, tmp_path):
+    parent, ranks = endless(started, tmp_path)
+    processes = (psutil.Process(parent.pid), *ranks)
+    assert {one.laddr.ip for p in processes for one in p.net_connections()} == {"127.0.0.1"}
+    # Not even a rank that is stopped at that moment lives on.
+    ranks[1].suspend()
+    parent.kill()
+    ending(started)
+    assert [(row["status"], row["run_outcome"]) for row in rows_of("show", tmp_path)] == [
+        ("ok", "unfinished")
+    ]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on address space")
+def test_a_rank_that_runs_out_of_memory_is_named(started, tmp_path):
+    # Gloo's all-gather allocates a copy of the message in each call.
+    started.start([*COMMBENCH, "allgather", *ENDLESS[1:], "--out", tmp_path])
+    started.await_second_case(tmp_path)
+    started.workers()[1].rlimit(psutil.RLIMIT_AS, (1, 1))
+    (done,) = started.ended()
+    assert done.returncode == 3
+    assert "Error: Rank 1 failed while measuring: out of memory" in done.stderr
+    assert statuses(tmp_path) == [("ok", "failed"), ("failed", "failed")]
+
+
+def test_a_full_disk_ends_the_run_and_what_was_saved_stays_whole(tmp_path):
+    disk, kept = tmp_path / "disk", tmp_path / "kept"
+    disk.mkdir()
+    private = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
+    mount = f"mount -t tmpfs -o size=32k none {disk}"
+    if not shutil.which("unshare") or subprocess.run([*private, mount]).returncode:
+        pytest.skip("cannot mount a small file system")
+    words = ("allreduce", "--sizes", "4..400:+4", "--chunks", "none", "--iters", 20, "--out", disk)
+    run = shlex.join(map(str, (*COMMBENCH, *words)))
+    script = f"{mount}; {run}; code=$?; cp -a {disk} {kept}; exit $code"
+    done = subprocess.run(
+        [*private, script], capture_output=True, text=True, env=environment(), timeout=TIMEOUT_S
+    )
+    assert done.returncode == 3 and "Traceback" not in done.stderr
+    assert "No space left on device" in done.stderr and "reads like a result" in done.stderr
+    assert [path.suffix for path in kept.iterdir()] == [".journal"]
+    rows = rows_of("show", kept)
+    assert 1 < len(rows) < 100
+    assert [(row["size_bytes"], row["samples"]) for row in rows] == [
+        (4 + 4 * index, 20) for index in range(len(rows))
+    ]
 
 
 def test_an_exception_in_a_rank_is_shown_once_with_its_rank(tmp_path):

@@ -2,13 +2,14 @@ import shlex
 from dataclasses import replace
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from commbench.spec.collectives import COLLECTIVES, DTYPES
 from commbench.spec.errors import UsageError
 from commbench.spec.machine import Machine
 from commbench.spec.planner import make_plan
+from commbench.spec.requests import Request
 
 M = 2**20
 LINUX = Machine(
@@ -20,7 +21,7 @@ EIGHT_GPUS = replace(ONE_GPU, gpus=8)
 
 
 def plan(benchmark="allreduce", machine=LINUX, **options):
-    return make_plan(benchmark, options, machine, inspect=None)
+    return make_plan(Request(benchmark, options), machine, inspect=None)
 
 
 def links(made):
@@ -43,7 +44,7 @@ def test_given_chunks_meet_every_size_they_fit():
 
 
 @given(
-    st.sampled_from(list(COLLECTIVES)),
+    st.sampled_from([name for name in COLLECTIVES if name != "barrier"]),
     st.sampled_from(list(DTYPES)),
     st.integers(1, 9),
     st.lists(st.integers(1, 50_000), min_size=1, max_size=4),
@@ -52,7 +53,9 @@ def test_given_chunks_meet_every_size_they_fit():
 def test_real_sizes_hold_whole_elements_and_lie_next_to_the_request(
     name, dtype, ranks, sizes, chunk
 ):
-    unit = DTYPES[dtype].size_bytes * (ranks if name in ("allgather", "reduce-scatter") else 1)
+    assume(ranks > 1 or name != "sendrecv")
+    parts = ranks if name in ("allgather", "reduce-scatter", "alltoall") else 1
+    unit = DTYPES[dtype].size_bytes * parts
     chunks = chunk and [chunk, "none"]
     cases = plan(name, dtype=dtype, ranks=ranks, sizes=sizes, chunks=chunks).cases
     assert len(set(cases)) == len(cases)

@@ -10,6 +10,7 @@ from commbench.spec.machine import Machine
 from commbench.spec.models import MODELS, ModelProfile, known_shape, model_name
 from commbench.spec.plan import Case
 from commbench.spec.planner import make_plan
+from commbench.spec.requests import Request
 
 MIB = 2**20
 MACHINE = Machine(2, 2**34, gpus=0, torch_has_cuda=False, can_pace=True, can_pin=True)
@@ -18,7 +19,7 @@ WITH_UNUSED = ModelProfile(900, 800, "float32", 3, None, 10, 0.001, unused_tenso
 
 def plan(benchmark="ddp-step", **options):
     options = {"link": "native", "chunks": "default"} | options
-    return make_plan(benchmark, options, MACHINE, lambda inspection: WITH_UNUSED)
+    return make_plan(Request(benchmark, options), MACHINE, lambda inspection: WITH_UNUSED)
 
 
 def test_a_gpt_is_the_60m_with_other_dimensions():
@@ -58,7 +59,9 @@ def test_unused_parameters_are_searched_for_unless_the_graph_is_static():
 def test_a_static_graph_is_refused_where_the_model_rules_it_out():
     model = replace(WITH_UNUSED, static_graph_obstacle="it varies.")
     with pytest.raises(UsageError, match="--static-graph: it varies"):
-        make_plan("tune", {"model": "a:b", "static_graph": True}, MACHINE, lambda task: model)
+        make_plan(
+            Request("tune", {"model": "a:b", "static_graph": True}), MACHINE, lambda task: model
+        )
 
 
 @given(st.integers(1, 2**36))

@@ -198,7 +198,7 @@ def test_files_of_format_1_open_whole():
 
 def test_a_file_of_format_2_opens_whole():
     path = FIXTURES / "format-2-tune.parquet"
-    assert pq.read_schema(path).names == SCHEMA.names
+    assert pq.read_schema(path).names == [n for n in SCHEMA.names if ADDED_IN.get(n, 1) <= 2]
     rows = summary_rows(load(path)[0])
     timed = [row for row in rows if row["source"] == "measured"]
     assert len(rows) == 16 and {(row["compress"], row["accumulate"]) for row in rows} == {

@@ -2,7 +2,7 @@ from collections import namedtuple
 
 import psutil
 
-from commbench.spec.plan import World
+from commbench.spec.roster import local_seat
 from commbench.worker.headroom import cgroup_free_bytes
 from commbench.worker.placement import core_share
 from commbench.worker.steal import StealMeter
@@ -10,8 +10,8 @@ from commbench.worker.steal import StealMeter
 
 def test_ranks_get_cores_of_their_own_or_none():
     def shares(cores, ranks, threads=1):
-        world = World("gloo", "cpu", ranks, True, threads)
-        return [list(core_share(cores, rank, world)) for rank in range(ranks)]
+        seats = (local_seat("host", "lo", rank, ranks, gpus=0) for rank in range(ranks))
+        return [list(core_share(cores, seat, threads)) for seat in seats]
 
     assert shares([4, 5, 6, 7, 9], 2) == [[4, 5], [6, 7]]
     assert shares([0, 1], 3) == [[], [], []]

@@ -127,7 +127,7 @@ def test_a_missing_function_or_module_is_named(written):
 def test_a_traceback_has_none_of_our_frames(written, result, ending):
     with pytest.raises((Exception, SystemExit)) as caught:
         profile(written(result))
-    _, details = explain(caught.value, only_model_ran=True)
+    details = explain(caught.value, only_model_ran=True).traceback
     assert ending in details.splitlines()[-1]
     assert "/commbench/worker/" not in details and "importlib" not in details
 

@@ -1,4 +1,4 @@
-"""Sorts stored results into curves. A curve never holds points of two runs or two settings."""
+"""Sorts stored results into curves. Only a curve over ranks holds points of several runs."""
 
 from __future__ import annotations
 
@@ -6,12 +6,22 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from commbench.analysis.choice import Choice, choose_chunk, chunk_sweeps
+from commbench.analysis.by_group import reported_sweeps
+from commbench.analysis.choice import Choice, choose_chunk
 from commbench.analysis.summary import Summary, summarize_sweep
-from commbench.render.wording import batch_name, knob_names, type_name
-from commbench.spec.plan import TUNE, Case
+from commbench.render.wording import (
+    batch_name,
+    cap_name,
+    env_name,
+    few,
+    groups_name,
+    knob_names,
+    type_name,
+)
+from commbench.spec.plan import Case
 from commbench.spec.results import Run
 from commbench.spec.units import counted, format_bytes
+from commbench.spec.variables import THREAD_VARIABLES, meant_to_agree
 
 
 @dataclass(frozen=True)
@@ -29,6 +39,8 @@ class Curve:
     choice: Choice | None = None
     # Every point with a prediction, measured or not.
     predicted: tuple[Point, ...] = ()
+    # Its points are of several runs, one for each number of ranks; `run` is the largest.
+    over_ranks: bool = False
 
     @property
     def case(self) -> Case:
@@ -45,9 +57,10 @@ def latest_of_identical(runs: Sequence[Run], note: Callable[[str], None]) -> lis
     """Runs are identical if they measured the same cases in the same setting."""
     alike: dict[Hashable, list[Run]] = defaultdict(list)
     for run in sorted(runs, key=lambda run: run.started_at):
-        measured = frozenset(_as_asked(result.case) for result in run.results if result.has_times)
+        measured = frozenset(result.case.as_asked() for result in run.results if result.has_times)
         if measured:
-            alike[run.label, run.world, tuple(_run_traits(run).items()), measured].append(run)
+            setting = run.world, tuple(run.hosts), tuple(_run_traits(run).items())
+            alike[run.label, setting, measured].append(run)
     for *earlier, latest in alike.values():
         if earlier:
             note(
@@ -57,15 +70,10 @@ def latest_of_identical(runs: Sequence[Run], note: Callable[[str], None]) -> lis
     return [identical[-1] for identical in alike.values()]
 
 
-def _as_asked(case: Case) -> Case:
-    """The caps that `tune` picks are part of its answer, and may differ from run to run."""
-    return case.unchunked() if case.benchmark == TUNE else case
-
-
 def chunk_curves(runs: Iterable[Run]) -> list[Curve]:
     curves = []
     for run in runs:
-        for sweep in chunk_sweeps(run.results):
+        for sweep in reported_sweeps(run):
             if choice := choose_chunk(sweep):
                 rows = zip(sweep, summarize_sweep(run, sweep), strict=True)
                 points = [Point(one.case.nominal_chunk_bytes, one.case, row) for one, row in rows]
@@ -96,7 +104,7 @@ def _in_order(points: Iterable[Point]) -> tuple[Point, ...]:
 
 def name_curves(curves: Sequence[Curve]) -> tuple[str, list[str]]:
     """The settings that the curves share, and for each what sets it apart."""
-    traits = [_traits(curve) for curve in curves]
+    traits = [curve_traits(curve) for curve in curves]
     usual: dict[str, str | None] = {}
     for key in traits[0]:
         ((value, count),) = Counter(one[key] for one in traits).most_common(1)
@@ -118,21 +126,37 @@ def name_curves(curves: Sequence[Curve]) -> tuple[str, list[str]]:
     return "Unless noted: " * bool(varied) + ", ".join(filter(None, shown)), names
 
 
-_SUBJECT = ("label", "benchmark", "model", "size", "chunks", "link", "knobs")
-_ONLY_WHERE_DIFFERENT = ("algo", "threads", "pin", "hosts", "torch", "environment")
+_SUBJECT = (
+    "label",
+    "benchmark",
+    "model",
+    "size",
+    "chunks",
+    "link",
+    "groups",
+    "group",
+    "knobs",
+    "env",
+)
+_ONLY_WHERE_DIFFERENT = ("algo", "threads", "pin", "hosts", "interface", "torch", "environment")
 
 
-def _traits(curve: Curve) -> dict[str, str | None]:
+def curve_traits(curve: Curve) -> dict[str, str | None]:
     case, world = curve.case, curve.run.world
-    over_chunks = curve.choice is not None
+    over_sizes = curve.choice is None and not curve.over_ranks
+    size_bytes = case.requested_bytes if curve.over_ranks else case.size_bytes
     chunks = f"{format_bytes(case.chunk_bytes)} chunks" if case.chunk_bytes else "whole message"
-    return {
+    traits = {
         "label": curve.run.label,
         "benchmark": case.benchmark,
         "model": case.model,
-        "size": format_bytes(case.size_bytes) if over_chunks and not case.is_step else None,
-        "chunks": None if over_chunks else chunks,
+        "size": format_bytes(size_bytes)
+        if size_bytes and not (over_sizes or case.is_step)
+        else None,
+        "chunks": None if curve.choice or not case.size_bytes else chunks,
         "link": f"{case.link} (emulated)" if case.emulated else "native link",
+        "groups": groups_name(case),
+        "group": None if case.group_index is None else f"group {case.group_index}",
         "shape": batch_name(case) if case.is_step else None,
         "dtype": type_name(case),
         "op": case.op,
@@ -147,15 +171,35 @@ def _traits(curve: Curve) -> dict[str, str | None]:
         "pin": "pinned" if world.pin else "not pinned",
         **_run_traits(curve.run),
     }
+    if not curve.over_ranks:
+        return traits
+    traits |= {
+        "ranks": None,
+        "hosts": None,
+        "chunks": cap_name(case) if case.is_step else traits["chunks"],
+    }
+    if len({point.case.batch for point in curve.points}) > 1:
+        traits["shape"] = f"global batch {global_batch(curve.points[0])}"
+    return traits
+
+
+def global_batch(point: Point) -> int:
+    return (point.case.batch or 0) * (point.case.accumulate or 1) * point.row.world_size
 
 
 def _run_traits(run: Run) -> dict[str, str | None]:
     first = run.ranks[0]
-    threads = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
-    settings = (f"{key}={value}" for key, value in first.environment.items() if key not in threads)
+    settings = {
+        name: value
+        for name, value in meant_to_agree(first.environment).items()
+        if name not in (*THREAD_VARIABLES, *run.env) and value != "lo"
+    }
     return {
-        "hosts": " ".join(run.hosts),
-        "device": first.device_name,
+        "env": env_name(run.env),
+        "hosts": few(run.hosts) + f" ({len(run.hosts)} hosts)" * (len(run.hosts) > 3),
+        "interface": None if len(run.hosts) == 1 else first.interface,
+        # Without the number of the GPU.
+        "device": first.device_name.partition(" (cuda")[0],
         "torch": f"torch {first.versions.get('torch')}",
-        "environment": " ".join(text for text in settings if not text.endswith("_IFNAME=lo")),
+        "environment": env_name(settings),
     }

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure, SubFigure
 
 from commbench.render.plots.chunks import draw_chunk_time, draw_overlap
 from commbench.render.plots.curves import Curve, chunk_curves, latest_of_identical, size_curves
+from commbench.render.plots.scaling import draw_scaling, scaling_curves
 from commbench.render.plots.sizes import draw_sizes
 from commbench.render.plots.style import COLOURS, FIGURE_WIDTH_INCHES, RC
 from commbench.render.plots.timeline import draw_timeline, timelines_of
@@ -46,11 +47,15 @@ def build_figures(runs: Sequence[Run], note: Note) -> Iterator[tuple[str, Figure
     tunings = [curve for curve in curves if curve.case.benchmark == TUNE]
     overlapped = [curve for curve in curves if curve.case.compute]
     alone = [curve for curve in curves if not (curve.case.is_step or curve.case.compute)]
+    alone = [curve for curve in alone if curve.case.size_bytes]
     if not steps and not overlapped:
         note("No overlap data yet. For the overlap curves, run: commbench ddp-step --model 60m")
     yield from _pages("overlap", draw_overlap, steps, _without_lone_points(overlapped, note))
     yield from _pages("message-size", draw_sizes, size_curves(alone))
     yield from _pages("chunk-size", draw_chunk_time, _swept(alone))
+    scaling = scaling_curves(curves)
+    kinds = ([one for one in scaling if one.case.is_step == step] for step in (False, True))
+    yield from _pages("scaling", draw_scaling, *kinds)
     yield from _pages("tune", draw_tuning, tunings)
     timed = [[curve] for curve in (*steps, *tunings) if timelines_of(curve)]
     for page, start in enumerate(range(0, len(timed), TIMELINES_A_PAGE)):

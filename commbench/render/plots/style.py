@@ -16,7 +16,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, NullLoca
 
 from commbench.render.plots.curves import Curve, Point, name_curves
 from commbench.render.text import printable
-from commbench.spec.units import format_bytes
+from commbench.spec.units import format_bytes, format_rate
 
 # Okabe and Ito's colours, which stay apart under colour blindness.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#7F7F7F")
@@ -84,6 +84,24 @@ def draw_line(
 
 def time_figures(point: Point) -> Figures:
     return point.row.time_s, point.row.time_lo_s, point.row.time_hi_s
+
+
+def rate_figures(point: Point, key: str = "busbw_gb_s") -> Figures:
+    """An amount over the time, with the interval that follows from the time's."""
+    row, rate = point.row, getattr(point.row, key)
+    if not (rate and row.time_s and row.time_lo_s and row.time_hi_s):
+        return rate, None, None
+    return rate, rate * row.time_s / row.time_hi_s, rate * row.time_s / row.time_lo_s
+
+
+def draw_expected_rates(axes: Axes, curves: Sequence[Curve]) -> list[Artist]:
+    """On axes of GB/s. Returns the legend's keys."""
+    look: dict[str, Any] = {"color": "#555555", "linestyle": ":", "linewidth": 1.2}
+    keys: list[Artist] = []
+    for rate_bit_s in sorted({curve.run.expect_bit_s or 0 for curve in curves} - {0}):
+        axes.axhline(rate_bit_s / 8e9, **look)
+        keys.append(Line2D([], [], label=f"expected: {format_rate(rate_bit_s)}", **look))
+    return keys
 
 
 def zero_place(sizes: Sequence[int]) -> float:

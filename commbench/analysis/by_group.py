@@ -1,0 +1,26 @@
+"""Takes apart the results of collectives that ran in several groups of ranks at once."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from commbench.analysis.choice import chunk_sweeps
+from commbench.spec.results import CaseResult, Run
+
+
+def reported_sweeps(run: Run) -> list[list[CaseResult]]:
+    """The run's chunk sweeps, with one for each group, which holds only its ranks' samples."""
+    return chunk_sweeps(part for result in run.results for part in _parts(run, result))
+
+
+def _parts(run: Run, result: CaseResult) -> list[CaseResult]:
+    if result.case.groups is None:
+        return [result]
+    return [
+        replace(
+            result,
+            case=replace(result.case, group_index=index),
+            samples={name: samples[ranks] for name, samples in result.samples.items()},
+        )
+        for index, ranks in enumerate(run.groups_of(result.case))
+    ]

@@ -1,0 +1,200 @@
+"""A launcher's rank other than 0: it runs a worker as rank 0 says, and passes on its events."""
+
+from __future__ import annotations
+
+import itertools
+import socket
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+
+from pydantic import ValidationError
+
+from commbench.launch.alarm import WakeUpAlarm
+from commbench.launch.leader import WAKE_MARGIN_S
+from commbench.launch.member import describe_member, own_address
+from commbench.launch.site import Heard, Site, open_board
+from commbench.launch.switchboard import Channel, Switchboard
+from commbench.spec.errors import ExplainedError, Interruption, RunError, UsageError
+from commbench.spec.events import EVENT, Crashed, Event, Hello, Lost, Pong, Signalled
+from commbench.spec.launcher import Launcher
+from commbench.spec.models import known_shape, model_spelling
+from commbench.spec.orders import ORDER, Assign, Dismiss, End, Order, Ping, Start, StoreAddress
+from commbench.spec.plan import Plan
+from commbench.spec.requests import Request
+from commbench.spec.roster import is_loopback
+
+CONNECT_WAIT_S, RETRY_PAUSE_S = 2.0, 0.1
+# Rank 0 knows more, so it gets to speak first: after a silence, and after a signal.
+PATIENCE_MARGIN_S, SIGNAL_WAIT_S = 1.0, 3.0
+# A launcher kills every rank when one exits with an error, and rank 0 may still be printing.
+LINGER_S = 1.0
+
+
+def follow(
+    launcher: Launcher, requests: Sequence[Request], timeout_s: float, verbose: bool
+) -> None:
+    """Returns when the run is complete, and otherwise raises what rank 0 raised."""
+    connection = _connect(launcher, timeout_s)
+    with open_board() as board, closing(WakeUpAlarm()) as alarm:
+        site = _FollowerSite(board, connection, launcher, requests, alarm, verbose)
+        try:
+            end = site.serve(timeout_s)
+        finally:
+            site.dismiss()
+        if end.outcome == "complete":
+            return
+        board.hang_up()
+        time.sleep(LINGER_S)
+        is_echo = end.shown and (launcher.merges_output or not site.has_own_console)
+        if end.outcome == "interrupted":
+            raise Interruption("" if is_echo else end.reason)
+        error = (UsageError if end.outcome == "refused" else RunError)(end.reason)
+        error.is_echo = is_echo
+        raise error
+
+
+def _connect(launcher: Launcher, timeout_s: float) -> socket.socket:
+    deadline = time.monotonic() + timeout_s
+    for address in itertools.cycle(launcher.addresses):
+        try:
+            connection = socket.create_connection((address, launcher.port), CONNECT_WAIT_S)
+            # Trying a free port of one's own host again and again can connect a socket to itself.
+            if connection.getsockname() != connection.getpeername():
+                return connection
+            connection.close()
+        except (OSError, UnicodeError) as error:
+            if time.monotonic() >= deadline:
+                raise _unreachable(launcher, address, error, timeout_s) from None
+        time.sleep(RETRY_PAUSE_S)
+    raise AssertionError("a launcher has an address")
+
+
+def _unreachable(launcher: Launcher, address: str, error: Exception, timeout_s: float) -> RunError:
+    host, hint = socket.gethostname(), ""
+    try:
+        if not launcher.loopback_only and is_loopback(socket.gethostbyname(address)):
+            hint = f" On {host}, that address means loopback, which reaches no other host."
+    except (OSError, UnicodeError):
+        pass
+    return _spoken_by_few(
+        RunError(
+            f"Timed out after {timeout_s:g} s while joining: rank {launcher.rank} on {host} cannot "
+            f"reach rank 0 at {address}, port {launcher.port} "
+            f"({getattr(error, 'strerror', None) or error}).{hint} Check that rank 0 started, and "
+            f"its address: {launcher.setting('MASTER_ADDR')}"
+        ),
+        launcher,
+    )
+
+
+def _spoken_by_few(error: RunError, launcher: Launcher) -> RunError:
+    """Without rank 0, one rank a host reports."""
+    error.is_echo = not (launcher.first_on_host or launcher.rank == 1)
+    return error
+
+
+class _FollowerSite(Site):
+    def __init__(
+        self,
+        board: Switchboard,
+        connection: socket.socket,
+        launcher: Launcher,
+        requests: Sequence[Request],
+        alarm: WakeUpAlarm,
+        verbose: bool,
+    ) -> None:
+        super().__init__(board, verbose, launcher.rank)
+        self._launcher, self._requests, self._alarm = launcher, requests, alarm
+        self._leader_address = str(connection.getpeername()[0])
+        member = describe_member(own_address(connection))
+        self.has_own_console = launcher.first_on_host and not member.interface_of(
+            self._leader_address
+        )
+        self.admitted = False
+        self._orders: list[Order | None] = []
+        self._leader = board.plug(connection)
+        self._tell(Hello(launcher.job, launcher.rank, launcher.size, member, tuple(requests)))
+
+    def serve(self, timeout_s: float) -> End:
+        heard_at, signalled_at, signal_name = time.monotonic(), float("inf"), ""
+        while True:
+            deadline = min(heard_at + timeout_s + PATIENCE_MARGIN_S, signalled_at + SIGNAL_WAIT_S)
+            for _, event in self.receive(deadline - time.monotonic()):
+                self._tell(event)
+                if isinstance(event, Signalled) and not signal_name:
+                    signalled_at, signal_name = time.monotonic(), event.name
+            orders, self._orders = self._orders, []
+            for order in orders:
+                if isinstance(order, End):
+                    return order
+                if order is None:
+                    raise self._without_leader("died", "its process ended without a word")
+                if isinstance(order, Ping):
+                    self.admitted, timeout_s = True, order.timeout_s
+                    self._alarm.set(timeout_s + WAKE_MARGIN_S)
+                self._obey(order)
+                heard_at = time.monotonic()
+            if time.monotonic() >= signalled_at + SIGNAL_WAIT_S:
+                return End("interrupted", f"Rank {self._rank} got {signal_name}.", shown=False)
+            if time.monotonic() >= deadline and not orders:
+                why = "it is stopped, its host is down, or the link to it is cut"
+                raise self._without_leader("fell silent", why)
+
+    def _obey(self, order: Order) -> None:
+        if isinstance(order, Ping):
+            self._tell(Pong())
+        elif isinstance(order, Dismiss):
+            self.dismiss()
+        elif not self._was_asked_for(order):
+            self._tell(Crashed("it was told to run what its own command does not name.", ""))
+        elif isinstance(order, Start) and isinstance(order.store, StoreAddress):
+            try:
+                self.spawn(
+                    replace(order, store=StoreAddress(self._leader_address, order.store.port))
+                )
+            except OSError as error:
+                self._tell(Crashed(f"it cannot start its worker: {error.strerror}.", ""))
+        else:
+            self.send(range(self._rank, self._rank + 1), order)
+
+    def _was_asked_for(self, order: Order) -> bool:
+        """Variables and models can run code, so those come from no one but this rank's user."""
+        if isinstance(order, Start):
+            return any(order.env == request.env for request in self._requests)
+        if not isinstance(order, Assign):
+            return True
+        if not isinstance(order.task, Plan):
+            return False
+        given = (request.options.get("model") for request in self._requests)
+        own = set(map(model_spelling, filter(None, given)))
+        models = filter(None, {case.model for case in order.task.cases})
+        return all(model in own or known_shape(model) for model in models)
+
+    def _without_leader(self, how: str, why: str) -> ExplainedError:
+        # A rank 0 that was only stopped reads this when it wakes.
+        self._tell(Lost(0, how, why))
+        launcher = self._launcher
+        if not self.admitted:
+            error = RunError(
+                f"What listens at {self._leader_address}, port {launcher.port}, does not answer as "
+                f"rank 0 would. If the port is in use, choose another: "
+                f"{launcher.setting('MASTER_PORT')}"
+            )
+        else:
+            error = RunError(
+                f"Rank 0 {how}, as seen from rank {self._rank} on {socket.gethostname()}: {why}. "
+                "Finished cases are in its result folder."
+            )
+        return _spoken_by_few(error, launcher)
+
+    def _tell(self, event: Event) -> None:
+        self._board.send(self._leader, EVENT.dump_json(event))
+
+    def _from_afar(self, channel: Channel, line: bytes | None) -> list[Heard]:
+        try:
+            self._orders.append(None if line is None else ORDER.validate_json(line))
+        except ValidationError:
+            return [(self._rank, Crashed("it cannot read rank 0; install the same commbench.", ""))]
+        return []

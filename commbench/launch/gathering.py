@@ -1,0 +1,142 @@
+"""Rank 0 waits for the other ranks of a launcher's job, and checks that they form one job."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import resource
+import socket
+import time
+from dataclasses import dataclass, field
+
+from pydantic import ValidationError
+
+from commbench.launch.site import TICK_S
+from commbench.launch.switchboard import Channel, Switchboard
+from commbench.spec.errors import Interruption, RunError, UsageError
+from commbench.spec.events import EVENT, Hello, Signalled
+from commbench.spec.launcher import LOOPBACK, Launcher
+from commbench.spec.orders import ORDER, End, Ping
+from commbench.spec.units import rank_list
+
+ACCEPT_EVERY_S = 0.02
+# Whatever sends more than this before it has said who it is, is no rank.
+MAX_HELLO_BYTES = 1 << 24
+
+
+def listen(launcher: Launcher, port: int) -> socket.socket:
+    # Not on MASTER_ADDR alone: on rank 0's own host, that name may well mean loopback.
+    backlog = max(launcher.size, 128)
+    if launcher.loopback_only:
+        return socket.create_server((LOOPBACK, port), backlog=backlog)
+    if socket.has_dualstack_ipv6():
+        family = socket.AF_INET6
+        return socket.create_server(("", port), family=family, backlog=backlog, dualstack_ipv6=True)
+    return socket.create_server(("", port), backlog=backlog)
+
+
+@dataclass
+class Gathering:
+    launcher: Launcher
+    board: Switchboard
+    # Of every rank but 0.
+    hellos: dict[int, Hello] = field(default_factory=dict)
+    ranks: dict[Channel, int] = field(default_factory=dict)
+    # Everyone who has connected, and must hear how the run ends.
+    callers: list[Channel] = field(default_factory=list)
+
+    def wait_for_all(self, timeout_s: float) -> None:
+        _allow_many_files()
+        deadline, pinged_at = time.monotonic() + timeout_s, time.monotonic()
+        ping = ORDER.dump_json(Ping(timeout_s))
+        with self._door() as door:
+            while len(self.hellos) < self.launcher.size - 1:
+                if self.board.signals:
+                    raise Interruption(f"Rank 0 got {self.board.signals.pop()} while joining.")
+                if time.monotonic() > deadline:
+                    raise self._absence(timeout_s)
+                with contextlib.suppress(BlockingIOError, ConnectionAbortedError):
+                    while True:
+                        self.callers.append(self.board.plug(door.accept()[0]))
+                for channel, line in self.board.wait(ACCEPT_EVERY_S):
+                    self._hear(channel, line)
+                for channel in self.callers:
+                    if len(channel.unread) > MAX_HELLO_BYTES:
+                        self.board.unplug(channel)
+                if time.monotonic() > pinged_at + TICK_S / 2:
+                    pinged_at = time.monotonic()
+                    for channel in self.ranks:
+                        self.board.send(channel, ping)
+        for stranger in set(self.callers) - set(self.ranks):
+            self.board.unplug(stranger)
+
+    def _door(self) -> socket.socket:
+        port = self.launcher.port
+        try:
+            door = listen(self.launcher, port)
+        except OSError as error:
+            cause = "is in use" if error.errno == errno.EADDRINUSE else f"fails ({error.strerror})"
+            raise UsageError(
+                f"Port {port}, where rank 0 waits for the others, {cause} on "
+                f"{socket.gethostname()}. Choose another: {self.launcher.setting('MASTER_PORT')}"
+            ) from None
+        door.setblocking(False)
+        return door
+
+    def _hear(self, channel: Channel, line: bytes | None) -> None:
+        rank = self.ranks.get(channel)
+        if line is None:
+            if rank is not None:
+                host = self.hellos[rank].member.host
+                raise RunError(f"Rank {rank} on {host} died while joining: its connection closed.")
+            return
+        try:
+            event = EVENT.validate_json(line)
+        except ValidationError:
+            self._turn_away(channel, "Rank 0 cannot read this rank: install the same commbench.")
+            return
+        if isinstance(event, Hello):
+            self._admit(channel, event)
+        elif isinstance(event, Signalled) and rank is not None:
+            raise Interruption(f"Rank {rank} got {event.name} while joining.")
+
+    def _admit(self, channel: Channel, hello: Hello) -> None:
+        launcher = self.launcher
+        if hello.job != launcher.job:
+            fix = launcher.setting("MASTER_PORT")
+            self._turn_away(
+                channel, f"Port {launcher.port} is in use by another job. Choose another: {fix}"
+            )
+            return
+        if hello.size != launcher.size:
+            raise UsageError(
+                f"Rank 0 counts {launcher.size} ranks, but rank {hello.rank} on "
+                f"{hello.member.host} counts {hello.size}. Launch every host with the same counts."
+            )
+        if hello.rank in self.hellos or not 0 < hello.rank < launcher.size:
+            raise UsageError(
+                f"Two processes are rank {hello.rank}, one of them on {hello.member.host}. Give "
+                "each host its own node rank, and each job its own port."
+            )
+        self.hellos[hello.rank], self.ranks[channel] = hello, hello.rank
+
+    def _turn_away(self, channel: Channel, reason: str) -> None:
+        self.board.send(channel, ORDER.dump_json(End("refused", reason, shown=False)))
+        self.board.unplug(channel)
+
+    def _absence(self, timeout_s: float) -> RunError:
+        launcher = self.launcher
+        missing = set(range(1, launcher.size)) - set(self.hellos)
+        return RunError(
+            f"Timed out after {timeout_s:g} s while joining: {rank_list(missing)} of "
+            f"{launcher.size} never joined. Check that every host started the command, and can "
+            f"reach rank 0 on {socket.gethostname()} at {launcher.addresses[0]}, port "
+            f"{launcher.port} ({launcher.setting('MASTER_ADDR')} sets the address)."
+        )
+
+
+def _allow_many_files() -> None:
+    """Rank 0 holds a connection to every rank, and the usual limit is 1,024."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

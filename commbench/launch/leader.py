@@ -1,0 +1,144 @@
+"""Rank 0 of a launcher's job: it runs its own worker, and steers the others' from afar."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
+
+from pydantic import ValidationError
+
+from commbench.launch.alarm import WakeUpAlarm
+from commbench.launch.gathering import Gathering, listen
+from commbench.launch.member import describe_member, own_address
+from commbench.launch.site import TICK_S, Heard, Site, open_board
+from commbench.launch.switchboard import Channel, Switchboard
+from commbench.spec.errors import ExplainedError, UsageError
+from commbench.spec.events import EVENT, Lost, Pong
+from commbench.spec.launcher import LOOPBACK, Launcher
+from commbench.spec.orders import ORDER, Dismiss, End, Order, Ping, Start, StoreAddress
+from commbench.spec.plan import World
+from commbench.spec.requests import Request
+from commbench.spec.roster import Roster, is_loopback
+
+# Pings are few, because each wakes a process that may share its core with a worker.
+PINGS_A_TIMEOUT = 4
+# A stopped rank is woken only once the others have given up on it.
+WAKE_MARGIN_S = 1.5
+
+
+class LeaderSite(Site):
+    def __init__(
+        self,
+        gathering: Gathering,
+        requests: Sequence[Request],
+        alarm: WakeUpAlarm,
+        timeout_s: float,
+        verbose: bool,
+    ) -> None:
+        super().__init__(gathering.board, verbose)
+        self._launcher, self._ranks, self._alarm = gathering.launcher, gathering.ranks, alarm
+        hellos = [gathering.hellos[rank] for rank in range(1, self._launcher.size)]
+        addresses = (own_address(channel.connection) for channel in self._ranks)
+        outward = next((address for address in addresses if not is_loopback(address)), LOOPBACK)
+        members = (describe_member(outward), *(hello.member for hello in hellos))
+        self.roster = Roster(self._launcher.name, members)
+        # What each rank was asked to do.
+        self.requests = [tuple(requests), *(hello.requests for hello in hellos)]
+        self._timeout_s = timeout_s
+        self._unanswered: dict[int, float] = {}
+        self._pinged_at = 0.0
+        self._ping()
+
+    def rank_name(self, rank: int) -> str:
+        return f"Rank {rank}" + f" on {self.roster.hosts[rank]}" * self.roster.spans_hosts
+
+    def start(self, world: World, env: dict[str, str], timeout_s: float) -> None:
+        self._timeout_s = timeout_s
+        self._ping()
+        if world.launcher is None:
+            super().start(world, env, timeout_s)
+            return
+        seats = self.roster.seats
+        with listen(self._launcher, 0) as door:
+            store = StoreAddress(LOOPBACK, door.getsockname()[1])
+            start = Start(world, 0, seats[0], env, timeout_s, store)
+            self.spawn(replace(start, store=replace(store, listening_fd=door.fileno())))
+        for channel, rank in self._ranks.items():
+            self._board.send(channel, ORDER.dump_json(replace(start, rank=rank, seat=seats[rank])))
+
+    def send(self, ranks: range, order: Order) -> None:
+        super().send(ranks, order)
+        line = ORDER.dump_json(order)
+        for channel, rank in self._ranks.items():
+            if rank in ranks:
+                self._board.send(channel, line)
+
+    def receive(self, seconds: float = TICK_S) -> list[Heard]:
+        pause_s = self._timeout_s / PINGS_A_TIMEOUT
+        if time.monotonic() >= self._pinged_at + pause_s:
+            self._ping()
+        heard = super().receive(min(seconds, pause_s))
+        # The oldest comes first.
+        for rank, since in list(self._unanswered.items()):
+            if time.monotonic() < since + self._timeout_s - pause_s or heard:
+                break
+            del self._unanswered[rank]
+            why = "it is stopped, its host is down, or the link to it is cut"
+            heard.append((rank, Lost(rank, "fell silent", why)))
+        return heard
+
+    def dismiss(self) -> None:
+        self.send(range(1, self._launcher.size), Dismiss())
+        super().dismiss()
+
+    def _ping(self) -> None:
+        self._pinged_at = time.monotonic()
+        self._alarm.set(self._timeout_s + WAKE_MARGIN_S)
+        self.send(range(1, self._launcher.size), Ping(self._timeout_s))
+        for rank in self._ranks.values():
+            self._unanswered.setdefault(rank, self._pinged_at)
+
+    def _from_afar(self, channel: Channel, line: bytes | None) -> list[Heard]:
+        rank = self._ranks[channel]
+        self._unanswered.pop(rank, None)
+        if line is None:
+            del self._ranks[channel]
+            return [(rank, Lost(rank, "died", "its process ended without a word"))]
+        try:
+            event = EVENT.validate_json(line)
+        except ValidationError:
+            return [(rank, Lost(rank, "could not be read", "install the same commbench on it"))]
+        return [] if isinstance(event, Pong) else [(rank, event)]
+
+
+@contextmanager
+def lead(
+    launcher: Launcher, requests: Sequence[Request], timeout_s: float, verbose: bool
+) -> Iterator[LeaderSite]:
+    """Waits for the other ranks. When the block ends, they are told how, and end likewise."""
+    with open_board() as board, closing(WakeUpAlarm()) as alarm:
+        gathering = Gathering(launcher, board)
+        alarm.set(timeout_s + WAKE_MARGIN_S)
+        try:
+            gathering.wait_for_all(timeout_s)
+            yield LeaderSite(gathering, requests, alarm, timeout_s, verbose)
+        except BaseException as error:
+            _tell(board, gathering.callers, _ending(error))
+            raise
+        _tell(board, gathering.callers, End("complete"))
+
+
+def _ending(error: BaseException) -> End:
+    if isinstance(error, KeyboardInterrupt):
+        return End("interrupted", str(error))
+    if isinstance(error, ExplainedError):
+        return End("refused" if isinstance(error, UsageError) else "failed", str(error))
+    return End("failed", f"Rank 0 failed: {type(error).__name__}: {error}")
+
+
+def _tell(board: Switchboard, channels: Sequence[Channel], end: End) -> None:
+    line = ORDER.dump_json(replace(end, reason=end.reason.encode(errors="replace").decode()))
+    for channel in channels:
+        board.send(channel, line)

@@ -1,0 +1,109 @@
+"""Where ranks run. A plain site is this machine, with a worker for each rank."""
+
+from __future__ import annotations
+
+import socket
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from commbench.launch.process import Worker
+from commbench.launch.switchboard import Channel, Switchboard
+from commbench.spec.errors import RunError
+from commbench.spec.events import Event, Signalled, Standing
+from commbench.spec.machine import gpu_ids
+from commbench.spec.orders import Ask, Order, Start
+from commbench.spec.plan import World
+from commbench.spec.roster import local_seat
+
+TICK_S = 1.0
+
+# An event, and the rank that it is from.
+Heard = tuple[int, Event]
+
+
+class Site:
+    def __init__(self, board: Switchboard, verbose: bool, rank: int = 0) -> None:
+        self._board = board
+        self._verbose = verbose
+        self._rank = rank
+        self._workers: dict[int, Worker] = {}
+        # What the workers need for as long as they live.
+        self._held = ExitStack()
+        self._queued: list[Heard] = []
+
+    def rank_name(self, rank: int) -> str:
+        return f"Rank {rank}"
+
+    def start(self, world: World, env: dict[str, str], timeout_s: float) -> None:
+        folder = self._held.enter_context(
+            tempfile.TemporaryDirectory(prefix="commbench-", ignore_cleanup_errors=True)
+        )
+        loopback = "lo" if sys.platform == "linux" else "lo0"
+        gpus = len(gpu_ids()) if world.device == "cuda" else 0
+        for rank in range(world.world_size):
+            seat = local_seat(socket.gethostname(), loopback, rank, world.world_size, gpus)
+            self.spawn(Start(world, rank, seat, env, timeout_s, folder))
+
+    def spawn(self, start: Start) -> None:
+        self._workers[start.rank] = Worker(start, self._board, self._verbose)
+
+    def send(self, ranks: range, order: Order) -> None:
+        for rank, worker in self._workers.items():
+            if isinstance(order, Ask) and worker.is_stopped:
+                self._queued.append((rank, Standing(stopped=True)))
+            elif rank in ranks:
+                worker.send(order)
+
+    def receive(self, seconds: float = TICK_S) -> list[Heard]:
+        """What comes first within that time, or within a tick."""
+        heard, self._queued = self._queued, []
+        waiting = not heard and not self._board.signals
+        arrived = self._board.wait(min(max(seconds, 0), TICK_S) if waiting else 0)
+        workers = {worker.channel: worker for worker in self._workers.values()}
+        for channel, line in arrived:
+            if worker := workers.get(channel):
+                heard.append((worker.rank, worker.event(line)))
+            else:
+                heard += self._from_afar(channel, line)
+        if not arrived:
+            exits = ((rank, worker.exit_unheard()) for rank, worker in self._workers.items())
+            heard += [(rank, exited) for rank, exited in exits if exited]
+        while self._board.signals:
+            heard.append((self._rank, Signalled(self._board.signals.pop(0))))
+        return heard
+
+    def dismiss(self) -> None:
+        workers, self._workers = self._workers.values(), {}
+        for worker in workers:
+            worker.kill()
+        for worker in workers:
+            worker.close()
+        self._held.close()
+
+    @contextmanager
+    def workers(self, world: World, env: dict[str, str], timeout_s: float) -> Iterator[None]:
+        """None outlives the block."""
+        try:
+            try:
+                self.start(world, env, timeout_s)
+            except OSError as error:
+                raise RunError(f"Cannot start the ranks: {error.strerror}.") from None
+            yield
+        finally:
+            self.dismiss()
+
+    def _from_afar(self, channel: Channel, line: bytes | None) -> list[Heard]:
+        """Takes a line that came from none of the workers."""
+        return []
+
+
+@contextmanager
+def open_board() -> Iterator[Switchboard]:
+    board = Switchboard()
+    try:
+        with board.taking_signals():
+            yield board
+    finally:
+        board.close()

@@ -1,0 +1,148 @@
+"""Lines of JSON over sockets, and stop signals, all awaited in one place. Nothing else blocks."""
+
+from __future__ import annotations
+
+import contextlib
+import selectors
+import signal
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+# How soon a write that did not fit is tried again.
+RETRY_S = 0.005
+HANG_UP_S = 0.5
+
+
+class Channel:
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        if connection.family != socket.AF_UNIX:
+            with contextlib.suppress(OSError):
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.connection = connection
+        self.unread = bytearray()
+        self.unsent = bytearray()
+
+    def flush(self) -> None:
+        try:
+            del self.unsent[: self.connection.send(self.unsent)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            # The reading side reports a peer that is gone.
+            self.unsent.clear()
+
+    def read(self) -> list[bytes] | None:
+        """The lines that have arrived whole; None once the other side has closed."""
+        try:
+            data = self.connection.recv(1 << 20)
+        except BlockingIOError:
+            return []
+        except OSError:
+            return None
+        if not data:
+            return None
+        self.unread += data
+        if b"\n" not in data:
+            return []
+        *lines, self.unread = self.unread.split(b"\n")
+        return list(map(bytes, lines))
+
+
+class Switchboard:
+    def __init__(self) -> None:
+        self._selector = selectors.DefaultSelector()
+        self._backlog: set[Channel] = set()
+        self._bell, self._bell_rope = socket.socketpair()
+        self._bell_rope.setblocking(False)
+        self._selector.register(self._bell, selectors.EVENT_READ)
+        # The names of the signals that have come and that nobody has taken yet.
+        self.signals: list[str] = []
+
+    def plug(self, connection: socket.socket) -> Channel:
+        channel = Channel(connection)
+        self._selector.register(connection, selectors.EVENT_READ, channel)
+        return channel
+
+    def unplug(self, channel: Channel) -> None:
+        self._backlog.discard(channel)
+        if channel.connection.fileno() >= 0:
+            self._selector.unregister(channel.connection)
+            channel.connection.close()
+
+    def send(self, channel: Channel, line: bytes) -> None:
+        channel.unsent += line + b"\n"
+        channel.flush()
+        if channel.unsent:
+            self._backlog.add(channel)
+
+    def wait(self, seconds: float) -> list[tuple[Channel, bytes | None]]:
+        """What comes first within that time. None stands for a channel's end."""
+        arrived: list[tuple[Channel, bytes | None]] = []
+        self._flush()
+        for key, _ in self._selector.select(min(seconds, RETRY_S) if self._backlog else seconds):
+            if (channel := key.data) is None:
+                self._bell.recv(4096)
+            elif (lines := channel.read()) is None:
+                self.unplug(channel)
+                arrived.append((channel, None))
+            else:
+                arrived += [(channel, line) for line in lines]
+        return arrived
+
+    def hang_up(self) -> None:
+        """Waits a moment for the other sides: closing on unread lines would drop our last ones."""
+        deadline = time.monotonic() + HANG_UP_S
+        while (channels := self._channels()) and (left_s := deadline - time.monotonic()) > 0:
+            for channel in channels - self._backlog:
+                with contextlib.suppress(OSError):
+                    channel.connection.shutdown(socket.SHUT_WR)
+            self.wait(left_s)
+        for channel in channels:
+            self.unplug(channel)
+
+    def close(self) -> None:
+        self.hang_up()
+        for resource in (self._selector, self._bell, self._bell_rope):
+            resource.close()
+
+    def _channels(self) -> set[Channel]:
+        return {key.data for key in self._selector.get_map().values() if key.data}
+
+    def _flush(self) -> None:
+        for channel in self._backlog:
+            channel.flush()
+        self._backlog = {channel for channel in self._backlog if channel.unsent}
+
+    @contextlib.contextmanager
+    def taking_signals(self) -> Iterator[None]:
+        """Queues the signals that would raise KeyboardInterrupt, so that none cuts a save short."""
+        interrupts = 0
+
+        def queue(number: int, frame: Any) -> None:
+            nonlocal interrupts
+            interrupts += number == signal.SIGINT
+            if interrupts > 2:
+                raise KeyboardInterrupt
+            self.signals.append(signal.Signals(number).name)
+            with contextlib.suppress(OSError):
+                self._bell_rope.send(b"!")
+
+        taken = [
+            stop
+            for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+            if signal.getsignal(stop) is signal.default_int_handler
+            and threading.current_thread() is threading.main_thread()
+        ]
+        for stop in taken:
+            signal.signal(stop, queue)
+        try:
+            yield
+        finally:
+            for stop in taken:
+                signal.signal(stop, signal.default_int_handler)
+        if self.signals:
+            raise KeyboardInterrupt

@@ -1,0 +1,1 @@
+"""From requests to saved runs: here, or across the ranks of a launcher."""

@@ -1,0 +1,95 @@
+"""One run as the user asked for it, before it meets a machine."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+from commbench.spec.collectives import BARRIER, COLLECTIVES, PEER_SPELLINGS
+from commbench.spec.errors import UsageError, choose, flag_of
+from commbench.spec.options import (
+    CollectiveOptions,
+    StepOptions,
+    command_line,
+    read_options,
+)
+from commbench.spec.plan import STEP_BENCHMARKS, TUNE
+from commbench.spec.units import parse_rank_counts
+
+
+@dataclass(frozen=True)
+class Request:
+    benchmark: str
+    # Plain values of the right types, so that ranks can send them to each other.
+    options: dict[str, Any]
+    # Variables to set in the ranks.
+    env: dict[str, str] = field(default_factory=dict)
+    # Where in a suite file it stands.
+    origin: str | None = None
+
+    @property
+    def command(self) -> str:
+        return command_line(self.benchmark, typed_options(self.benchmark, self.options), self.env)
+
+
+@contextmanager
+def blaming(origin: str | None) -> Iterator[None]:
+    """Makes an error say where in a suite its cause stands, and name the key and not the flag."""
+    try:
+        yield
+    except UsageError as error:
+        if origin is None:
+            raise
+        message = re.sub(r"^--([a-z-]+)", lambda flag: flag[1].replace("-", "_"), str(error))
+        raise UsageError(f"{origin}: {message}", error.details) from None
+
+
+def benchmark_name(given: str, subject: str = "benchmark") -> str:
+    return choose(subject, given, [*COLLECTIVES, *STEP_BENCHMARKS], PEER_SPELLINGS)
+
+
+def option_names(benchmark: str) -> list[str]:
+    """Of the options that apply to it."""
+    kind = StepOptions if benchmark in STEP_BENCHMARKS else CollectiveOptions
+    return [one.name for one in fields(kind) if one.name not in _out_of_place(benchmark)]
+
+
+def _out_of_place(benchmark: str) -> dict[str, str]:
+    """Options that similar benchmarks take, each with the reason why this one does not."""
+    if benchmark in STEP_BENCHMARKS:
+        return {"expect": "reports no bandwidth"} if benchmark == TUNE else {}
+    reasons = {}
+    if benchmark == BARRIER:
+        of_data = ("sizes", "chunks", "dtype", "overlap", "compute", "link", "expect")
+        reasons = dict.fromkeys(of_data, "sends no data")
+    if not COLLECTIVES[benchmark].reduces:
+        reasons["op"] = "reduces nothing"
+    if not COLLECTIVES[benchmark].rooted:
+        reasons["root"] = "has no root"
+    return reasons
+
+
+def typed_options(benchmark: str, given: Mapping[str, Any]) -> StepOptions | CollectiveOptions:
+    options: StepOptions | CollectiveOptions
+    if benchmark in STEP_BENCHMARKS:
+        options = read_options(StepOptions, given)
+    else:
+        options = read_options(CollectiveOptions, given)
+    for name, reason in _out_of_place(benchmark).items():
+        if getattr(options, name) != getattr(type(options), name):
+            raise UsageError(f"{flag_of(name)} does not apply to {benchmark}, which {reason}.")
+    return options
+
+
+def make_requests(benchmark: str, given: Mapping[str, Any]) -> list[Request]:
+    """One for each number of ranks."""
+    benchmark = benchmark_name(benchmark)
+    ranks = given.get("ranks")
+    counts: list[int] | list[None] = [None] if ranks is None else parse_rank_counts(ranks)
+    return [
+        Request(benchmark, asdict(typed_options(benchmark, {**given, "ranks": count})))
+        for count in counts
+    ]

@@ -1,0 +1,149 @@
+"""Separate hosts, which share no result folder, under real launchers and real faults."""
+
+import json
+import shutil
+import signal
+
+import pytest
+from hosts import NoHostsError, hosts_on_a_bridge, mpirun, torchrun
+
+import own_models
+from commbench import api
+from driving import COMMBENCH, ENDLESS, IMPATIENT, QUICK, flat, statuses, suite_of
+
+needs_mpirun = pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
+FAILED = [("ok", "failed"), ("failed", "failed")]
+
+
+@pytest.fixture
+def hosts(tmp_path):
+    try:
+        with hosts_on_a_bridge(2, "1gbit", tmp_path) as made:
+            for host in made:
+                (tmp_path / host.name).mkdir()
+            yield made
+    except NoHostsError as error:
+        pytest.skip(f"cannot make network namespaces: {error}")
+
+
+@pytest.fixture
+def on_each(started, hosts, tmp_path):
+    """Starts a rank a host with no launcher, so that nothing but commbench ends them."""
+
+    def start(*words, **env):
+        for rank, host in enumerate(hosts):
+            place = {"RANK": rank, "WORLD_SIZE": 2, "MASTER_ADDR": "node0", "MASTER_PORT": 29500}
+            started.start(host.command(*COMMBENCH, *words), place | env, tmp_path / host.name)
+        return tmp_path / "node0" / "results"
+
+    return start
+
+
+def test_torchrun_across_hosts(started, hosts, tmp_path):
+    suite = suite_of(
+        tmp_path,
+        {"name": "allreduce", "sizes": "16M", "chunks": "none", "expect": "1gbit"},
+        {"name": "ddp-step", "model": f"{own_models.__file__}:plain", "chunks": "default"},
+    )
+    for index, host in enumerate(hosts):
+        words = ("run", suite, *QUICK, "--format", "json")
+        started.start(torchrun(hosts, index, 1, *words), cwd=tmp_path / host.name)
+    first, second = started.ended(seconds=110)
+    assert (first.returncode, second.returncode, second.stdout) == (0, 0, ""), first.stderr
+    transfer, step = json.loads(first.stdout)
+    for row in (transfer, step):
+        assert (row["status"], row["hosts"], row["link"]) == ("ok", 2, "native")
+        assert row["launcher"] == "torchrun"
+    # A bound that load cannot break. How close the link comes is for `make bench`.
+    assert transfer["expect_share"] < 1.03
+    # The hosts' clocks are 1,000 s apart.
+    assert transfer["skew_s"] < 10
+    assert "resolves to loopback (127.0.1.1)" in flat(first.stderr)
+    assert "set GLOO_SOCKET_IFNAME" in flat(first.stderr)
+    assert list((tmp_path / "node1").iterdir()) == []
+    ranks = api.load(tmp_path / "node0" / "results")[0].ranks
+    assert [(rank.host, rank.interface) for rank in ranks] == [("node0", "eth0"), ("node1", "eth0")]
+
+
+@needs_mpirun
+def test_mpirun_across_hosts_with_groups(started, hosts, tmp_path):
+    names = ["allreduce", "broadcast", "allgather", "reduce-scatter", "reduce", "alltoall"]
+    table = {"name": [*names, "sendrecv", "barrier"], "groups": ["intra-node", "inter-node"]}
+    suite = suite_of(tmp_path, table, sizes="4M", chunks="1M", root=1)
+    words = ("run", suite, *QUICK, "--format", "json")
+    started.start(mpirun(hosts, 2, tmp_path, *words), cwd=tmp_path)
+    (done,) = started.ended(seconds=110)
+    assert done.returncode == 0, done.stderr
+    rows = json.loads(done.stdout)
+    assert [(row["status"], row["groups"], row["group_ranks"]) for row in rows] == 8 * [
+        *(("ok", "intra-node", [0, 1]), ("ok", "intra-node", [2, 3])),
+        *(("ok", "inter-node", [0, 2]), ("ok", "inter-node", [1, 3])),
+    ]
+    for row in rows[:4]:
+        assert row["busbw_gb_s"] == pytest.approx(row["algbw_gb_s"])
+    # Both groups' 4 MiB cross one link, less the 512 KiB that it lets through at once.
+    assert max(row["time_s"] for row in rows[2:4]) > 7 * 2**20 / 125e6
+    assert "Group 1: ranks 1, 3 on node0, node1" in done.stderr
+
+
+@needs_mpirun
+def test_a_rank_that_mpirun_started_is_killed(started, hosts, tmp_path):
+    started.start(mpirun(hosts, 1, tmp_path, *ENDLESS), cwd=tmp_path)
+    started.await_second_case(tmp_path / "results")
+    (victim,) = (w for w in started.workers() if w.environ()["OMPI_COMM_WORLD_RANK"] == "1")
+    victim.parent().kill()
+    (done,) = started.ended()
+    assert done.returncode != 0
+    assert done.stderr.count("Error: Rank 1 on node1 died while measuring") == 1
+    assert statuses(tmp_path / "results")[0][0] == "ok"
+
+
+def test_loopback_as_the_interface_is_refused_across_hosts(started, on_each):
+    on_each(*ENDLESS, GLOO_SOCKET_IFNAME="lo")
+    for done in started.ended():
+        assert done.returncode == 2
+        assert "which other hosts cannot reach" in done.stderr and "from: eth0" in done.stderr
+
+
+def test_a_cut_link_ends_both_sides(started, hosts, on_each):
+    out = on_each(*ENDLESS, *IMPATIENT)
+    started.await_second_case(out)
+    hosts[1].shell("ip link set eth0 down")
+    first, second = started.ended()
+    assert (first.returncode, second.returncode) == (3, 3)
+    assert "Rank 1 on node1" in first.stderr and "while measuring" in first.stderr
+    assert "Rank 0 fell silent" in second.stderr
+    assert "is cut" in first.stderr and "is cut" in second.stderr
+    assert statuses(out) == FAILED
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_stopped_rank_ends_with_the_others(started, on_each, victim):
+    out = on_each(*ENDLESS, *IMPATIENT)
+    started.await_second_case(out)
+    (worker,) = started.workers(victim)
+    worker.parent().suspend()
+    worker.suspend()
+    first, second = started.ended()
+    assert (first.returncode, second.returncode) == (3, 3)
+    assert f"Rank {victim} on node{victim}" in first.stderr and "stopped" in first.stderr
+    assert statuses(out) == FAILED
+
+
+def test_the_others_end_when_rank_0_is_killed(started, on_each):
+    out = on_each(*ENDLESS)
+    started.await_second_case(out)
+    started.processes[0].kill()
+    _, second = started.ended()
+    assert second.returncode == 3 and "Error: Rank 0 died" in second.stderr
+    assert statuses(out) == [("ok", "unfinished")]
+
+
+def test_a_signal_on_one_host_ends_all_in_good_order(started, on_each):
+    out = on_each(*ENDLESS)
+    started.await_second_case(out)
+    started.processes[1].send_signal(signal.SIGTERM)
+    for done in started.ended():
+        assert done.returncode == 130
+        assert "Rank 1 on node1 got SIGTERM while measuring." in done.stderr
+    assert statuses(out) == [("ok", "interrupted")]
