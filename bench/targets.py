@@ -16,6 +16,7 @@ from math import inf
 from pathlib import Path
 
 import psutil
+from clusters import faults, host_link, quick_suite
 from observing import COMMBENCH, TIMEOUT_S, Figure, observe, steal, stored_rows
 from tuning import TUNINGS
 
@@ -83,7 +84,7 @@ def endings(folder: Path) -> Iterator[Figure]:
 
 
 def main(wanted: list[str]) -> int:
-    basics = (start_up, link_rates, main_commands, overlap, endings)
+    basics = (start_up, link_rates, main_commands, overlap, endings, host_link, faults, quick_suite)
     parts = {measure.__name__: measure for measure in basics} | TUNINGS
     chosen = [name for name in parts if not wanted or any(word in name for word in wanted)]
     if not chosen:

@@ -29,7 +29,7 @@ def _splitting(item: str) -> str | None:
 
 
 def rank_groups(splitting: str | None, hosts: Sequence[str]) -> list[list[int]]:
-    """`hosts` has each rank's host. The groups are equally large."""
+    """`hosts` has each rank's host. The groups are equally large, and in the order torch gives."""
     count = len(hosts)
     if splitting is None:
         return [list(range(count))]
@@ -51,7 +51,7 @@ def rank_groups(splitting: str | None, hosts: Sequence[str]) -> list[list[int]]:
     if splitting == INTRA_NODE:
         groups, lack = list(by_host.values()), "each host has a single rank"
     else:
-        groups = list(map(list, zip(*by_host.values(), strict=True)))
+        groups = list(map(sorted, zip(*by_host.values(), strict=True)))
         lack = "all ranks are on one host"
     if len(groups[0]) == 1:
         raise UsageError(f"--groups {splitting}: {lack}, so nothing would be sent.")

@@ -174,9 +174,8 @@ class Roster:
             if _reachable(member, member.used_address)
         }
         interfaces: list[str | None] = []
-        for rank, member in enumerate(self.members):
+        for member in self.members:
             if member.asked_interface:
-                self._check_asked(rank, member.asked_interface.split(","))
                 interfaces.append(member.asked_interface)
             elif not self.spans_hosts:
                 interfaces.append(member.interface_of("127.0.0.1"))
@@ -185,6 +184,11 @@ class Roster:
             else:
                 interfaces.append(way_out.get(member.place) or member.interface_of("127.0.0.1"))
         return interfaces
+
+    def check_interfaces(self) -> None:
+        for rank, member in enumerate(self.members):
+            if member.asked_interface:
+                self._check_asked(rank, member.asked_interface.split(","))
 
     def _check_asked(self, rank: int, names: Sequence[str]) -> None:
         interfaces = self.members[rank].interfaces

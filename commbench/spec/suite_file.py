@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import codecs
 import difflib
+import json
 import os
 import re
 import tomllib
@@ -15,13 +15,6 @@ from commbench.spec.machine import user_path
 
 MAX_SUITE_BYTES = 2**20
 _PACKAGE = Path(__file__).parents[1]
-# UTF-32's marks come first, because one of them starts like UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def shipped_suites() -> dict[str, Path]:
@@ -54,7 +47,8 @@ def read_suite_file(path: Path) -> dict[str, Any]:
     if len(data) > MAX_SUITE_BYTES:
         raise UsageError(f"{path} is larger than a suite's limit of 1 MiB.")
     try:
-        text = data.decode(_encoding(data))
+        # This tells the Unicode encodings apart for any text that starts in ASCII, marked or not.
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{path}, line {line}: this is not UTF-8 text; save it as such.") from None
@@ -62,13 +56,6 @@ def read_suite_file(path: Path) -> dict[str, Any]:
         return tomllib.loads(re.sub("\r+\n?", "\n", text))
     except (tomllib.TOMLDecodeError, ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML: {error}.{_quoted(text, error)}") from None
-
-
-def _encoding(data: bytes) -> str:
-    if marked := next((name for mark, name in _MARKS.items() if data.startswith(mark)), None):
-        return marked
-    # With no mark, UTF-16 shows by the zero byte of its first character.
-    return {0: "utf-16-be", 1: "utf-16-le"}.get(data[:2].find(0), "utf-8-sig")
 
 
 def _quoted(text: str, error: Exception) -> str:

@@ -46,6 +46,8 @@ def resolve_world(options: RunOptions, resources: Resources) -> World:
     machine, roster = resources.machine, resources.roster
     check_range("--ranks", None if roster else options.ranks, 1, MAX_LOCAL_RANKS)
     check_range("--threads", options.threads, 1, 1024)
+    if roster:
+        roster.check_interfaces()
     backend = options.backend and choose("--backend", options.backend, ("gloo", "nccl"))
     device = options.device and choose("--device", options.device, ("cpu", "cuda"), {"gpu": "cuda"})
     if backend == "nccl" and device == "cpu":

@@ -132,3 +132,44 @@ def test_labels_are_drawn_as_typed(tmp_path):
     label = r"_$\frac{a$ <b>"
     (path,) = write_figures([run(*sweep(), label=label), run(*sweep())], tmp_path, "svg", print)
     assert r"_$\frac{a$ &lt;b&gt;" in path.read_text()
+
+
+def on_ranks(ranks, *results, **fields):
+    spread = (
+        replace(one, samples={k: v[[0] * ranks] for k, v in one.samples.items()}) for one in results
+    )
+    return run(*spread, **fields)
+
+
+def test_runs_that_differ_only_in_ranks_make_a_scaling_curve():
+    def sized(ranks, level, **settings):
+        sizes = [MIB << power for power in range(7)]
+        return on_ranks(
+            ranks, *(result([level * s / MIB] * 6, s, requested_bytes=s, **settings) for s in sizes)
+        )
+
+    outdated, other_type = sized(4, 9), sized(16, 1, dtype="int8")
+    drawn, _ = figures(outdated, sized(8, 3), sized(2, 1), sized(4, 2), other_type)
+    time, bandwidth = drawn["scaling"].axes
+    assert curves_in(time) == [[n, 2 * n, 3 * n] for n in (1, 4, 16, 64)]
+    assert [label.get_text() for label in time.get_xticklabels()] == ["2", "4", "8"]
+    assert curves_in(bandwidth)[0] == pytest.approx([MIB / 1e9 * f for f in (1, 1.5 / 2, 1.75 / 3)])
+
+
+def test_steps_scale_at_a_fixed_global_batch_too():
+    runs = [on_ranks(n, step([8 / n] * 6, "default", batch=8 // n)) for n in (2, 4)]
+    figure = figures(*runs)[0]["scaling"]
+    assert [curves_in(axes) for axes in figure.axes] == [[[4, 2]], [[2, 4]]]
+    assert "global batch 8" in figure.axes[0].texts[0].get_text()
+
+
+def test_runs_that_differ_only_in_batch_show_when_compute_takes_over():
+    runs = [run(step([n + 1] * 6, "default", compute=[n] * 6, batch=n)) for n in (1, 3)]
+    drawn, _ = figures(*runs)
+    assert [curves_in(axes) for axes in drawn["batch"].axes] == [[[2, 4]], [[0.5, 0.25]]]
+    assert list(drawn) == ["batch"]
+
+
+def test_a_resumed_sweep_is_one_curve():
+    parts = run(*sweep()[:2], suite_id="a"), run(*sweep()[2:], suite_id="a")
+    assert curves_in(figures(*parts)[0]["message-size"].axes[0]) == [[1, 4, 16]]

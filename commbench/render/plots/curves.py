@@ -1,10 +1,11 @@
-"""Sorts stored results into curves. Only a curve over ranks holds points of several runs."""
+"""Sorts stored results into curves. A curve never holds points of two settings."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from commbench.analysis.by_group import reported_sweeps
 from commbench.analysis.choice import Choice, choose_chunk
@@ -39,8 +40,8 @@ class Curve:
     choice: Choice | None = None
     # Every point with a prediction, measured or not.
     predicted: tuple[Point, ...] = ()
-    # Its points are of several runs, one for each number of ranks; `run` is the largest.
-    over_ranks: bool = False
+    # Set where each point is of another run; `run` is then the last point's.
+    over: Literal["ranks", "batch"] | None = None
 
     @property
     def case(self) -> Case:
@@ -59,8 +60,7 @@ def latest_of_identical(runs: Sequence[Run], note: Callable[[str], None]) -> lis
     for run in sorted(runs, key=lambda run: run.started_at):
         measured = frozenset(result.case.as_asked() for result in run.results if result.has_times)
         if measured:
-            setting = run.world, tuple(run.hosts), tuple(_run_traits(run).items())
-            alike[run.label, setting, measured].append(run)
+            alike[_setting(run), measured].append(run)
     for *earlier, latest in alike.values():
         if earlier:
             note(
@@ -85,17 +85,25 @@ def chunk_curves(runs: Iterable[Run]) -> list[Curve]:
 
 def size_curves(by_chunk: Iterable[Curve]) -> list[Curve]:
     """The same points over message size: a curve for each chunk size that several sizes share."""
-    lines: dict[tuple[Run, Case], list[Point]] = defaultdict(list)
+    lines: dict[Hashable, dict[int, Point]] = defaultdict(dict)
     # A lone point is left to the figure over chunk size, if it has a curve there.
-    wanted = set()
+    wanted: dict[Hashable, Run] = {}
     for curve in by_chunk:
+        # A suite that was resumed has one sweep in several runs.
+        source = (curve.run.suite_id, _setting(curve.run)) if curve.run.suite_id else curve.run
         for point in curve.points:
-            shared = point.case.unsized()
-            key = curve.run, shared
-            lines[key].append(replace(point, x_bytes=point.case.size_bytes))
+            shared, size_bytes = point.case.unsized(), point.case.size_bytes
+            key = source, shared
+            lines[key][size_bytes] = replace(point, x_bytes=size_bytes)
             if len(lines[key]) > 1 or len(curve.points) == 1 or shared.chunking == "none":
-                wanted.add(key)
-    return [Curve(key[0], _in_order(points)) for key, points in lines.items() if key in wanted]
+                wanted[key] = curve.run
+    return [
+        Curve(wanted[key], _in_order(line.values())) for key, line in lines.items() if key in wanted
+    ]
+
+
+def _setting(run: Run) -> Hashable:
+    return run.label, run.world, tuple(run.hosts), tuple(_run_traits(run).items())
 
 
 def _in_order(points: Iterable[Point]) -> tuple[Point, ...]:
@@ -143,8 +151,8 @@ _ONLY_WHERE_DIFFERENT = ("algo", "threads", "pin", "hosts", "interface", "torch"
 
 def curve_traits(curve: Curve) -> dict[str, str | None]:
     case, world = curve.case, curve.run.world
-    over_sizes = curve.choice is None and not curve.over_ranks
-    size_bytes = case.requested_bytes if curve.over_ranks else case.size_bytes
+    over_sizes = curve.choice is None and curve.over is None
+    size_bytes = case.requested_bytes if curve.over else case.size_bytes
     chunks = f"{format_bytes(case.chunk_bytes)} chunks" if case.chunk_bytes else "whole message"
     traits = {
         "label": curve.run.label,
@@ -171,13 +179,13 @@ def curve_traits(curve: Curve) -> dict[str, str | None]:
         "pin": "pinned" if world.pin else "not pinned",
         **_run_traits(curve.run),
     }
-    if not curve.over_ranks:
+    if curve.over is None:
         return traits
-    traits |= {
-        "ranks": None,
-        "hosts": None,
-        "chunks": cap_name(case) if case.is_step else traits["chunks"],
-    }
+    if case.is_step:
+        traits["chunks"] = cap_name(case)
+    if curve.over == "batch":
+        return traits | {"shape": f"{case.seq} tokens a sample" if case.seq else None}
+    traits |= {"ranks": None, "hosts": None}
     if len({point.case.batch for point in curve.points}) > 1:
         traits["shape"] = f"global batch {global_batch(curve.points[0])}"
     return traits

@@ -10,9 +10,10 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure, SubFigure
 
+from commbench.render.plots.across import batch_curves, scaling_curves
 from commbench.render.plots.chunks import draw_chunk_time, draw_overlap
 from commbench.render.plots.curves import Curve, chunk_curves, latest_of_identical, size_curves
-from commbench.render.plots.scaling import draw_scaling, scaling_curves
+from commbench.render.plots.scaling import draw_batches, draw_scaling
 from commbench.render.plots.sizes import draw_sizes
 from commbench.render.plots.style import COLOURS, FIGURE_WIDTH_INCHES, RC
 from commbench.render.plots.timeline import draw_timeline, timelines_of
@@ -50,12 +51,17 @@ def build_figures(runs: Sequence[Run], note: Note) -> Iterator[tuple[str, Figure
     alone = [curve for curve in alone if curve.case.size_bytes]
     if not steps and not overlapped:
         note("No overlap data yet. For the overlap curves, run: commbench ddp-step --model 60m")
-    yield from _pages("overlap", draw_overlap, steps, _without_lone_points(overlapped, note))
+    batches = batch_curves(curves)
+    # A run with a single cap has no curve over caps, and shows in the figure over batch sizes.
+    on_a_line = {id(point) for curve in batches for point in curve.points}
+    over_caps = [one for one in steps if len(one.points) > 1 or id(one.points[0]) not in on_a_line]
+    yield from _pages("overlap", draw_overlap, over_caps, _without_lone_points(overlapped, note))
     yield from _pages("message-size", draw_sizes, size_curves(alone))
     yield from _pages("chunk-size", draw_chunk_time, _swept(alone))
     scaling = scaling_curves(curves)
     kinds = ([one for one in scaling if one.case.is_step == step] for step in (False, True))
     yield from _pages("scaling", draw_scaling, *kinds)
+    yield from _pages("batch", draw_batches, batches)
     yield from _pages("tune", draw_tuning, tunings)
     timed = [[curve] for curve in (*steps, *tunings) if timelines_of(curve)]
     for page, start in enumerate(range(0, len(timed), TIMELINES_A_PAGE)):

@@ -1,16 +1,20 @@
-"""Time and throughput against the number of ranks, from runs that differ in nothing else."""
+"""Figures against the number of ranks, and against the batch size."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
 from matplotlib.figure import SubFigure
-from matplotlib.ticker import NullLocator
+from matplotlib.lines import Line2D
+from matplotlib.ticker import NullLocator, PercentFormatter
 
-from commbench.render.plots.curves import Curve, Point, curve_traits, global_batch
+from commbench.render.plots.across import place
+from commbench.render.plots.curves import Curve, Point
 from commbench.render.plots.style import (
+    Figures,
     caption,
     draw_expected_rates,
     draw_line,
@@ -19,59 +23,11 @@ from commbench.render.plots.style import (
     time_axis,
     time_figures,
 )
-from commbench.spec.collectives import BARRIER
-from commbench.spec.results import Run
 
-# Of a sweep's message sizes, so many are drawn.
-MAX_SIZES = 4
-
-Placed = tuple[Run, Point]
-
-
-def scaling_curves(by_chunk: Iterable[Curve]) -> list[Curve]:
-    """A barrier has no other figure, so it is drawn even at one number of ranks."""
-    placed = [(curve.run, point) for curve in by_chunk for point in _untuned(curve)]
-    placed.sort(key=lambda pair: pair[0].started_at)
-    curves = _lines(placed, fixed_global_batch=False)
-    drawn = {id(point) for curve in curves for point in curve.points}
-    rest = [(run, point) for run, point in placed if point.case.is_step and id(point) not in drawn]
-    return _few_sizes(curves + _lines(rest, fixed_global_batch=True))
-
-
-def _untuned(curve: Curve) -> list[Point]:
-    """The whole message or the default buckets; failing that, every chunk size."""
-    if curve.case.compute:
-        return []
-    baseline = curve.choice.baseline if curve.choice else None
-    return [point for point in curve.points if baseline is None or point.case == baseline.case]
-
-
-def _lines(placed: Sequence[Placed], fixed_global_batch: bool) -> list[Curve]:
-    lines: dict[Hashable, dict[int, Placed]] = defaultdict(dict)
-    for run, point in placed:
-        traits = curve_traits(Curve(run, (point,), over_ranks=True))
-        if fixed_global_batch:
-            traits["shape"] = f"{global_batch(point)} x {point.case.seq}"
-        # Of two runs with equally many ranks, the later stays.
-        lines[tuple(traits.items()), point.case.requested_bytes][point.row.world_size] = run, point
-    return [
-        Curve(line[max(line)][0], tuple(line[ranks][1] for ranks in sorted(line)), over_ranks=True)
-        for line in lines.values()
-        if len(line) > 1 or line[max(line)][1].case.benchmark == BARRIER
-    ]
-
-
-def _few_sizes(curves: Sequence[Curve]) -> list[Curve]:
-    """Spread evenly from the smallest size to the largest."""
-    sweeps = defaultdict(list)
-    for curve in curves:
-        sweeps[tuple((curve_traits(curve) | {"size": None}).items())].append(curve)
-    kept = []
-    for sweep in sweeps.values():
-        sweep.sort(key=lambda curve: curve.case.size_bytes)
-        places = np.linspace(0, len(sweep) - 1, min(len(sweep), MAX_SIZES)).round()
-        kept += [sweep[int(place)] for place in places]
-    return kept
+_PARTS: dict[str, dict[str, Any]] = {
+    "compute_s": {"label": "compute alone", "linestyle": "-.", "linewidth": 1},
+    "comm_s": {"label": "communication alone", "linestyle": ":", "linewidth": 1.4},
+}
 
 
 def draw_scaling(panel: SubFigure, curves: Sequence[Curve]) -> None:
@@ -81,20 +37,63 @@ def draw_scaling(panel: SubFigure, curves: Sequence[Curve]) -> None:
     has_rate = any(getattr(point.row, rate) for point in points)
     time_axes, *rate_axes = panel.subplots(1, 1 + has_rate, squeeze=False).flat
     for index, curve in enumerate(curves):
-        xs, style = [point.row.world_size for point in curve.points], line_style(index, curve)
+        xs, style = _places(curve), line_style(index, curve)
         draw_line(time_axes, xs, list(map(time_figures, curve.points)), style)
         for axes in rate_axes:
             draw_line(axes, xs, [rate_figures(point, rate) for point in curve.points], style)
-    counts = sorted({point.row.world_size for point in points})
-    for axes in (time_axes, *rate_axes):
-        axes.set_xscale("log", base=2)
-        axes.set_xticks(counts, list(map(str, counts)))
-        axes.xaxis.set_minor_locator(NullLocator())
-        axes.set_xlabel("Ranks")
+    _count_axis(time_axes, curves, "Ranks")
     time_axis(time_axes, [p.row.time_s or 0.0 for p in points], "Step time" if steps else "Time")
-    keys = []
+    keys: list[Artist] = []
     for axes in rate_axes:
+        _count_axis(axes, curves, "Ranks")
         keys += [] if steps else draw_expected_rates(axes, curves)
         axes.set_ylim(0, axes.get_ylim()[1] * 1.03)
         axes.set_ylabel("Samples a second, all ranks" if steps else "Bus bandwidth (GB/s)")
     caption(panel, "Scaling with the number of ranks", curves, keys)
+
+
+def draw_batches(panel: SubFigure, curves: Sequence[Curve]) -> None:
+    time_axes, share_axes = panel.subplots(1, 2)
+    times_s = []
+    for index, curve in enumerate(curves):
+        xs, style = _places(curve), line_style(index, curve)
+        draw_line(time_axes, xs, list(map(time_figures, curve.points)), style)
+        for key, look in _PARTS.items():
+            part_s = [getattr(point.row, key) for point in curve.points]
+            time_axes.plot(xs, part_s, color=style["color"], **look)
+            times_s += part_s
+        draw_line(share_axes, xs, list(map(_exposed_share, curve.points)), style)
+        times_s += [point.row.time_s for point in curve.points]
+    for axes in (time_axes, share_axes):
+        _count_axis(axes, curves, "Samples a rank")
+    time_axis(time_axes, times_s, "Step time")
+    bottom, top = share_axes.get_ylim()
+    share_axes.set_ylim(min(bottom, 0), max(top, 1))
+    share_axes.yaxis.set_major_formatter(PercentFormatter(1.0, decimals=0))
+    share_axes.set_ylabel("Exposed communication (share of step)")
+    keys = [Line2D([], [], color="#555555", **look) for look in _PARTS.values()]
+    caption(panel, "Compute and communication against batch size", curves, keys)
+
+
+def _exposed_share(point: Point) -> Figures:
+    """The interval is the overlap's, carried over."""
+    row = point.row
+    if row.exposed_s is None or not (row.time_s and row.comm_s):
+        return None, None, None
+    low, high = (
+        None if end is None else (1 - end) * row.comm_s / row.time_s
+        for end in (row.overlap_hi, row.overlap_lo)
+    )
+    return row.exposed_s / row.time_s, low, high
+
+
+def _places(curve: Curve) -> list[int]:
+    return [place(point, curve.over) for point in curve.points]
+
+
+def _count_axis(axes: Axes, curves: Sequence[Curve], title: str) -> None:
+    counts = sorted({count for curve in curves for count in _places(curve)})
+    axes.set_xscale("log", base=2)
+    axes.set_xticks(counts, list(map(str, counts)))
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.set_xlabel(title)

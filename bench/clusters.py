@@ -1,0 +1,93 @@
+"""The targets across hosts: a link's real rate, and how soon each fault ends every rank."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import psutil
+from hosts import Host, hosts_on_a_bridge, mpirun, torchrun
+from observing import COMMBENCH, TIMEOUT_S, Figure, observe, steal, stored_rows
+
+HANG_TIMEOUT_S = 10
+_QUIET = subprocess.DEVNULL
+
+# Takes the hosts, and the process that was started on each.
+Fault = Callable[[list[Host], list[psutil.Process]], object]
+
+
+def host_link(folder: Path) -> Iterator[Figure]:
+    command = "allreduce --sizes 16M,64M --chunks none --iters 20 --expect 1gbit --out"
+    sweep = command.split()
+    with hosts_on_a_bridge(2, "1gbit", folder) as hosts:
+        launches = {
+            "torchrun": [torchrun(hosts, index, 1, *sweep, "torchrun") for index in range(2)],
+            "mpirun": [mpirun(hosts, 1, folder, *sweep, "mpirun")],
+        }
+        for name, commands in launches.items():
+            with _running(commands, folder, [{}] * len(commands)) as processes:
+                psutil.wait_procs(processes, TIMEOUT_S)
+            for row in stored_rows(folder / name):
+                subject = f"1gbit host link, {name}, {row['size_bytes'] >> 20} MiB"
+                yield Figure(subject, 100 * row["expect_share"], "%", 97, 103, steal(row))
+
+
+def faults(folder: Path) -> Iterator[Figure]:
+    """With no launcher, so that nothing but commbench ends the ranks."""
+    hang_s = HANG_TIMEOUT_S + 5
+    kinds: dict[str, tuple[Fault, float]] = {
+        "rank 1's worker killed": (lambda _, ranks: ranks[1].children()[0].kill(), 5),
+        "rank 1 killed": (lambda _, ranks: ranks[1].kill(), 5),
+        "rank 0 killed": (lambda _, ranks: ranks[0].kill(), 5),
+        "SIGTERM to rank 1": (lambda _, ranks: ranks[1].terminate(), 5),
+        "rank 1's worker stopped": (lambda _, ranks: ranks[1].children()[0].suspend(), hang_s),
+        "rank 1 stopped": (lambda _, ranks: ranks[1].suspend(), hang_s),
+        "rank 0 stopped": (lambda _, ranks: ranks[0].suspend(), hang_s),
+        "the link cut": (lambda hosts, _: hosts[1].shell("ip link set eth0 down"), hang_s),
+    }
+    endless = f"allreduce --sizes 8,16M --chunks none --iters 2000 --timeout {HANG_TIMEOUT_S}"
+    meeting = {"WORLD_SIZE": "2", "MASTER_ADDR": "node0", "MASTER_PORT": "29500"}
+    places = [meeting | {"RANK": str(rank)} for rank in range(2)]
+    for number, (name, (fault, most_s)) in enumerate(kinds.items()):
+        out = folder / f"fault-{number}"
+        with hosts_on_a_bridge(2, "1gbit", folder) as hosts:
+            commands = [host.command(COMMBENCH, *endless.split(), "--out", out) for host in hosts]
+            with _running(commands, folder, places) as ranks:
+                while not any(path.read_text().count("\n") > 1 for path in out.glob("*.journal")):
+                    if psutil.wait_procs(ranks, 1)[0]:
+                        raise SystemExit(f"{endless} ended before its fault.")
+                family = [*ranks, *(child for rank in ranks for child in rank.children())]
+                started = time.monotonic()
+                fault(hosts, ranks)
+                psutil.wait_procs(family, 10 * most_s)
+                yield Figure(f"all ended: {name}", time.monotonic() - started, "s", most=most_s)
+    started = time.monotonic()
+    with _running(
+        [[COMMBENCH, *endless.split()]], folder, [places[0] | {"MASTER_ADDR": "localhost"}]
+    ) as ranks:
+        psutil.wait_procs(ranks, TIMEOUT_S)
+    yield Figure("all ended: rank 1 never joined", time.monotonic() - started, "s", most=hang_s)
+
+
+def quick_suite(folder: Path) -> Iterator[Figure]:
+    yield Figure("run quick", observe("run quick --out quick", folder).seconds, "s", most=60)
+
+
+@contextlib.contextmanager
+def _running(
+    commands: list[list[str]], folder: Path, variables: list[dict[str, str]]
+) -> Iterator[list[psutil.Process]]:
+    processes = [
+        subprocess.Popen(command, cwd=folder, env=os.environ | own, stdout=_QUIET, stderr=_QUIET)
+        for command, own in zip(commands, variables, strict=True)
+    ]
+    try:
+        yield [psutil.Process(process.pid) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()

@@ -1,0 +1,38 @@
+import signal
+
+import pytest
+
+from commbench.launch.blame import failure, hang
+from commbench.spec.events import Crashed, Exited, Lost, Signalled, Standing
+
+name = "Rank {}".format
+LOST_PEER = Crashed("Connection closed by peer", "", lost_peer=True)
+KILLED, TERMINATED = Exited(-signal.SIGKILL, ""), Exited(-signal.SIGTERM, "")
+
+
+@pytest.mark.parametrize(
+    ("symptom", "cause", "start"),
+    [
+        (LOST_PEER, KILLED, "Rank 1 died while measuring: killed by SIGKILL"),
+        (LOST_PEER, Crashed("ValueError: no\nmore", ""), "Rank 1 failed while measuring: Value"),
+        (Signalled("SIGTERM"), Lost(1, "died", "it is gone"), "Rank 1 died while measuring: it"),
+        (TERMINATED, Signalled("SIGTERM"), "Rank 1 got SIGTERM while measuring."),
+        (LOST_PEER, TERMINATED, "Rank 1 died while measuring: killed by signal 15"),
+    ],
+)
+def test_the_cause_is_named_whichever_was_heard_first(symptom, cause, start):
+    for troubles in ({0: symptom, 1: cause}, {1: cause, 0: symptom}):
+        assert str(failure(troubles, name, "measuring")).startswith(start)
+
+
+@pytest.mark.parametrize(
+    ("standings", "phase", "cause"),
+    [
+        ([Standing(9), Standing(8), Standing(8)], "measuring", "Ranks 1-2 keep the others waiting"),
+        ([Standing(9), None], "measuring", "Rank 1 does not answer"),
+        ([Standing(9), Standing(9)], "measuring", "while measuring. If one step really takes"),
+        ([Standing(2), Standing(2)], "joining", "they cannot connect. Check the firewall"),
+    ],
+)
+def test_a_hang_blames_a_rank_only_where_one_stands_out(standings, phase, cause):
+    assert cause in str(hang(standings, name, phase, 5, ""))
