@@ -37,3 +37,7 @@ example: $(READY)
 	$(BIN)/commbench plot results/example
 	cp results/example/plots/overlap.png docs/overlap.png
 	cp results/example/plots/timeline.png docs/timeline.png
+	$(BIN)/commbench plot results/example/chunking-60m
+	cp results/example/chunking-60m/plots/chunk-size.png docs/chunking-60m.png
+	$(BIN)/commbench plot results/example/compute-ratio
+	cp results/example/compute-ratio/plots/batch.png docs/compute-ratio.png

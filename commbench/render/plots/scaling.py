@@ -23,6 +23,7 @@ from commbench.render.plots.style import (
     time_axis,
     time_figures,
 )
+from commbench.spec.results import Run
 
 _PARTS: dict[str, dict[str, Any]] = {
     "compute_s": {"label": "compute alone", "linestyle": "-.", "linewidth": 1},
@@ -49,7 +50,21 @@ def draw_scaling(panel: SubFigure, curves: Sequence[Curve]) -> None:
         keys += [] if steps else draw_expected_rates(axes, curves)
         axes.set_ylim(0, axes.get_ylim()[1] * 1.03)
         axes.set_ylabel("Samples a second, all ranks" if steps else "Bus bandwidth (GB/s)")
+    if room := min(filter(None, (_ranks_with_own_cores(one.run) for one in curves)), default=0):
+        for axes in (time_axes, *rate_axes):
+            left, right = axes.get_xlim()
+            crowded = axes.axvspan(max(room + 0.5, left), right, color="#00000010", linewidth=0)
+            axes.set_xlim(left, right)
+        crowded.set_label("ranks share cores")
+        keys.append(crowded)
     caption(panel, "Scaling with the number of ranks", curves, keys)
+
+
+def _ranks_with_own_cores(run: Run) -> int | None:
+    """How many its cores have room for, if it had more ranks than that."""
+    cores = {(rank.host, core) for rank in run.ranks for core in rank.cores or ()}
+    room = len(cores) // run.world.threads
+    return room if room < len(run.ranks) else None
 
 
 def draw_batches(panel: SubFigure, curves: Sequence[Curve]) -> None:
@@ -70,7 +85,7 @@ def draw_batches(panel: SubFigure, curves: Sequence[Curve]) -> None:
     bottom, top = share_axes.get_ylim()
     share_axes.set_ylim(min(bottom, 0), max(top, 1))
     share_axes.yaxis.set_major_formatter(PercentFormatter(1.0, decimals=0))
-    share_axes.set_ylabel("Exposed communication (share of step)")
+    share_axes.set_ylabel("Exposed share of the step")
     keys = [Line2D([], [], color="#555555", **look) for look in _PARTS.values()]
     caption(panel, "Compute and communication against batch size", curves, keys)
 
