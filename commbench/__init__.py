@@ -5,7 +5,17 @@ commbench.summarize(run)
 commbench.plot("results")
 """
 
-from commbench.api import load, plan, plot, run, run_suite, summarize
+from commbench.api import compare, load, plan, plot, run, run_suite, summarize
 from commbench.spec.errors import RunError, UsageError
 
-__all__ = ["RunError", "UsageError", "load", "plan", "plot", "run", "run_suite", "summarize"]
+__all__ = [
+    "RunError",
+    "UsageError",
+    "compare",
+    "load",
+    "plan",
+    "plot",
+    "run",
+    "run_suite",
+    "summarize",
+]

@@ -17,12 +17,14 @@ from typing import TYPE_CHECKING, Any, TextIO, TypeAlias
 from commbench.render.text import note, printable
 from commbench.spec.errors import UsageError, choose
 from commbench.spec.machine import user_path
-from commbench.spec.units import counted, parse_expected_rate
+from commbench.spec.units import counted, parse_expected_rate, parse_threshold
 from commbench.store.output import prepare_folder
 
 if TYPE_CHECKING:
     import pandas as pd
 
+    from commbench.analysis.comparison import Comparison
+    from commbench.analysis.matching import Matching
     from commbench.session.conduct import Job
     from commbench.spec.plan import Plan
     from commbench.spec.requests import Request
@@ -32,6 +34,7 @@ PathLike: TypeAlias = str | os.PathLike[str]
 Results: TypeAlias = "Run | PathLike | Iterable[Run | PathLike]"
 
 DEFAULT_FOLDER = "results"
+DEFAULT_THRESHOLD = "5%"
 IMAGES = ("png", "svg", "pdf")
 
 
@@ -137,6 +140,42 @@ def summarize(results: Results = DEFAULT_FOLDER) -> pd.DataFrame:
     from commbench.analysis.summary import SUMMARY_KEYS, summary_rows
 
     return pd.DataFrame(summary_rows(load(results)), columns=list(SUMMARY_KEYS))
+
+
+def compare(
+    base: Results,
+    new: Results | None = None,
+    across: str | Iterable[str] | None = None,
+    threshold: str | float = DEFAULT_THRESHOLD,
+) -> pd.DataFrame:
+    """One row a case that both sides have, with the keys of `compare --format json` as columns."""
+    import pandas as pd
+
+    from commbench.analysis.comparison import comparison_rows
+
+    return pd.DataFrame(comparison_rows(match_and_compare(base, new, across, threshold)[1]))
+
+
+def match_and_compare(
+    base: Results, new: Results | None, across: str | Iterable[str] | None, threshold: str | float
+) -> tuple[Matching, list[Comparison]]:
+    share = parse_threshold(threshold)
+    if new is None and not across:
+        raise UsageError("Give NEW too, or --across to compare the settings within one result.")
+
+    from commbench.analysis import comparison, matching
+
+    free = matching.read_across(across)
+    base_runs = load(base)
+    matched = matching.match(base_runs, base_runs if new is None else load(new), free)
+    if not matched.pairs:
+        differing = matching.nearest_difference(matched)
+        hint = "No message size is on both sides."
+        if differing:
+            hint = f"The nearest differ in {', '.join(differing)}; to compare those all the same, "
+            hint += f"add --across {','.join(differing)}."
+        raise UsageError(f"The two sides have no case in common. {hint}")
+    return matched, comparison.compare(matched.pairs, share)
 
 
 def plot(

@@ -142,7 +142,7 @@ class Started:
         """Those of one command, oldest first."""
         self.family()
         found = self._roots[index].children(recursive=True)
-        workers = [one for one in found if "commbench.worker" in one.cmdline()]
+        workers = [one for one in found if one.cmdline()[1:4] == ["-P", "-m", "commbench.worker"]]
         return sorted(workers, key=lambda one: (one.create_time(), one.pid))
 
     def await_second_case(self, out):

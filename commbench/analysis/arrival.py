@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from commbench.analysis.overlap import slowest
 from commbench.analysis.statistics import median
 from commbench.spec.results import LATE, CaseResult
 
@@ -39,6 +40,8 @@ def arrival(result: CaseResult) -> Arrival | None:
     usual = median(behind[row])
     least_s = max(LEAST_LATE_S, LEAST_LATE_SHARE * busy_s) + (result.facts.clock_error_s or 0)
     steady = (usual.lo or 0) > least_s and np.mean(behind[row] > least_s) >= STEADY_SHARE
-    if not steady:
+    # A rank that starts late and ends as late, as under time slicing, has kept nobody waiting.
+    waited_s = operations * float(np.median(slowest(result.samples, "time_s"))) - busy_s
+    if not steady or waited_s < usual.value / 2:
         return Arrival(skew_s, busy_s / operations, None, None)
     return Arrival(skew_s, busy_s / operations, row, usual.value)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from commbench.analysis.launches import case_time
 from commbench.analysis.overlap import exposed_by_round, slowest
 from commbench.analysis.statistics import Estimate, trimmed_mean
 from commbench.spec.plan import Case
@@ -79,7 +80,7 @@ def _times_s(result: CaseResult) -> Floats:
 
 
 def median_s(result: CaseResult) -> float:
-    return float(np.median(_times_s(result)))
+    return case_time(result).value
 
 
 def _ties(other: CaseResult, best: CaseResult, comparisons: int) -> bool:

@@ -41,20 +41,44 @@ def median(samples: Floats) -> Estimate:
     return Estimate(value, float(ordered[depth - 1]), float(ordered[-depth]))
 
 
+@dataclass(frozen=True)
+class Scatter:
+    """The variance of an estimate, and the degrees of freedom with which it is known."""
+
+    variance: float
+    freedom: float
+
+    def __add__(self, other: Scatter) -> Scatter:
+        """Of the difference of two independent estimates, after Welch and Satterthwaite."""
+        variance = self.variance + other.variance
+        doubt = self.variance**2 / self.freedom + other.variance**2 / other.freedom
+        return Scatter(variance, variance**2 / doubt if doubt else np.inf)
+
+    def margin(self, error_rate: float) -> float:
+        return float(np.sqrt(self.variance) * special.stdtrit(self.freedom, 1 - error_rate / 2))
+
+
+def _trimmed(values: Floats) -> Floats:
+    cut = int(TRIMMED_SHARE * len(values))
+    return np.sort(values)[cut : len(values) - cut]
+
+
+def scatter(values: Floats) -> Scatter:
+    """Of the 20% trimmed mean of two values or more, after Tukey and McLaughlin."""
+    kept = _trimmed(values)
+    winsorized = np.clip(values, kept[0], kept[-1])
+    variance = winsorized.var() * len(values) / (len(kept) * (len(kept) - 1))
+    return Scatter(float(variance), len(kept) - 1)
+
+
 def trimmed_mean(differences: Floats, comparisons: int = 1) -> Estimate:
-    """The 20% trimmed mean with its Tukey-McLaughlin interval.
+    """The 20% trimmed mean with its interval.
 
     Six rounds of a slow step are too few for a sign test once it allows for several
     `comparisons` (Bonferroni). Trimming keeps one disturbed round from deciding the answer.
     """
-    ordered = np.sort(differences)
-    count = len(ordered)
-    cut = int(TRIMMED_SHARE * count)
-    kept = ordered[cut : count - cut]
-    value = float(kept.mean())
-    if count < MIN_PAIRS:
+    value = float(_trimmed(differences).mean())
+    if len(differences) < MIN_PAIRS:
         return Estimate(value)
-    winsorized = np.clip(ordered, kept[0], kept[-1])
-    error = np.sqrt(winsorized.var() * count / (len(kept) * (len(kept) - 1)))
-    margin = float(error * special.stdtrit(len(kept) - 1, 1 - ERROR_RATE / 2 / comparisons))
+    margin = scatter(differences).margin(ERROR_RATE / comparisons)
     return Estimate(value, value - margin, value + margin)

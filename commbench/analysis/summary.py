@@ -12,6 +12,7 @@ import numpy as np
 from commbench.analysis.arrival import arrival
 from commbench.analysis.by_group import reported_sweeps
 from commbench.analysis.choice import Choice, choose_chunk
+from commbench.analysis.launches import case_time
 from commbench.analysis.overlap import (
     WIDE_OVERLAP_INTERVAL,
     exposed_by_round,
@@ -67,6 +68,7 @@ class Summary:
     status: str
     reason: str | None
     steal_share: float | None
+    launches: int = 0
     samples: int = 0
     time_s: float | None = None
     time_lo_s: float | None = None
@@ -175,9 +177,10 @@ def _settings(run: Run, result: CaseResult) -> dict[str, Any]:
 def _times(run: Run, result: CaseResult) -> dict[str, Any]:
     case, samples, ranks = result.case, result.samples, run.world.world_size
     rounds = slowest(samples, "time_s")
-    time = median(rounds)
+    time = case_time(result)
     keys: dict[str, Any] = {
         "samples": len(rounds),
+        "launches": len(result.launch_rounds) or 1,
         "time_s": time.value,
         "time_lo_s": time.lo,
         "time_hi_s": time.hi,

@@ -13,6 +13,7 @@ from commbench.spec.suite_file import shipped_suites
 
 FORMATS = ("table", "json", "csv", "markdown")
 _KNOBS = "DDP's other settings (ddp-step sweeps a list)"
+_COMPARING = "What to compare"
 _WHAT, _WHERE, _SAMPLING, _OUTPUT = "What to measure", "Where", "Sampling", "Output"
 
 
@@ -59,6 +60,15 @@ Op = Annotated[str | None, _flag(_WHAT, "NAME", f"Reduction: {', '.join(OPS)}. D
 Root = Annotated[
     int | None,
     _flag(_WHAT, "RANK", "The root's place among the ranks, or in its group. Default: 0."),
+]
+Algo = Annotated[
+    str | None,
+    _flag(
+        _WHAT,
+        "NAMES",
+        "native (default), the library's own; ring, over sends and receives, pipelined by "
+        "--chunks; or native,ring.",
+    ),
 ]
 Groups = Annotated[
     str | None,
@@ -157,7 +167,12 @@ Launcher = Annotated[
     ),
 ]
 Backend = Annotated[
-    str | None, _flag(_WHERE, "NAME", "gloo or nccl. Default: nccl if each rank has its own GPU.")
+    str | None,
+    _flag(
+        _WHERE,
+        "NAME",
+        "gloo or nccl; for collectives also mpi or jax. Default: nccl if each rank has a GPU.",
+    ),
 ]
 Device = Annotated[str | None, _flag(_WHERE, "NAME", "cpu or cuda. Default: follows the backend.")]
 Pin = Annotated[
@@ -177,6 +192,10 @@ Iters = Annotated[
 ]
 Warmup = Annotated[
     int | None, _flag(_SAMPLING, "N", "Untimed rounds first. Default: up to 10, as time allows.")
+]
+Launches = Annotated[
+    int | None,
+    _flag(_SAMPLING, "N", "Measure on new processes so many times; use 5 for compare. Default: 1."),
 ]
 Timeout = Annotated[
     float | None,
@@ -202,6 +221,8 @@ Resume = Annotated[
         _WHAT, None, "Finish the suite's latest pass in --out; repeat no finished case.", "--resume"
     ),
 ]
+SuiteSizes = Annotated[str | None, _flag(_WHAT, "SIZES", "Message sizes, as in 1M..16M.")]
+SuiteChunks = Annotated[str | None, _flag(_WHAT, "SIZES", "Chunk sizes or bucket caps.")]
 SuiteName = Annotated[
     str,
     typer.Argument(
@@ -227,4 +248,27 @@ Paths = Annotated[
         metavar="RESULTS",
         show_default=False,
     ),
+]
+Base = Annotated[
+    str, typer.Argument(help="A result file or folder.", metavar="BASE", show_default=False)
+]
+New = Annotated[
+    str | None,
+    typer.Argument(
+        help="Another. With --across it can be left out, to compare within BASE.",
+        metavar="NEW",
+        show_default=False,
+    ),
+]
+Across = Annotated[
+    str | None,
+    _flag(
+        _COMPARING,
+        "KEYS",
+        "Match cases that differ in this setting, or these: link, backend, algo, mode, ranks, "
+        "dtype, env and others.",
+    ),
+]
+Threshold = Annotated[
+    str, _flag(_COMPARING, "SHARE", "The least change in time that counts. Default: 5%.")
 ]

@@ -80,7 +80,7 @@ def build_app() -> typer.Typer:
         command = measure.measuring_command(name, own_flags)
         app.command(name, help=text, rich_help_panel=panel)(command)
     app.command("run", help=_SUITE_HELP, rich_help_panel="Suites")(measure.suite_command())
-    for reading in (results.show, results.plot):
+    for reading in (results.show, results.plot, results.compare):
         app.command(rich_help_panel="Results")(reading)
     return app
 

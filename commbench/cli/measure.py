@@ -12,16 +12,15 @@ import typer
 
 from commbench import api
 from commbench.cli import flags
-from commbench.cli.results import export
+from commbench.cli.results import EXIT_FINDING, export
 from commbench.render.text import wrapped
+from commbench.spec.backends import RING_COLLECTIVES
 from commbench.spec.collectives import BARRIER, COLLECTIVES
 from commbench.spec.errors import Interruption, RunError, choose
 from commbench.spec.plan import TUNE
 
 if TYPE_CHECKING:
     from commbench.session.conduct import Job
-
-EXIT_FINDING = 1
 
 # A flag's name, its declaration, and its value when it is not given.
 Flag = tuple[str, Any, Any]
@@ -44,6 +43,7 @@ _SHARED: tuple[Flag, ...] = (
 )
 _LINK: Flag = ("link", flags.Link, None)
 _EXPECT: Flag = ("expect", flags.Expect, None)
+_LAUNCHES: Flag = ("launches", flags.Launches, None)
 _TRACE: Flag = ("trace", flags.Trace, False)
 
 
@@ -63,7 +63,7 @@ def step_flags(benchmark: str) -> tuple[Flag, ...]:
         ("find_unused", flags.FindUnused, None),
         _LINK,
         *_SHARED,
-        *([] if benchmark == TUNE else [_EXPECT]),
+        *([] if benchmark == TUNE else [_LAUNCHES, _EXPECT]),
         _TRACE,
     )
 
@@ -72,17 +72,18 @@ def collective_flags(benchmark: str) -> tuple[Flag, ...]:
     collective = COLLECTIVES[benchmark]
     of_all = (("mode", flags.Mode, None), ("groups", flags.Groups, None))
     if benchmark == BARRIER:
-        return (*of_all, *_SHARED)
+        return (*of_all, *_SHARED, _LAUNCHES)
     return (
         ("sizes", flags.Sizes, None),
         ("chunks", flags.Chunks, None),
         ("dtype", flags.Dtype, None),
         *([("op", flags.Op, None)] if collective.reduces else []),
         *([("root", flags.Root, None)] if collective.rooted else []),
+        *([("algo", flags.Algo, None)] if benchmark in RING_COLLECTIVES else []),
         *of_all,
         ("overlap", flags.Overlap, False),
         ("compute", flags.Compute, None),
-        *(_LINK, *_SHARED, _EXPECT),
+        *(_LINK, *_SHARED, _LAUNCHES, _EXPECT),
     )
 
 
@@ -101,7 +102,8 @@ def suite_command() -> Callable[..., None]:
         return api.suite_job(suite, resume, out, launcher, options)
 
     own = (("suite", flags.SuiteName, inspect.Parameter.empty), ("resume", flags.Resume, False))
-    return _command(make_job, (*own, _LINK, *_SHARED, _EXPECT, _TRACE))
+    sweeps = (("sizes", flags.SuiteSizes, None), ("chunks", flags.SuiteChunks, None))
+    return _command(make_job, (*own, *sweeps, _LINK, *_SHARED, _LAUNCHES, _EXPECT, _TRACE))
 
 
 def _command(make_job: Callable[..., Job], declared: tuple[Flag, ...]) -> Callable[..., None]:

@@ -34,12 +34,14 @@ def _precedence(trouble: Trouble) -> int:
     """A launcher answers a death with signals; a scheduler's signal reaches the workers too."""
     if isinstance(trouble, Crashed):
         return 4 if trouble.lost_peer else 1
-    if isinstance(trouble, Exited) and -trouble.code in _STOP_SIGNALS:
+    if isinstance(trouble, Exited) and -(trouble.code or 0) in _STOP_SIGNALS:
         return 3
     return 2 if isinstance(trouble, Signalled) else 0
 
 
-def _cause_of_death(code: int) -> str:
+def _cause_of_death(code: int | None) -> str:
+    if code is None:
+        return "its process ended"
     if code >= 0:
         return f"exit code {code}"
     if code == -signal.SIGKILL:

@@ -105,7 +105,7 @@ class _FollowerSite(Site):
         alarm: WakeUpAlarm,
         verbose: bool,
     ) -> None:
-        super().__init__(board, verbose, launcher.rank)
+        super().__init__(board, verbose, launcher)
         self._launcher, self._requests, self._alarm = launcher, requests, alarm
         self._leader_address = str(connection.getpeername()[0])
         member = describe_member(own_address(connection))
@@ -130,7 +130,7 @@ class _FollowerSite(Site):
                 if isinstance(order, End):
                     return order
                 if order is None:
-                    raise self._without_leader("died", "its process ended without a word")
+                    raise self._without_leader(Lost.dead(0))
                 if isinstance(order, Ping):
                     self.admitted, timeout_s = True, order.timeout_s
                     self._alarm.set(timeout_s + WAKE_MARGIN_S)
@@ -139,8 +139,7 @@ class _FollowerSite(Site):
             if time.monotonic() >= signalled_at + SIGNAL_WAIT_S:
                 return End("interrupted", f"Rank {self._rank} got {signal_name}.", shown=False)
             if time.monotonic() >= deadline and not orders:
-                why = "it is stopped, its host is down, or the link to it is cut"
-                raise self._without_leader("fell silent", why)
+                raise self._without_leader(Lost.silent(0))
 
     def _obey(self, order: Order) -> None:
         if isinstance(order, Ping):
@@ -172,9 +171,9 @@ class _FollowerSite(Site):
         models = filter(None, {case.model for case in order.task.cases})
         return all(model in own or known_shape(model) for model in models)
 
-    def _without_leader(self, how: str, why: str) -> ExplainedError:
+    def _without_leader(self, lost: Lost) -> ExplainedError:
         # A rank 0 that was only stopped reads this when it wakes.
-        self._tell(Lost(0, how, why))
+        self._tell(lost)
         launcher = self._launcher
         if not self.admitted:
             error = RunError(
@@ -184,8 +183,8 @@ class _FollowerSite(Site):
             )
         else:
             error = RunError(
-                f"Rank 0 {how}, as seen from rank {self._rank} on {socket.gethostname()}: {why}. "
-                "Finished cases are in its result folder."
+                f"Rank 0 {lost.how}, as seen from rank {self._rank} on {socket.gethostname()}: "
+                f"{lost.why}. Finished cases are in its result folder."
             )
         return _spoken_by_few(error, launcher)
 

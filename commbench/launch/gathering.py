@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import resource
 import socket
 import time
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ from commbench.launch.switchboard import Channel, Switchboard
 from commbench.spec.errors import Interruption, RunError, UsageError
 from commbench.spec.events import EVENT, Hello, Signalled
 from commbench.spec.launcher import LOOPBACK, Launcher
+from commbench.spec.machine import allow_many_files
 from commbench.spec.orders import ORDER, End, Ping
 from commbench.spec.units import rank_list
 
@@ -44,9 +44,10 @@ class Gathering:
     ranks: dict[Channel, int] = field(default_factory=dict)
     # Everyone who has connected, and must hear how the run ends.
     callers: list[Channel] = field(default_factory=list)
+    unreadable: int = 0
 
     def wait_for_all(self, timeout_s: float) -> None:
-        _allow_many_files()
+        allow_many_files()
         deadline, pinged_at = time.monotonic() + timeout_s, time.monotonic()
         ping = ORDER.dump_json(Ping(timeout_s))
         with self._door() as door:
@@ -93,6 +94,7 @@ class Gathering:
         try:
             event = EVENT.validate_json(line)
         except ValidationError:
+            self.unreadable += line.startswith(b'{"job"')
             self._turn_away(channel, "Rank 0 cannot read this rank: install the same commbench.")
             return
         if isinstance(event, Hello):
@@ -127,16 +129,14 @@ class Gathering:
     def _absence(self, timeout_s: float) -> RunError:
         launcher = self.launcher
         missing = set(range(1, launcher.size)) - set(self.hellos)
+        advice = (
+            f"Check that every host started the command, and can reach rank 0 on "
+            f"{socket.gethostname()} at {launcher.addresses[0]}, port {launcher.port} "
+            f"({launcher.setting('MASTER_ADDR')} sets the address)."
+        )
+        if self.unreadable:
+            advice = f"{self.unreadable} tried, with another release: install the same commbench."
         return RunError(
             f"Timed out after {timeout_s:g} s while joining: {rank_list(missing)} of "
-            f"{launcher.size} never joined. Check that every host started the command, and can "
-            f"reach rank 0 on {socket.gethostname()} at {launcher.addresses[0]}, port "
-            f"{launcher.port} ({launcher.setting('MASTER_ADDR')} sets the address)."
+            f"{launcher.size} never joined. {advice}"
         )
-
-
-def _allow_many_files() -> None:
-    """Rank 0 holds a connection to every rank, and the usual limit is 1,024."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

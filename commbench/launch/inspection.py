@@ -14,11 +14,13 @@ def inspect_model(site: Site, inspection: Inspection, env: dict[str, str]) -> Mo
     """One process does it, so an error in the model shows once, and before any rank starts."""
     reports: list[Report | None] = []
     try:
-        with site.workers(inspection.world, env, inspection.sampling.timeout_s):
-            carry_out(site, inspection, reports.append)
+        site.restart(inspection.world, env, inspection.sampling.timeout_s)
+        carry_out(site, inspection, reports.append)
     except RunError as error:
         # Under a launcher, another rank can die meanwhile, through no fault of the model.
         if str(error).startswith("Rank"):
             raise
         raise UsageError(str(error), error.details) from None
+    finally:
+        site.dismiss()
     return next(report.model for report in reports if isinstance(report, Inspected))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -26,6 +27,7 @@ from commbench.spec.roster import Roster, is_loopback
 PINGS_A_TIMEOUT = 4
 # A stopped rank is woken only once the others have given up on it.
 WAKE_MARGIN_S = 1.5
+FILE_ALLOWANCE_S = 60.0
 
 
 class LeaderSite(Site):
@@ -37,7 +39,7 @@ class LeaderSite(Site):
         timeout_s: float,
         verbose: bool,
     ) -> None:
-        super().__init__(gathering.board, verbose)
+        super().__init__(gathering.board, verbose, gathering.launcher)
         self._launcher, self._ranks, self._alarm = gathering.launcher, gathering.ranks, alarm
         hellos = [gathering.hellos[rank] for rank in range(1, self._launcher.size)]
         addresses = (own_address(channel.connection) for channel in self._ranks)
@@ -54,11 +56,11 @@ class LeaderSite(Site):
     def rank_name(self, rank: int) -> str:
         return f"Rank {rank}" + f" on {self.roster.hosts[rank]}" * self.roster.spans_hosts
 
-    def start(self, world: World, env: dict[str, str], timeout_s: float) -> None:
+    def _start(self, world: World, env: dict[str, str], timeout_s: float) -> None:
         self._timeout_s = timeout_s
         self._ping()
         if world.launcher is None:
-            super().start(world, env, timeout_s)
+            super()._start(world, env, timeout_s)
             return
         seats = self.roster.seats
         with listen(self._launcher, 0) as door:
@@ -82,21 +84,25 @@ class LeaderSite(Site):
         heard = super().receive(min(seconds, pause_s))
         # The oldest comes first.
         for rank, since in list(self._unanswered.items()):
-            if time.monotonic() < since + self._timeout_s - pause_s or heard:
+            if time.monotonic() < since + self._timeout_s - pause_s:
                 break
             del self._unanswered[rank]
-            why = "it is stopped, its host is down, or the link to it is cut"
-            heard.append((rank, Lost(rank, "fell silent", why)))
+            heard.append((rank, Lost.silent(rank)))
         return heard
 
     def dismiss(self) -> None:
         self.send(range(1, self._launcher.size), Dismiss())
         super().dismiss()
 
-    def _ping(self) -> None:
+    def turn_to_files(self) -> None:
+        self._ping(FILE_ALLOWANCE_S)
+        # The next wait takes the allowance back.
+        self._pinged_at = -math.inf
+
+    def _ping(self, allowance_s: float = 0.0) -> None:
         self._pinged_at = time.monotonic()
-        self._alarm.set(self._timeout_s + WAKE_MARGIN_S)
-        self.send(range(1, self._launcher.size), Ping(self._timeout_s))
+        self._alarm.set(self._timeout_s + allowance_s + WAKE_MARGIN_S)
+        self.send(range(1, self._launcher.size), Ping(self._timeout_s + allowance_s))
         for rank in self._ranks.values():
             self._unanswered.setdefault(rank, self._pinged_at)
 
@@ -105,7 +111,7 @@ class LeaderSite(Site):
         self._unanswered.pop(rank, None)
         if line is None:
             del self._ranks[channel]
-            return [(rank, Lost(rank, "died", "its process ended without a word"))]
+            return [(rank, Lost.dead(rank))]
         try:
             event = EVENT.validate_json(line)
         except ValidationError:

@@ -4,46 +4,95 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import psutil
 
 from commbench.launch.switchboard import Switchboard
+from commbench.spec.backends import MPI
 from commbench.spec.events import EVENT, Crashed, Event, Exited
 from commbench.spec.orders import ORDER, Order, Start, StoreAddress
 from commbench.spec.roster import INTERFACE_VARIABLE
 from commbench.spec.variables import THREAD_VARIABLES
 
+# -P: a user's own torch.py or random.py in this folder must not be imported.
+WORKER_COMMAND = (sys.executable, "-P", "-m", "commbench.worker")
 OUTPUT_TAIL_BYTES = 4000
 # A process stuck in a driver does not even end when killed.
 END_WAIT_S = 2.0
 
 
-class Worker:
-    def __init__(self, start: Start, board: Switchboard, verbose: bool) -> None:
-        self.rank = start.rank
-        self._board = board
+class Child:
+    """A process of ours, in a session of its own, whose output is kept for when it fails."""
+
+    def __init__(
+        self,
+        command: list[str],
+        environment: dict[str, str],
+        verbose: bool,
+        fds: Sequence[int] = (),
+    ) -> None:
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `close`)
-        ours, theirs = socket.socketpair()
-        listening = start.store.listening_fd if isinstance(start.store, StoreAddress) else None
-        with theirs:
-            self._process = subprocess.Popen(
-                # -P: a user's own torch.py or random.py in this folder must not be imported.
-                [sys.executable, "-P", "-m", "commbench.worker", str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                stdout=sys.__stderr__ if verbose else self._output,
-                stderr=subprocess.STDOUT,
-                pass_fds=[theirs.fileno(), *filter(None, [listening])],
-                env=_environment(start),
-                # Ctrl-C then reaches the parent alone, which ends the ranks in good order.
-                start_new_session=True,
-            )
-        self.channel = board.plug(ours)
+        self.process = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=sys.__stderr__ if verbose else self._output,
+            stderr=subprocess.STDOUT,
+            pass_fds=fds,
+            env=environment,
+            # Ctrl-C then reaches the parent alone, which ends the ranks in good order.
+            start_new_session=True,
+        )
+
+    def await_end(self) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(END_WAIT_S)
+
+    def kill(self) -> None:
+        """With whatever a user's model has started, such as a data loader's processes."""
+        if self.process.returncode is None:
+            with contextlib.suppress(OSError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        self.kill()
+        self.await_end()
+        self._output.close()
+
+    def output_tail(self) -> str:
+        file = self._output.fileno()
+        start = max(os.fstat(file).st_size - OUTPUT_TAIL_BYTES, 0)
+        return os.pread(file, OUTPUT_TAIL_BYTES, start).decode(errors="replace").strip()
+
+
+def spawn_worker(start: Start, board: Switchboard, verbose: bool) -> Worker:
+    ours, theirs = socket.socketpair()
+    listening = start.store.listening_fd if isinstance(start.store, StoreAddress) else None
+    # Under MPICH's launcher, MPI starts up through this descriptor.
+    of_mpi = int(os.environ.get("PMI_FD", 0)) if start.world.backend == MPI else None
+    with theirs:
+        fds = [theirs.fileno(), *filter(None, [listening, of_mpi])]
+        child = Child([*WORKER_COMMAND, str(fds[0])], worker_environment(start), verbose, fds)
+    return Worker(start, board, ours, child, child.process.pid)
+
+
+class Worker:
+    def __init__(
+        self, start: Start, board: Switchboard, connection: socket.socket, child: Child, pid: int
+    ) -> None:
+        """`child` is the worker's process, or the mpiexec that started it."""
+        self.rank = start.rank
+        self._board, self._child, self._process = board, child, psutil.Process(pid)
+        # Anything else is simply killed; but an MPI that has not finished fails its whole job.
+        self._ends_itself = start.world.backend == MPI
+        self.channel = board.plug(connection)
         self.send(start)
 
     def send(self, order: Order) -> None:
@@ -54,41 +103,40 @@ class Worker:
             event = EVENT.validate_json(line)
             # Code that exits, as argparse does, has usually printed why.
             if isinstance(event, Crashed) and "SystemExit" in event.message:
-                return replace(event, traceback=f"{self._output_tail()}\n{event.traceback}".strip())
+                return replace(
+                    event, traceback=f"{self._child.output_tail()}\n{event.traceback}".strip()
+                )
             return event
-        self._await_end()
-        return Exited(self._process.returncode or 0, self._output_tail())
+        self._child.await_end()
+        return self.exit_unheard() or Exited(None, self._child.output_tail())
 
     def exit_unheard(self) -> Exited | None:
         """Its channel stays open past its death if a process that it forked lives on."""
-        code = self._process.poll()
-        return None if code is None else Exited(code, self._output_tail())
+        code = self._child.process.poll()
+        return None if code is None else Exited(code, self._child.output_tail())
 
     @property
     def is_stopped(self) -> bool:
         with contextlib.suppress(psutil.Error):
-            return psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED
+            return self._process.status() == psutil.STATUS_STOPPED
         return False
 
-    def kill(self) -> None:
-        self._process.kill()
+    def end(self) -> None:
+        """Does not wait; `close` does."""
+        if not self._ends_itself:
+            self._child.kill()
+        elif self.is_stopped:
+            self._process.kill()
+        self._board.unplug(self.channel)
 
     def close(self) -> None:
-        self._board.unplug(self.channel)
-        self._await_end()
-        self._output.close()
-
-    def _await_end(self) -> None:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(END_WAIT_S)
-
-    def _output_tail(self) -> str:
-        file = self._output.fileno()
-        start = max(os.fstat(file).st_size - OUTPUT_TAIL_BYTES, 0)
-        return os.pread(file, OUTPUT_TAIL_BYTES, start).decode(errors="replace").strip()
+        self._child.await_end()
+        with contextlib.suppress(psutil.Error):
+            self._process.kill()
+        self._child.close()
 
 
-def _environment(start: Start) -> dict[str, str]:
+def worker_environment(start: Start) -> dict[str, str]:
     environment = os.environ | dict.fromkeys(THREAD_VARIABLES, str(start.world.threads))
     environment["OPENBLAS_NUM_THREADS"] = "1"
     if interface := start.seat.interface:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import os
 import socket
 import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from commbench.launch.process import Worker
+from commbench.launch.mpiexec import spawn_mpi_workers
+from commbench.launch.process import Worker, spawn_worker
 from commbench.launch.switchboard import Channel, Switchboard
+from commbench.spec.backends import MPI
 from commbench.spec.errors import RunError
-from commbench.spec.events import Event, Signalled, Standing
+from commbench.spec.events import Event, Lost, Signalled, Standing
+from commbench.spec.launcher import Launcher
 from commbench.spec.machine import gpu_ids
 from commbench.spec.orders import Ask, Order, Start
 from commbench.spec.plan import World
@@ -24,10 +28,12 @@ Heard = tuple[int, Event]
 
 
 class Site:
-    def __init__(self, board: Switchboard, verbose: bool, rank: int = 0) -> None:
+    def __init__(self, board: Switchboard, verbose: bool, launcher: Launcher | None = None) -> None:
         self._board = board
         self._verbose = verbose
-        self._rank = rank
+        self._rank = launcher.rank if launcher else 0
+        # A shell that set the variables may well exit; a launcher that does has been killed.
+        self._launcher_pid = os.getppid() if launcher and launcher.name != "env" else None
         self._workers: dict[int, Worker] = {}
         # What the workers need for as long as they live.
         self._held = ExitStack()
@@ -36,18 +42,25 @@ class Site:
     def rank_name(self, rank: int) -> str:
         return f"Rank {rank}"
 
-    def start(self, world: World, env: dict[str, str], timeout_s: float) -> None:
+    def _start(self, world: World, env: dict[str, str], timeout_s: float) -> None:
         folder = self._held.enter_context(
             tempfile.TemporaryDirectory(prefix="commbench-", ignore_cleanup_errors=True)
         )
         loopback = "lo" if sys.platform == "linux" else "lo0"
         gpus = len(gpu_ids()) if world.device == "cuda" else 0
-        for rank in range(world.world_size):
-            seat = local_seat(socket.gethostname(), loopback, rank, world.world_size, gpus)
-            self.spawn(Start(world, rank, seat, env, timeout_s, folder))
+        host, count = socket.gethostname(), world.world_size
+        seats = (local_seat(host, loopback, rank, count, gpus) for rank in range(count))
+        starts = [
+            Start(world, rank, seat, env, timeout_s, folder) for rank, seat in enumerate(seats)
+        ]
+        if world.backend == MPI:
+            self._workers = dict(enumerate(spawn_mpi_workers(starts, self._board, self._verbose)))
+            return
+        for start in starts:
+            self.spawn(start)
 
     def spawn(self, start: Start) -> None:
-        self._workers[start.rank] = Worker(start, self._board, self._verbose)
+        self._workers[start.rank] = spawn_worker(start, self._board, self._verbose)
 
     def send(self, ranks: range, order: Order) -> None:
         for rank, worker in self._workers.items():
@@ -70,29 +83,31 @@ class Site:
         if not arrived:
             exits = ((rank, worker.exit_unheard()) for rank, worker in self._workers.items())
             heard += [(rank, exited) for rank, exited in exits if exited]
+        if self._launcher_pid not in (None, os.getppid()):
+            self._launcher_pid = None
+            heard.append((self._rank, Lost(self._rank, "lost its launcher", "that has ended")))
         while self._board.signals:
             heard.append((self._rank, Signalled(self._board.signals.pop(0))))
         return heard
 
+    def turn_to_files(self) -> None:
+        """Lets other hosts know that reading or saving results may bring a long silence."""
+
     def dismiss(self) -> None:
         workers, self._workers = self._workers.values(), {}
         for worker in workers:
-            worker.kill()
+            worker.end()
         for worker in workers:
             worker.close()
         self._held.close()
 
-    @contextmanager
-    def workers(self, world: World, env: dict[str, str], timeout_s: float) -> Iterator[None]:
-        """None outlives the block."""
+    def restart(self, world: World, env: dict[str, str], timeout_s: float) -> None:
+        """New workers in the place of any old ones. The caller dismisses them in the end."""
+        self.dismiss()
         try:
-            try:
-                self.start(world, env, timeout_s)
-            except OSError as error:
-                raise RunError(f"Cannot start the ranks: {error.strerror}.") from None
-            yield
-        finally:
-            self.dismiss()
+            self._start(world, env, timeout_s)
+        except OSError as error:
+            raise RunError(f"Cannot start the ranks: {error.strerror or error}.") from None
 
     def _from_afar(self, channel: Channel, line: bytes | None) -> list[Heard]:
         """Takes a line that came from none of the workers."""

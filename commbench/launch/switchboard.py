@@ -83,7 +83,9 @@ class Switchboard:
         """What comes first within that time. None stands for a channel's end."""
         arrived: list[tuple[Channel, bytes | None]] = []
         self._flush()
-        for key, _ in self._selector.select(min(seconds, RETRY_S) if self._backlog else seconds):
+        select = self._selector.select
+        # A wait during which this process was stopped ends empty, whatever has come.
+        for key, _ in select(min(seconds, RETRY_S) if self._backlog else seconds) or select(0):
             if (channel := key.data) is None:
                 self._bell.recv(4096)
             elif (lines := channel.read()) is None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from commbench.analysis.summary import Summary
 from commbench.render.wording import chunk_name
@@ -107,12 +108,11 @@ _TUNE = (
     ),
 )
 _BARRIER = ((_LINK, _seconds("time", "time_s"), _TIME_INTERVAL, _ROUNDS),)
-_GROUP = Column("group", 8, lambda case, row: f"{row.group_index}{'*' * case.emulated}", True)
 _EXPECTED = _figure("expected", 10, "expect_share", "{:.1%}".format)
 
 
-def tables_for(case: Case, expects: bool) -> Sequence[Sequence[Column]]:
-    """To stay within 80 columns, a group takes the link's place, and a share algbw's."""
+def tables_for(case: Case, expects: bool, several_algos: bool) -> Sequence[Sequence[Column]]:
+    """To fit 80 columns, groups and algorithms take the link's place, and a share algbw's."""
     tables: Sequence[Sequence[Column]]
     if case.is_step:
         tables = _TUNE if case.benchmark == TUNE else _STEP
@@ -125,4 +125,11 @@ def tables_for(case: Case, expects: bool) -> Sequence[Sequence[Column]]:
         tables = [[swapped.get(column, column) for column in tables[0]]]
     elif expects and case.measures_overlap:
         tables = [*tables[:-1], [*tables[-1], _EXPECTED]]
-    return [[_GROUP, *columns[1:]] for columns in tables] if case.groups else tables
+    naming = [*["group"] * bool(case.groups), *["algo"] * several_algos]
+    first = Column(" ".join(naming), 8, partial(_naming_cell, naming), names_case=True)
+    return [[first, *columns[1:]] for columns in tables] if naming else tables
+
+
+def _naming_cell(naming: Sequence[str], case: Case, row: Summary) -> str:
+    names = {"group": str(case.group_index), "algo": case.algo}
+    return " ".join(names[one] for one in naming) + "*" * case.emulated

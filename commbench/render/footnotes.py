@@ -49,6 +49,8 @@ def row_footnotes(case: Case, row: Summary) -> Iterator[str]:
             f"The host took over {NOTABLE_STEAL:.0%} of this virtual machine's processor time "
             "during some cases (steal_share in JSON), which slows them. Rerun to confirm."
         )
+    if row.launches > 1:
+        yield "A time is the median of the launches' medians; its interval is from their spread."
     if row.time_lo_s is None:
         yield f"An interval needs {MIN_ROUNDS} samples or more; raise --iters."
     if row.overlap is not None:
@@ -78,6 +80,8 @@ def row_footnotes(case: Case, row: Summary) -> Iterator[str]:
     if row.expect_bit_s and row.expect_share is not None:
         of_what = "busbw" if row.busbw_gb_s else "the bus bandwidth of comm"
         yield f"expected is {of_what} as a share of {format_rate(row.expect_bit_s)}."
+    if row.expect_share is not None and case.groups:
+        yield "Groups run at once, so those that cross the same link each get a part of its rate."
     if (row.expect_share or 0) > RATE_EXCESS:
         yield (
             "Bus bandwidth can pass a link's rate where ranks share a host, where a host has "

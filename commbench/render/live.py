@@ -28,22 +28,24 @@ class LiveReport:
         self._subject = ""
         if runs_before:
             print("\n", file=stream, flush=True)
-        self._display = ProgressDisplay(plan.expected_s, runs_before, runs)
+        self._display = ProgressDisplay(plan.sampling.launches * plan.expected_s, runs_before, runs)
         self._note(plan.notes)
 
-    def show(self, event: Report | None, run: Run | None) -> None:
+    def show(self, event: Report | None, run: Run | None, launch: int) -> None:
         """`run` is the run so far, with `event` taken in. No event means that a second passed."""
-        if isinstance(event, Joined) and run:
+        if isinstance(event, Joined) and run and not launch:
             self._display.restart_clock()
             self._display.write(header_lines(run), self._stream)
             self._note(mismatches(run))
         elif isinstance(event, Started):
             self._subject = group_name(event.cases)
         elif isinstance(event, Progress) and self._subject:
-            self._display.update(f"{self._subject}: {event.phase}", event.done)
+            launches = self._plan.sampling.launches
+            doing = f"launch {launch + 1}, " * (launches > 1) + f"{self._subject}: {event.phase}"
+            self._display.update(doing, (launch + event.done) / launches)
         elif isinstance(event, Finished) and run:
             # A sweep that runs in parts is shown once all are in, so that it has one best.
-            coming = set(self._plan.cases) - {result.case for result in run.results}
+            coming = set(self._plan.cases) - run.finished_cases
             self._show_sweeps(run, without={case.unchunked() for case in coming})
         else:
             self._display.draw()

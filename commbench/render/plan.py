@@ -11,7 +11,7 @@ from commbench.render.wording import chunk_name, groups_name, knob_names
 from commbench.spec.memory import rank_memory_bytes
 from commbench.spec.plan import TUNE, TUNE_PICKS, Plan
 from commbench.spec.reuse import batches
-from commbench.spec.units import counted, format_bytes
+from commbench.spec.units import NATIVE, counted, format_bytes
 from commbench.spec.variables import recordable
 
 _ROW = "{:<20} {:>10} {:>10} {:>14}"
@@ -22,10 +22,9 @@ def plan_lines(plans: Sequence[Plan]) -> list[str]:
     notes = [note for plan in plans for note in _notes(plan)]
     notes.append("Memory is an estimate, and comes on top of what PyTorch itself takes.")
     lines += [line for note in dict.fromkeys(notes) for line in note_lines(note)]
+    starts = sum(batch[0].sampling.launches for batch in batches(plans))
     total = counted(sum(len(plan.cases) for plan in plans), "case")
-    launches = (
-        f"{counted(len(plans), 'run')}, starting ranks {counted(len(batches(plans)), 'time')}"
-    )
+    launches = f"{counted(len(plans), 'run')}, starting ranks {counted(starts, 'time')}"
     return [*lines, f"{total} in {launches}. " * (len(plans) != 1) + "Nothing was measured."]
 
 
@@ -46,7 +45,9 @@ def _case_lines(plan: Plan) -> list[str]:
             lines += wrapped(f"With {', '.join(settings) or 'the plain settings'}:")
             shown = settings
         for case in group.cases:
-            link = case.link + " (emulated)" * case.emulated
+            link = (
+                case.link + " (emulated)" * case.emulated + f", {case.algo}" * (case.algo != NATIVE)
+            )
             lines.append(_ROW.format(link, format_bytes(case.size_bytes), chunk_name(case), memory))
     return lines
 

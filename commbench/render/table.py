@@ -9,26 +9,30 @@ from dataclasses import replace
 
 from commbench.analysis.by_group import reported_sweeps
 from commbench.analysis.choice import choose_chunk, chunk_sweeps, took_turns
+from commbench.analysis.launches import pooled
 from commbench.analysis.summary import Summary, summarize_sweep
 from commbench.render.columns import Column, tables_for
 from commbench.render.footnotes import row_footnotes
 from commbench.render.text import note_lines, wrapped
-from commbench.render.verdict import verdict_lines
+from commbench.render.verdict import algo_lines, verdict_lines
 from commbench.render.wording import (
-    batch_name,
     cap_name,
     few,
-    groups_name,
-    knob_names,
-    link_name,
     mismatches,
     run_header,
     run_troubles,
-    type_name,
+    settings_name,
 )
 from commbench.spec.plan import Case
 from commbench.spec.results import CaseResult, Run
-from commbench.spec.units import counted, format_bytes, format_seconds, rank_list, significant
+from commbench.spec.units import (
+    NATIVE,
+    counted,
+    format_bytes,
+    format_seconds,
+    rank_list,
+    significant,
+)
 
 
 def run_lines(run: Run) -> list[str]:
@@ -46,12 +50,13 @@ def header_lines(run: Run) -> list[str]:
 def closing_lines(run: Run) -> list[str]:
     """Trouble, then a sentence for each link and setting, on the largest message swept."""
     verdicts = {}
-    for sweep in chunk_sweeps(run.results):
-        choice = choose_chunk(sweep)
-        if choice and (choice.best.case.is_step or len(choice.candidates) > 1):
+    choices = list(filter(None, map(choose_chunk, chunk_sweeps(pooled(run.results)))))
+    for choice in choices:
+        if choice.best.case.is_step or len(choice.candidates) > 1:
             verdicts[choice.best.case.unchunked().unsized()] = verdict_lines(choice)
     lines = [line for text in (*run_troubles(run), *_late_ranks(run)) for line in wrapped(text)]
     lines += [line for verdict in verdicts.values() for line in verdict]
+    lines += algo_lines(choices)
     return ["", *lines[: None if lines[-1] else -1]] if lines else []
 
 
@@ -80,13 +85,15 @@ class Tables:
     def add(self, run: Run, sweep: Sequence[CaseResult]) -> list[str]:
         rows = list(zip((one.case for one in sweep), summarize_sweep(run, sweep), strict=True))
         first = sweep[0].case.unchunked()
-        main, *further = tables_for(first, expects=run.expect_bit_s is not None)
+        several_algos = len({result.case.algo for result in run.results}) > 1
+        main, *further = tables_for(first, run.expect_bit_s is not None, several_algos)
+        first = replace(first, algo=NATIVE) if several_algos else first
         lines = []
         if not (first.measures_overlap or first.is_step):
             first = replace(first.unsized(), group_index=None)
         if first != self._section:
             self._section = first
-            lines += ["", *wrapped(_title(*rows[0]), indent="  ")]
+            lines += ["", *wrapped(_title(first, rows[0][1]), indent="  ")]
             lines += [*_group_lines(run, first), _heading(main)]
         for case, row in rows:
             lines += _row_lines(main, case, row)
@@ -143,20 +150,11 @@ def _remark(row: Summary) -> str | None:
 
 
 def _title(case: Case, row: Summary) -> str:
-    if case.is_step:
-        gradients = f"{format_bytes(case.size_bytes)} of gradients"
-        shape = [str(case.model), gradients, batch_name(case), type_name(case)]
-        settings = ", ".join([*shape, *knob_names(case)])
-        return f"{case.benchmark} on the {link_name(case)}: {settings}"
-    root = None if case.root is None else f"root {case.root}"
-    settings = ", ".join(filter(None, (case.dtype, case.op, root, case.mode, groups_name(case))))
-    if not case.measures_overlap:
-        return f"{case.benchmark} on the {link_name(case)}: {settings}"
+    if case.is_step or not case.measures_overlap:
+        return settings_name(case)
     work = f"{significant(row.compute_flop / 1e9)} GFLOP" if row.compute_flop else case.compute
-    return (
-        f"{case.benchmark} of {format_bytes(case.size_bytes)} on the {link_name(case)}: "
-        f"{settings}, beside {work} of compute"
-    )
+    subject = f"{case.benchmark} of {format_bytes(case.size_bytes)}"
+    return f"{settings_name(replace(case, compute=None), subject)}, beside {work} of compute"
 
 
 def _line(columns: Sequence[Column], cells: Sequence[str]) -> str:

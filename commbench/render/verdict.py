@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 from commbench.analysis.choice import Choice, median_s
 from commbench.analysis.statistics import MIN_PAIRS, Estimate
 from commbench.render.text import wrapped
 from commbench.render.wording import chunk_name, groups_name, knob_names, link_name, megabytes
+from commbench.spec.backends import RING
 from commbench.spec.plan import TUNE, Case
 from commbench.spec.results import CaseResult
-from commbench.spec.units import counted, format_bytes, format_seconds
+from commbench.spec.units import NATIVE, counted, format_bytes, format_seconds
 
 # An unproven gain of this share is mentioned, so that noise does not pass for "no difference".
 GAIN_WORTH_A_LOOK, TUNING_GAIN_WORTH_A_LOOK = 0.1, 0.03
@@ -23,7 +27,7 @@ def verdict_lines(choice: Choice) -> list[str]:
     case = choice.best.case
     if not case.is_step:
         finding = _finding(choice, "the whole message", f"a chunk size of {chunk_name(case)}")
-        where = f"on the {link_name(case)}" + f" in {groups_name(case)}" * bool(case.groups)
+        where = _where(case) + " by ring" * (case.algo == RING)
         return wrapped(f"For {format_bytes(case.size_bytes)} {where}, {finding}.")
     knobs = knob_names(case)
     where = f"On the {link_name(case)}" + (f" ({', '.join(knobs)})" if knobs else "")
@@ -33,6 +37,26 @@ def verdict_lines(choice: Choice) -> list[str]:
         return [*wrapped(f"{where}, {_recommendation(choice)}"), *paste]
     pick = _cap_argument(case) + " (one bucket per tensor)" * (case.chunk_bytes == 0)
     return wrapped(f"{where}, {_finding(choice, 'the default', pick)}.")
+
+
+def algo_lines(choices: Sequence[Choice]) -> list[str]:
+    """The ring against the library's own, each at its best chunk size, on the largest message."""
+    bests = {choice.best.case.unchunked(): choice.best for choice in choices}
+    sentences = {}
+    for case, ring in bests.items():
+        if case.algo == RING and (native := bests.get(replace(case, algo=NATIVE))):
+            speed = median_s(native) / median_s(ring)
+            sentences[case.unsized()] = (
+                f"For {format_bytes(case.size_bytes)} {_where(case)}, the ring is {speed:.2f} "
+                f"times as fast as the library's own: {format_seconds(median_s(ring))} "
+                f"({chunk_name(ring.case)}) against {format_seconds(median_s(native))} "
+                f"({chunk_name(native.case)})."
+            )
+    return [line for sentence in sentences.values() for line in wrapped(sentence)]
+
+
+def _where(case: Case) -> str:
+    return f"on the {link_name(case)}" + f" in {groups_name(case)}" * bool(case.groups)
 
 
 def _cap_argument(case: Case) -> str:

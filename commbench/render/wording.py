@@ -78,6 +78,21 @@ def groups_name(case: Case) -> str | None:
     return f"{kind}groups of {case.group_size}"
 
 
+def settings_name(case: Case, subject: str | None = None) -> str:
+    """All that a sweep over sizes and chunks holds fixed."""
+    settings: list[str | None]
+    if case.is_step:
+        gradients = f"{format_bytes(case.size_bytes)} of gradients"
+        settings = [case.model, gradients, batch_name(case), type_name(case), *knob_names(case)]
+    else:
+        root = None if case.root is None else f"root {case.root}"
+        algo = None if case.algo == "native" else case.algo
+        work = case.compute and f"compute {case.compute}"
+        settings = [case.dtype, case.op, root, algo, case.mode, groups_name(case), work]
+    listed = ", ".join(filter(None, settings))
+    return f"{subject or case.benchmark} on the {link_name(case)}: {listed}"
+
+
 def env_name(env: Mapping[str, str]) -> str:
     return ", ".join(f"{name}={text}" if text else f"{name} unset" for name, text in env.items())
 
@@ -85,7 +100,9 @@ def env_name(env: Mapping[str, str]) -> str:
 def group_name(cases: Sequence[Case]) -> str:
     first = cases[0]
     subject = first.model or (format_bytes(first.size_bytes) if first.size_bytes else BARRIER)
-    sweep = f", {counted(len(cases), 'cap' if first.is_step else 'chunk size')}"
+    sweep = (
+        f", {counted(len({one.chunk for one in cases}), 'cap' if first.is_step else 'chunk size')}"
+    )
     return (
         subject
         + (sweep if len(cases) > 1 and first.benchmark != TUNE else "")
@@ -94,9 +111,10 @@ def group_name(cases: Sequence[Case]) -> str:
 
 
 def run_header(run: Run) -> list[str]:
-    ranks, hosts = run.ranks, run.hosts
+    ranks, hosts, backend = run.ranks, run.hosts, run.world.backend
     label = f' "{run.label}"' if run.label else ""
-    interfaces = few([rank.interface or "unknown" for rank in ranks])
+    interfaces = few([rank.interface or f"left to {backend.upper()}" for rank in ranks])
+    library = few([rank.versions.get(backend, "") for rank in ranks])
     suite = f", suite {run.suite}" if run.suite else ""
     launcher = (
         f"started by {run.world.launcher}, " if run.world.launcher not in (None, "env") else ""
@@ -104,17 +122,19 @@ def run_header(run: Run) -> list[str]:
     return [
         f"Run {run.run_id}{label}, {run.started_at:%Y-%m-%d %H:%M} UTC{suite}",
         f"{counted(len(ranks), 'rank')} on {counted(len(hosts), 'host')} ({few(hosts)}), {launcher}"
-        f"backend {run.world.backend}, interface {interfaces}, "
+        f"backend {backend}{f' ({library})' if library else ''}, interface {interfaces}, "
         f"torch {few([rank.versions.get('torch', 'unknown') for rank in ranks])}",
         f"Device {run.world.device} ({few([rank.device_name for rank in ranks])}), "
-        f"{counted(run.world.threads, 'thread')} a rank, {_placement(run)}",
+        f"{counted(run.world.threads, 'thread')} a rank, {_placement(run)}"
+        + f", {run.sampling.launches} launches"
+        * (run.sampling.launches > 1),
         *([f"With {env_name(run.env)}"] if run.env else []),
     ]
 
 
 def mismatches(run: Run) -> list[str]:
     """Versions and settings that should be the same on all ranks, and are not."""
-    compared = ("commbench", "torch", "nccl", "cuda")
+    compared = ("commbench", "torch", "nccl", "cuda", "mpi", "jax")
     return differences(
         [
             {name: rank.versions[name] for name in compared if name in rank.versions}
@@ -144,7 +164,7 @@ def _placement(run: Run) -> str:
 
 def run_troubles(run: Run) -> list[str]:
     """What a reader must not miss: wrong, failed and missing cases."""
-    counts = Counter(result.status for result in run.results)
+    counts = Counter(status for _, status in {(one.case, one.status) for one in run.results})
     troubles = []
     if counts["wrong"]:
         troubles.append(f"{counted(counts['wrong'], 'case')} gave a WRONG result.")
@@ -158,10 +178,15 @@ def run_troubles(run: Run) -> list[str]:
             "interrupted": "was interrupted",
             "unfinished": "is still going or was killed,",
         }[run.outcome]
-        finished = sum(one.status != "failed" and not one.predicted_only for one in run.results)
+        finished = len(run.finished_cases - {one.case for one in run.results if one.predicted_only})
         count = f"{finished} of {counted(run.planned_cases, 'case')}"
         if any(one.case.benchmark == TUNE for one in run.results):
             # It picks its cases as it goes.
             count = counted(finished, "case")
+        if run.sampling.launches > 1 and run.results:
+            count = f"reaching launch {run.results[-1].launch + 1} of {run.sampling.launches}"
         troubles.append(f"It {ending} after {count}.")
+        # A case that failed shows the reason itself.
+        if run.outcome_reason and not counts["failed"]:
+            troubles.append(run.outcome_reason)
     return [f"Run {run.run_id}: {' '.join(troubles)}"] if troubles else []

@@ -53,7 +53,7 @@ def _agree(ours: Request | None, theirs: Request | None, plan: Callable[[Request
 
 
 def _measuring(plan: Plan) -> object:
-    return plan.world, plan.cases, plan.sampling.iters, plan.sampling.warmup
+    return plan.world, plan.cases, plan.sampling.counts
 
 
 def _command(request: Request | None) -> str:

@@ -75,6 +75,8 @@ def _plans(
     from commbench.store.folders import own_runs
 
     folder = user_path(job.out)
+    if job.resume:
+        venue.site.turn_to_files()
     stored = own_runs(folder, note) if job.resume and os.path.isdir(folder) else []  # noqa: PTH112
     earlier = latest_pass(stored, job.suite)
     suite_id = earlier[-1].suite_id if earlier else new_id(datetime.now(UTC))

@@ -18,40 +18,34 @@ def latest_pass(stored: Sequence[Run], suite: str) -> list[Run]:
 
 def what_is_left(plans: Sequence[Plan], earlier: Sequence[Run]) -> list[Plan]:
     """What failed before comes last, so that a case that always fails holds up nothing else."""
-    left = []
+    untried: list[Plan] = []
+    retried: list[Plan] = []
     for plan in plans:
-        results = [result for run in earlier if _same_setting(run, plan) for result in run.results]
-        finished = {result.case for result in results if result.status != "failed"}
-        failed = {result.case for result in results} - finished
+        runs = [run for run in earlier if _same_setting(run, plan)]
+        finished = {case for run in runs for case in run.finished_cases}
+        failed = {one.case for run in runs for one in run.results if one.status == "failed"}
         groups = [
             group.only(cases)
             for group in plan.groups
             if (cases := _unfinished(group.cases, finished))
         ]
-        # The native link stays first: a socket that has been paced keeps part of that state.
-        groups.sort(key=lambda one: (one.cases[0].emulated, one.cases[0] in failed))
-        if groups:
-            retried = any(case in failed for group in groups for case in group.cases)
-            left.append((retried, replace(plan, groups=tuple(groups))))
-    return [plan for _, plan in sorted(left, key=lambda pair: pair[0])]
+        again = tuple(group for group in groups if group.cases[0] in failed)
+        if first_time := tuple(group for group in groups if group not in again):
+            untried.append(replace(plan, groups=first_time))
+        if again:
+            retried.append(replace(plan, groups=again, is_retry=True))
+    return untried + retried
 
 
 def finished_part(plans: Sequence[Plan], earlier: Sequence[Run]) -> list[Run]:
     """The earlier runs, with only the cases that the suite still lists and will not repeat."""
     runs = []
     for run in earlier:
-        sweeps = {case for plan in plans if _same_setting(run, plan) for case in _asked(plan.cases)}
-        kept = tuple(
-            result
-            for result in run.results
-            if result.status != "failed" and _asked([result.case]) <= sweeps
-        )
+        sweeps = {c.as_asked() for plan in plans if _same_setting(run, plan) for c in plan.cases}
+        wanted = {case for case in run.finished_cases if case.as_asked() in sweeps}
+        kept = tuple(result for result in run.results if result.case in wanted)
         runs += [replace(run, results=kept)] if kept else []
     return runs
-
-
-def _asked(cases: Sequence[Case]) -> set[Case]:
-    return {case.as_asked() for case in cases}
 
 
 def _unfinished(cases: Sequence[Case], finished: set[Case]) -> list[Case]:
@@ -61,8 +55,5 @@ def _unfinished(cases: Sequence[Case], finished: set[Case]) -> list[Case]:
 
 
 def _same_setting(run: Run, plan: Plan) -> bool:
-    def counts(one: Run | Plan) -> tuple[int | None, int | None]:
-        return one.sampling.iters, one.sampling.warmup
-
-    ours = run.world, run.env, run.label, counts(run)
-    return ours == (plan.world, recordable(plan.env), plan.label, counts(plan))
+    ours = replace(run.world, launcher=plan.world.launcher), run.env, run.label, run.sampling.counts
+    return ours == (plan.world, recordable(plan.env), plan.label, plan.sampling.counts)

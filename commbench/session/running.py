@@ -26,16 +26,16 @@ def execute(plans: Sequence[Plan], site: Site, folder: Path, tables: TextIO | No
     noted: set[str] = set()
     try:
         for batch in batches(plans):
-            first = batch[0]
-            with site.workers(first.world, first.env, first.sampling.timeout_s):
-                for plan in batch:
-                    fresh = replace(plan, notes=tuple(n for n in plan.notes if n not in noted))
-                    noted.update(plan.notes)
-                    report = LiveReport(fresh, tables, len(runs), len(plans)) if tables else None
-                    runs.append(_Session(plan, folder, report).run(site))
+            for plan in batch:
+                fresh = replace(plan, notes=tuple(n for n in plan.notes if n not in noted))
+                noted.update(plan.notes)
+                report = LiveReport(fresh, tables, len(runs), len(plans)) if tables else None
+                runs.append(_Session(plan, folder, report).run(site, reuse=plan is not batch[0]))
     except RunError as error:
         error.earlier = runs
         raise
+    finally:
+        site.dismiss()
     return runs
 
 
@@ -45,12 +45,18 @@ class _Session:
         self._folder = folder
         self._report = report
         self._started_at = datetime.now(UTC)
+        self._launch = 0
         self._recorder: Recorder | None = None
         self._under_way: Started | None = None
 
-    def run(self, site: Site) -> Run:
+    def run(self, site: Site, reuse: bool) -> Run:
+        plan = self._plan
         try:
-            carry_out(site, self._plan, self._handle)
+            for launch in range(plan.sampling.launches):
+                self._launch = launch
+                if launch or not reuse:
+                    site.restart(plan.world, plan.env, plan.sampling.timeout_s)
+                carry_out(site, plan, self._handle)
         except (KeyboardInterrupt, Exception) as error:
             # Saving takes a while, and the ranks must not wait for it.
             site.dismiss()
@@ -59,25 +65,29 @@ class _Session:
             if isinstance(error, RunError) and run is not None:
                 error.path = run.path
             raise
+        site.turn_to_files()
         run = self._end("complete")
         assert run is not None
         return run
 
     def _handle(self, event: Report | None) -> None:
-        if isinstance(event, Joined):
+        if isinstance(event, Joined) and self._recorder is None:
             self._recorder = Recorder(self._new_run(event), self._folder, self._plan.benchmark)
         elif isinstance(event, Started):
             self._under_way = event
         elif isinstance(event, Finished) and self._recorder:
             self._under_way = None
-            self._recorder.add(event.results)
+            self._recorder.add([replace(one, launch=self._launch) for one in event.results])
         if self._report:
-            self._report.show(event, self._recorder.run if self._recorder else None)
+            self._report.show(event, self._recorder.run if self._recorder else None, self._launch)
 
     def _end(self, outcome: Outcome, reason: str | None = None) -> Run | None:
         failed = []
         if outcome == "failed" and (started := self._under_way):
-            failed = [CaseResult(case, started.group, "failed", reason) for case in started.cases]
+            failed = [
+                CaseResult(case, started.group, "failed", reason, launch=self._launch)
+                for case in started.cases
+            ]
         run = None
         try:
             run = self._recorder.finish(outcome, reason, failed) if self._recorder else None

@@ -8,13 +8,15 @@ from functools import cache, cached_property
 from typing import TYPE_CHECKING
 
 from commbench.session.agreement import check_agreement
-from commbench.spec.errors import RunError, check_range
+from commbench.spec.backends import MPI
+from commbench.spec.errors import RunError, UsageError
 from commbench.spec.launcher import find_launcher
 from commbench.spec.machine import probe_machine
 from commbench.spec.models import ModelProfile
 from commbench.spec.plan import Inspection, Plan
-from commbench.spec.planner import make_plan
+from commbench.spec.planner import check_timeout, make_plan
 from commbench.spec.requests import Request, blaming
+from commbench.spec.reuse import batches
 from commbench.spec.roster import differences
 from commbench.spec.variables import check_suite_variables
 
@@ -53,7 +55,14 @@ class Venue:
 
         if self._leader:
             check_agreement(self._leader.requests, plan)
-        return list(map(plan, requests))
+        plans = list(map(plan, requests))
+        of_mpi = [one for one in plans if one.world.backend == MPI and one.world.launcher]
+        if sum(batch[0].sampling.launches for batch in batches(of_mpi)) > 1:
+            raise UsageError(
+                "MPI can start only once in a launcher's job. With --backend mpi, leave out "
+                "--launches, and give a suite's runs the same env, placement and timeout."
+            )
+        return plans
 
 
 @contextmanager
@@ -69,7 +78,7 @@ def open_venue(
         for request in requests:
             with blaming(request.origin):
                 launcher.check_ranks(request.options["ranks"])
-                check_range("--timeout", request.options["timeout"], 1, 10**6)
+                check_timeout(request.options["timeout"])
         timeout_s = requests[0].options["timeout"]
         if launcher.rank > 0:
             from commbench.launch.follower import follow

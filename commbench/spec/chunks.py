@@ -9,7 +9,7 @@ from commbench.spec.errors import UsageError
 from commbench.spec.plan import DEFAULT_BUCKET_BYTES, Case, Chunk
 from commbench.spec.units import MAX_CASES, Listed, expand_sizes, parse_size, split_list
 
-# Cases that differ only in chunking.
+# Cases that differ only in chunking or algorithm.
 Sweep = tuple[Case, ...]
 
 

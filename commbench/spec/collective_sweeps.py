@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from commbench.spec.backends import check_supported, parse_algos
 from commbench.spec.chunks import Sweep, check_case_count, parse_chunks, powers_of_four
 from commbench.spec.collectives import BARRIER, COLLECTIVES, DTYPE_SPELLINGS, DTYPES, MODES, OPS
 from commbench.spec.errors import UsageError, check_range, choose
@@ -35,19 +36,22 @@ def collective_sweeps(
     links: list[str],
     notes: list[str],
 ) -> list[Sweep]:
-    if benchmark == "sendrecv" and world.world_size == 1:
-        raise UsageError("sendrecv needs 2 ranks or more.")
-    if benchmark == "sendrecv" and (world.backend, world.device) == ("gloo", "cuda"):
-        raise UsageError("Gloo cannot send from a GPU. Use --backend nccl, or --device cpu.")
+    algos = parse_algos(options.algo)
     sweeps: list[Sweep] = []
     for groups in parse_groups(options.groups):
         ranks = len(rank_groups(groups, hosts)[0])
         template = _collective_template(benchmark, options, ranks)
         template = replace(template, groups=groups, group_size=ranks if groups else None)
+        for algo in algos:
+            check_supported(replace(template, algo=algo), world)
         if benchmark == BARRIER:
             sweeps.append((_sized(template, 0, None),))
         else:
-            sweeps += _size_sweeps(template, options, ranks, notes)
+            # Algorithms take turns in the same rounds, as chunk sizes do.
+            sweeps += [
+                tuple(replace(case, algo=algo) for algo in algos for case in sweep)
+                for sweep in _size_sweeps(template, options, ranks, notes)
+            ]
         check_case_count(len(links) * sum(map(len, sweeps)))
     return [tuple(replace(case, link=link) for case in sweep) for link in links for sweep in sweeps]
 

@@ -18,9 +18,6 @@ class Collective:
     # What it needs beside the full buffer: nothing, room for one rank's part, or as much again.
     second_buffer: Literal["none", "part", "full"] = "none"
 
-    def second_bytes(self, size_bytes: int, ranks: int) -> int:
-        return {"none": 0, "part": size_bytes // ranks, "full": size_bytes}[self.second_buffer]
-
 
 BARRIER = "barrier"
 COLLECTIVES = {

@@ -65,7 +65,7 @@ class Done:
 class Standing:
     """The answer to Ask. Of ranks that wait for each other, the lowest position holds them up."""
 
-    position: int = 0
+    position: tuple[int, int] = (0, 0)
     stopped: bool = False
     kind: Literal["standing"] = "standing"
 
@@ -81,7 +81,8 @@ class Crashed:
 
 @dataclass(frozen=True)
 class Exited:
-    code: int
+    # Absent for a worker that is no child of ours.
+    code: int | None
     output: str
     kind: Literal["exited"] = "exited"
 
@@ -100,6 +101,14 @@ class Lost:
     how: str
     why: str
     kind: Literal["lost"] = "lost"
+
+    @classmethod
+    def dead(cls, rank: int) -> Lost:
+        return cls(rank, "died", "its process ended without a word")
+
+    @classmethod
+    def silent(cls, rank: int) -> Lost:
+        return cls(rank, "fell silent", "it is stopped, its host is down, or the link to it is cut")
 
 
 @dataclass(frozen=True)

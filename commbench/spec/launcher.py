@@ -42,7 +42,8 @@ class Launcher:
     def setting(self, variable: str) -> str:
         """How this launcher's user sets MASTER_ADDR or MASTER_PORT."""
         if self.name == "torchrun":
-            return f"torchrun --{variable.lower().replace('_', '-')}"
+            flag = variable.lower().replace("_", "-")
+            return f"torchrun --{flag}, or --rdzv-endpoint with c10d"
         return f"mpirun -x {variable}=..." if self.name == "mpirun" else f"export {variable}=..."
 
     def check_ranks(self, asked: int | None) -> None:

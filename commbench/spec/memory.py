@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from commbench.spec.backends import JAX, RING, second_buffer_bytes
 from commbench.spec.collectives import COLLECTIVES
 from commbench.spec.knobs import OPTIMIZER_STATES
 from commbench.spec.models import ModelProfile
@@ -23,7 +24,11 @@ def rank_memory_bytes(cases: Sequence[Case], world: World, model: ModelProfile |
         activations = (case.batch or 1) * model.activation_bytes
         return copies * case.size_bytes + 2 * model.weight_bytes + activations
     collective = COLLECTIVES[case.benchmark]
-    own_bytes = collective.second_bytes(case.size_bytes, case.ranks_in(world.world_size))
+    own_bytes = case.size_bytes + second_buffer_bytes(case, world.world_size, world.backend)
+    if world.backend == JAX:
+        # Each case has its own copy of the input, and keeps its last output.
+        return (1 + len(cases)) * own_bytes
+    scratch = collective.reduces and any(one.algo == RING for one in cases)
     # Gloo works on a copy. The allocator may still hold a chunked reduction's copies as well.
     staged = world.backend == "gloo" and collective.second_buffer == "part"
-    return own_bytes + (1 + staged * (1 + collective.reduces)) * case.size_bytes
+    return own_bytes + (scratch + staged * (1 + collective.reduces)) * case.size_bytes

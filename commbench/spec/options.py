@@ -27,6 +27,7 @@ class RunOptions:
     threads: int = 1
     iters: int | None = None
     warmup: int | None = None
+    launches: int = 1
     timeout: float = 120.0
     label: str | None = None
     expect: str | None = None
@@ -35,6 +36,7 @@ class RunOptions:
 @dataclass(frozen=True)
 class CollectiveOptions(RunOptions):
     sizes: _Sweep = None
+    algo: _Sweep = None
     groups: _Sweep = None
     dtype: str = "float32"
     op: str | None = None

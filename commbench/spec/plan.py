@@ -150,7 +150,7 @@ def _cap_mb(cap_bytes: int) -> float:
 
 @dataclass(frozen=True)
 class Group:
-    """Cases that differ only in chunking. They take turns in every round, so drift hits all."""
+    """Cases that differ only in chunking or algorithm. They take turns, so drift hits all."""
 
     cases: tuple[Case, ...]
     budget_s: float
@@ -182,6 +182,13 @@ class Sampling:
     iters: int | None
     warmup: int | None
     timeout_s: float
+    # How often the whole plan runs, each time on new processes.
+    launches: int = 1
+
+    @property
+    def counts(self) -> tuple[int | None, int | None, int]:
+        """All that bears on the figures."""
+        return self.iters, self.warmup, self.launches
 
 
 @dataclass(frozen=True)
@@ -211,6 +218,8 @@ class Plan:
     suite: str | None = None
     # Shared by the runs of one pass through a suite, resumed or not.
     suite_id: str | None = None
+    # Its cases have failed before.
+    is_retry: bool = False
 
     @property
     def cases(self) -> list[Case]:

@@ -29,6 +29,7 @@ from commbench.spec.units import format_bytes, format_seconds, parse_expected_ra
 from commbench.spec.world import Resources, resolve_links, resolve_world, rough_speeds, world_notes
 
 MAX_ITERS = 1_000_000
+MAX_LAUNCHES = 100
 MAX_RUN_HOURS = 24
 MAX_LABEL_LENGTH = 200
 
@@ -55,10 +56,11 @@ def make_plan(
     benchmark, options = request.benchmark, typed_options(request.benchmark, request.options)
     check_range("--iters", options.iters, 1, MAX_ITERS)
     check_range("--warmup", options.warmup, 0, MAX_ITERS)
-    check_range("--timeout", options.timeout, 1, 10**6)
+    check_range("--launches", options.launches, 1, MAX_LAUNCHES)
+    check_timeout(options.timeout)
     _check_label(options.label or "")
     expect_bit_s = None if options.expect is None else parse_expected_rate(options.expect)
-    sampling = Sampling(options.iters, options.warmup, options.timeout)
+    sampling = Sampling(options.iters, options.warmup, options.timeout, options.launches)
 
     resources = Resources(machine, roster)
     world = resolve_world(options, resources)
@@ -97,6 +99,10 @@ def make_plan(
         request.env,
         expect_bit_s,
     )
+
+
+def check_timeout(timeout_s: float) -> None:
+    check_range("--timeout", timeout_s, 1, 10**6)
 
 
 def _check_label(label: str) -> None:
@@ -150,7 +156,7 @@ def _least_sample_s(case: Case, world: World) -> float:
 
 
 def _check_duration(groups: list[Group], world: World, sampling: Sampling) -> None:
-    hours = sum(group.expected_s for group in groups) / 3600
+    hours = sampling.launches * sum(group.expected_s for group in groups) / 3600
     if hours > MAX_RUN_HOURS:
         raise UsageError(
             f"This sweep would take roughly {hours:,.0f} hours; the limit is {MAX_RUN_HOURS}. "

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
+from commbench.spec.backends import RING_COLLECTIVES
 from commbench.spec.collectives import BARRIER, COLLECTIVES, PEER_SPELLINGS
 from commbench.spec.errors import UsageError, choose, flag_of
 from commbench.spec.options import (
@@ -60,11 +61,14 @@ def option_names(benchmark: str) -> list[str]:
 def _out_of_place(benchmark: str) -> dict[str, str]:
     """Options that similar benchmarks take, each with the reason why this one does not."""
     if benchmark in STEP_BENCHMARKS:
-        return {"expect": "reports no bandwidth"} if benchmark == TUNE else {}
+        of_tune = {"expect": "reports no bandwidth", "launches": "picks other caps each time"}
+        return of_tune if benchmark == TUNE else {}
     reasons = {}
     if benchmark == BARRIER:
         of_data = ("sizes", "chunks", "dtype", "overlap", "compute", "link", "expect")
         reasons = dict.fromkeys(of_data, "sends no data")
+    if benchmark not in RING_COLLECTIVES:
+        reasons["algo"] = "has only the library's own"
     if not COLLECTIVES[benchmark].reduces:
         reasons["op"] = "reduces nothing"
     if not COLLECTIVES[benchmark].rooted:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import secrets
+from collections import Counter
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -75,6 +76,9 @@ class CaseResult:
     # One tuple of spans a rank.
     timelines: tuple[tuple[Span, ...], ...] = ()
     facts: Facts = Facts()
+    launch: int = 0
+    # Set once launches have been pooled: how many of the rounds, in order, each one gave.
+    launch_rounds: tuple[int, ...] = ()
 
     @property
     def predicted_only(self) -> bool:
@@ -122,6 +126,12 @@ class Run:
     @property
     def hosts(self) -> list[str]:
         return list(dict.fromkeys(rank.host for rank in self.ranks))
+
+    @property
+    def finished_cases(self) -> set[Case]:
+        """Those that every launch got through."""
+        counts = Counter(result.case for result in self.results if result.status != "failed")
+        return {case for case, count in counts.items() if count >= self.sampling.launches}
 
     def groups_of(self, case: Case) -> list[list[int]]:
         return rank_groups(case.groups, [rank.host for rank in self.ranks])

@@ -20,10 +20,11 @@ def batches(plans: Sequence[Plan]) -> list[list[Plan]]:
 
 
 def _can_follow(plan: Plan, last: Plan) -> bool:
-    settings = [(one.world, one.env, one.sampling.timeout_s) for one in (plan, last)]
+    settings = [(one.world, one.env, one.sampling.timeout_s, one.is_retry) for one in (plan, last)]
     # A socket that has been paced keeps part of that state.
     stays_paced = last.cases[-1].emulated and not all(case.emulated for case in plan.cases)
     # A user's code may have changed anything in the process.
     model = last.cases[0].model
     ran_users_code = model is not None and known_shape(model) is None
-    return settings[0] == settings[1] and not stays_paced and not ran_users_code
+    launched_once = plan.sampling.launches == last.sampling.launches == 1
+    return settings[0] == settings[1] and launched_once and not stays_paced and not ran_users_code

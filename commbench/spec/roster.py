@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from commbench.spec.errors import UsageError
 from commbench.spec.machine import Machine
-from commbench.spec.units import rank_list
+from commbench.spec.units import counted, rank_list
 
 INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
 
@@ -160,7 +160,7 @@ class Roster:
         named = f"loopback ({address})" if is_loopback(address) else "no address of its own"
         return [
             f"The host name {member.host} resolves to {named}"
-            + f", and {others} more do likewise" * bool(others)
+            + f", as on {counted(others, 'other host')}" * bool(others)
             + f", so Gloo uses {seat.interface} there, by which the ranks met. To choose another, "
             f"and in your own jobs, set {INTERFACE_VARIABLE}, or correct /etc/hosts."
         ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from commbench.spec.backends import EXTRAS
 from commbench.spec.chunks import Sweep, check_case_count, in_order, parse_chunks, powers_of_four
 from commbench.spec.collectives import DTYPE_SPELLINGS
 from commbench.spec.errors import UsageError, check_range, choose, flag_of
@@ -24,6 +25,8 @@ class StepRequest:
         self, benchmark: str, options: StepOptions, world: World, links: list[str]
     ) -> None:
         self._benchmark, self._options, self._world, self._links = benchmark, options, world, links
+        if world.backend in EXTRAS:
+            raise UsageError(f"--backend {world.backend} runs collectives only, not {benchmark}.")
         self._name = model_name(options.model)
         self._precision = choose("--precision", options.precision, PRECISIONS, DTYPE_SPELLINGS)
         self._caps = [] if options.chunks is None else parse_chunks(options.chunks)

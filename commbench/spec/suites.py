@@ -17,13 +17,15 @@ from commbench.spec.knobs import PLAIN, SWITCHES
 from commbench.spec.plan import DDP_STEP, STEP_BENCHMARKS
 from commbench.spec.requests import Request, benchmark_name, blaming, make_requests, option_names
 from commbench.spec.suite_file import find_suite, read_suite_file
+from commbench.spec.variables import recordable
 
 MAX_RUNS = 1000
 _OPTIONS = list(
     dict.fromkeys(name for one in (*COLLECTIVES, *STEP_BENCHMARKS) for name in option_names(one))
 )
 # One run sweeps these itself, so a list of them makes no more runs.
-_SWEPT = ("sizes", "chunks", "link", "groups")
+_SWEPT = ("sizes", "chunks", "link", "groups", "algo")
+_COMMAND_LINE_ONLY = ("out", "format", "dry_run", "resume", "verbose", "trace", "launcher")
 _TAKE_TRUE = ("pin", "overlap", *SWITCHES)
 
 Table = dict[str, Any]
@@ -77,9 +79,7 @@ def _checked_keys(table: Mapping[str, Any], special: list[str], where: str) -> T
     for key, value in table.items():
         name = key.lower().removeprefix("--").replace("-", "_")
         if name not in known:
-            nearest = difflib.get_close_matches(name, known, n=1)
-            hint = f"Did you mean {nearest[0]}?" if nearest else f"Known keys: {', '.join(known)}."
-            raise UsageError(f"{where}: unknown key {key!r}. {hint}")
+            raise UsageError(f"{where}: unknown key {key!r}. {_hint(key, name, known)}")
         if name in checked:
             raise UsageError(f"{where}: the key {name} is given twice.")
         values = _values(value, name, where) if name in _OPTIONS else []
@@ -89,11 +89,29 @@ def _checked_keys(table: Mapping[str, Any], special: list[str], where: str) -> T
     return checked
 
 
+def _hint(key: str, name: str, known: list[str]) -> str:
+    if name in _COMMAND_LINE_ONLY:
+        return f"Give {flag_of(name)} on the command line."
+    if key.isupper() and "_" in key:
+        return f"For a variable, write env.{key}."
+    if nearest := difflib.get_close_matches(name, known, n=2):
+        # The second only where it is nearly as likely.
+        close = difflib.get_close_matches(name, nearest[1:], cutoff=0.75)
+        return f"Did you mean {' or '.join([nearest[0], *close])}?"
+    return f"Known keys: {', '.join(known)}."
+
+
 def _values(value: Any, key: str, where: str) -> list[Any]:
     if value == []:
         raise UsageError(f"{where}: {key}: the list is empty.")
     values = value if isinstance(value, list) else [value]
     return list({repr(item): item for item in values}.values())
+
+
+def _axis(value: Any, key: str, where: str) -> list[Any]:
+    """Commas make a list too, as in a flag; but a label or a model may hold some of its own."""
+    listed = isinstance(value, str) and key not in ("label", "model")
+    return _values(value.split(",") if listed else value, key, where)
 
 
 def _benchmarks(own: Table, where: str) -> list[str]:
@@ -122,6 +140,11 @@ def _variables(table: Any, where: str) -> dict[str, list[str]]:
         values = _values(given, f"env.{name}", where)
         if not all(isinstance(one, str | int | float) and "\0" not in str(one) for one in values):
             raise UsageError(f"{where}: env.{name} must be text, a number, or a list of them.")
+        if len(values) > 1 and not recordable({name: ""}):
+            raise UsageError(
+                f"{where}: env.{name} looks like a secret, which is not recorded, so runs with "
+                "different values could not be told apart."
+            )
         variables[name] = [str(int(one) if isinstance(one, bool) else one) for one in values]
     return variables
 
@@ -130,7 +153,7 @@ def _matrix(
     benchmark: str, options: Table, env: Mapping[str, list[str]], where: str, runs_so_far: int
 ) -> list[Request]:
     swept = (*_SWEPT, *PLAIN) if benchmark == DDP_STEP else _SWEPT
-    axes = {k: [v] if k in swept else _values(v, k, where) for k, v in options.items()}
+    axes = {k: [v] if k in swept else _axis(v, k, where) for k, v in options.items()}
     if runs_so_far + math.prod(map(len, (*axes.values(), *env.values()))) > MAX_RUNS:
         raise UsageError(f"{where}: its lists make too many runs; a suite's limit is {MAX_RUNS}.")
     with blaming(where):

@@ -143,6 +143,15 @@ def parse_expected_rate(text: str) -> int:
     return rate
 
 
+def parse_threshold(given: str | float) -> float:
+    """As a share. 5%, 5 and 0.05 are the same."""
+    match = re.fullmatch(_NUMBER + r"\s*(%?)", str(given).strip())
+    if not match:
+        raise UsageError(f"--threshold: {given!r} is not a share of the time. Write it as in 5%.")
+    value = float(match[1])
+    return value / 100 if match[2] or value >= 1 else value
+
+
 def format_rate(rate_bit_s: int) -> str:
     return f"{rate_bit_s / 1e9:.10g}gbit" if rate_bit_s >= 1e9 else f"{rate_bit_s / 1e6:.10g}mbit"
 

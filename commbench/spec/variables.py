@@ -10,11 +10,15 @@ from commbench.spec.errors import UsageError
 # Results get passed around, so only settings that shape performance are recorded.
 _RECORDED = re.compile(
     r"(NCCL|TORCH_NCCL|GLOO|TORCH_GLOO)_\w+|(OMP|MKL)_NUM_THREADS|CUDA_VISIBLE_DEVICES"
+    r"|OMPI_MCA_(btl|coll|pml|mtl)\w*|I_MPI_(ADJUST_\w+|FABRICS)|(UCX|FI)_\w+|XLA_FLAGS"
     r"|CUDA_DEVICE_MAX_CONNECTIONS|CUDA_LAUNCH_BLOCKING|TORCH_DISTRIBUTED_DEBUG"
 )
-_SECRET = re.compile("KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH", re.IGNORECASE)
-# These rightly differ from rank to rank.
-_PER_RANK = re.compile(r"CUDA_VISIBLE_DEVICES|GLOO_SOCKET_IFNAME|NCCL_HOSTID|\w+_FILE")
+# InfiniBand's PKEY is a partition's number.
+_SECRET = re.compile("(?<!_P)KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH", re.IGNORECASE)
+# These rightly differ from rank to rank; and torchrun sets the last of its own accord.
+_PER_RANK = re.compile(
+    r"CUDA_VISIBLE_DEVICES|GLOO_SOCKET_IFNAME|NCCL_HOSTID|\w+_FILE|TORCH_NCCL_ASYNC_ERROR_HANDLING"
+)
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from commbench.spec.backends import BACKENDS, EXTRAS, check_extra
 from commbench.spec.errors import UsageError, check_range, choose
 from commbench.spec.machine import Machine
 from commbench.spec.options import RunOptions
@@ -48,17 +49,20 @@ def resolve_world(options: RunOptions, resources: Resources) -> World:
     check_range("--threads", options.threads, 1, 1024)
     if roster:
         roster.check_interfaces()
-    backend = options.backend and choose("--backend", options.backend, ("gloo", "nccl"))
+    backend = options.backend and choose("--backend", options.backend, BACKENDS)
     device = options.device and choose("--device", options.device, ("cpu", "cuda"), {"gpu": "cuda"})
     if backend == "nccl" and device == "cpu":
         raise UsageError("--backend nccl runs on GPUs only; with --device cpu use --backend gloo.")
+
+    if backend in EXTRAS:
+        check_extra(backend, device, roster.launcher if roster else None)
 
     no_gpu = _why_no_gpu(resources)
     if no_gpu and (backend == "nccl" or device == "cuda"):
         flag = "--backend nccl" if backend == "nccl" else "--device cuda"
         raise UsageError(f"{flag} needs a GPU, but {no_gpu}. Leave it out to use Gloo on the CPU.")
 
-    on_cpu = bool(no_gpu) or device == "cpu" or (backend == "gloo" and not device)
+    on_cpu = bool(no_gpu) or device == "cpu" or (backend not in (None, "nccl") and not device)
     local_ranks = options.ranks or (machine.gpus if machine.gpus > 1 and not on_cpu else 2)
     ranks = len(roster.members) if roster else local_ranks
     backend = backend or ("nccl" if not on_cpu and resources.gpus_go_round(ranks) else "gloo")
@@ -121,7 +125,7 @@ def resolve_links(
 
 def _pacing_obstacle(world: World, resources: Resources) -> str | None:
     if world.backend != "gloo":
-        return "NCCL's traffic does not pass through sockets that can be paced (Gloo's does)"
+        return f"only Gloo's sockets can be paced, and the backend is {world.backend}"
     if not resources.all_have(lambda one: one.can_pace):
         return "pacing a connection needs a Linux kernel with SO_MAX_PACING_RATE"
     if world.world_size == 1:
@@ -144,7 +148,7 @@ def world_notes(world: World, resources: Resources) -> list[str]:
     if world.device == "cuda" and not resources.gpus_go_round(world.world_size):
         notes.append("Ranks share a GPU, so times include waiting for it.")
     gpus = len(set(roster.gpus) - {None}) if roster else resources.machine.gpus
-    if world.device == "cpu" and gpus:
+    if world.device == "cpu" and gpus and world.backend not in EXTRAS:
         notes.append(f"{counted(gpus, 'GPU')} present but unused: {_use_gpus(world, resources)}.")
     return notes
 

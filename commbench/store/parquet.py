@@ -52,6 +52,7 @@ def _rows(run: Run) -> Iterator[dict[str, Any]]:
             **asdict(result.facts),
             "case_id": case_id,
             "group_id": result.group,
+            "launch": result.launch,
             "emulated": result.case.emulated,
             "source": run.source_of(result),
             "status": result.status,
@@ -112,7 +113,7 @@ def _run_fields(table: pa.Table) -> dict[str, Any]:
         # Rows that are only predicted say so, whatever the rest of their run is.
         "source": min(table["source"].unique().to_pylist(), key=PREDICTED.__eq__),
         "world": _pick(first, schema.WORLD_COLUMNS),
-        "sampling": _pick(first, schema.SAMPLING_COLUMNS),
+        "sampling": _pick(first, schema.SAMPLING_COLUMNS) | {"launches": first["launches"] or 1},
         "ranks": [
             row | {name: dict(row[name]) for name in ("versions", "environment")}
             for row in cases[0].select(list(schema.RANK_COLUMNS)).to_pylist()
@@ -136,6 +137,7 @@ def _result_fields(rows: pa.Table) -> dict[str, Any]:
         "case": _pick(first, schema.CASE_COLUMNS),
         "facts": _pick(first, schema.FACT_COLUMNS),
         "group": first["group_id"],
+        "launch": first["launch"] or 0,
         "status": first["status"],
         "reason": first["reason"],
         "samples": samples,

@@ -30,7 +30,7 @@ WORLD_COLUMNS = {
     "threads": _WHOLE,
     "launcher": _TEXT,
 }
-SAMPLING_COLUMNS = {"iters": _WHOLE, "warmup": _WHOLE, "timeout_s": _REAL}
+SAMPLING_COLUMNS = {"iters": _WHOLE, "warmup": _WHOLE, "timeout_s": _REAL, "launches": _WHOLE}
 CASE_COLUMNS = {
     "benchmark": _TEXT,
     "link": _TEXT,
@@ -91,6 +91,7 @@ SCHEMA = pa.schema(
         **SAMPLING_COLUMNS,
         "case_id": _WHOLE,
         "group_id": _WHOLE,
+        "launch": _WHOLE,
         **CASE_COLUMNS,
         "emulated": pa.bool_(),
         "status": _TEXT,
@@ -117,7 +118,7 @@ ADDED_IN = dict.fromkeys(
 ) | dict.fromkeys(
     (
         *("env", "expect_bit_s", "suite", "suite_id", "launcher"),
-        *("groups", "group_size", "group_index", "clock_error_s"),
+        *("groups", "group_size", "group_index", "clock_error_s", "launches", "launch"),
     ),
     3,
 )

@@ -6,7 +6,6 @@ import contextlib
 import ctypes
 import os
 import queue
-import shutil
 import signal
 import socket
 import sys
@@ -15,6 +14,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
+from commbench.spec.machine import allow_many_files
 from commbench.spec.orders import ORDER, Assign, Start
 from commbench.spec.plan import Inspection, Plan
 from commbench.worker.placement import place_rank
@@ -24,16 +24,24 @@ if TYPE_CHECKING:
     from commbench.spec.events import Event
 
 IMPORT_REPORT_S = 0.5
+FINISH_WAIT_S = 2.0
 _PR_SET_PDEATHSIG = 1
 
 
 class _Parent:
-    def __init__(self, descriptor: int) -> None:
-        self._connection = socket.socket(fileno=descriptor)
-        self._connection.set_inheritable(False)
+    def __init__(self, address: str) -> None:
+        """`address` is a descriptor; or a path to call, since mpiexec hands on no descriptors."""
+        if address.isdecimal():
+            self._connection = socket.socket(fileno=int(address))
+            self._connection.set_inheritable(False)
+        else:
+            self._connection = socket.socket(socket.AF_UNIX)
+            self._connection.connect(address)
+            self._connection.sendall(f"{os.getpid()}\n".encode())
+        self.is_idle = False
         self._lines = self._connection.makefile("rb")
         self._sending = threading.Lock()
-        self.tasks: queue.SimpleQueue[Plan | Inspection] = queue.SimpleQueue()
+        self.tasks: queue.SimpleQueue[Plan | Inspection | None] = queue.SimpleQueue()
 
     def first_order(self) -> Start:
         start = ORDER.validate_json(self._lines.readline())
@@ -47,7 +55,7 @@ class _Parent:
         with self._sending:
             self._connection.sendall(line)
 
-    def listen(self, start: Start) -> NoReturn:
+    def listen(self) -> NoReturn:
         """The connection closes when the parent ends, however it ends."""
         from commbench.spec.events import Standing
 
@@ -57,8 +65,9 @@ class _Parent:
                     self.tasks.put(order.task)
                 else:
                     self.emit(Standing(position()))
-        if isinstance(start.store, str):
-            shutil.rmtree(start.store, ignore_errors=True)
+        if self.is_idle:
+            self.tasks.put(None)
+            time.sleep(FINISH_WAIT_S)
         os._exit(3)
 
 
@@ -79,18 +88,19 @@ class _ImportWatcher:
 
 
 def main() -> None:
-    parent = _Parent(int(sys.argv.pop()))
+    parent = _Parent(sys.argv.pop())
     start = parent.first_order()
     # Threads inherit the placement, so it comes before any import that starts one.
     place_rank(start.seat, start.world)
     if sys.platform == "linux":
-        # A stopped worker must wake to see that its parent is gone.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
+        # A worker that is stopped, or stuck in native code, cannot see that its parent is gone.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    allow_many_files()
 
     from commbench.spec.events import Done, Importing, Progress
     from commbench.worker.crashes import explain
 
-    listener = threading.Thread(target=parent.listen, args=(start,), daemon=True)
+    listener = threading.Thread(target=parent.listen, daemon=True)
     listener.start()
     sys.meta_path.insert(0, _ImportWatcher(lambda: parent.emit(Importing())))
     task = parent.tasks.get()
@@ -102,14 +112,18 @@ def main() -> None:
         if start.rank == 0:
             parent.emit(Progress("joining", 0.0))
         peers = join(start)
-        while True:
+        while task is not None:
+            parent.is_idle = False
             if isinstance(task, Inspection):
                 inspect_model(task, peers, parent.emit)
             else:
                 run_plan(task, peers, parent.emit)
             sys.stdout.flush()
+            parent.is_idle = True
             parent.emit(Done())
             task = parent.tasks.get()
+        peers.stack.finish()
+        os._exit(0)
     # A user's module may call sys.exit, as argparse does.
     except (Exception, SystemExit) as error:
         with contextlib.suppress(OSError):

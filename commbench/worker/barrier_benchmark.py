@@ -26,7 +26,7 @@ class BarrierBenchmark:
         pass
 
     def workloads(self, stopwatch: Stopwatch) -> list[Workload]:
-        barrier, group = self._peers.barrier, self._team.group
+        barrier, group = self._peers.stack.barrier, self._team.group
         action = Action(lambda marks: barrier(group), repeats=self._case.ops_per_sample)
         return [Workload(action, self._verify)]
 
@@ -39,7 +39,7 @@ class BarrierBenchmark:
         if team.rank == team.size - 1:
             time.sleep(CHECK_DELAY_S)
         store.add(key, 1)
-        self._peers.barrier(team.group)
+        self._peers.stack.barrier(team.group)
         arrived = store.add(key, 0)
         if arrived == team.size:
             return None

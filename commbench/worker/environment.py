@@ -11,10 +11,19 @@ from pathlib import Path
 
 import torch
 
+from commbench.spec.backends import JAX
 from commbench.spec.results import RankInfo
+from commbench.spec.roster import INTERFACE_VARIABLE
 from commbench.spec.variables import shaping_performance
 from commbench.worker.peers import Peers
 from commbench.worker.placement import current_placement
+
+# MPI chooses its own transport.
+_INTERFACE_VARIABLES = {
+    "gloo": INTERFACE_VARIABLE,
+    JAX: INTERFACE_VARIABLE,
+    "nccl": "NCCL_SOCKET_IFNAME",
+}
 
 
 def describe_rank(peers: Peers) -> RankInfo:
@@ -23,7 +32,7 @@ def describe_rank(peers: Peers) -> RankInfo:
         rank=peers.rank,
         host=peers.seat.host,
         device_name=_device_name(peers.device),
-        interface=os.environ.get(f"{peers.backend.upper()}_SOCKET_IFNAME"),
+        interface=os.environ.get(_INTERFACE_VARIABLES.get(peers.backend, "")),
         cores=cores,
         scheduler=scheduler,
         versions=_versions(peers),
@@ -50,6 +59,4 @@ def _versions(peers: Peers) -> dict[str, str]:
         versions["commbench"] = metadata.version("commbench")
     if peers.device.type == "cuda":
         versions["cuda"] = str(torch.version.cuda)
-    if peers.backend == "nccl":
-        versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
-    return versions
+    return versions | peers.stack.versions()

@@ -75,7 +75,7 @@ class TimingLoop:
             action.prepare()
         clock, run, calls = self._clock, action.run, range(action.repeats)
         clock.drain()
-        self._peers.barrier()
+        self._peers.line_up()
         arrived_s = time.monotonic()
         marks = Marks(clock)
         for _ in calls:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import cached_property
 from typing import Any
@@ -12,27 +11,19 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from commbench.spec.backends import EXTRAS, MPI
+from commbench.spec.launcher import LOOPBACK
 from commbench.spec.orders import Start
 from commbench.spec.rank_groups import rank_groups
 from commbench.spec.roster import Seat
 from commbench.worker.position import count_calls_of, pass_milestone
+from commbench.worker.stacks.stack import Stack, Team
+from commbench.worker.stacks.torch_stack import TorchStack
 
 # The launcher's watchdog should fire first: it can say which rank is stuck.
 TIMEOUT_MARGIN_S = 10
-
-
-@dataclass(frozen=True)
-class Team:
-    """The ranks with which this one does a collective: all of them, or its group."""
-
-    members: Sequence[int]
-    # This rank's place among the members.
-    rank: int
-    group: dist.ProcessGroup | None
-
-    @property
-    def size(self) -> int:
-        return len(self.members)
+# Another rank may take any time to import torch. The watchdog ends a wait that has no progress.
+_IMPORT_WAIT = timedelta(days=1)
 
 
 @dataclass(frozen=True)
@@ -41,10 +32,10 @@ class Peers:
     size: int
     device: torch.device
     backend: str
-    # A Gloo group for bookkeeping; None where the measured group is one already.
+    # A Gloo group for bookkeeping; None where the default group is one already.
     control: dist.ProcessGroup | None
     seat: Seat = field(default_factory=lambda: Seat(""))
-    timeout: timedelta | None = None
+    stack: Stack = field(default_factory=TorchStack)
     store: dist.Store | None = None
     _teams: dict[str | None, Team] = field(default_factory=dict)
 
@@ -53,20 +44,20 @@ class Peers:
         """Each rank's. Every rank must be there for the first call."""
         return self.share(self.seat.host)
 
-    def barrier(self, group: dist.ProcessGroup | None = None) -> None:
-        if self.backend == "nccl":
-            dist.barrier(group, device_ids=[self.device.index])
-        else:
-            dist.barrier(group)
+    def line_up(self) -> None:
+        """The barrier before a sample."""
+        pass_milestone()
+        self.stack.barrier()
 
     def team(self, splitting: str | None) -> Team:
         """Every rank must be there for the first call with each splitting."""
         if splitting not in self._teams:
             groups = rank_groups(splitting, self.hosts)
             members = next(group for group in groups if self.rank in group)
-            own = self.split(groups) if splitting else None
+            pass_milestone()
+            own = self.stack.split(groups) if splitting else None
             # NCCL connects at a group's first call, and that must be one that all its ranks make.
-            self.barrier(own)
+            self.stack.barrier(own)
             self._teams[splitting] = Team(members, members.index(self.rank), own)
         return self._teams[splitting]
 
@@ -89,16 +80,8 @@ class Peers:
         found = ((rank, text) for rank, text in enumerate(self.share(problem)) if text)
         return next((f"rank {rank}: {text}" for rank, text in found), None)
 
-    def split(self, groups: Sequence[Sequence[int]]) -> dist.ProcessGroup:
-        """This rank's own of `groups`. Every rank must call it, and with the same groups."""
-        pass_milestone()
-        # A new group would otherwise wait half an hour for a rank that is gone.
-        own: dist.ProcessGroup
-        own, _ = dist.new_subgroups_by_enumeration(list(map(list, groups)), timeout=self.timeout)
-        count_calls_of(own)
-        return own
-
     def _padded(self, value: Any) -> torch.Tensor:
+        pass_milestone()
         text = json.dumps(value).encode()
         lengths = [torch.zeros(1, dtype=torch.int64) for _ in range(self.size)]
         dist.all_gather(lengths, torch.tensor([len(text)]), group=self.control)
@@ -115,16 +98,37 @@ def join(start: Start) -> Peers:
         torch.cuda.set_device(device)
     timeout = timedelta(seconds=start.timeout_s + TIMEOUT_MARGIN_S)
     pass_milestone()
-    store = _store(start, timeout)
+    store = _store(start, _IMPORT_WAIT)
+    if store.add("commbench/ready", 1) == world.world_size:
+        store.set("commbench/all-ready", "")
+    store.wait(["commbench/all-ready"])
+    store.set_timeout(timeout)
     pass_milestone()
-    dist.init_process_group(
-        world.backend, store=store, rank=start.rank, world_size=world.world_size, timeout=timeout
-    )
-    control = None if world.backend == "gloo" else dist.new_group(backend="gloo", timeout=timeout)
+    size, on_nccl = world.world_size, world.backend == "nccl"
+    backend = "nccl" if on_nccl else "gloo"
+    dist.init_process_group(backend, store=store, rank=start.rank, world_size=size, timeout=timeout)
+    control = dist.new_group(backend="gloo", timeout=timeout) if on_nccl else None
     for group in filter(None, (dist.group.WORLD, control)):
         count_calls_of(group)
-    size = world.world_size
-    return Peers(start.rank, size, device, world.backend, control, start.seat, timeout, store)
+    stack = TorchStack(device.index if on_nccl else None, timeout)
+    peers = Peers(start.rank, size, device, world.backend, control, start.seat, stack, store)
+    if world.backend in EXTRAS:
+        peers = replace(peers, stack=_extra_stack(start, peers))
+    # NCCL connects only now, so a failure to do so belongs to joining.
+    peers.team(None)
+    return peers
+
+
+def _extra_stack(start: Start, peers: Peers) -> Stack:
+    if start.world.backend == MPI:
+        from commbench.worker.stacks.mpi_stack import MpiStack
+
+        return MpiStack(peers.rank, peers.size)
+    from commbench.worker.stacks.jax_stack import JaxStack
+
+    one_host = len(set(peers.hosts)) == 1
+    rank_0 = LOOPBACK if one_host or isinstance(start.store, str) else start.store.host
+    return JaxStack(peers.rank, peers.size, rank_0, one_host, peers.share)
 
 
 def _store(start: Start, timeout: timedelta) -> dist.Store:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-_milestones = 0
 _groups: list[Any] = []
+_milestones = _calls_before = 0
 
 
 def pass_milestone() -> None:
     """Every rank calls this at the same points, before something that waits for all."""
-    global _milestones
-    _milestones += 1
+    global _milestones, _calls_before
+    # Sends and receives count as calls too, so ranks' totals drift apart.
+    _milestones, _calls_before = _milestones + 1, _calls()
 
 
 def count_calls_of(group: Any) -> None:
@@ -20,5 +21,10 @@ def count_calls_of(group: Any) -> None:
         _groups.append(group)
 
 
-def position() -> int:
-    return _milestones + sum(int(group._get_sequence_number_for_group()) for group in _groups)
+def position() -> tuple[int, int]:
+    """The milestones passed, and the calls begun since the last."""
+    return _milestones, _calls() - _calls_before
+
+
+def _calls() -> int:
+    return sum(int(group._get_sequence_number_for_group()) for group in _groups)

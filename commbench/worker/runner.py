@@ -75,8 +75,9 @@ class _Runner:
         build = BarrierBenchmark if cases[0].benchmark == BARRIER else CollectiveBenchmark
         build = DdpBenchmark if cases[0].is_step else build
         # A benchmark's constructor talks to no other rank, so its group is formed here.
-        self._setting_up(0.0)
-        self._peers.team(cases[0].groups)
+        if cases[0].groups:
+            self._report("joining", 0.0)
+            self._peers.team(cases[0].groups)
         benchmark: Benchmark | str = self._allocate(build, cases)
         if isinstance(benchmark, str) and self._memory_bytes(cases[:1]) < self._memory_bytes(cases):
             # Fewer cases at a time need less.

@@ -14,7 +14,7 @@ from commbench.worker.clock import Marks
 class Action:
     """Something that all ranks do together, and that can be timed."""
 
-    run: Callable[[Marks], None]
+    run: Callable[[Marks], object]
     # Done before each timed call, outside the time.
     prepare: Callable[[], None] | None = None
     # Calls a sample, with no barrier between them.

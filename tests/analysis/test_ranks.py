@@ -43,8 +43,9 @@ def test_the_wait_is_kept_apart_from_the_transfer(operations):
         arriving([[0, 0.04] * 4, [0.04, 0] * 4]),
         arriving([[0] * 5, [0.04] * 5]),
         replace(arriving([0, 0.04]), facts=Facts(clock_error_s=0.05)),
+        result([0.01] * ROUNDS, samples={"late_s": [[0] * ROUNDS, [0.004] * ROUNDS]}),
     ],
-    ids=["latency", "slight", "one is early", "in turns", "few rounds", "unsure clocks"],
+    ids=["latency", "slight", "one is early", "in turns", "few rounds", "unsure clocks", "no wait"],
 )
 def test_no_rank_is_accused_without_cause(innocent):
     row = row_of(innocent)
@@ -52,7 +53,7 @@ def test_no_rank_is_accused_without_cause(innocent):
 
 
 def test_each_group_is_reported_from_its_own_ranks():
-    times = np.tile([[0.001], [0.004], [0.002], [0.003]], ROUNDS)
+    times = np.tile([[0.001], [0.04], [0.002], [0.03]], ROUNDS)
     late = np.tile([[0.5], [0.0], [0.5], [0.01]], ROUNDS)
     made = run(result(times, samples={"late_s": late}, groups="inter-node", group_size=2))
     hosts = (replace(rank, host=host) for rank, host in zip(made.ranks, "aabb", strict=True))
@@ -60,7 +61,7 @@ def test_each_group_is_reported_from_its_own_ranks():
     keys = ("group_index", "group_ranks", "time_s", "expect_share", "late_rank")
     assert [tuple(row[key] for key in keys) for row in summary_rows([made])] == [
         (0, (0, 2), 0.002, pytest.approx(0.5), None),
-        (1, (1, 3), 0.004, pytest.approx(0.25), 3),
+        (1, (1, 3), 0.04, pytest.approx(0.025), 3),
     ]
     lines = run_lines(made)
     assert "  Group 1: ranks 1, 3 on a, b" in lines and max(map(len, lines)) <= 80

@@ -77,6 +77,9 @@ def test_a_rank_that_hangs_in_its_sub_group_is_named(tmp_path):
                 __import__("time").sleep(600)
             return real(tensor, **more)
         dist.all_reduce = stuck
+        # As if on two hosts, so that some ranks also exchange clock readings.
+        from commbench.worker.peers import Peers
+        Peers.hosts = ["a", "a", "a", "b"]
     """
     words = (*SMALL, "--ranks", 4, "--groups", 2, *IMPATIENT, "--out", tmp_path / "out")
     done = commbench(*words, env=in_ranks(tmp_path, fault), code=3)

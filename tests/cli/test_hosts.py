@@ -117,15 +117,17 @@ def test_a_cut_link_ends_both_sides(started, hosts, on_each):
     assert statuses(out) == FAILED
 
 
-@pytest.mark.parametrize("victim", [0, 1])
-def test_a_stopped_rank_ends_with_the_others(started, on_each, victim):
+@pytest.mark.parametrize(("victim", "with_worker"), [(0, True), (1, False)])
+def test_a_stopped_rank_ends_with_the_others(started, on_each, victim, with_worker):
     out = on_each(*ENDLESS, *IMPATIENT)
     started.await_second_case(out)
     (worker,) = started.workers(victim)
     worker.parent().suspend()
-    worker.suspend()
+    if with_worker:
+        worker.suspend()
     first, second = started.ended()
     assert (first.returncode, second.returncode) == (3, 3)
+    assert f"Rank {1 - victim}" not in first.stderr + second.stderr
     assert f"Rank {victim} on node{victim}" in first.stderr and "stopped" in first.stderr
     assert statuses(out) == FAILED
 

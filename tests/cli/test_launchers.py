@@ -11,7 +11,7 @@ import typer
 
 from commbench import api
 from commbench.cli.main import build_app
-from driving import COMMBENCH, QUICK, commbench, flat, stored_rows, wait_until
+from driving import COMMBENCH, ENDLESS, QUICK, commbench, flat, stored_rows, wait_until
 
 SMALL = ("allreduce", "--sizes", "1K", "--chunks", "none", *QUICK)
 
@@ -145,6 +145,16 @@ def test_mpiruns_binding_is_kept(started, tmp_path):
     (run,) = api.load(tmp_path / "results")
     assert [rank.cores for rank in run.ranks] == [(cores[1],), (cores[0],)]
     assert [row["status"] for row in stored_rows(run)] == ["ok"]
+
+
+def test_ranks_end_when_their_launcher_is_killed(started, tmp_path):
+    torchrun = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2)
+    meeting = ("--standalone", "--local-addr", "127.0.0.1")
+    agent = started.start([*torchrun, *meeting, "-m", "commbench", *ENDLESS], cwd=tmp_path)
+    started.await_second_case(tmp_path / "results")
+    agent.kill()
+    assert "lost its launcher while measuring" in started.ended()[0].stderr
+    assert [row["status"] for row in stored_rows(tmp_path / "results")] == ["ok", "failed"]
 
 
 def test_every_flag_passes_through_torchrun():

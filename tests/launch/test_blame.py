@@ -28,10 +28,22 @@ def test_the_cause_is_named_whichever_was_heard_first(symptom, cause, start):
 @pytest.mark.parametrize(
     ("standings", "phase", "cause"),
     [
-        ([Standing(9), Standing(8), Standing(8)], "measuring", "Ranks 1-2 keep the others waiting"),
-        ([Standing(9), None], "measuring", "Rank 1 does not answer"),
-        ([Standing(9), Standing(9)], "measuring", "while measuring. If one step really takes"),
-        ([Standing(2), Standing(2)], "joining", "they cannot connect. Check the firewall"),
+        (
+            [Standing((4, 1)), Standing((3, 7)), Standing((3, 7))],
+            "measuring",
+            "Ranks 1-2 keep the others waiting",
+        ),
+        ([Standing((4, 1)), None], "measuring", "Rank 1 does not answer"),
+        (
+            [Standing((4, 1)), Standing((4, 1))],
+            "measuring",
+            "while measuring. If one step really takes",
+        ),
+        (
+            [Standing((2, 0)), Standing((2, 0))],
+            "joining",
+            "they cannot connect. Check the firewall",
+        ),
     ],
 )
 def test_a_hang_blames_a_rank_only_where_one_stands_out(standings, phase, cause):

@@ -25,7 +25,7 @@ env.NCCL_PROTO = "LL"
 
 [[benchmark]]
 name = ["allreduce", "barrier"]
-dtype = ["fp16", "int8"]
+dtype = "fp16,int8"
 env = { NCCL_ALGO = ["Ring", "Tree"], NCCL_P2P_DISABLE = true }
 
 [[benchmark]]
@@ -104,11 +104,15 @@ def test_a_file_reads_the_same_however_it_was_saved(load, encoding, ending):
         (ONE + '[[benchmark]]\nname = "alreduce"', "benchmark 2: name: .* Did you mean allreduce"),
         (ONE + 'dtype = ["fp16", "flaot32"]', r"\(allreduce\): dtype: .* Did you mean float32"),
         (ONE + 'iters = "many"', r"\(allreduce\): iters: input should be a valid integer"),
+        (ONE + 'out = "x"', "Give --out on the command line"),
+        (ONE + 'NCCL_ALGO = "Ring"', "write env.NCCL_ALGO"),
+        (ONE + 'modle = "tiny"', "Did you mean mode or model"),
         (ONE + "root = 1", "the key root does not apply to allreduce"),
         ('model = "tiny"\n' + ONE, r"my\.toml: the key model does not apply to allreduce"),
         (ONE + "sizes = 1M", r"line 3.* That line is: sizes = 1M \(text needs"),
         (ONE + "dtype = []", "dtype: the list is empty"),
         (ONE + "iters = true", "iters: true and false mean nothing"),
+        (ONE + "env.NCCL_IB_PKEY = [1, 2]\nenv.API_KEY = [1, 2]", "API_KEY looks like a secret"),
         (ONE + "env.A.B = 1", r"env\.A must be text"),
         (ONE + f"iters = {list(range(1, 40))}\nwarmup = {list(range(40))}", "too many runs"),
         ("[[benchmark]]\nsizes = 8", "the key name is missing"),
@@ -170,8 +174,9 @@ def stored(plan, *statuses, suite_id="first"):
 def test_resuming_leaves_out_what_finished_and_tries_what_failed_last(load):
     first, second = plans(load(ONE + 'sizes = "4..32"\nchunks = "none"\nenv.A = [1, 2]'))
     earlier = [stored(first, "ok", "wrong", "failed")]
-    untouched, retried = what_is_left([first, second], earlier)
-    assert untouched == second and [case.size_bytes for case in retried.cases] == [32, 16]
+    rest, untouched, retried = (plan for (plan,) in batches(what_is_left([first, second], earlier)))
+    assert untouched == second
+    assert [[case.size_bytes for case in plan.cases] for plan in (rest, retried)] == [[32], [16]]
     (kept,) = finished_part([first, second], earlier)
     assert [one.status for one in kept.results] == ["ok", "wrong"]
     with_more_iters = replace(first, sampling=replace(first.sampling, iters=50))

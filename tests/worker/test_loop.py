@@ -22,7 +22,7 @@ class Bench:
     def seconds(self, start, end):
         return end - start
 
-    def barrier(self):
+    def line_up(self):
         self.spend("barrier", 1000)
 
     def share(self, value):

@@ -19,6 +19,7 @@ from commbench.render.wording import (
     knob_names,
     type_name,
 )
+from commbench.spec.backends import RING
 from commbench.spec.plan import Case
 from commbench.spec.results import Run
 from commbench.spec.units import counted, format_bytes
@@ -141,12 +142,23 @@ _SUBJECT = (
     "size",
     "chunks",
     "link",
+    "algo",
+    "backend",
     "groups",
     "group",
     "knobs",
     "env",
 )
-_ONLY_WHERE_DIFFERENT = ("algo", "threads", "pin", "hosts", "interface", "torch", "environment")
+_ONLY_WHERE_DIFFERENT = (
+    "algo",
+    "threads",
+    "pin",
+    "hosts",
+    "launcher",
+    "interface",
+    "torch",
+    "environment",
+)
 
 
 def curve_traits(curve: Curve) -> dict[str, str | None]:
@@ -171,7 +183,7 @@ def curve_traits(curve: Curve) -> dict[str, str | None]:
         "root": None if case.root is None else f"root {case.root}",
         "mode": None if case.is_step else case.mode,
         "compute": case.compute and f"compute {case.compute}",
-        "algo": case.algo,
+        "algo": "ring" if case.algo == RING else "library's algorithm",
         "knobs": ", ".join(knob_names(case)),
         "ranks": counted(world.world_size, "rank"),
         "backend": f"{world.backend} on {world.device}",
@@ -205,6 +217,7 @@ def _run_traits(run: Run) -> dict[str, str | None]:
     return {
         "env": env_name(run.env),
         "hosts": few(run.hosts) + f" ({len(run.hosts)} hosts)" * (len(run.hosts) > 3),
+        "launcher": f"started by {run.world.launcher or 'commbench'}",
         "interface": None if len(run.hosts) == 1 else first.interface,
         # Without the number of the GPU.
         "device": first.device_name.partition(" (cuda")[0],

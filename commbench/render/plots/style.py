@@ -98,9 +98,16 @@ def draw_expected_rates(axes: Axes, curves: Sequence[Curve]) -> list[Artist]:
     """On axes of GB/s. Returns the legend's keys."""
     look: dict[str, Any] = {"color": "#555555", "linestyle": ":", "linewidth": 1.2}
     keys: list[Artist] = []
-    for rate_bit_s in sorted({curve.run.expect_bit_s or 0 for curve in curves} - {0}):
-        axes.axhline(rate_bit_s / 8e9, **look)
-        keys.append(Line2D([], [], label=f"expected: {format_rate(rate_bit_s)}", **look))
+    # Far above the curves, a line would flatten them.
+    reach_gb_s = 3 * axes.get_ylim()[1]
+    rates_bit_s = sorted({curve.run.expect_bit_s or 0 for curve in curves} - {0})
+    for rate_bit_s in rates_bit_s:
+        label = f"expected: {format_rate(rate_bit_s)} = {rate_bit_s / 8e9:.4g} GB/s"
+        if rate_bit_s / 8e9 <= reach_gb_s:
+            axes.axhline(rate_bit_s / 8e9, **look)
+        else:
+            label += ", off the scale"
+        keys.append(Line2D([], [], label=label, **look))
     return keys
 
 

@@ -75,7 +75,7 @@ class CostProbe:
         local_work: Reduce = partial(noop_hook, None)
         if self._case.compressed:
             # In a group of one, the real hook does all its arithmetic and sends nothing.
-            alone = self._peers.split([[rank] for rank in range(self._peers.size)])
+            alone = self._peers.stack.split([[rank] for rank in range(self._peers.size)])
             local_work = awaited(reduction(str(self._case.compress), self._peers.backend, alone))
         self._observer = _Observer(local_work)
         # With a bucket for each tensor, the hook sees DDP's own order. Nothing is learned.

@@ -1,0 +1,132 @@
+"""Says of two measurements of a case whether one is slower, with the noise in view."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from commbench.analysis.launches import case_time, launch_times, log_scatter, log_variance
+from commbench.analysis.matching import Entry
+from commbench.analysis.statistics import ERROR_RATE, TRIMMED_SHARE, Estimate, Scatter
+from commbench.analysis.summary import summarize_sweep
+
+Verdict = Literal["faster", "slower", "same", "unclear"]
+
+# Few launches cannot show how far the next would land. This standard deviation is assumed
+# for the share of the time that an emulated link does not dictate.
+ASSUMED_SPREAD, LEAST_ASSUMED_SPREAD = 0.15, 0.01
+ADVISED_LAUNCHES = (5, 10, 15, 20, 30, 50, 100)
+
+_NAMING_KEYS = (
+    *("benchmark", "backend", "device", "world_size", "hosts", "link", "emulated", "dtype", "op"),
+    *("root", "algo", "mode", "statistic", "size_bytes", "chunking", "chunk_bytes", "env"),
+    *("groups", "group_index", "compute", "model", "batch", "seq", "precision", "optimizer"),
+    *("accumulate", "compress", "bucket_view", "static_graph", "find_unused", "bucket_cap_mb"),
+)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    base: Entry
+    new: Entry
+    # The new time over the base's. Both are absent unless both sides have a time.
+    ratio: Estimate | None = None
+    verdict: Verdict | None = None
+    spread_assumed: bool = False
+    # For an unclear verdict: the launches a side that would settle it, if a hundred would.
+    launches_needed: int | None = None
+
+    @property
+    def broke(self) -> bool:
+        return self.base.result.status == "ok" and self.new.result.status in ("wrong", "failed")
+
+    @property
+    def is_regression(self) -> bool:
+        return self.broke or self.verdict == "slower"
+
+
+def compare(pairs: Sequence[tuple[Entry, Entry]], threshold: float) -> list[Comparison]:
+    timed = [all(entry.result.has_times for entry in pair) for pair in pairs]
+    # Of many cases some would look slower by luck, so the intervals allow for their number.
+    error_rate = ERROR_RATE / max(sum(timed), 1)
+    return [
+        _compare(*pair, math.log1p(threshold), error_rate) if has_times else Comparison(*pair)
+        for pair, has_times in zip(pairs, timed, strict=True)
+    ]
+
+
+def _compare(base: Entry, new: Entry, limit: float, error_rate: float) -> Comparison:
+    if (base.run.run_id, base.result.case) == (new.run.run_id, new.result.case):
+        return Comparison(base, new, Estimate(1.0, 1.0, 1.0), "same")
+    change = math.log(case_time(new.result).value / case_time(base.result).value)
+    counts = [len(launch_times(entry.result)) for entry in (base, new)]
+    margin, assumed = math.inf, False
+    if min(counts) > 1:
+        scatters = [log_scatter(launch_times(entry.result)) for entry in (base, new)]
+        margin = (scatters[0] + scatters[1]).margin(error_rate)
+    if min(counts) < ADVISED_LAUNCHES[0]:
+        # Two or three launches say so little of their spread that they would settle less than one.
+        by_assumption = (_assumed_scatter(base) + _assumed_scatter(new)).margin(error_rate)
+        margin, assumed = min(margin, by_assumption), by_assumption < margin
+    ratio = Estimate(*(math.exp(change + side * margin) for side in (0, -1, 1)))
+    verdict = _verdict(change, margin, limit)
+    needed = ADVISED_LAUNCHES[0] if verdict == "unclear" and assumed else None
+    if verdict == "unclear" and not assumed:
+        # The variance of one launch, on both sides together.
+        variance = sum(count * one.variance for count, one in zip(counts, scatters, strict=True))
+        settling = (
+            count
+            for count in ADVISED_LAUNCHES
+            if count > min(counts)
+            and _verdict(change, _foreseen(variance, count).margin(error_rate), limit) != "unclear"
+        )
+        needed = next(settling, None)
+    return Comparison(base, new, ratio, verdict, assumed, needed)
+
+
+def _assumed_scatter(entry: Entry) -> Scatter:
+    case, times = entry.result.case, launch_times(entry.result)
+    wire_s = 0.0 if case.compressed else case.wire_s(entry.run.world.world_size)
+    # A transfer that beats the wire's time has not been held to it.
+    unpaced_share = min(abs(1 - wire_s / case_time(entry.result).value), 1.0)
+    spread = max(ASSUMED_SPREAD * unpaced_share, LEAST_ASSUMED_SPREAD)
+    seen = log_scatter(times).variance if len(times) > 1 else log_variance(times[0])
+    return Scatter(spread**2 / len(times) + seen, math.inf)
+
+
+def _foreseen(launch_variance: float, launches: int) -> Scatter:
+    kept = launches - 2 * int(TRIMMED_SHARE * launches)
+    return Scatter(launch_variance / launches, 2 * (kept - 1))
+
+
+def _verdict(change: float, margin: float, limit: float) -> Verdict:
+    if abs(change) - margin > limit:
+        return "slower" if change > 0 else "faster"
+    return "same" if abs(change) + margin <= limit else "unclear"
+
+
+def comparison_rows(comparisons: Sequence[Comparison]) -> list[dict[str, Any]]:
+    """The keys of `compare --format json`. Settings are the new side's; see `base_settings`."""
+    rows = []
+    for one in comparisons:
+        base, new = (vars(summarize_sweep(e.run, [e.result])[0]) for e in (one.base, one.new))
+        row = {key: new[key] for key in _NAMING_KEYS}
+        row["base_settings"] = {key: base[key] for key in row if base[key] != new[key]} or None
+        for key in ("run_id", "status", "launches", "time_s"):
+            row |= {f"base_{key}": base[key], f"new_{key}": new[key]}
+        ratio = one.ratio
+        rows.append(
+            row
+            | {
+                "ratio": ratio and ratio.value,
+                "ratio_lo": ratio and ratio.lo,
+                "ratio_hi": ratio and ratio.hi,
+                "verdict": one.verdict,
+                "regression": one.is_regression,
+                "spread_assumed": one.spread_assumed,
+                "launches_needed": one.launches_needed,
+            }
+        )
+    return rows

@@ -1,0 +1,122 @@
+"""Matches the cases of two sets of runs."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+
+from commbench.analysis.by_group import reported_sweeps
+from commbench.spec.errors import choose
+from commbench.spec.knobs import PLAIN
+from commbench.spec.results import CaseResult, Run
+from commbench.spec.units import Listed, split_list
+
+_OF_CASE = (
+    *("benchmark", "link", "algo", "mode", "dtype", "op", "root", "groups", "compute"),
+    *("model", "batch", "seq", "precision", *PLAIN),
+)
+_OF_WORLD = ("backend", "device", "world_size", "pin", "threads")
+# What `--across` takes.
+SETTINGS = (*_OF_CASE, *_OF_WORLD, "hosts", "statistic", "env", "chunks")
+_SPELLINGS = {"ranks": "world_size", "chunk_bytes": "chunks", "chunking": "chunks"}
+# What changes along with a setting, and so cannot be asked to match.
+_FOLLOWERS = {
+    "backend": ("device", "pin"),
+    "device": ("backend", "pin"),
+    "benchmark": ("op", "root"),
+    "world_size": ("hosts",),
+    "model": ("dtype", "seq"),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """One case of one run."""
+
+    run: Run
+    result: CaseResult
+
+    def settings(self) -> dict[str, Hashable]:
+        run, case = self.run, self.result.case
+        return {
+            **{name: getattr(case, name) for name in _OF_CASE},
+            **{name: getattr(run.world, name) for name in _OF_WORLD},
+            "hosts": len(run.hosts),
+            "statistic": run.statistic,
+            "env": tuple(sorted(run.env.items())),
+            "chunks": case.chunk,
+        }
+
+    def key(self, across: Iterable[str]) -> Hashable:
+        """Equal for cases that are alike in all but those settings."""
+        free = {one for name in across for one in (name, *_FOLLOWERS.get(name, ()))}
+        case = self.result.case
+        size: int | None = case.size_bytes
+        if free & {"world_size", "dtype", "benchmark", "groups", "model"}:
+            # These decide how a size is rounded.
+            size = case.requested_bytes
+        fixed = (value for name, value in self.settings().items() if name not in free)
+        return (size, None if "groups" in free else case.group_index, *fixed)
+
+
+@dataclass(frozen=True)
+class Matching:
+    pairs: list[tuple[Entry, Entry]]
+    only_base: list[Entry]
+    only_new: list[Entry]
+    # How many cases were passed over for a later measurement of the same on their side.
+    outdated: int
+
+
+def read_across(listed: Listed | None) -> list[str]:
+    items = split_list("--across", listed) if listed else []
+    return [choose("--across", item.replace("-", "_"), SETTINGS, _SPELLINGS) for item in items]
+
+
+def match(base_runs: Sequence[Run], new_runs: Sequence[Run], across: Sequence[str]) -> Matching:
+    (base, base_outdated), (new, new_outdated) = _latest(base_runs), _latest(new_runs)
+    alike: dict[Hashable, tuple[list[Entry], list[Entry]]] = defaultdict(lambda: ([], []))
+    for side, entries in enumerate((base, new)):
+        for entry in entries:
+            alike[entry.key(across)][side].append(entry)
+    pairs = [pair for sides in alike.values() for pair in _pairs(*sides)]
+    paired = {entry.key(()) for pair in pairs for entry in pair}
+    only_base, only_new = ([e for e in side if e.key(()) not in paired] for side in (base, new))
+    return Matching(pairs, only_base, only_new, base_outdated + new_outdated)
+
+
+def _latest(runs: Sequence[Run]) -> tuple[list[Entry], int]:
+    entries = [
+        Entry(run, result)
+        for run in sorted(runs, key=lambda run: run.started_at)
+        for sweep in reported_sweeps(run)
+        for result in sweep
+        if not result.predicted_only
+    ]
+    latest = {entry.key(()): entry for entry in entries}
+    return list(latest.values()), len({(e.key(()), e.run.run_id) for e in entries}) - len(latest)
+
+
+def _pairs(base: Sequence[Entry], new: Sequence[Entry]) -> list[tuple[Entry, Entry]]:
+    """Of cases that differ only in the settings of `--across`."""
+    if len(base) == len(new) == 1:
+        return [(base[0], new[0])]
+    if {entry.key(()) for entry in base} == {entry.key(()) for entry in new}:
+        # Both sides swept the setting, so its first value is the one to hold the others against.
+        base = base[:1]
+    return [(old, one) for old in base for one in new if old.key(()) != one.key(())]
+
+
+def nearest_difference(matching: Matching) -> list[str]:
+    """The fewest settings that keep two cases of one size from matching."""
+    by_size = defaultdict(list)
+    for entry in matching.only_base:
+        by_size[entry.result.case.requested_bytes].append(entry.settings())
+    found = Counter(
+        tuple(name for name in SETTINGS if old[name] != new[name])
+        for entry in matching.only_new
+        for new in [entry.settings()]
+        for old in by_size[entry.result.case.requested_bytes]
+    )
+    return list(min(found, key=lambda names: (len(names), -found[names]), default=()))

@@ -1,0 +1,69 @@
+"""Local ranks for MPI. Only mpiexec can start those, so its workers call us back."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+import time
+from collections.abc import Sequence
+
+from commbench.launch.process import WORKER_COMMAND, Child, Worker, worker_environment
+from commbench.launch.switchboard import Switchboard
+from commbench.spec.backends import find_mpiexec
+from commbench.spec.errors import RunError
+from commbench.spec.orders import Start
+
+LOOK_EVERY_S = 0.1
+# With these, mpiexec would spread the ranks over a job's hosts, or take itself for a rank.
+_OF_A_JOB = ("SLURM_", "PBS_", "LSB_", "PMI_", "PMIX_RANK", "OMPI_COMM_WORLD_")
+
+
+def _defaults(loopback: str) -> dict[str, str]:
+    """We place the ranks ourselves, and keep them on loopback. The shell has the last word."""
+    return {
+        "OMPI_ALLOW_RUN_AS_ROOT": "1",
+        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+        "OMPI_MCA_rmaps_base_oversubscribe": "1",
+        "OMPI_MCA_hwloc_base_binding_policy": "none",
+        "OMPI_MCA_oob_tcp_if_include": loopback,
+        "OMPI_MCA_btl_tcp_if_include": loopback,
+        "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+        "PRTE_MCA_hwloc_default_binding_policy": "none",
+        "HYDRA_IFACE": loopback,
+        "I_MPI_HYDRA_IFACE": loopback,
+        "I_MPI_PIN": "0",
+    }
+
+
+def spawn_mpi_workers(starts: Sequence[Start], board: Switchboard, verbose: bool) -> list[Worker]:
+    first = starts[0]
+    path = f"{first.store}/workers"
+    own = {k: v for k, v in worker_environment(first).items() if not k.startswith(_OF_A_JOB)}
+    command = [str(find_mpiexec()), "-n", str(len(starts)), *WORKER_COMMAND, path]
+    callers: dict[int, socket.socket] = {}
+    with socket.socket(socket.AF_UNIX) as door:
+        door.bind(path)
+        door.listen(len(starts))
+        door.settimeout(LOOK_EVERY_S)
+        mpiexec = Child(command, _defaults(str(first.seat.interface)) | own, verbose)
+        deadline = time.monotonic() + first.timeout_s
+        try:
+            while len(callers) < len(starts):
+                if board.signals:
+                    raise KeyboardInterrupt
+                if mpiexec.process.poll() is not None or time.monotonic() > deadline:
+                    message = f"{command[0]} started {len(callers)} of {len(starts)} ranks."
+                    raise RunError(message, mpiexec.output_tail())
+                with contextlib.suppress(TimeoutError):
+                    connection, _ = door.accept()
+                    # A worker sends its process id, and then nothing until it has an order.
+                    callers[int(connection.recv(64) or 0)] = connection
+        except BaseException:
+            for connection in callers.values():
+                connection.close()
+            mpiexec.close()
+            raise
+    return [
+        Worker(start, board, callers[pid], mpiexec, pid)
+        for start, pid in zip(starts, sorted(callers), strict=True)
+    ]

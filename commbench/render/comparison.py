@@ -1,0 +1,170 @@
+"""A comparison for people: a table, what differs between the sides, and what is left open."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+
+from commbench.analysis.comparison import ASSUMED_SPREAD, Comparison
+from commbench.analysis.launches import case_time
+from commbench.analysis.matching import SETTINGS, Entry, Matching
+from commbench.render.text import wrapped
+from commbench.render.wording import (
+    cap_name,
+    chunk_name,
+    env_name,
+    few,
+    run_troubles,
+    settings_name,
+)
+from commbench.spec.results import Run
+from commbench.spec.units import counted, format_bytes, format_seconds
+from commbench.spec.variables import meant_to_agree
+
+MAX_LISTED = 20
+_ROW = "{:>9} {:>9} {:>8} {:>8} {:>7} {:>15}  {}"
+
+
+def table_lines(comparisons: Sequence[Comparison]) -> list[str]:
+    sections = defaultdict(list)
+    for one in comparisons:
+        sections[_title(one)].append(one)
+    lines = []
+    for title, section in sections.items():
+        cut = "cap" if section[0].new.result.case.is_step else "chunk"
+        lines += [*wrapped(title, indent="  ")]
+        lines += [_ROW.format("size", cut, "base", "new", "ratio", "95% CI", "verdict")]
+        lines += [*map(_row, section), ""]
+    return lines
+
+
+def _title(one: Comparison) -> str:
+    base, new = one.base.settings(), one.new.settings()
+    changed = [name for name in SETTINGS if base[name] != new[name]]
+    changes = (f"{name} {_value(base[name])} -> {_value(new[name])}" for name in changed)
+    return "; ".join([_subject(one.base), *changes])
+
+
+def _subject(entry: Entry) -> str:
+    run, case = entry.run, entry.result.case
+    where = [counted(run.world.world_size, "rank"), run.world.backend, env_name(run.env)]
+    where += [] if case.group_index is None else [f"group {case.group_index}"]
+    return ", ".join(filter(None, [settings_name(case), *where]))
+
+
+def _value(setting: Hashable) -> str:
+    if isinstance(setting, tuple) and all(isinstance(part, tuple) for part in setting):
+        return env_name(dict(setting)) or "none"
+    return str(setting)
+
+
+def _row(one: Comparison) -> str:
+    case, ratio = one.new.result.case, one.ratio
+    times = [
+        format_seconds(case_time(result).value) if result.has_times else result.status
+        for result in (one.base.result, one.new.result)
+    ]
+    if ratio and ratio.lo and ratio.hi:
+        interval = f"{_factor(ratio.lo)}..{_factor(ratio.hi)}" + "~" * one.spread_assumed
+        judged = [_factor(ratio.value), interval, str(one.verdict)]
+    else:
+        judged = ["-", "-", "BROKE" if one.broke else "-"]
+    if one.launches_needed and not one.spread_assumed:
+        judged[-1] += f" ({one.launches_needed})"
+    return _ROW.format(format_bytes(case.size_bytes), chunk_name(case), *times, *judged)
+
+
+def _factor(ratio: float) -> str:
+    return f"{ratio:.3f}" if ratio < 9.9995 else f"{ratio:.3g}"
+
+
+def side_lines(matching: Matching) -> list[str]:
+    """What the table does not show: other environments, unmatched cases, troubled runs."""
+    base, new = ([*dict.fromkeys(pair[side].run for pair in matching.pairs)] for side in (0, 1))
+    lines = _listed("The environments differ", list(_differences(base, new)))
+    lines = lines or ["The recorded environments are the same."]
+    for side, entries in (("BASE", matching.only_base), ("NEW", matching.only_new)):
+        sizes = defaultdict(list)
+        for entry in entries:
+            sizes[_subject(entry)].append(_size(entry))
+        cases = [f"{subject}: {few(listed, MAX_LISTED)}" for subject, listed in sizes.items()]
+        lines += _listed(f"Only in {side}, {counted(len(entries), 'case')}", cases)
+    if matching.outdated:
+        lines += ["Where one side has measured a case several times, the latest counts."]
+    troubles = (text for run in dict.fromkeys(base + new) for text in run_troubles(run))
+    return lines + [line for text in troubles for line in wrapped(text)]
+
+
+def _size(entry: Entry) -> str:
+    case = entry.result.case
+    if case.is_step:
+        return cap_name(case)
+    return format_bytes(case.size_bytes) + f" in {chunk_name(case)} chunks" * bool(case.chunk_bytes)
+
+
+def _listed(heading: str, items: Sequence[str]) -> list[str]:
+    more = [f"and {len(items) - MAX_LISTED} more"] if len(items) > MAX_LISTED else []
+    shown = (line for item in (*items[:MAX_LISTED], *more) for line in wrapped(f"  {item}", "    "))
+    return [f"{heading}:", *shown] if items else []
+
+
+def _differences(base: Sequence[Run], new: Sequence[Run]) -> Iterator[str]:
+    old, now = _environment(base), _environment(new)
+    for name in dict.fromkeys([*old, *now]):
+        if old[name] != now[name]:
+            before, after = (few(sorted(values)) or "unset" for values in (old[name], now[name]))
+            yield f"{name}: {before} -> {after}"
+
+
+def _environment(runs: Sequence[Run]) -> dict[str, set[str]]:
+    """Every value that each property has on any rank."""
+    found = defaultdict(set)
+    for run in runs:
+        for rank in run.ranks:
+            properties = {
+                "launcher": run.world.launcher,
+                "hosts": rank.host,
+                "device": rank.device_name.partition(" (cuda")[0],
+                "interface": rank.interface,
+                "cores a rank": rank.cores and str(len(rank.cores)),
+                "scheduler": rank.scheduler,
+                **rank.versions,
+                **meant_to_agree(rank.environment),
+            }
+            for name, value in properties.items():
+                if value:
+                    found[name].add(value)
+    return found
+
+
+def conclusion_lines(comparisons: Sequence[Comparison], threshold: float) -> list[str]:
+    counts: Counter[str] = Counter(
+        one.verdict or ("broke" if one.broke else "not timed") for one in comparisons
+    )
+    order = ("broke", "slower", "unclear", "same", "faster", "not timed")
+    tally = ", ".join(f"{counts[name]} {name}" for name in order if counts[name])
+    texts = [*_advice(comparisons), f"At a threshold of {100 * threshold:g}%: {tally}."]
+    return [line for text in texts for line in wrapped(text)]
+
+
+def _advice(comparisons: Sequence[Comparison]) -> Iterator[str]:
+    unclear = [one for one in comparisons if one.verdict == "unclear"]
+    if any(one.spread_assumed for one in comparisons):
+        settles = " and may settle what is unclear" * any(one.spread_assumed for one in unclear)
+        yield (
+            f"~ marks an interval that assumes launches to differ by {ASSUMED_SPREAD:.0%} (less on "
+            f"an emulated link), because a side has too few. --launches 5 on both sides measures "
+            f"that{settles}."
+        )
+    needed = [one.launches_needed for one in unclear if not one.spread_assumed]
+    if known := list(filter(None, needed)):
+        yield (
+            f"--launches {max(known)} on both sides should settle {counted(len(known), 'case')}; "
+            "each unclear row has its own count in brackets."
+        )
+    if None in needed:
+        yield (
+            f"Not even 100 launches would settle {counted(needed.count(None), 'case')}: the change "
+            "lies too near the threshold for this noise. Use another --threshold, or a quieter "
+            "machine."
+        )

@@ -1,0 +1,107 @@
+"""XLA's collectives on the CPU, through JAX: one device a process, over Gloo's transport."""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import jax
+import jaxlib._jax
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from torch.utils.dlpack import from_dlpack
+
+from commbench.spec.plan import Case
+from commbench.spec.roster import INTERFACE_VARIABLE
+from commbench.worker.collectives import Transfer
+from commbench.worker.stacks.stack import Call, Handle, Team
+from commbench.worker.stacks.torch_stack import TorchStack
+
+AXIS = "ranks"
+_REDUCTIONS = {"sum": lax.psum, "min": lax.pmin, "max": lax.pmax, "avg": lax.pmean}
+
+
+class JaxStack(TorchStack):
+    """XLA has no barrier, so ranks line up through torch's."""
+
+    def __init__(
+        self, rank: int, size: int, rank_0: str, loopback_only: bool, share: Callable[[Any], Any]
+    ) -> None:
+        super().__init__()
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = share(probe.getsockname()[1])[0]
+        jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_enable_x64", True)
+        jax.config.update("jax_num_cpu_devices", 1)
+        # JAX has no setting for the interface, and would take that of the host's name.
+        interface = os.environ.get(INTERFACE_VARIABLE, "").partition(",")[0] or None
+        transport = jaxlib._jax.make_gloo_tcp_collectives
+        jaxlib._jax.make_gloo_tcp_collectives = partial(transport, interface=interface)
+        jax.distributed.initialize(
+            f"[{rank_0}]:{port}" if ":" in rank_0 else f"{rank_0}:{port}",
+            size,
+            rank,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=f"127.0.0.1:{port}" if loopback_only else None,
+        )
+
+    def versions(self) -> dict[str, str]:
+        return {"jax": jax.__version__}
+
+    def split(self, groups: Sequence[Sequence[int]]) -> Any:
+        raise NotImplementedError("the planner refuses groups")
+
+    def call(self, case: Case, transfer: Transfer, team: Team) -> Call:
+        shape = (team.size * len(transfer.source),)
+        compiled = _compiled(case.benchmark, case.op, shape, str(case.dtype))
+        arrays: dict[str, Any] = {}
+
+        def load() -> None:
+            own = jax.dlpack.from_dlpack(transfer.source.clone())
+            arrays["source"] = jax.make_array_from_single_device_arrays(shape, _sharding(), [own])
+
+        def start() -> Handle:
+            arrays["result"] = compiled(arrays["source"])
+            return _Pending(arrays["result"])
+
+        def fetch() -> None:
+            transfer.result.copy_(from_dlpack(arrays.pop("result").addressable_data(0)))
+
+        return Call.awaiting(start, load=load, fetch=fetch)
+
+
+class _Pending:
+    def __init__(self, array: Any) -> None:
+        self.wait = array.block_until_ready
+
+
+@cache
+def _sharding() -> NamedSharding:
+    devices = sorted(jax.devices(), key=lambda device: device.process_index)
+    return NamedSharding(Mesh(np.array(devices), (AXIS,)), PartitionSpec(AXIS))
+
+
+@cache
+def _compiled(benchmark: str, op: str | None, shape: tuple[int], dtype: str) -> Any:
+    """Ahead of time, so that no timed call compiles."""
+    sharding = _sharding()
+    size = sharding.mesh.size
+    collective = {
+        "allreduce": _REDUCTIONS[op or "sum"],
+        "allgather": partial(lax.all_gather, tiled=True),
+        "reduce-scatter": partial(lax.psum_scatter, tiled=True),
+        "alltoall": partial(lax.all_to_all, split_axis=0, concat_axis=0, tiled=True),
+        "sendrecv": partial(lax.ppermute, perm=[(r, (r + 1) % size) for r in range(size)]),
+    }[benchmark]
+    on_each = jax.shard_map(
+        lambda own: collective(own, AXIS),
+        mesh=sharding.mesh,
+        in_specs=sharding.spec,
+        out_specs=sharding.spec,
+        check_vma=False,
+    )
+    return jax.jit(on_each).lower(jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)).compile()

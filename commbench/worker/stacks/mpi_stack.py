@@ -1,0 +1,91 @@
+"""MPI, through mpi4py. It works on the tensors' own memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import mpi4py
+import torch
+
+from commbench.spec.backends import MPI_LIBRARY_ADVICE
+from commbench.spec.errors import UsageError
+from commbench.spec.plan import Case
+from commbench.worker.collectives import Transfer
+from commbench.worker.stacks.stack import Call, Handle, Handles, Team
+
+# Each also has a form that does not block, as Iallreduce.
+_METHODS = {
+    "allreduce": "Allreduce",
+    "broadcast": "Bcast",
+    "reduce": "Reduce",
+    "allgather": "Allgather",
+    "reduce-scatter": "Reduce_scatter_block",
+    "alltoall": "Alltoall",
+}
+
+
+class _Request:
+    """mpi4py's own `wait` is for pickled objects."""
+
+    def __init__(self, request: Any) -> None:
+        self.wait = request.Wait
+
+
+class MpiStack:
+    def __init__(self, rank: int, size: int) -> None:
+        # One thread makes all calls, so the library can do without its locks.
+        mpi4py.rc.thread_level = "funneled"
+        try:
+            from mpi4py import MPI
+        except (ImportError, RuntimeError) as error:
+            raise UsageError(f"mpi4py finds no MPI library. {MPI_LIBRARY_ADVICE}") from error
+        if MPI.COMM_WORLD.size != size:
+            raise UsageError(
+                f"MPI counts {MPI.COMM_WORLD.size} of the {size} ranks. The launcher and mpi4py "
+                "must use the same MPI library; srun may need --mpi=pmix."
+            )
+        self._mpi = MPI
+        self._rank = rank
+        self._world = MPI.COMM_WORLD.Split(0, rank)
+
+    def versions(self) -> dict[str, str]:
+        name, version = self._mpi.get_vendor()
+        return {"mpi": f"{name} {'.'.join(map(str, version))}", "mpi4py": mpi4py.__version__}
+
+    def split(self, groups: Sequence[Sequence[int]]) -> Any:
+        own = next(index for index, group in enumerate(groups) if self._rank in group)
+        return self._world.Split(own, self._rank)
+
+    def barrier(self, group: Any = None) -> None:
+        (group or self._world).Barrier()
+
+    def call(self, case: Case, transfer: Transfer, team: Team) -> Call:
+        group = team.group or self._world
+        source, result = map(self._buffer, (transfer.source, transfer.result))
+        if case.benchmark == "sendrecv":
+            before, after = team.neighbours
+            run = partial(group.Sendrecv, source, after, 0, result, before, 0)
+            return Call(run, partial(self.exchange, team, transfer.source, transfer.result))
+        arguments = [result] if case.benchmark == "broadcast" else [source, result]
+        arguments += [getattr(self._mpi, case.op.upper())] if case.op else []
+        arguments += [] if case.root is None else [case.root]
+        name = _METHODS[case.benchmark]
+        start = partial(getattr(group, f"I{name.lower()}"), *arguments)
+        return Call(partial(getattr(group, name), *arguments), lambda: _Request(start()))
+
+    def exchange(self, team: Team, sent: torch.Tensor, received: torch.Tensor) -> Handle:
+        group, (before, after) = team.group or self._world, team.neighbours
+        calls = (group.Irecv, received, before), (group.Isend, sent, after)
+        return Handles([_Request(call(self._buffer(t), peer)) for call, t, peer in calls if len(t)])
+
+    def finish(self) -> None:
+        self._mpi.Finalize()
+
+    def _buffer(self, tensor: torch.Tensor) -> Any:
+        """With its type looked up now, and not in each timed call."""
+        # MPI has no 16-bit floats, but can move their bits.
+        is_half = tensor.dtype in (torch.float16, torch.bfloat16)
+        array = (tensor.view(torch.int16) if is_half else tensor).numpy()
+        return [self._mpi.buffer(array), self._mpi.Datatype.fromcode(array.dtype.char)]

@@ -1,0 +1,85 @@
+"""The rings on any number of ranks, each a thread, over links that buffer nothing."""
+
+import queue
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from commbench.spec.backends import RING_COLLECTIVES
+from commbench.spec.collectives import OPS
+from commbench.spec.plan import Case
+from commbench.worker.collectives import Transfer
+from commbench.worker.ring import ring, run_rings
+
+DEADLOCK_S = 30
+
+
+class Exchange:
+    """A send is done only once its receiver has posted, and the data moves as late as it may."""
+
+    def __init__(self, inboxes, rank, sent, received):
+        self.sent, self.received, self.arrived = sent, received, threading.Event()
+        self.outbox = inboxes[(rank + 1) % len(inboxes)]
+        if len(received):
+            inboxes[rank].put(self)
+
+    def wait(self):
+        if len(self.sent):
+            theirs = self.outbox.get(timeout=DEADLOCK_S)
+            assert theirs.received.shape == self.sent.shape
+            theirs.received.copy_(self.sent)
+            theirs.arrived.set()
+        assert not len(self.received) or self.arrived.wait(DEADLOCK_S)
+
+
+def reduced(rows, op):
+    ways = {"sum": torch.sum, "prod": torch.prod, "min": torch.amin, "max": torch.amax}
+    return rows.sum(0) / len(rows) if op == "avg" else ways[op](rows, 0)
+
+
+@given(
+    st.sampled_from(RING_COLLECTIVES),
+    st.sampled_from(OPS),
+    st.integers(1, 7),
+    st.lists(st.integers(1, 23), min_size=1, max_size=4),
+    st.integers(0, 6),
+)
+def test_a_ring_gives_what_the_collective_must(name, op, size, lengths, root):
+    root %= size
+    case = Case(name, "native", 0, "float64", op=op, root=root, algo="ring")
+    generator = torch.Generator().manual_seed(0)
+    scale = size if name == "reduce-scatter" else 1
+    # For each chunk, a row a rank.
+    inputs = [
+        torch.randint(1, 50, (size, scale * n), generator=generator).double() for n in lengths
+    ]
+    inboxes = [queue.SimpleQueue() for _ in range(size)]
+
+    def on(rank):
+        transfers = []
+        for rows, length in zip(inputs, lengths, strict=True):
+            source = rows[rank].clone()
+            room = {"allgather": size * length, "reduce-scatter": length}.get(name)
+            result = source if room is None else torch.zeros(room, dtype=torch.float64)
+            transfers.append(Transfer(source, result, tuple))
+        rings = (ring(case, one, torch.empty_like(one.source), rank, size) for one in transfers)
+        run_rings(rings, lambda sent, received: Exchange(inboxes, rank, sent, received))
+        return transfers
+
+    with ThreadPoolExecutor(size) as pool:
+        by_rank = list(pool.map(on, range(size)))
+    for rank, transfers in enumerate(by_rank):
+        for rows, transfer in zip(inputs, transfers, strict=True):
+            expected = {
+                "allreduce": reduced(rows, op),
+                "broadcast": rows[root],
+                "allgather": rows.flatten(),
+                "reduce-scatter": reduced(rows, op).tensor_split(size)[rank],
+            }[name]
+            assert torch.equal(transfer.result, expected)
+            # Timed again and again, an input that changed would overflow.
+            assert transfer.source is transfer.result or torch.equal(transfer.source, rows[rank])
+    assert all(inbox.empty() for inbox in inboxes)
