@@ -29,7 +29,11 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(READY)
+# Intel's MPI and its benchmarks, kept apart so that they do not take the place of the system's.
+.venv/intel-mpi: | $(READY)
+	$(BIN)/pip install --quiet --ignore-installed --prefix $@ impi-rt
+
+bench: $(READY) $(if $(filter x86_64,$(shell uname -m)),.venv/intel-mpi)
 	$(BIN)/python bench/targets.py $(PARTS)
 
 # Redraws the docs' figures from the runs kept in results/example.

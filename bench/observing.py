@@ -71,3 +71,11 @@ def stored_rows(folder: Path) -> Any:
 
 def steal(row: Any) -> str:
     return f"steal {row['steal_share'] or 0:.1%}"
+
+
+def measured_rows(command: str, folder: Path, env: dict[str, str] | None = None) -> Any:
+    words = [COMMBENCH, *command.split(), "--out", "measured", "--format", "json"]
+    quiet = subprocess.DEVNULL
+    return json.loads(
+        subprocess.check_output(words, cwd=folder, env=env, stderr=quiet, timeout=TIMEOUT_S)
+    )

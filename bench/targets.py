@@ -17,7 +17,10 @@ from pathlib import Path
 
 import psutil
 from clusters import faults, host_link, quick_suite
+from gate import gate
+from large import large_results
 from observing import COMMBENCH, TIMEOUT_S, Figure, observe, steal, stored_rows
+from peers import harness_cost, mpi_peer, ring_gain, steadiness, time_to_answer
 from tuning import TUNINGS
 
 
@@ -85,7 +88,8 @@ def endings(folder: Path) -> Iterator[Figure]:
 
 def main(wanted: list[str]) -> int:
     basics = (start_up, link_rates, main_commands, overlap, endings, host_link, faults, quick_suite)
-    parts = {measure.__name__: measure for measure in basics} | TUNINGS
+    trust = (harness_cost, mpi_peer, steadiness, time_to_answer, ring_gain, large_results, gate)
+    parts = {measure.__name__: measure for measure in (*basics, *trust)} | TUNINGS
     chosen = [name for name in parts if not wanted or any(word in name for word in wanted)]
     if not chosen:
         sys.exit(f"No such part. Choose from {', '.join(parts)}.")

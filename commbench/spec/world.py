@@ -125,7 +125,7 @@ def resolve_links(
 
 def _pacing_obstacle(world: World, resources: Resources) -> str | None:
     if world.backend != "gloo":
-        return f"only Gloo's sockets can be paced, and the backend is {world.backend}"
+        return f"only Gloo's sockets can be paced, and the backend is {world.backend.upper()}"
     if not resources.all_have(lambda one: one.can_pace):
         return "pacing a connection needs a Linux kernel with SO_MAX_PACING_RATE"
     if world.world_size == 1:

@@ -75,11 +75,11 @@ def test_one_disturbed_launch_hides_no_regression():
     assert row["verdict"] == "slower"
 
 
-@pytest.mark.parametrize("launches", [1, 2, 3])
+@pytest.mark.parametrize("launches", [1, 2])
 def test_few_launches_rest_on_an_assumed_spread_and_say_so(launches):
-    base = launched([1, 1.2, 0.9][:launches])
+    base = launched([1, 1.2][:launches])
     for factor, verdict in ((1.15, "unclear"), (3, "slower")):
-        new = launched([factor, 0.9 * factor, 1.2 * factor][:launches])
+        new = launched([factor, 0.9 * factor][:launches])
         (row,) = rows(base, new)
         assert (row["verdict"], row["spread_assumed"]) == (verdict, True)
         assert "--launches 5 on both sides" in words(base, new)

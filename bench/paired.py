@@ -1,0 +1,56 @@
+"""One of two ranks on which commbench's loop and a bare one take turns. Rank 0 prints JSON.
+
+Launches differ by far more than the harness may cost, so both loops must share their processes.
+"""
+
+from __future__ import annotations
+
+import json
+import sys
+import time
+
+from commbench.spec.orders import Start
+from commbench.spec.plan import Case, Sampling, World
+from commbench.spec.roster import local_seat
+from commbench.worker.placement import place_rank
+
+BLOCK = 10
+SECONDS_A_SIZE = 12
+
+
+def main(folder: str, rank: int, *sizes: int) -> None:
+    world, seat = World("gloo", "cpu", 2, True, 1), local_seat("host", "lo", rank, 2, gpus=0)
+    place_rank(seat, world)
+    import numpy as np
+    import torch
+    import torch.distributed as dist
+
+    from commbench.worker.clock import HostClock
+    from commbench.worker.collective_benchmark import CollectiveBenchmark
+    from commbench.worker.loop import TimingLoop
+    from commbench.worker.peers import join
+
+    peers = join(Start(world, rank, seat, {}, 60, folder))
+    loop = TimingLoop(peers, HostClock(), Sampling(BLOCK, 0, 60), lambda phase, done: None)
+    medians_s = {}
+    for size in sizes:
+        case = Case("allreduce", "native", size, "float32", op="sum")
+        workloads = CollectiveBenchmark([case], peers).workloads(loop.typical_s)
+        data, ends_at = torch.zeros(size // 4), time.monotonic() + SECONDS_A_SIZE
+        ours: list[float] = []
+        bare: list[float] = []
+        while all(peers.share(time.monotonic() < ends_at)):
+            ours += loop.measure(workloads, budget_s=1, warm_s=0)[0].samples["time_s"]
+            peers.share(None)
+            for _ in range(BLOCK):
+                dist.barrier()
+                started = time.perf_counter()
+                dist.all_reduce(data)
+                bare.append(time.perf_counter() - started)
+        medians_s[size] = np.median(np.max(peers.share([ours, bare]), axis=0), axis=1).tolist()
+    if rank == 0:
+        print(json.dumps(medians_s))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], *map(int, sys.argv[2:]))
