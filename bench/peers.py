@@ -48,15 +48,18 @@ def harness_cost(folder: Path) -> Iterator[Figure]:
 
 
 def steadiness(folder: Path) -> Iterator[Figure]:
-    ours, plain = [], []
-    for turn in range(TURNS):
-        observe(f"allreduce --sizes 64K --chunks none --iters 2000 --out steady-{turn}", folder)
-        (run,) = commbench.load(folder / f"steady-{turn}")
-        ours.append(_spread(run.results[0].samples["time_s"].max(axis=0)))
-        plain.append(_spread(_bare(10, 2000, 64 * KIB)[str(64 * KIB)]))
-    yield Figure(
-        "90th over 10th percentile, 64 KiB", median(ours), "", most=1.5, remark=_range(ours)
-    )
+    samplings = {"default sampling": "", "2,000 rounds": "--iters 2000"}
+    spreads, stolen, plain = defaultdict(list), defaultdict(list), []
+    for _ in range(2 * TURNS - 1):
+        for name, flags in samplings.items():
+            observe(f"allreduce --sizes 64K --chunks none {flags} --out steady", folder)
+            (result,) = commbench.load(folder / "steady")[-1].results
+            spreads[name].append(_spread(result.samples["time_s"].max(axis=0)))
+            stolen[name].append(result.facts.steal_share or 0)
+        plain.append(_spread(_bare(10, 500, 64 * KIB)[str(64 * KIB)]))
+    for name, found in spreads.items():
+        remark = f"{_range(found)}, steal up to {max(stolen[name]):.0%}"
+        yield Figure(f"90th / 10th percentile, {name}", median(found), "", most=1.5, remark=remark)
     yield Figure("  of a plain loop", median(plain), "", remark=_range(plain))
 
 
@@ -96,7 +99,7 @@ def mpi_peer(folder: Path) -> Iterator[Figure]:
         for _ in range(TURNS + 2):
             sweep = f"{name} --backend mpi --sizes 1M..64M:x4 --chunks none --iters 100"
             rows = measured_rows(sweep, folder, intel)
-            peer_s = _imb(theirs, [row["size_bytes"] for row in rows], folder, intel)
+            peer_s = _imb(theirs, folder, intel)
             for row in rows:
                 ratios[row["size_bytes"]].append(
                     100 * (row["time_s"] / peer_s[row["size_bytes"]] - 1)
@@ -106,10 +109,9 @@ def mpi_peer(folder: Path) -> Iterator[Figure]:
             yield Figure(subject, median(found), "%", -10, 10, _range(found))
 
 
-def _imb(name: str, sizes: list[int], folder: Path, env: dict[str, str]) -> dict[int, float]:
+def _imb(name: str, folder: Path, env: dict[str, str]) -> dict[int, float]:
     """The slowest rank's mean. IMB too has a barrier before each call, and reuses its buffers."""
-    (folder / "sizes").write_text("".join(f"{size}\n" for size in sizes))
-    flags = ("-msglen", "sizes", "-iter", "100", "-iter_policy", "off")
+    flags = ("-msglog", "20:26", "-iter", "100", "-iter_policy", "off")
     command = [f"{_INTEL}/bin/mpiexec", "-n", "2", f"{_INTEL}/bin/IMB-MPI1", name, *flags]
     printed = subprocess.check_output(command, cwd=folder, env=env, text=True, timeout=TIMEOUT_S)
     rows = re.findall(r"^ +(\d+) +\d+ +[\d.]+ +([\d.]+) +[\d.]+$", printed, re.MULTILINE)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from commbench.spec.plan import Case
 from commbench.worker.peers import Peers
@@ -26,8 +27,8 @@ class BarrierBenchmark:
         pass
 
     def workloads(self, stopwatch: Stopwatch) -> list[Workload]:
-        barrier, group = self._peers.stack.barrier, self._team.group
-        action = Action(lambda marks: barrier(group), repeats=self._case.ops_per_sample)
+        barrier = partial(self._peers.stack.barrier, self._team.group)
+        action = Action(barrier, repeats=self._case.ops_per_sample, marked=False)
         return [Workload(action, self._verify)]
 
     def _verify(self) -> str | None:

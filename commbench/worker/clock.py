@@ -19,8 +19,8 @@ class Clock(Protocol):
 
 
 class HostClock:
-    def now(self) -> int:
-        return time.perf_counter_ns()
+    # The built-in itself: a method around it would be part of every sample.
+    now = staticmethod(time.perf_counter_ns)
 
     def drain(self) -> None:
         pass
@@ -54,12 +54,15 @@ class Marks:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._spans: list[tuple[str, Any, Any]] = []
-        self.start = self._phase_start = clock.now()
+        # Set by the timing loop, as the last thing before the call.
+        self.start: Any = None
+        self._phase_end: Any = None
 
     def end_phase(self, name: str) -> None:
         now = self._clock.now()
-        self._spans.append((name, self._phase_start, now))
-        self._phase_start = now
+        start = self.start if self._phase_end is None else self._phase_end
+        self._spans.append((name, start, now))
+        self._phase_end = now
 
     def begin(self, name: str) -> Callable[[], None]:
         """Open a span that runs beside the phases. Any thread may call the result to close it."""

@@ -54,8 +54,8 @@ class CollectiveBenchmark:
             return [self._alone(case) for case in self._cases]
         work = MatrixWork(self._peers.device)
         send_whole = _sending(self._calls(self._cases[0], [self._whole]))
-        whole = Action(lambda marks: send_whole(), self._load_timed_data)
-        write = Action(lambda marks: self._write_whole())
+        whole = Action(send_whole, self._load_timed_data, marked=False)
+        write = Action(self._write_whole, marked=False)
         products = work.calibrate(amount, whole, write, stopwatch)
         return [self._beside_compute(case, work, products) for case in self._cases]
 
@@ -73,7 +73,7 @@ class CollectiveBenchmark:
                 call.fetch()
 
         return Workload(
-            Action(lambda marks: send(), repeats=case.ops_per_sample),
+            Action(send, repeats=case.ops_per_sample, marked=False),
             verify=partial(self._verify, transfers, write_and_send),
         )
 
@@ -93,12 +93,12 @@ class CollectiveBenchmark:
             for handle in pending:
                 handle.wait()
 
-        repeats, send_alone = case.ops_per_sample, _sending(calls)
+        repeats = case.ops_per_sample
         return Workload(
             Action(partial(produce, send=True), repeats=repeats),
             verify=partial(self._verify, transfers, partial(produce, send=True)),
             compute_only=Action(partial(produce, send=False), repeats=repeats),
-            comm_only=Action(lambda marks: send_alone(), self._load_timed_data, repeats),
+            comm_only=Action(_sending(calls), self._load_timed_data, repeats, marked=False),
             facts=Facts(compute_flop=float(products * work.product_flop)),
         )
 

@@ -73,16 +73,18 @@ class TimingLoop:
         self._report(self._phase, self._done)
         if action.prepare:
             action.prepare()
-        clock, run, calls = self._clock, action.run, range(action.repeats)
+        clock, marks, calls = self._clock, Marks(self._clock), range(action.repeats)
+        now, run = clock.now, partial(action.run, marks) if action.marked else action.run
         clock.drain()
         self._peers.line_up()
+        # Caches are cold after a barrier, so each Python call here adds about a microsecond.
         arrived_s = time.monotonic()
-        marks = Marks(clock)
+        start = marks.start = now()
         for _ in calls:
-            run(marks)
-        end = clock.now()
+            run()
+        end = now()
         clock.drain()
-        return Timing(clock.seconds(marks.start, end) / action.repeats, marks.spans(), arrived_s)
+        return Timing(clock.seconds(start, end) / action.repeats, marks.spans(), arrived_s)
 
     def typical_s(self, action: Action) -> float:
         """An action's median time, the same on every rank."""

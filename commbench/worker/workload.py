@@ -7,18 +7,19 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from commbench.spec.results import Facts
-from commbench.worker.clock import Marks
 
 
 @dataclass(frozen=True, eq=False)
 class Action:
     """Something that all ranks do together, and that can be timed."""
 
-    run: Callable[[Marks], object]
+    run: Callable[..., object]
     # Done before each timed call, outside the time.
     prepare: Callable[[], None] | None = None
     # Calls a sample, with no barrier between them.
     repeats: int = 1
+    # Whether `run` takes the call's Marks. A collective does without: a wrapper would cost time.
+    marked: bool = True
 
 
 @dataclass(frozen=True)

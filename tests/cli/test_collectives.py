@@ -122,7 +122,7 @@ def test_a_fault_in_the_library_is_wrong_and_exits_1(tmp_path):
             def wait(self):
                 pass
         def faulty(real):
-            def call(output, *rest, async_op, **more):
+            def call(output, *rest, async_op=False, **more):
                 work = real(output, *rest, async_op=async_op, **more)
                 if async_op and dist.get_rank() == 1:
                     work.wait()

@@ -17,7 +17,6 @@ from commbench.worker.position import count_calls_of
 from commbench.worker.stacks.stack import Call, Handle, Handles, Team
 
 _OPS = {
-    "sum": dist.ReduceOp.SUM,
     "prod": dist.ReduceOp.PRODUCT,
     "min": dist.ReduceOp.MIN,
     "max": dist.ReduceOp.MAX,
@@ -63,12 +62,17 @@ class TorchStack:
             return Call.awaiting(partial(self.exchange, team, source, result))
         name = next(name for name in _FUNCTIONS[case.benchmark] if hasattr(dist, name))
         in_place = source is result or case.benchmark == "broadcast"
-        settings: dict[str, Any] = {"op": _OPS[case.op]} if case.op else {}
+        # Defaults are left out: torch's wrappers take microseconds to pass keywords on.
+        settings: dict[str, Any] = (
+            {"op": _OPS[str(case.op)]} if case.op not in (None, "sum") else {}
+        )
+        if team.group is not None:
+            settings["group"] = team.group
         if case.root is not None:
             settings["dst" if case.op else "src"] = team.members[case.root]
         tensors = (result,) if in_place else (result, source)
-        call = partial(getattr(dist, name), *tensors, group=team.group, **settings)
-        return Call(partial(call, async_op=False), partial(call, async_op=True))
+        call = partial(getattr(dist, name), *tensors, **settings)
+        return Call(call, partial(call, async_op=True))
 
     def exchange(self, team: Team, sent: torch.Tensor, received: torch.Tensor) -> Handle:
         before, after = team.neighbours
