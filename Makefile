@@ -45,3 +45,5 @@ example: $(READY)
 	cp results/example/chunking-60m/plots/chunk-size.png docs/chunking-60m.png
 	$(BIN)/commbench plot results/example/compute-ratio
 	cp results/example/compute-ratio/plots/batch.png docs/compute-ratio.png
+	$(BIN)/commbench plot results/example/ring
+	cp results/example/ring/plots/message-size.png docs/ring.png

@@ -52,6 +52,12 @@ def test_barrier(tmp_path, world):
     assert row["status"] == "ok"
 
 
+def test_the_ring_on_one_nccl_rank(tmp_path):
+    words = ("reduce-scatter", "--sizes", "1M", "--chunks", "none", "--algo", "ring", "--iters", 6)
+    (row,) = rows_of(*words, *NCCL, "--out", tmp_path, env=WITH_GPU)
+    assert row["status"] == "ok"
+
+
 def test_a_launchers_ranks_see_that_they_share_a_gpu(started, tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node"]
     one_gpu = {"CUDA_VISIBLE_DEVICES": WITH_GPU["CUDA_VISIBLE_DEVICES"].split(",")[0]}

@@ -210,3 +210,20 @@ def test_a_file_of_format_2_opens_whole():
         [0.017725737, 0.0178460025, 0.0179240535, 0.017395764]
     )
     assert timed[2]["predicted_s"] == pytest.approx(0.0194256025)
+
+
+def test_a_file_of_format_3_opens_whole():
+    path = FIXTURES / "format-3-across-hosts.parquet"
+    assert pq.read_schema(path).names == SCHEMA.names
+    rows = summary_rows(load(path)[0])
+    assert [(row["algo"], row["group_ranks"]) for row in rows] == [
+        (algo, ranks) for algo in ("native", "ring") for ranks in ((0, 2), (1, 3))
+    ]
+    # Worked out from the file's raw samples with DuckDB.
+    assert [row["time_s"] for row in rows] == pytest.approx(
+        [0.00066798875, 0.00051874475, 0.0008455565, 0.00092778275]
+    )
+    for row in rows:
+        assert (row["launcher"], row["hosts"], row["launches"]) == ("mpirun", 2, 2)
+        assert (row["suite"], row["env"]) == ("across", {"NCCL_ALGO": "Ring"})
+        assert row["expect_bit_s"] == 10**9 and row["skew_s"] > 0
