@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from commbench.analysis.launches import case_time, launch_times, log_scatter, log_variance
@@ -17,6 +17,7 @@ Verdict = Literal["faster", "slower", "same", "unclear"]
 # Few launches cannot show how far the next would land. This standard deviation is assumed
 # for the share of the time that an emulated link does not dictate.
 ASSUMED_SPREAD, LEAST_ASSUMED_SPREAD = 0.15, 0.01
+ENOUGH_LAUNCHES = 10
 ADVISED_LAUNCHES = (5, 10, 15, 20, 30, 50, 100)
 
 _NAMING_KEYS = (
@@ -40,7 +41,15 @@ class Comparison:
 
     @property
     def broke(self) -> bool:
-        return self.base.result.status == "ok" and self.new.result.status in ("wrong", "failed")
+        run, result = self.new.run, self.new.result
+        # Ranks can also fail between two launches, when no case is under way.
+        cut_short = (
+            run.outcome == "failed"
+            and replace(result.case, group_index=None) not in run.finished_cases
+        )
+        return self.base.result.status == "ok" and (
+            result.status in ("wrong", "failed") or cut_short
+        )
 
     @property
     def is_regression(self) -> bool:
@@ -58,7 +67,7 @@ def compare(pairs: Sequence[tuple[Entry, Entry]], threshold: float) -> list[Comp
 
 
 def _compare(base: Entry, new: Entry, limit: float, error_rate: float) -> Comparison:
-    if (base.run.run_id, base.result.case) == (new.run.run_id, new.result.case):
+    if base.identity == new.identity:
         return Comparison(base, new, Estimate(1.0, 1.0, 1.0), "same")
     change = math.log(case_time(new.result).value / case_time(base.result).value)
     counts = [len(launch_times(entry.result)) for entry in (base, new)]
@@ -66,14 +75,14 @@ def _compare(base: Entry, new: Entry, limit: float, error_rate: float) -> Compar
     if min(counts) > 1:
         scatters = [log_scatter(launch_times(entry.result)) for entry in (base, new)]
         margin = (scatters[0] + scatters[1]).margin(error_rate)
-    if min(counts) < ADVISED_LAUNCHES[0]:
-        # Two or three launches say so little of their spread that they would settle less than one.
+    if min(counts) < ENOUGH_LAUNCHES:
+        # A few launches say so little of their spread that they could settle less than one does.
         by_assumption = (_assumed_scatter(base) + _assumed_scatter(new)).margin(error_rate)
         margin, assumed = min(margin, by_assumption), by_assumption < margin
     ratio = Estimate(*(math.exp(change + side * margin) for side in (0, -1, 1)))
     verdict = _verdict(change, margin, limit)
-    needed = ADVISED_LAUNCHES[0] if verdict == "unclear" and assumed else None
-    if verdict == "unclear" and not assumed:
+    needed = ADVISED_LAUNCHES[0] if verdict == "unclear" and min(counts) == 1 else None
+    if verdict == "unclear" and min(counts) > 1:
         # The variance of one launch, on both sides together.
         variance = sum(count * one.variance for count, one in zip(counts, scatters, strict=True))
         settling = (

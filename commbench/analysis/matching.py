@@ -37,6 +37,10 @@ class Entry:
     run: Run
     result: CaseResult
 
+    @property
+    def identity(self) -> Hashable:
+        return self.run.run_id, self.result.case
+
     def settings(self) -> dict[str, Hashable]:
         run, case = self.run, self.result.case
         return {
@@ -75,18 +79,24 @@ def read_across(listed: Listed | None) -> list[str]:
 
 
 def match(base_runs: Sequence[Run], new_runs: Sequence[Run], across: Sequence[str]) -> Matching:
-    (base, base_outdated), (new, new_outdated) = _latest(base_runs), _latest(new_runs)
+    if not across:
+        # NEW may lie in BASE's folder, where it would be the latest and so meet itself.
+        new_ids = {run.run_id for run in new_runs}
+        base_runs = [run for run in base_runs if run.run_id not in new_ids] or base_runs
+    base, base_outdated = _latest(base_runs, failure_counts=False)
+    new, new_outdated = _latest(new_runs, failure_counts=True)
     alike: dict[Hashable, tuple[list[Entry], list[Entry]]] = defaultdict(lambda: ([], []))
     for side, entries in enumerate((base, new)):
         for entry in entries:
             alike[entry.key(across)][side].append(entry)
     pairs = [pair for sides in alike.values() for pair in _pairs(*sides)]
-    paired = {entry.key(()) for pair in pairs for entry in pair}
-    only_base, only_new = ([e for e in side if e.key(()) not in paired] for side in (base, new))
+    paired = {entry.identity for pair in pairs for entry in pair}
+    only_base, only_new = ([e for e in side if e.identity not in paired] for side in (base, new))
     return Matching(pairs, only_base, only_new, base_outdated + new_outdated)
 
 
-def _latest(runs: Sequence[Run]) -> tuple[list[Entry], int]:
+def _latest(runs: Sequence[Run], failure_counts: bool) -> tuple[list[Entry], int]:
+    """A case can have both times and a launch that failed; `failure_counts` picks the latter."""
     entries = [
         Entry(run, result)
         for run in sorted(runs, key=lambda run: run.started_at)
@@ -94,8 +104,12 @@ def _latest(runs: Sequence[Run]) -> tuple[list[Entry], int]:
         for result in sweep
         if not result.predicted_only
     ]
-    latest = {entry.key(()): entry for entry in entries}
-    return list(latest.values()), len({(e.key(()), e.run.run_id) for e in entries}) - len(latest)
+    latest: dict[Hashable, Entry] = {}
+    for entry in entries:
+        key = entry.key(())
+        if failure_counts or entry.result.status != "failed" or key not in latest:
+            latest[key] = entry
+    return list(latest.values()), len({entry.identity for entry in entries}) - len(latest)
 
 
 def _pairs(base: Sequence[Entry], new: Sequence[Entry]) -> list[tuple[Entry, Entry]]:

@@ -42,7 +42,10 @@ def spawn_mpi_workers(starts: Sequence[Start], board: Switchboard, verbose: bool
     command = [str(find_mpiexec()), "-n", str(len(starts)), *WORKER_COMMAND, path]
     callers: dict[int, socket.socket] = {}
     with socket.socket(socket.AF_UNIX) as door:
-        door.bind(path)
+        try:
+            door.bind(path)
+        except OSError as error:
+            raise RunError(f"Cannot listen at {path} ({error}). Set a shorter TMPDIR.") from None
         door.listen(len(starts))
         door.settimeout(LOOK_EVERY_S)
         mpiexec = Child(command, _defaults(str(first.seat.interface)) | own, verbose)

@@ -68,8 +68,10 @@ def _row(one: Comparison) -> str:
         interval = f"{_factor(ratio.lo)}..{_factor(ratio.hi)}" + "~" * one.spread_assumed
         judged = [_factor(ratio.value), interval, str(one.verdict)]
     else:
-        judged = ["-", "-", "BROKE" if one.broke else "-"]
-    if one.launches_needed and not one.spread_assumed:
+        judged = ["-", "-", "-"]
+    if one.broke:
+        judged[-1] = "BROKE"
+    elif one.launches_needed:
         judged[-1] += f" ({one.launches_needed})"
     return _ROW.format(format_bytes(case.size_bytes), chunk_name(case), *times, *judged)
 
@@ -89,6 +91,8 @@ def side_lines(matching: Matching) -> list[str]:
             sizes[_subject(entry)].append(_size(entry))
         cases = [f"{subject}: {few(listed, MAX_LISTED)}" for subject, listed in sizes.items()]
         lines += _listed(f"Only in {side}, {counted(len(entries), 'case')}", cases)
+    if any(old.identity == now.identity for old, now in matching.pairs):
+        lines += ["Both sides hold the same run, so its cases were compared with themselves."]
     if matching.outdated:
         lines += ["Where one side has measured a case several times, the latest counts."]
     troubles = (text for run in dict.fromkeys(base + new) for text in run_troubles(run))
@@ -139,7 +143,7 @@ def _environment(runs: Sequence[Run]) -> dict[str, set[str]]:
 
 def conclusion_lines(comparisons: Sequence[Comparison], threshold: float) -> list[str]:
     counts: Counter[str] = Counter(
-        one.verdict or ("broke" if one.broke else "not timed") for one in comparisons
+        "broke" if one.broke else one.verdict or "not timed" for one in comparisons
     )
     order = ("broke", "slower", "unclear", "same", "faster", "not timed")
     tally = ", ".join(f"{counts[name]} {name}" for name in order if counts[name])
@@ -150,16 +154,14 @@ def conclusion_lines(comparisons: Sequence[Comparison], threshold: float) -> lis
 def _advice(comparisons: Sequence[Comparison]) -> Iterator[str]:
     unclear = [one for one in comparisons if one.verdict == "unclear"]
     if any(one.spread_assumed for one in comparisons):
-        settles = " and may settle what is unclear" * any(one.spread_assumed for one in unclear)
         yield (
             f"~ marks an interval that assumes launches to differ by {ASSUMED_SPREAD:.0%} (less on "
-            f"an emulated link), because a side has too few. --launches 5 on both sides measures "
-            f"that{settles}."
+            "an emulated link), because a side has too few to show it."
         )
-    needed = [one.launches_needed for one in unclear if not one.spread_assumed]
+    needed = [one.launches_needed for one in unclear]
     if known := list(filter(None, needed)):
         yield (
-            f"--launches {max(known)} on both sides should settle {counted(len(known), 'case')}; "
+            f"--launches {max(known)} on both sides may settle {counted(len(known), 'case')}; "
             "each unclear row has its own count in brackets."
         )
     if None in needed:

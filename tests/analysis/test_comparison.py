@@ -82,7 +82,8 @@ def test_few_launches_rest_on_an_assumed_spread_and_say_so(launches):
         new = launched([factor, 0.9 * factor][:launches])
         (row,) = rows(base, new)
         assert (row["verdict"], row["spread_assumed"]) == (verdict, True)
-        assert "--launches 5 on both sides" in words(base, new)
+        assert "assumes launches to differ" in words(base, new)
+        assert ("on both sides may settle" in words(base, new)) == (verdict == "unclear")
 
 
 def test_one_launch_can_settle_what_an_emulated_link_dictates():
@@ -156,3 +157,35 @@ def test_a_swept_setting_is_held_against_its_first_value():
 def test_of_several_measurements_on_one_side_the_latest_counts():
     sides = [launched(9 * STEADY), launched(STEADY)], launched(STEADY)
     assert rows(*sides)[0]["verdict"] == "same" and "the latest counts" in words(*sides)
+
+
+def test_more_launches_never_lose_sight_of_a_large_regression():
+    noisy = np.array([0.85, 0.9, 1, 1.1, 1.15])
+    for count in (1, 4, 5):
+        base, new = (launched(*[factor * noisy[:count]] * 40) for factor in (1, 2.5))
+        assert {row["verdict"] for row in rows(base, new)} == {"slower"}
+
+
+def test_a_run_in_the_base_folder_is_not_held_against_itself():
+    old, new = launched(STEADY), launched(10 * STEADY)
+    assert rows([old, new], new)[0]["verdict"] == "slower"
+    assert "compared with themselves" in words(new, new)
+
+
+def test_a_launch_that_failed_breaks_the_new_side_and_leaves_the_base_its_times():
+    whole = launched(STEADY)
+    between_launches = replace(launched(STEADY), results=whole.results[:4], outcome="failed")
+    failure = replace(whole.results[4], status="failed")
+    within_one = replace(between_launches, results=(*whole.results[:4], failure))
+    for failed in (between_launches, within_one):
+        assert rows(whole, failed)[0]["regression"] and "BROKE" in words(whole, failed)
+        assert rows(failed, launched(10 * STEADY))[0]["verdict"] == "slower"
+
+
+def test_cases_that_across_leaves_out_are_listed():
+    def both():
+        native = launched(STEADY)
+        return replace(native, results=native.results + launched(STEADY, algo="ring").results)
+
+    text = words(both(), both(), across="algo")
+    assert "Only in BASE, 1 case" in text and "Only in NEW, 1 case" in text
