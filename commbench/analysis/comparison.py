@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from commbench.analysis.launches import case_time, launch_times, log_scatter, log_variance
@@ -44,8 +44,7 @@ class Comparison:
         run, result = self.new.run, self.new.result
         # Ranks can also fail between two launches, when no case is under way.
         cut_short = (
-            run.outcome == "failed"
-            and replace(result.case, group_index=None) not in run.finished_cases
+            run.outcome == "failed" and result.case.of_all_groups() not in run.finished_cases
         )
         return self.base.result.status == "ok" and (
             result.status in ("wrong", "failed") or cut_short
@@ -97,7 +96,7 @@ def _compare(base: Entry, new: Entry, limit: float, error_rate: float) -> Compar
 
 def _assumed_scatter(entry: Entry) -> Scatter:
     case, times = entry.result.case, launch_times(entry.result)
-    wire_s = 0.0 if case.compressed else case.wire_s(entry.run.world.world_size)
+    wire_s = case.least_transfer_s(entry.run.world.world_size)
     # A transfer that beats the wire's time has not been held to it.
     unpaced_share = min(abs(1 - wire_s / case_time(entry.result).value), 1.0)
     spread = max(ASSUMED_SPREAD * unpaced_share, LEAST_ASSUMED_SPREAD)

@@ -128,7 +128,7 @@ def _environment(runs: Sequence[Run]) -> dict[str, set[str]]:
             properties = {
                 "launcher": run.world.launcher,
                 "hosts": rank.host,
-                "device": rank.device_name.partition(" (cuda")[0],
+                "device": rank.device_model,
                 "interface": rank.interface,
                 "cores a rank": rank.cores and str(len(rank.cores)),
                 "scheduler": rank.scheduler,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import TextIO
 
 from commbench.analysis.by_group import reported_sweeps
@@ -65,6 +64,6 @@ class LiveReport:
 
     def _show_sweeps(self, run: Run, without: set[Case]) -> None:
         for sweep in reported_sweeps(run)[self._sweeps_shown :]:
-            if replace(sweep[0].case.unchunked(), group_index=None) not in without:
+            if sweep[0].case.unchunked().of_all_groups() not in without:
                 self._sweeps_shown += 1
                 self._display.write(self._tables.add(run, sweep), self._stream)

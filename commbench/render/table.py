@@ -90,7 +90,7 @@ class Tables:
         first = replace(first, algo=NATIVE) if several_algos else first
         lines = []
         if not (first.measures_overlap or first.is_step):
-            first = replace(first.unsized(), group_index=None)
+            first = first.unsized().of_all_groups()
         if first != self._section:
             self._section = first
             lines += ["", *wrapped(_title(first, rows[0][1]), indent="  ")]

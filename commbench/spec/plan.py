@@ -113,6 +113,10 @@ class Case:
         """What the cases of one chunk sweep have in common."""
         return self.chunked("none")
 
+    def of_all_groups(self) -> Case:
+        """The case as it ran, before its result was taken apart by group."""
+        return replace(self, group_index=None)
+
     def as_asked(self) -> Case:
         """The caps that `tune` picks are part of its answer, and may differ from run to run."""
         return self.unchunked() if self.benchmark == TUNE else self
@@ -131,6 +135,10 @@ class Case:
         if rate_bit_s is None:
             return 0.0
         return 8 * self.size_bytes * self.bus_factor(world_size) / rate_bit_s
+
+    def least_transfer_s(self, world_size: int) -> float:
+        """What an emulated link surely costs. How little compression leaves is not known here."""
+        return 0.0 if self.compressed else self.wire_s(world_size)
 
     def work_s(self, transfer_s: float, flop_s: float) -> float:
         """How long the work of --compute lasts, at these speeds."""

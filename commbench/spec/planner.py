@@ -150,7 +150,7 @@ def _guess_round_s(case: Case, world: World, model: ModelProfile | None) -> floa
 
 
 def _least_sample_s(case: Case, world: World) -> float:
-    wire_s = 0.0 if case.compressed else case.wire_s(world.world_size)
+    wire_s = case.least_transfer_s(world.world_size)
     # No device reaches 10^16 operations a second.
     return case.ops_per_sample * max(wire_s, case.work_s(wire_s, 1e16))
 

@@ -101,6 +101,11 @@ class RankInfo:
     versions: dict[str, str]
     environment: dict[str, str]
 
+    @property
+    def device_model(self) -> str:
+        """The device's name without the number of the GPU."""
+        return self.device_name.partition(" (cuda")[0]
+
 
 @dataclass(frozen=True, eq=False)
 class Run:

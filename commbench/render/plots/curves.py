@@ -219,8 +219,7 @@ def _run_traits(run: Run) -> dict[str, str | None]:
         "hosts": few(run.hosts) + f" ({len(run.hosts)} hosts)" * (len(run.hosts) > 3),
         "launcher": f"started by {run.world.launcher or 'commbench'}",
         "interface": None if len(run.hosts) == 1 else first.interface,
-        # Without the number of the GPU.
-        "device": first.device_name.partition(" (cuda")[0],
+        "device": first.device_model,
         "torch": f"torch {first.versions.get('torch')}",
         "environment": env_name(settings),
     }
