@@ -148,10 +148,17 @@ class Started:
     def await_second_case(self, out):
         """Of ENDLESS."""
         wait_until(lambda: any(p.read_text().count("\n") >= 2 for p in out.glob("*.journal")))
-        # Once the large message is travelling, that case is under way for sure.
-        worker = self.workers()[0]
-        spent_s = sum(worker.cpu_times()[:2])
-        wait_until(lambda: sum(worker.cpu_times()[:2]) > spent_s + 0.5)
+        # Setting up is touching new memory, however slow that is. Work without growth is sampling.
+        workers, most_bytes, grew_at_s = self.workers(), 0, 0.0
+
+        def is_sampling():
+            nonlocal most_bytes, grew_at_s
+            spent_s = sum(workers[0].cpu_times()[:2])
+            if (held_bytes := sum(one.memory_info().rss for one in workers)) > most_bytes + 2**22:
+                most_bytes, grew_at_s = held_bytes, spent_s
+            return spent_s > grew_at_s + 0.5
+
+        wait_until(is_sampling)
         self.family()
 
     def ended(self, seconds=60):

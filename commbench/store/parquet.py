@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
@@ -74,7 +75,9 @@ def _rows(run: Run) -> Iterator[dict[str, Any]]:
 
 def read_run(path: Path) -> Run:
     try:
-        with path.open("rb") as source:
+        # Arrow's threads would need the interpreter to let go of a Python file, and one that does
+        # so while the interpreter ends aborts the process.
+        with pa.OSFile(os.fsencode(path)) as source:
             file = pq.ParquetFile(source, page_checksum_verification=True)
             if "commbench_format" not in file.schema_arrow.names:
                 raise UnreadableError("not a commbench result")
@@ -87,7 +90,7 @@ def read_run(path: Path) -> Run:
                 table = table.append_column(name, pa.nulls(len(table)))
         return validated_run(_run_fields(table) | {"path": path}, version)
     except PermissionError:
-        raise
+        raise UnreadableError(os.strerror(errno.EACCES)) from None
     except (pa.ArrowException, OSError, ValueError, KeyError, TypeError, OverflowError) as error:
         detail = str(error).strip().partition("\n")[0].partition(". ")[0][:100]
         raise UnreadableError(f"damaged, or not Parquet ({detail})") from None
