@@ -216,7 +216,7 @@ def _write_traces(runs: Iterable[Run], folder: Path) -> list[Path]:
     with _writing_in(folder):
         paths = write_traces(runs, folder)
     if not paths:
-        note("No trace was written: only finished ddp-step and tune cases have a timeline.")
+        note("No trace was written: only finished DDP and pipeline steps have a timeline.")
     return paths
 
 

@@ -94,6 +94,8 @@ def _ties(other: CaseResult, best: CaseResult, comparisons: int) -> bool:
 
 def _same_transfers(one: CaseResult, other: CaseResult) -> bool:
     """Different caps can give one layout; any difference between those is noise."""
+    if one.case.is_strategy:
+        return one is other
     if one.case.is_step:
         return one.facts.bucket_bytes == other.facts.bucket_bytes
     return one.case.nominal_chunk_bytes == other.case.nominal_chunk_bytes

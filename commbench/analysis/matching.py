@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from commbench.analysis.by_group import reported_sweeps
 from commbench.spec.errors import choose
 from commbench.spec.knobs import PLAIN
+from commbench.spec.plan import STRATEGY_SETTINGS
 from commbench.spec.results import CaseResult, Run
 from commbench.spec.units import Listed, split_list
 
 _OF_CASE = (
     *("benchmark", "link", "algo", "mode", "dtype", "op", "root", "groups", "compute"),
-    *("model", "batch", "seq", "precision", *PLAIN),
+    *("model", "batch", "seq", "precision", *PLAIN, *STRATEGY_SETTINGS),
 )
 _OF_WORLD = ("backend", "device", "world_size", "pin", "threads")
 # What `--across` takes.
@@ -24,8 +25,10 @@ _SPELLINGS = {"ranks": "world_size", "chunk_bytes": "chunks", "chunking": "chunk
 _FOLLOWERS = {
     "backend": ("device", "pin"),
     "device": ("backend", "pin"),
-    "benchmark": ("op", "root"),
-    "world_size": ("hosts",),
+    "benchmark": ("op", "root", *STRATEGY_SETTINGS, *(PLAIN.keys() - {"optimizer"})),
+    "layers_per_group": ("chunks",),
+    "schedule": ("interleave",),
+    "world_size": ("hosts", "shard_size"),
     "model": ("dtype", "seq"),
 }
 

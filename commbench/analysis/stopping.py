@@ -31,6 +31,6 @@ def _is_precise(samples: Mapping[str, Floats]) -> bool:
     time = median(slowest(samples, "time_s"))
     if time.width > 2 * TIME_PRECISION * time.value:
         return False
-    if "compute_s" not in samples:
+    if "comm_s" not in samples:
         return True
     return median(overlap_by_round(samples)).width <= 2 * OVERLAP_PRECISION

@@ -20,9 +20,10 @@ from commbench.analysis.overlap import (
     slowest,
     timeline_overlap,
 )
+from commbench.analysis.pipeline import bubble_by_round
 from commbench.analysis.statistics import median
 from commbench.spec.knobs import awaits_each_bucket
-from commbench.spec.plan import TUNE
+from commbench.spec.plan import TUNE, Case
 from commbench.spec.results import CaseResult, Run
 
 PHASES = ("forward_s", "backward_s", "optimizer_s")
@@ -93,10 +94,39 @@ class Summary:
     bucket_view: bool | None
     static_graph: bool | None
     find_unused: bool | None
+    global_batch: int | None
+    layers_per_group: int | None
+    zero: int | None
+    shard_size: int | None
+    offload: bool | None
+    recompute: str | None
+    tp: int | None
+    pp: int | None
+    dp: int | None
+    schedule: str | None
+    interleave: int | None
+    microbatches: int | None
+    sequence_parallel: bool | None
+    servers: int | None
+    host_sum: bool | None
+    sharding: str | None
+    tables: int | None
+    rows: int | None
+    dim: int | None
+    lookups: int | None
+    forward_only: bool | None
     bucket_cap_mb: float | tuple[float, ...] | None
     buckets: int | None
     bucket_bytes: tuple[int, ...] | None
     wire_bytes: int | None
+    sent_bytes: int | None = None
+    sent_by_collective: dict[str, int] | None = None
+    calls_by_collective: dict[str, int] | None = None
+    peak_memory_bytes: int | None = None
+    bubble: float | None = None
+    bubble_lo: float | None = None
+    bubble_hi: float | None = None
+    bubble_theory: float | None
     forward_s: float | None = None
     backward_s: float | None = None
     optimizer_s: float | None = None
@@ -112,6 +142,7 @@ class Summary:
     overlap_hi: float | None = None
     overlap_uncertain: bool | None = None
     timeline_overlap: float | None = None
+    absent: dict[str, str] | None = None
     best: bool | None = None
     ties_best: bool | None = None
     gain: float | None = None
@@ -140,6 +171,7 @@ def summarize_sweep(run: Run, sweep: Sequence[CaseResult]) -> list[Summary]:
         if result.has_times:
             keys |= _times(run, result) | _overlap(run, result) | _standing(result, choice)
             keys |= _arrival(result, keys["group_ranks"]) | _expected(run, result, keys)
+            keys |= _accounts(result) | {"absent": _absent(run, result.case) or None}
         if result.case.benchmark == TUNE:
             keys["recommended"] = choice is not None and result is choice.recommended
         rows.append(Summary(**keys))
@@ -169,6 +201,9 @@ def _settings(run: Run, result: CaseResult) -> dict[str, Any]:
         "expect_bit_s": run.expect_bit_s,
         "status": result.status,
         "reason": result.reason,
+        "global_batch": case.global_batch(run.world.world_size),
+        "dp": case.replicas(run.world.world_size) if case.is_step else None,
+        "bubble_theory": case.ideal_bubble,
         "bucket_cap_mb": case.bucket_cap_mb,
         "buckets": len(buckets) if buckets else None,
     }
@@ -190,8 +225,11 @@ def _times(run: Run, result: CaseResult) -> dict[str, Any]:
         keys["algbw_gb_s"] = case.size_bytes / time.value / 1e9
         if ranks > 1:
             keys["busbw_gb_s"] = keys["algbw_gb_s"] * case.bus_factor(ranks)
-    if case.batch is not None:
-        keys["samples_per_s"] = case.batch * (case.accumulate or 1) * ranks / time.value
+    if global_batch := case.global_batch(ranks):
+        keys["samples_per_s"] = global_batch / time.value
+    if case.is_pipelined:
+        bubble = median(bubble_by_round(samples))
+        keys |= {"bubble": bubble.value, "bubble_lo": bubble.lo, "bubble_hi": bubble.hi}
     # The phases are those of each round's slowest rank, so that they belong to the time shown.
     slowest_ranks = samples["time_s"].argmax(axis=0), np.arange(len(rounds))
     for phase in PHASES:
@@ -205,19 +243,50 @@ def _times(run: Run, result: CaseResult) -> dict[str, Any]:
 
 def _overlap(run: Run, result: CaseResult) -> dict[str, Any]:
     # A single rank has no communication to hide.
-    if not result.case.measures_overlap or run.world.world_size == 1:
+    if not result.case.measures_exposure or run.world.world_size == 1:
         return {}
+    exposed = {"exposed_s": float(np.median(exposed_by_round(result.samples)))}
+    if not result.case.measures_overlap:
+        return exposed
     # Where the backward pass waits for each bucket, its spans would pass for overlap.
     blocked = awaits_each_bucket(result.case.compress, run.world.backend)
     overlap = median(overlap_by_round(result.samples))
-    return {
-        "exposed_s": float(np.median(exposed_by_round(result.samples))),
+    return exposed | {
         "overlap": overlap.value,
         "overlap_lo": overlap.lo,
         "overlap_hi": overlap.hi,
         "overlap_uncertain": bool(overlap.width > WIDE_OVERLAP_INTERVAL),
         "timeline_overlap": None if blocked else timeline_overlap(result.timelines),
     }
+
+
+def _accounts(result: CaseResult) -> dict[str, Any]:
+    memory_bytes, traffic = result.facts.memory_bytes, result.facts.traffic
+    keys: dict[str, Any] = {"peak_memory_bytes": max(memory_bytes or (), default=None)}
+    if traffic is None:
+        return keys
+    return keys | {
+        "sent_bytes": sum(one.sent_bytes for one in traffic),
+        "sent_by_collective": {one.collective: one.sent_bytes for one in traffic},
+        "calls_by_collective": {one.collective: one.calls for one in traffic},
+    }
+
+
+def _absent(run: Run, case: Case) -> dict[str, str]:
+    """Why a strategy lacks figures that a DDP step has."""
+    if not case.is_strategy:
+        return {}
+    reasons = {"timeline_overlap": "its transfers are not timed one by one"}
+    if run.world.world_size == 1:
+        reasons |= dict.fromkeys(("exposed_s", "overlap"), "a single rank sends nothing")
+    if case.is_pipelined:
+        reasons |= dict.fromkeys(
+            ("comm_s", "overlap"),
+            "a pipeline's stages send in turn, so no one rank's transfers are what it could hide",
+        )
+    if case.servers:
+        reasons |= dict.fromkeys(PHASES, "servers update while workers are in the backward pass")
+    return reasons
 
 
 def _arrival(result: CaseResult, group_ranks: Sequence[int] | None) -> dict[str, Any]:

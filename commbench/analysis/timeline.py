@@ -35,14 +35,19 @@ def step_timelines(timelines: Iterable[Sequence[Span]]) -> list[list[StepTimelin
     for rank, spans in enumerate(timelines):
         for step in sorted({span.step for span in spans}):
             own = sorted((span for span in spans if span.step == step), key=lambda s: s.start_s)
-            if transfers := tuple(span for span in own if span.name == TRANSFER_SPAN):
-                phases = tuple(span for span in own if span.name != TRANSFER_SPAN)
-                steps[step].append(StepTimeline(rank, phases, transfers))
+            transfers = tuple(span for span in own if span.name == TRANSFER_SPAN)
+            phases = tuple(span for span in own if span.name != TRANSFER_SPAN)
+            steps[step].append(StepTimeline(rank, phases, transfers))
     return list(steps.values())
 
 
+def typical_ranks(timelines: Iterable[Sequence[Span]]) -> list[StepTimeline]:
+    """The step of median length, on every rank."""
+    steps = sorted(step_timelines(timelines), key=lambda ranks: max(one.end_s for one in ranks))
+    return steps[(len(steps) - 1) // 2] if steps else []
+
+
 def typical_step(timelines: Iterable[Sequence[Span]]) -> StepTimeline | None:
-    """The step of median length, as its slowest rank saw it."""
-    slowest = [max(ranks, key=lambda one: one.end_s) for ranks in step_timelines(timelines)]
-    slowest.sort(key=lambda one: one.end_s)
-    return slowest[(len(slowest) - 1) // 2] if slowest else None
+    """That step as its slowest rank saw it, if DDP sent buckets in it."""
+    sending = (rank for rank in typical_ranks(timelines) if rank.transfers)
+    return max(sending, key=lambda one: one.end_s, default=None)

@@ -7,12 +7,13 @@ from typing import Annotated, Any
 import typer
 
 from commbench.spec.collectives import DTYPES, OPS
-from commbench.spec.knobs import OPTIMIZER_STATES
+from commbench.spec.knobs import OPTIMIZER_STATES, SCHEDULES
 from commbench.spec.models import MODELS, OTHER_FORMS
 from commbench.spec.suite_file import shipped_suites
 
 FORMATS = ("table", "json", "csv", "markdown")
 _KNOBS = "DDP's other settings (ddp-step sweeps a list)"
+_LAYOUT = "How to split the step (most take a list)"
 _COMPARING = "What to compare"
 _WHAT, _WHERE, _SAMPLING, _OUTPUT = "What to measure", "Where", "Sampling", "Output"
 
@@ -128,7 +129,7 @@ Compress = Annotated[
     str | None, _flag(_KNOBS, "NAME", "none (default), fp16, bf16, powersgd or powersgd:RANK.")
 ]
 Optimizer = Annotated[
-    str | None, _flag(_KNOBS, "NAME", f"{', '.join(OPTIMIZER_STATES)}. Default: sgd.")
+    str | None, _flag(_WHAT, "NAME", f"{', '.join(OPTIMIZER_STATES)}. Default: sgd.")
 ]
 BucketView = Annotated[
     str | None, _flag(_KNOBS, "[on|off]", "gradient_as_bucket_view. Default: off.")
@@ -139,13 +140,92 @@ FindUnused = Annotated[
     _flag(_KNOBS, "[on|off]", "find_unused_parameters. Default: on if the model needs it."),
 ]
 
+TransformerModel = Annotated[
+    str | None, _flag(_WHAT, "NAME", "60m (default), tiny or gpt:layers=12,hidden=768,heads=12.")
+]
+ShardPrecision = Annotated[
+    str | None,
+    _flag(_WHAT, "TYPE", "fp32 (default), or bf16 or fp16 to gather, compute and reduce in."),
+]
+LayersPerGroup = Annotated[
+    str | None,
+    _flag(
+        _LAYOUT,
+        "N",
+        "Layers gathered and reduced together, or all. Default: 1,4; on GPUs 1,2,4,8,all.",
+    ),
+]
+Zero = Annotated[
+    str | None,
+    _flag(_LAYOUT, "2|3", "3 (default) reshards after forward; 2 keeps the weights gathered."),
+]
+ShardSize = Annotated[
+    str | None,
+    _flag(_LAYOUT, "N", "Shard within groups of N ranks, and replicate across them. Default: all."),
+]
+Offload = Annotated[
+    str | None, _flag(_LAYOUT, "[on|off]", "Keep shards and the optimizer on the CPU.")
+]
+Recompute = Annotated[
+    str | None,
+    _flag(_LAYOUT, "[full|none]", "Recompute each layer's activations in the backward pass."),
+]
+Tp = Annotated[int | None, _flag(_LAYOUT, "N", "Ranks that split each layer. Default: 1.")]
+Pp = Annotated[
+    int | None, _flag(_LAYOUT, "N", "Ranks in a pipeline. Default: 2, or 1 beside --tp.")
+]
+Schedule = Annotated[
+    str | None, _flag(_LAYOUT, "NAMES", f"{', '.join(SCHEDULES)}. Default: all that fit.")
+]
+Interleave = Annotated[
+    int | None, _flag(_LAYOUT, "N", "Stages a rank in the interleaved schedule. Default: 2.")
+]
+Microbatches = Annotated[
+    str | None,
+    _flag(_LAYOUT, "N", "Parts of a rank's batch. Default: 1 to 4 for each rank of the pipeline."),
+]
+SequenceParallel = Annotated[
+    str | None, _flag(_LAYOUT, "[on|off]", "With --tp, split the norms along the sequence.")
+]
+Servers = Annotated[
+    str | None, _flag(_LAYOUT, "N", "The last N ranks are servers, the rest workers. Default: 1.")
+]
+HostSum = Annotated[
+    str | None,
+    _flag(_LAYOUT, "[on|off]", "A host's workers sum their gradients, and one pushes and pulls."),
+]
+PushedChunks = Annotated[
+    str | None,
+    _flag(
+        _WHAT,
+        "SIZES",
+        "Sizes of the gradient chunks; none is one chunk a server. Default: one size, and none.",
+    ),
+]
+Sharding = Annotated[
+    str | None,
+    _flag(
+        _LAYOUT,
+        "NAMES",
+        "table (all-to-all), or row (reduce-scatter and all-gather). Default: both.",
+    ),
+]
+ForwardOnly = Annotated[str | None, _flag(_LAYOUT, "[on|off]", "Inference: no backward pass.")]
+Tables = Annotated[
+    int | None, _flag(_WHAT, "N", "Embedding tables. Default: 26, or one a rank if that is more.")
+]
+Rows = Annotated[int | None, _flag(_WHAT, "N", "Rows a table. Default: 20000.")]
+Dim = Annotated[int | None, _flag(_WHAT, "N", "Values a row. Default: 64.")]
+Lookups = Annotated[
+    int | None, _flag(_WHAT, "N", "Rows summed for a sample in each table. Default: 2.")
+]
 Link = Annotated[
     str | None,
     _flag(
         _WHERE,
         "LINKS",
-        "native, an emulated rate such as 2.5gbit, or a list. Default: native; for overlap on "
-        "CPUs under Linux, native,2.5gbit.",
+        "native, an emulated rate such as 2.5gbit, or a list. Default: native; where CPUs "
+        "can overlap, under Linux, native,2.5gbit.",
     ),
 ]
 Ranks = Annotated[

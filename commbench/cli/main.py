@@ -19,7 +19,7 @@ from commbench.spec.collectives import COLLECTIVES, PEER_SPELLINGS
 from commbench.spec.errors import ExplainedError, RunError, UsageError, flag_of
 from commbench.spec.knobs import SWITCHES
 from commbench.spec.launcher import find_launcher
-from commbench.spec.plan import DDP_STEP, TUNE
+from commbench.spec.plan import DDP_STEP, EMBEDDING_STEP, FSDP_STEP, PS_STEP, STEP_3D, TUNE
 
 EXIT_USAGE, EXIT_FAILED, EXIT_INTERRUPTED = 2, 3, 130
 RANK_0_FIRST_S = 2.5
@@ -34,6 +34,10 @@ _ABOUT = """What communication costs in multi-device training, and which chunk s
 _STEP_HELP = {
     DDP_STEP: "Time a DistributedDataParallel training step over a sweep of bucket caps.",
     TUNE: "Find the bucket cap for your model: simulate all caps, then time the best few.",
+    FSDP_STEP: "Time a fully sharded (FSDP) step over a sweep of layers a group.",
+    STEP_3D: "Time a step split by tensors, by pipeline stages and by data.",
+    PS_STEP: "Time a step in which workers push gradients to parameter servers.",
+    EMBEDDING_STEP: "Time a recommender's step with its embedding tables split over the ranks.",
 }
 _SUITE_HELP = "Run a suite of benchmarks. Flags take the place of the suite's own settings."
 

@@ -17,7 +17,7 @@ from commbench.render.text import wrapped
 from commbench.spec.backends import RING_COLLECTIVES
 from commbench.spec.collectives import BARRIER, COLLECTIVES
 from commbench.spec.errors import Interruption, RunError, choose
-from commbench.spec.plan import TUNE
+from commbench.spec.plan import DDP_STEP, EMBEDDING_STEP, FSDP_STEP, PS_STEP, STEP_3D, TUNE
 
 if TYPE_CHECKING:
     from commbench.session.conduct import Job
@@ -47,24 +47,64 @@ _LAUNCHES: Flag = ("launches", flags.Launches, None)
 _TRACE: Flag = ("trace", flags.Trace, False)
 
 
+_BATCH = {"batch": flags.Batch, "global_batch": flags.GlobalBatch, "precision": flags.Precision}
+_TRAINING = {"model": flags.Model, **_BATCH, "seq": flags.Seq, "optimizer": flags.Optimizer}
+_DDP = _TRAINING | {
+    "accumulate": flags.Accumulate,
+    "compress": flags.Compress,
+    "bucket_view": flags.BucketView,
+    "static_graph": flags.StaticGraph,
+    "find_unused": flags.FindUnused,
+}
+_STEP_FLAGS: dict[str, dict[str, Any]] = {
+    DDP_STEP: _DDP | {"chunks": flags.Caps},
+    TUNE: _DDP | {"chunks": flags.MoreCaps},
+    FSDP_STEP: {
+        **_TRAINING,
+        "precision": flags.ShardPrecision,
+        "layers_per_group": flags.LayersPerGroup,
+        "zero": flags.Zero,
+        "shard_size": flags.ShardSize,
+        "offload": flags.Offload,
+        "recompute": flags.Recompute,
+    },
+    STEP_3D: {
+        **_TRAINING,
+        "model": flags.TransformerModel,
+        "tp": flags.Tp,
+        "pp": flags.Pp,
+        "schedule": flags.Schedule,
+        "interleave": flags.Interleave,
+        "microbatches": flags.Microbatches,
+        "sequence_parallel": flags.SequenceParallel,
+        "recompute": flags.Recompute,
+    },
+    PS_STEP: {
+        **_TRAINING,
+        "chunks": flags.PushedChunks,
+        "servers": flags.Servers,
+        "host_sum": flags.HostSum,
+    },
+    EMBEDDING_STEP: {
+        **_BATCH,
+        "tables": flags.Tables,
+        "rows": flags.Rows,
+        "dim": flags.Dim,
+        "lookups": flags.Lookups,
+        "sharding": flags.Sharding,
+        "forward_only": flags.ForwardOnly,
+    },
+}
+
+
 def step_flags(benchmark: str) -> tuple[Flag, ...]:
     return (
-        ("model", flags.Model, None),
-        ("chunks", flags.MoreCaps if benchmark == TUNE else flags.Caps, None),
-        ("batch", flags.Batch, None),
-        ("global_batch", flags.GlobalBatch, None),
-        ("seq", flags.Seq, None),
-        ("precision", flags.Precision, None),
-        ("accumulate", flags.Accumulate, None),
-        ("compress", flags.Compress, None),
-        ("optimizer", flags.Optimizer, None),
-        ("bucket_view", flags.BucketView, None),
-        ("static_graph", flags.StaticGraph, None),
-        ("find_unused", flags.FindUnused, None),
+        *((name, flag, None) for name, flag in _STEP_FLAGS[benchmark].items()),
         _LINK,
         *_SHARED,
-        *([] if benchmark == TUNE else [_LAUNCHES, _EXPECT]),
-        _TRACE,
+        *([] if benchmark == TUNE else [_LAUNCHES]),
+        *([_EXPECT] if benchmark == DDP_STEP else []),
+        *([_TRACE] if benchmark in (DDP_STEP, TUNE, STEP_3D) else []),
     )
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from commbench.analysis.summary import Summary
-from commbench.render.wording import chunk_name
+from commbench.render.wording import chunk_name, chunk_title
 from commbench.spec.collectives import BARRIER
 from commbench.spec.plan import TUNE, Case
 from commbench.spec.units import format_bytes, format_seconds, significant
@@ -87,16 +87,20 @@ _COLLECTIVE_OVERLAP = (
     (_LINK, _CHUNK, _seconds("time", "time_s"), _TIME_INTERVAL, *_OVERLAP, _ROUNDS, _STANDING),
     (_LINK, _CHUNK, _figure("chunks", 7, "chunks", str), *_PARTS),
 )
+_THROUGHPUT = _figure("samples/s", 9, "samples_per_s", significant)
+_SENT = _figure("sent", 9, "sent_bytes", format_bytes)
+_MEMORY = _figure("peak memory", 11, "peak_memory_bytes", format_bytes)
 _STEP = (
     (
         *(_LINK, _CAP, _figure("buckets", 7, "buckets", str)),
         *(_seconds("step", "time_s"), _TIME_INTERVAL),
-        *(_figure("samples/s", 9, "samples_per_s", significant), _ROUNDS, _STANDING),
+        *(_THROUGHPUT, _ROUNDS, _STANDING),
     ),
     (_LINK, _CAP, *_PARTS, *_OVERLAP, _figure("timeline", 8, "timeline_overlap", "{:.0%}".format)),
     (
         *(_LINK, _CAP, _seconds("forward", "forward_s")),
         *(_seconds("backward", "backward_s"), _seconds("optimizer", "optimizer_s")),
+        *(_SENT, _MEMORY),
     ),
 )
 _RECOMMENDED = Column("", 11, lambda case, row: "recommended" if row.recommended else "")
@@ -114,6 +118,8 @@ _EXPECTED = _figure("expected", 10, "expect_share", "{:.1%}".format)
 def tables_for(case: Case, expects: bool, several_algos: bool) -> Sequence[Sequence[Column]]:
     """To fit 80 columns, groups and algorithms take the link's place, and a share algbw's."""
     tables: Sequence[Sequence[Column]]
+    if case.is_strategy:
+        return _strategy_tables(case)
     if case.is_step:
         tables = _TUNE if case.benchmark == TUNE else _STEP
     elif case.benchmark == BARRIER:
@@ -128,6 +134,33 @@ def tables_for(case: Case, expects: bool, several_algos: bool) -> Sequence[Seque
     naming = [*["group"] * bool(case.groups), *["algo"] * several_algos]
     first = Column(" ".join(naming), 8, partial(_naming_cell, naming), names_case=True)
     return [[first, *columns[1:]] for columns in tables] if naming else tables
+
+
+def _strategy_tables(case: Case) -> Sequence[Sequence[Column]]:
+    naming = _LINK, Column(chunk_title(case), 11, _CHUNK.cell, names_case=True)
+    parts = (*_PARTS, *_OVERLAP)
+    if case.is_pipelined:
+        bubble = _figure("bubble", 7, "bubble", "{:.2f}".format)
+        theory = _figure("theory", 7, "bubble_theory", "{:.2f}".format)
+        parts = (_PARTS[0], _OVERLAP[0], bubble, Column("95% CI", 11, _bubble_interval), theory)
+    step = _seconds("step", "time_s"), _TIME_INTERVAL
+    return (
+        (*naming, *step, _THROUGHPUT, _MEMORY, _ROUNDS, _STANDING),
+        (*naming, *parts),
+        (*naming, _SENT, Column("by collective (calls)", 0, _traffic)),
+    )
+
+
+def _bubble_interval(case: Case, row: Summary) -> str:
+    return ABSENT if row.bubble_lo is None else f"{row.bubble_lo:.2f}..{row.bubble_hi:.2f}"
+
+
+def _traffic(case: Case, row: Summary) -> str:
+    calls = row.calls_by_collective or {}
+    sent = (row.sent_by_collective or {}).items()
+    return (
+        "\n".join(f"{name} {format_bytes(size)} ({calls[name]})" for name, size in sent) or ABSENT
+    )
 
 
 def _naming_cell(naming: Sequence[str], case: Case, row: Summary) -> str:

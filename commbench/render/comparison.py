@@ -12,6 +12,7 @@ from commbench.render.text import wrapped
 from commbench.render.wording import (
     cap_name,
     chunk_name,
+    chunk_title,
     env_name,
     few,
     run_troubles,
@@ -31,7 +32,7 @@ def table_lines(comparisons: Sequence[Comparison]) -> list[str]:
         sections[_title(one)].append(one)
     lines = []
     for title, section in sections.items():
-        cut = "cap" if section[0].new.result.case.is_step else "chunk"
+        cut = chunk_title(section[0].new.result.case)
         lines += [*wrapped(title, indent="  ")]
         lines += [_ROW.format("size", cut, "base", "new", "ratio", "95% CI", "verdict")]
         lines += [*map(_row, section), ""]

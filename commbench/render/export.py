@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 
 from commbench.render.text import printable
+from commbench.spec.plan import STRATEGY_SETTINGS
 
 Row = Mapping[str, object]
 
@@ -38,12 +39,20 @@ def _csv_cell(value: object) -> object:
 _MARKDOWN_KEYS = (
     *("run_id", "label", "benchmark", "model", "batch", "seq", "precision", "accumulate"),
     *("compress", "optimizer", "bucket_view", "static_graph", "find_unused", "backend"),
-    *("world_size", "env", "groups", "group_index"),
+    *(*STRATEGY_SETTINGS, "world_size", "env", "groups", "group_index"),
     *("link", "emulated", "algo", "dtype", "op", "root", "mode", "compute", "size_bytes"),
     *("chunking", "chunk_bytes", "bucket_cap_mb", "buckets", "status", "reason"),
     *("predicted_s", "samples", "time_s", "time_lo_s"),
     *("time_hi_s", "algbw_gb_s", "busbw_gb_s", "expect_share", "late_rank"),
-    *("samples_per_s", "exposed_s", "overlap"),
+    *(
+        "samples_per_s",
+        "sent_bytes",
+        "peak_memory_bytes",
+        "bubble",
+        "bubble_theory",
+        "exposed_s",
+        "overlap",
+    ),
     *("overlap_lo", "overlap_hi", "overlap_uncertain", "timeline_overlap", "best", "ties_best"),
     *("recommended", "memory_bytes", "base_settings", "base_status", "new_status", "base_time_s"),
     *(

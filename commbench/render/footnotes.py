@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from commbench.analysis.overlap import WIDE_OVERLAP_INTERVAL
 from commbench.analysis.summary import Summary
 from commbench.spec.knobs import awaits_each_bucket
-from commbench.spec.plan import MIN_ROUNDS, TUNE, Case
+from commbench.spec.plan import FSDP_STEP, MIN_ROUNDS, TUNE, Case
 from commbench.spec.units import MIB, format_rate
 
 # How far from an emulated rate a transfer may land before the table says so.
@@ -55,6 +55,7 @@ def row_footnotes(case: Case, row: Summary) -> Iterator[str]:
         yield f"An interval needs {MIN_ROUNDS} samples or more; raise --iters."
     if row.overlap is not None:
         yield "exposed is time with communication less compute alone; overlap is 1 - exposed/comm."
+    yield from _step_footnotes(case, row)
     if row.timeline_overlap is not None:
         yield (
             "timeline is the share of transfer time with compute also running, as profilers "
@@ -75,7 +76,7 @@ def row_footnotes(case: Case, row: Summary) -> Iterator[str]:
     if row.overlap is not None and row.overlap > 1:
         yield "Overlap above 100% is noise: the compute alone was slower than both together."
     if row.ties_best and case.benchmark != TUNE:
-        yield "A tie is a size that these samples cannot tell from the best."
+        yield "A tie is a choice that these samples cannot tell from the best."
     yield from _rate_footnotes(case, row)
     if row.expect_bit_s and row.expect_share is not None:
         of_what = "busbw" if row.busbw_gb_s else "the bus bandwidth of comm"
@@ -89,6 +90,30 @@ def row_footnotes(case: Case, row: Summary) -> Iterator[str]:
         )
 
 
+def _step_footnotes(case: Case, row: Summary) -> Iterator[str]:
+    if row.peak_memory_bytes is not None:
+        yield (
+            "peak memory is live tensors, and sent is a step's bytes under an algorithm that "
+            "wastes none. Each is that of the rank with most."
+        )
+    if row.backend == "gloo" and "reduce-scatter" in (row.sent_by_collective or {}):
+        yield "Gloo's reduce-scatter is an all-reduce, so it really sends twice that."
+    if case.benchmark == FSDP_STEP and row.device == "cpu":
+        yield "On CPUs, FSDP waits for each transfer; only on GPUs can it hide them."
+    if row.bubble is not None:
+        yield (
+            "bubble is idle over busy time; theory is (p-1)/(v m), for equal stages and instant "
+            "transfers. compute includes the bubble, and exposed is what sending adds to it."
+        )
+    if reason := (row.absent or {}).get("overlap"):
+        yield f"There is no overlap figure: {reason}."
+    if case.servers and case.emulated and row.world_size > 2:
+        yield (
+            "Each connection is paced on its own, so a server gets more than a real host's link "
+            "would give it."
+        )
+
+
 def _overshoots_compute(case: Case, row: Summary) -> bool:
     if case.compute is None or row.compute_s is None:
         return False
@@ -98,7 +123,7 @@ def _overshoots_compute(case: Case, row: Summary) -> bool:
 
 def _rate_footnotes(case: Case, row: Summary) -> Iterator[str]:
     transfer_s = row.comm_s if case.is_step else row.comm_s or row.time_s
-    if not case.emulated or transfer_s is None:
+    if not case.emulated or transfer_s is None or case.is_strategy:
         return
     sent_bytes = row.wire_bytes or case.size_bytes
     share = case.wire_s(row.world_size) * sent_bytes / case.size_bytes / transfer_s

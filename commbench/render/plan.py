@@ -7,14 +7,14 @@ from dataclasses import asdict
 
 from commbench.render.export import Row
 from commbench.render.text import note_lines, wrapped
-from commbench.render.wording import chunk_name, groups_name, knob_names
+from commbench.render.wording import chunk_name, chunk_title, groups_name, knob_names
 from commbench.spec.memory import rank_memory_bytes
 from commbench.spec.plan import TUNE, TUNE_PICKS, Plan
 from commbench.spec.reuse import batches
 from commbench.spec.units import NATIVE, counted, format_bytes
 from commbench.spec.variables import recordable
 
-_ROW = "{:<20} {:>10} {:>10} {:>14}"
+_ROW = "{:<20} {:>10} {:>11} {:>14}"
 
 
 def plan_lines(plans: Sequence[Plan]) -> list[str]:
@@ -36,7 +36,7 @@ def _case_lines(plan: Plan) -> list[str]:
         f"backend {world.backend}, device {world.device}"
     )
     lines += wrapped(plan.command, indent="  ") if plan.suite else []
-    lines += ["", _ROW.format("link", "size", "cap" if first.is_step else "chunk", "memory a rank")]
+    lines += ["", _ROW.format("link", "size", chunk_title(first), "memory a rank")]
     shown: list[str] = []
     for group in plan.groups:
         memory = format_bytes(rank_memory_bytes(group.cases, world, plan.model))

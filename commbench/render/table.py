@@ -111,7 +111,7 @@ class Tables:
             self._footnotes.update(dict.fromkeys(row_footnotes(case, row)))
         if not took_turns(sweep):
             self._footnotes[
-                "These caps did not all take turns, for lack of memory, so step times may include "
+                "These cases did not all take turns, for lack of memory, so step times may include "
                 "drift. The best is chosen by exposed time."
             ] = None
         return lines
@@ -172,7 +172,11 @@ def _heading(columns: Sequence[Column]) -> str:
 
 def _row_lines(columns: Sequence[Column], case: Case, row: Summary) -> list[str]:
     if row.status == "ok":
-        return [_line(columns, [column.cell(case, row) for column in columns])]
+        *cells, last = (column.cell(case, row) for column in columns)
+        # Only the last cell can have several lines.
+        first, *more = last.split("\n")
+        line = _line(columns, [*cells, first])
+        return [line, *(" " * (len(line) - len(first)) + one for one in more)]
     naming = [column for column in columns if column.names_case]
     start = _line(naming, [column.cell(case, row) for column in naming])
     status = "WRONG" if row.status == "wrong" else row.status

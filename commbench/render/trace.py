@@ -67,8 +67,9 @@ def _rank_events(result: CaseResult, step: StepTimeline, origin_s: float) -> Ite
     case = result.case
     yield nested(", ".join([cap_name(case), link_name(case), *knob_names(case)]), 0, step.end_s)
     for phase in step.phases:
-        yield nested(phase.name, phase.start_s, phase.end_s)
-    yield nested("exposed tail", *step.tail_s)
+        yield nested(_phase_name(phase.name), phase.start_s, phase.end_s)
+    if step.transfers:
+        yield nested("exposed tail", *step.tail_s)
     # Transfers overlap each other, which only asynchronous events may.
     sizes = result.facts.bucket_bytes or ()
     for index, (span, size_bytes) in enumerate(zip(step.transfers, sizes, strict=False)):
@@ -77,3 +78,7 @@ def _rank_events(result: CaseResult, step: StepTimeline, origin_s: float) -> Ite
         facts = {"bucket": index, "bytes": size_bytes}
         yield transfer | {"ph": "b", "ts": microseconds(span.start_s), "args": facts}
         yield transfer | {"ph": "e", "ts": microseconds(span.end_s)}
+
+
+def _phase_name(name: str) -> str:
+    return re.sub(r" (\d+) (\d+)$", r", microbatch \1, stage \2", name)

@@ -5,10 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from commbench.analysis.choice import Choice, median_s
+from commbench.analysis.choice import Choice, median_s, time_saved
 from commbench.analysis.statistics import MIN_PAIRS, Estimate
 from commbench.render.text import wrapped
-from commbench.render.wording import chunk_name, groups_name, knob_names, link_name, megabytes
+from commbench.render.wording import (
+    cap_name,
+    chunk_name,
+    groups_name,
+    knob_names,
+    link_name,
+    megabytes,
+)
 from commbench.spec.backends import RING
 from commbench.spec.plan import TUNE, Case
 from commbench.spec.results import CaseResult
@@ -31,6 +38,8 @@ def verdict_lines(choice: Choice) -> list[str]:
         return wrapped(f"For {format_bytes(case.size_bytes)} {where}, {finding}.")
     knobs = knob_names(case)
     where = f"On the {link_name(case)}" + (f" ({', '.join(knobs)})" if knobs else "")
+    if case.is_strategy:
+        return wrapped(f"{where}, {_ranking(choice)}.")
     if case.benchmark == TUNE and choice.baseline:
         # The line to paste is never wrapped.
         paste = ["", f"    {_constructor_call(case)}", ""] if choice.beats_baseline else []
@@ -115,6 +124,27 @@ def _finding(choice: Choice, untuned: str, pick: str) -> str:
     elif gain and gain.value >= GAIN_WORTH_A_LOOK:
         doubt = f"; {pick} looked {gain.value:.0%} quicker, and more --iters would settle that"
     return f"nothing measurably beats {untuned} ({counted(rounds, 'round')}){doubt}"
+
+
+def _ranking(choice: Choice) -> str:
+    """A strategy has no default to beat, so its best is held against the next."""
+    best, *others = sorted(
+        choice.candidates, key=lambda one: (one is not choice.best, median_s(one))
+    )
+    time = format_seconds(median_s(best))
+    if not others:
+        return f"a step takes {time}"
+    gain = time_saved(others[0], best, len(others))
+    names = cap_name(best.case), cap_name(others[0].case)
+    if gain and gain.surely_positive:
+        return (
+            f"{names[0]} is best at {time} a step: {gain.value:.1%} less time than {names[1]} "
+            f"{_range(gain)}"
+        )
+    return (
+        f"{names[0]} took {time} a step, and {counted(_rounds(best), 'round')} cannot show that "
+        f"it beats {names[1]} ({format_seconds(median_s(others[0]))})"
+    )
 
 
 def _range(gain: Estimate) -> str:

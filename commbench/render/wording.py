@@ -9,7 +9,7 @@ import numpy as np
 
 from commbench.spec.collectives import BARRIER
 from commbench.spec.knobs import PLAIN
-from commbench.spec.plan import TUNE, Case
+from commbench.spec.plan import EMBEDDING_STEP, FSDP_STEP, STEP_3D, TUNE, Case
 from commbench.spec.results import Run
 from commbench.spec.roster import differences
 from commbench.spec.units import KIB, counted, format_bytes
@@ -20,11 +20,21 @@ def link_name(case: Case) -> str:
     return f"emulated {case.link} link" if case.emulated else "native link"
 
 
+def chunk_title(case: Case) -> str:
+    """What the cases of a sweep differ in."""
+    titles = {FSDP_STEP: "group", STEP_3D: "schedule", EMBEDDING_STEP: "sharding"}
+    return "cap" if case.is_ddp else titles.get(case.benchmark, "chunk")
+
+
 def chunk_name(case: Case) -> str:
+    if case.layers_per_group:
+        return counted(case.layers_per_group, "layer")
+    if case.benchmark in (STEP_3D, EMBEDDING_STEP):
+        return case.sharding or case.schedule or "none"
     if case.chunking in ("default", "uneven"):
         return case.chunking
     if case.chunk_bytes is None:
-        return "single" if case.is_step else "whole"
+        return "single" if case.is_ddp else "a share" if case.servers else "whole"
     if case.chunk_bytes == 0:
         return "0"
     # A cap that was chosen as 2.4 MiB is shown so, and not as its bytes rounded.
@@ -39,18 +49,50 @@ def megabytes(cap_mb: float) -> str:
 
 
 def type_name(case: Case) -> str:
-    return (case.dtype or "") + (
-        f", autocast to {case.precision}" if case.precision not in (None, "float32") else ""
-    )
+    how = "computing in" if case.benchmark == FSDP_STEP else "autocast to"
+    mixed = case.precision not in (None, "float32")
+    return (case.dtype or "") + f", {how} {case.precision}" * mixed
 
 
 def cap_name(case: Case) -> str:
+    if case.is_strategy:
+        return _choice_name(case)
     cap = case.bucket_cap_mb
     if isinstance(cap, tuple):
         return f"caps {'/'.join(map(megabytes, cap))} MiB"
     return {"default": "default buckets", "none": "single bucket"}.get(
         case.chunking, f"cap {chunk_name(case)}"
     )
+
+
+def _choice_name(case: Case) -> str:
+    if case.layers_per_group:
+        return f"{chunk_name(case)} a group"
+    if case.sharding:
+        return f"sharding by {case.sharding}"
+    if case.servers:
+        return f"{chunk_name(case)} chunks" if case.chunk_bytes else "one chunk a server"
+    if (case.interleave or 1) > 1:
+        return f"{case.schedule} ({case.interleave} stages a rank)"
+    return case.schedule or "no pipeline"
+
+
+def layout_names(case: Case) -> list[str]:
+    """How a strategy splits its step, but for the choice that a sweep varies."""
+    names = {
+        "zero": f"ZeRO-{case.zero} over {counted(case.shard_size or 0, 'rank')}",
+        "offload": "CPU offload",
+        "tp": f"tp {case.tp} x pp {case.pp}",
+        "microbatches": f"{case.microbatches} microbatches" * (case.microbatches != 1),
+        "sequence_parallel": "sequence parallel",
+        "recompute": "recomputation" * (case.recompute != "none"),
+        "servers": counted(case.servers or 0, "server"),
+        "host_sum": "summed within hosts",
+        "tables": f"{case.tables} tables of {case.rows} x {case.dim}",
+        "lookups": counted(case.lookups or 0, "lookup"),
+        "forward_only": "forward only",
+    }
+    return [name for key, name in names.items() if name and getattr(case, key)]
 
 
 def knob_names(case: Case) -> list[str]:
@@ -63,7 +105,8 @@ def knob_names(case: Case) -> list[str]:
         "static_graph": "static graph",
         "find_unused": "search for unused parameters",
     }
-    return [name for key, name in names.items() if getattr(case, key) not in (None, PLAIN[key])]
+    unusual = (name for key, name in names.items() if getattr(case, key) not in (None, PLAIN[key]))
+    return [*layout_names(case), *unusual]
 
 
 def batch_name(case: Case) -> str:
@@ -82,7 +125,9 @@ def settings_name(case: Case, subject: str | None = None) -> str:
     """All that a sweep over sizes and chunks holds fixed."""
     settings: list[str | None]
     if case.is_step:
-        gradients = f"{format_bytes(case.size_bytes)} of gradients"
+        gradients = (
+            f"{format_bytes(case.size_bytes)} of {'weights' if case.tables else 'gradients'}"
+        )
         settings = [case.model, gradients, batch_name(case), type_name(case), *knob_names(case)]
     else:
         root = None if case.root is None else f"root {case.root}"
@@ -101,8 +146,10 @@ def group_name(cases: Sequence[Case]) -> str:
     first = cases[0]
     subject = first.model or (format_bytes(first.size_bytes) if first.size_bytes else BARRIER)
     sweep = (
-        f", {counted(len({one.chunk for one in cases}), 'cap' if first.is_step else 'chunk size')}"
+        f", {counted(len({one.chunk for one in cases}), 'cap' if first.is_ddp else 'chunk size')}"
     )
+    if first.is_strategy:
+        sweep = f", {counted(len(cases), 'case')}"
     return (
         subject
         + (sweep if len(cases) > 1 and first.benchmark != TUNE else "")

@@ -76,7 +76,7 @@ PEER_SPELLINGS = {
     "all-to-all": "alltoall",
     "send_recv": "sendrecv",
     "send-recv": "sendrecv",
-    "ddp_step": "ddp-step",
+    **{f"{name}_step": f"{name}-step" for name in ("ddp", "fsdp", "3d", "ps", "embedding")},
 }
 
 

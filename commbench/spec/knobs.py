@@ -1,11 +1,11 @@
-"""DDP's settings other than the bucket cap. Each is an axis that can be swept."""
+"""A training step's settings other than the chunk size. Each is an axis that can be swept."""
 
 from __future__ import annotations
 
 import itertools
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -20,23 +20,32 @@ if TYPE_CHECKING:
 OPTIMIZER_STATES = {"sgd": 0, "momentum": 1, "adam": 2, "adamw": 2}
 POWER_SGD = "powersgd"
 COMPRESSIONS = ("none", "fp16", "bf16", POWER_SGD)
-SWITCHES = ("bucket_view", "static_graph", "find_unused")
-# What a step does where no flag says otherwise.
+_DDP_SWITCHES = ("bucket_view", "static_graph", "find_unused")
+SWITCHES = (*_DDP_SWITCHES, "offload", "recompute", "sequence_parallel", "host_sum", "forward_only")
+INTERLEAVED = "interleaved"
+SCHEDULES = ("gpipe", "1f1b", INTERLEAVED)
+SHARDINGS = ("table", "row")
+RECOMPUTE_SPELLINGS = {"on": "full", "true": "full", "off": "none", "false": "none"}
+# What a DDP step does where no flag says otherwise.
 PLAIN: dict[str, Any] = {
     "accumulate": 1,
     "compress": "none",
     "optimizer": "sgd",
-    **dict.fromkeys(SWITCHES, False),
+    **dict.fromkeys(_DDP_SWITCHES, False),
 }
 
 
-def knob_settings(options: StepOptions) -> list[dict[str, Any]]:
+def knob_values(options: StepOptions, name: str) -> list[Any]:
+    """Empty if the knob was not given."""
+    if (given := getattr(options, name)) is None:
+        return []
+    flag, read = flag_of(name), _READERS.get(name, _switch if name in SWITCHES else _count)
+    return list(dict.fromkeys(read(flag, item) for item in split_list(flag, given)))
+
+
+def knob_settings(options: StepOptions, names: Iterable[str]) -> list[dict[str, Any]]:
     """Every combination of the values given. Knobs that were not given are left out."""
-    axes = {}
-    for name in PLAIN:
-        if (given := getattr(options, name)) is not None:
-            flag, read = flag_of(name), _READERS.get(name, _switch)
-            axes[name] = dict.fromkeys(read(flag, item) for item in split_list(flag, given))
+    axes = {name: values for name in names if (values := knob_values(options, name))}
     check_case_count(math.prod(map(len, axes.values())))
     return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
 
@@ -74,7 +83,11 @@ def _switch(flag: str, text: str) -> bool:
 
 
 _READERS: dict[str, Callable[[str, str], Any]] = {
-    "accumulate": _count,
+    "zero": lambda flag, text: int(choose(flag, text, ("2", "3"))),
+    "recompute": partial(choose, names=("none", "full"), aliases=RECOMPUTE_SPELLINGS),
+    "schedule": partial(choose, names=SCHEDULES),
+    "sharding": partial(choose, names=SHARDINGS),
+    "layers_per_group": lambda flag, text: math.inf if text == "all" else _count(flag, text),
     "compress": _compression,
     "optimizer": partial(choose, names=OPTIMIZER_STATES),
 }

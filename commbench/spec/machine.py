@@ -100,6 +100,11 @@ def _torch_has_cuda() -> bool:
     return re.search(r"^cuda\b.*=\s*['\"]", _torch_source("version.py"), re.MULTILINE) is not None
 
 
+def torch_release() -> tuple[int, int] | None:
+    found = re.search(r"__version__\b.*=\s*['\"]([0-9]+)\.([0-9]+)", _torch_source("version.py"))
+    return (int(found[1]), int(found[2])) if found else None
+
+
 def torch_has_uneven_caps() -> bool:
     return "bucket_cap_mb_list" in _torch_source("nn/parallel/distributed.py")
 

@@ -14,6 +14,8 @@ from commbench.spec.plan import Case, World
 def rank_memory_bytes(cases: Sequence[Case], world: World, model: ModelProfile | None) -> int:
     """Memory a rank needs, beyond torch itself, while `cases` take turns."""
     case = cases[0]
+    if model is not None and case.is_strategy:
+        return _strategy_bytes(cases, world.world_size, model)
     if model is not None:
         # The steps with communication off have an optimizer of their own.
         states = 2 * OPTIMIZER_STATES[str(case.optimizer)]
@@ -32,3 +34,18 @@ def rank_memory_bytes(cases: Sequence[Case], world: World, model: ModelProfile |
     # Gloo works on a copy. The allocator may still hold a chunked reduction's copies as well.
     staged = world.backend == "gloo" and collective.second_buffer == "part"
     return own_bytes + (scratch + staged * (1 + collective.reduces)) * case.size_bytes
+
+
+def _strategy_bytes(cases: Sequence[Case], ranks: int, model: ModelProfile) -> int:
+    case = cases[0]
+    # The check takes one plain step with the whole model, and keeps its gradients.
+    checking_bytes = 2 * model.weight_bytes + model.gradient_bytes
+    # Weights, gradients and two optimizers' states, of the share that a rank holds.
+    copies: float = 2 + 2 * OPTIMIZER_STATES[str(case.optimizer)]
+    if case.servers:
+        # A worker has the whole model, and a server a buffer for each worker.
+        copies = max((copies + case.replicas(ranks)) / case.servers, 2)
+    else:
+        copies /= case.shard_size or ranks
+    activations = (case.batch or 1) * model.activation_bytes
+    return checking_bytes + int(len(cases) * copies * case.size_bytes) + activations

@@ -5,12 +5,15 @@ from __future__ import annotations
 import os
 import re
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from commbench.spec.errors import UsageError, check_range, choose
 from commbench.spec.machine import user_path
 
 IMAGE_PIXELS = 224
 IMAGE_CLASSES = 1000
+RECOMMENDER = "dlrm"
+DENSE_FEATURES = 13
 PRECISIONS = ("float32", "bfloat16", "float16")
 HUGGING_FACE, GPT = "hf:", "gpt:"
 OTHER_FORMS = "file.py:build, package.module:build, hf:NAME or gpt:layers=12,hidden=768,heads=12"
@@ -31,6 +34,11 @@ class ModelProfile:
     # Why DDP's static graph cannot be used, if so.
     static_graph_obstacle: str | None = None
     notes: tuple[str, ...] = ()
+    # Whether it uses other parameters in some steps than in others.
+    varies: bool = False
+    # The repeated layers that FSDP gathers in groups: how many, and the bytes of them all.
+    layers: int = 0
+    layers_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -46,9 +54,12 @@ class Transformer:
     gpu_seq: int
 
     @property
+    def layers_params(self) -> int:
+        return self.layers * (12 * self.width**2 + 13 * self.width)
+
+    @property
     def params(self) -> int:
-        block = 12 * self.width**2 + 13 * self.width
-        return self.layers * block + (2 * self.vocabulary + self.positions + 2) * self.width
+        return self.layers_params + (2 * self.vocabulary + self.positions + 2) * self.width
 
     def activation_bytes(self, seq: int | None) -> int:
         # A block keeps about 16 values a channel; the loss holds the logits four times over.
@@ -71,6 +82,32 @@ class ImageModel:
 
     def step_flop(self, seq: int | None) -> float:
         return self.image_flop
+
+
+@dataclass(frozen=True)
+class Recommender:
+    """After DLRM (Naumov et al. 2019): tables, two dense networks, and dot products between."""
+
+    tables: int
+    rows: int
+    dim: int
+
+    @property
+    def bottom_widths(self) -> tuple[int, ...]:
+        return DENSE_FEATURES, 512, 256, self.dim
+
+    @property
+    def top_widths(self) -> tuple[int, ...]:
+        return self.dim + self.tables * (self.tables + 1) // 2, 512, 256, 1
+
+    @property
+    def dense_params(self) -> int:
+        networks = (self.bottom_widths, self.top_widths)
+        return sum((a + 1) * b for widths in networks for a, b in pairwise(widths))
+
+    @property
+    def params(self) -> int:
+        return self.dense_params + self.tables * self.rows * self.dim
 
 
 _60M = Transformer(16, 512, 8, 8192, 2048, cpu_batch=1, cpu_seq=128, gpu_batch=8, gpu_seq=1024)

@@ -53,12 +53,56 @@ class StepOptions(RunOptions):
     global_batch: int | None = None
     seq: int | None = None
     precision: str = "float32"
+    optimizer: _Sweep = None
+
+
+@dataclass(frozen=True)
+class DdpOptions(StepOptions):
     accumulate: _Sweep = None
     compress: _Sweep = None
-    optimizer: _Sweep = None
     bucket_view: _Switch = None
     static_graph: _Switch = None
     find_unused: _Switch = None
+
+
+@dataclass(frozen=True)
+class FsdpOptions(StepOptions):
+    layers_per_group: _Sweep = None
+    zero: _Sweep = None
+    shard_size: _Sweep = None
+    offload: _Switch = None
+    recompute: _Sweep = None
+
+
+@dataclass(frozen=True)
+class Options3d(StepOptions):
+    tp: int | None = None
+    pp: int | None = None
+    schedule: _Sweep = None
+    interleave: int | None = None
+    microbatches: _Sweep = None
+    sequence_parallel: _Switch = None
+    recompute: _Sweep = None
+
+
+@dataclass(frozen=True)
+class ServerOptions(StepOptions):
+    servers: _Sweep = None
+    host_sum: _Switch = None
+
+
+@dataclass(frozen=True)
+class EmbeddingOptions(StepOptions):
+    sharding: _Sweep = None
+    tables: int | None = None
+    rows: int = 20_000
+    dim: int = 64
+    lookups: int = 2
+    forward_only: _Switch = None
+
+
+def takes_a_list(kind: type[RunOptions]) -> list[str]:
+    return [field.name for field in fields(kind) if field.type in ("_Sweep", "_Switch")]
 
 
 Options = TypeVar("Options", bound=RunOptions)

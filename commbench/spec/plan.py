@@ -10,7 +10,17 @@ from commbench.spec.models import ModelProfile
 from commbench.spec.units import KIB, MIB, NATIVE, link_bit_s, parse_compute
 
 DDP_STEP, TUNE = "ddp-step", "tune"
-STEP_BENCHMARKS = (DDP_STEP, TUNE)
+FSDP_STEP, STEP_3D, PS_STEP, EMBEDDING_STEP = "fsdp-step", "3d-step", "ps-step", "embedding-step"
+DDP_BENCHMARKS = (DDP_STEP, TUNE)
+# The ways to split a step other than DDP's.
+STRATEGIES = (FSDP_STEP, STEP_3D, PS_STEP, EMBEDDING_STEP)
+STEP_BENCHMARKS = (*DDP_BENCHMARKS, *STRATEGIES)
+STRATEGY_SETTINGS = (
+    *("layers_per_group", "zero", "shard_size", "offload", "recompute"),
+    *("tp", "pp", "schedule", "interleave", "microbatches", "sequence_parallel"),
+    *("servers", "host_sum"),
+    *("sharding", "tables", "rows", "dim", "lookups", "forward_only"),
+)
 DEFAULT_FIRST_BUCKET_BYTES, DEFAULT_BUCKET_BYTES = MIB, 25 * MIB
 # Gives one bucket per tensor, as 0 would; but torch 2.11 refuses 0.
 ONE_BYTE_CAP_MB = 1e-6
@@ -56,6 +66,26 @@ class Case:
     group_size: int | None = None
     # Set once a result has been taken apart, to report on one of those groups.
     group_index: int | None = None
+    # The strategies' settings, under their flags' names.
+    layers_per_group: int | None = None
+    zero: int | None = None
+    shard_size: int | None = None
+    offload: bool | None = None
+    recompute: str | None = None
+    tp: int | None = None
+    pp: int | None = None
+    schedule: str | None = None
+    interleave: int | None = None
+    microbatches: int | None = None
+    sequence_parallel: bool | None = None
+    servers: int | None = None
+    host_sum: bool | None = None
+    sharding: str | None = None
+    tables: int | None = None
+    rows: int | None = None
+    dim: int | None = None
+    lookups: int | None = None
+    forward_only: bool | None = None
 
     @property
     def emulated(self) -> bool:
@@ -66,12 +96,37 @@ class Case:
         return self.model is not None
 
     @property
+    def is_ddp(self) -> bool:
+        return self.benchmark in DDP_BENCHMARKS
+
+    @property
+    def is_strategy(self) -> bool:
+        return self.benchmark in STRATEGIES
+
+    @property
+    def is_pipelined(self) -> bool:
+        return (self.pp or 1) > 1
+
+    @property
     def compressed(self) -> bool:
         return self.compress not in (None, "none")
 
     @property
+    def measures_exposure(self) -> bool:
+        """Whether it is also timed with communication off."""
+        return self.benchmark == DDP_STEP or self.is_strategy or self.compute is not None
+
+    @property
     def measures_overlap(self) -> bool:
-        return self.benchmark == DDP_STEP or self.compute is not None
+        """Whether its transfers are timed alone as well."""
+        return self.measures_exposure and not self.is_pipelined
+
+    @property
+    def ideal_bubble(self) -> float | None:
+        """Idle over busy time with equal stages and transfers that take no time."""
+        if not (self.pp and self.is_pipelined):
+            return None
+        return (self.pp - 1) / ((self.interleave or 1) * (self.microbatches or 1))
 
     @property
     def nominal_chunk_bytes(self) -> int:
@@ -85,7 +140,7 @@ class Case:
     @property
     def bucket_cap_mb(self) -> float | tuple[float, ...] | None:
         """The argument of DistributedDataParallel that this case stands for."""
-        if not self.is_step or self.chunking == "default":
+        if not self.is_ddp or self.chunking == "default":
             return None
         if self.uneven_bytes:
             return tuple(map(_cap_mb, self.uneven_bytes))
@@ -101,6 +156,13 @@ class Case:
         """How many ranks take part in one collective."""
         return self.group_size or world_size
 
+    def replicas(self, world_size: int) -> int:
+        """How many ranks, or sets of ranks, have a batch of their own."""
+        return (world_size - (self.servers or 0)) // ((self.tp or 1) * (self.pp or 1))
+
+    def global_batch(self, world_size: int) -> int | None:
+        return self.batch and self.batch * (self.accumulate or 1) * self.replicas(world_size)
+
     def chunked(self, chunk: Chunk) -> Case:
         whole = replace(self, chunk_bytes=None, uneven_bytes=None)
         if isinstance(chunk, str):
@@ -110,8 +172,11 @@ class Case:
         return replace(whole, chunking="fixed", chunk_bytes=chunk)
 
     def unchunked(self) -> Case:
-        """What the cases of one chunk sweep have in common."""
-        return self.chunked("none")
+        """What the cases of one chunk sweep have in common. A strategy sweeps its own choice."""
+        whole = self.chunked("none")
+        if not self.is_strategy:
+            return whole
+        return replace(whole, layers_per_group=None, schedule=None, interleave=None, sharding=None)
 
     def of_all_groups(self) -> Case:
         """The case as it ran, before its result was taken apart by group."""
@@ -137,8 +202,8 @@ class Case:
         return 8 * self.size_bytes * self.bus_factor(world_size) / rate_bit_s
 
     def least_transfer_s(self, world_size: int) -> float:
-        """What an emulated link surely costs. How little compression leaves is not known here."""
-        return 0.0 if self.compressed else self.wire_s(world_size)
+        """What an emulated link surely costs. Some steps send far less than their gradients."""
+        return 0.0 if self.compressed or self.is_strategy else self.wire_s(world_size)
 
     def work_s(self, transfer_s: float, flop_s: float) -> float:
         """How long the work of --compute lasts, at these speeds."""

@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from commbench.spec.chunks import Sweep
 from commbench.spec.collective_sweeps import collective_sweeps
+from commbench.spec.ddp_sweeps import DdpRequest
 from commbench.spec.errors import UsageError, check_range
 from commbench.spec.machine import Machine
 from commbench.spec.memory import rank_memory_bytes
 from commbench.spec.models import ModelProfile
 from commbench.spec.options import StepOptions
 from commbench.spec.plan import (
+    DDP_STEP,
+    EMBEDDING_STEP,
+    FSDP_STEP,
     MIN_ROUNDS,
+    PS_STEP,
+    STEP_3D,
     TUNE,
     TUNE_PICKS,
     Case,
@@ -24,7 +31,8 @@ from commbench.spec.plan import (
 )
 from commbench.spec.requests import Request, typed_options
 from commbench.spec.roster import Roster
-from commbench.spec.step_sweeps import StepRequest
+from commbench.spec.step_request import StepRequest
+from commbench.spec.strategy_sweeps import EmbeddingRequest, FsdpRequest, Request3d, ServerRequest
 from commbench.spec.units import format_bytes, format_seconds, parse_expected_rate
 from commbench.spec.world import Resources, resolve_links, resolve_world, rough_speeds, world_notes
 
@@ -41,6 +49,17 @@ STEP_BUDGET_S = 20.0
 TUNE_BUDGET_S = 10.0
 # Roughly how many steps `tune` takes to measure its costs.
 TUNE_PROBE_STEPS = 20
+
+_STEP_REQUESTS: dict[str, type[StepRequest[Any]]] = {
+    DDP_STEP: DdpRequest,
+    TUNE: DdpRequest,
+    FSDP_STEP: FsdpRequest,
+    STEP_3D: Request3d,
+    PS_STEP: ServerRequest,
+    EMBEDDING_STEP: EmbeddingRequest,
+}
+# On CPUs the others wait for each transfer, so an emulated link would show no more overlap.
+_STEPS_THAT_HIDE = (DDP_STEP, TUNE, PS_STEP, EMBEDDING_STEP)
 
 
 def make_plan(
@@ -67,8 +86,8 @@ def make_plan(
     notes = world_notes(world, resources)
     model = None
     if isinstance(options, StepOptions):
-        links = resolve_links(options, world, resources, overlap=True)
-        steps = StepRequest(benchmark, options, world, links)
+        links = resolve_links(options, world, resources, overlap=benchmark in _STEPS_THAT_HIDE)
+        steps = _STEP_REQUESTS[benchmark](benchmark, options, world, links)
         model = steps.known_profile() or inspect(steps.inspection(sampling))
         ranks, cores = resources.crowding(world)
         sweeps = steps.sweeps(model, ranks * world.threads >= cores, notes)
@@ -143,6 +162,11 @@ def _guess_round_s(case: Case, world: World, model: ModelProfile | None) -> floa
     transfer_s = max(case.size_bytes / bytes_s + chunks * 2e-4, case.wire_s(world.world_size))
     if model is not None:
         compute_s = (case.accumulate or 1) * (case.batch or 1) * model.sample_s
+        if case.is_strategy:
+            compute_s *= (1 + (case.ideal_bubble or 0)) / ((case.tp or 1) * (case.pp or 1))
+            # Roughly how often the gradients' size is sent.
+            transfer_s *= {FSDP_STEP: 3, PS_STEP: 2}.get(case.benchmark, 0.1)
+            return 2 * (compute_s + transfer_s)
         return 1.5 * compute_s + 2 * transfer_s if case.measures_overlap else compute_s + transfer_s
     if case.compute is None:
         return case.ops_per_sample * transfer_s

@@ -13,12 +13,42 @@ from commbench.spec.collectives import BARRIER, COLLECTIVES, PEER_SPELLINGS
 from commbench.spec.errors import UsageError, choose, flag_of
 from commbench.spec.options import (
     CollectiveOptions,
+    DdpOptions,
+    EmbeddingOptions,
+    FsdpOptions,
+    Options3d,
+    ServerOptions,
     StepOptions,
     command_line,
     read_options,
+    takes_a_list,
 )
-from commbench.spec.plan import STEP_BENCHMARKS, TUNE
+from commbench.spec.plan import (
+    DDP_STEP,
+    EMBEDDING_STEP,
+    FSDP_STEP,
+    PS_STEP,
+    STEP_3D,
+    STEP_BENCHMARKS,
+    TUNE,
+)
 from commbench.spec.units import parse_rank_counts
+
+_NO_BANDWIDTH = {"expect": "reports no bandwidth"}
+# Each step's options, and those among them that it does not take, with the reason.
+_STEPS: dict[str, tuple[type[StepOptions], dict[str, str]]] = {
+    DDP_STEP: (DdpOptions, {}),
+    TUNE: (DdpOptions, _NO_BANDWIDTH | {"launches": "picks other caps each time"}),
+    FSDP_STEP: (FsdpOptions, _NO_BANDWIDTH | {"chunks": "sweeps --layers-per-group"}),
+    STEP_3D: (Options3d, _NO_BANDWIDTH | {"chunks": "sweeps --schedule"}),
+    PS_STEP: (ServerOptions, _NO_BANDWIDTH),
+    EMBEDDING_STEP: (
+        EmbeddingOptions,
+        _NO_BANDWIDTH
+        | {"chunks": "sweeps --sharding", "optimizer": "trains with plain SGD"}
+        | dict.fromkeys(("model", "seq"), "has its own recommender"),
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -54,15 +84,23 @@ def benchmark_name(given: str, subject: str = "benchmark") -> str:
 
 def option_names(benchmark: str) -> list[str]:
     """Of the options that apply to it."""
-    kind = StepOptions if benchmark in STEP_BENCHMARKS else CollectiveOptions
-    return [one.name for one in fields(kind) if one.name not in _out_of_place(benchmark)]
+    out_of_place = _out_of_place(benchmark)
+    return [one.name for one in fields(_kind(benchmark)) if one.name not in out_of_place]
+
+
+def swept_options(benchmark: str) -> list[str]:
+    """Those of which one run takes a list."""
+    return ["chunks", "link"] if benchmark == TUNE else takes_a_list(_kind(benchmark))
+
+
+def _kind(benchmark: str) -> type[StepOptions | CollectiveOptions]:
+    return _STEPS[benchmark][0] if benchmark in _STEPS else CollectiveOptions
 
 
 def _out_of_place(benchmark: str) -> dict[str, str]:
     """Options that similar benchmarks take, each with the reason why this one does not."""
-    if benchmark in STEP_BENCHMARKS:
-        of_tune = {"expect": "reports no bandwidth", "launches": "picks other caps each time"}
-        return of_tune if benchmark == TUNE else {}
+    if benchmark in _STEPS:
+        return _STEPS[benchmark][1]
     reasons = {}
     if benchmark == BARRIER:
         of_data = ("sizes", "chunks", "dtype", "overlap", "compute", "link", "expect")
@@ -77,11 +115,7 @@ def _out_of_place(benchmark: str) -> dict[str, str]:
 
 
 def typed_options(benchmark: str, given: Mapping[str, Any]) -> StepOptions | CollectiveOptions:
-    options: StepOptions | CollectiveOptions
-    if benchmark in STEP_BENCHMARKS:
-        options = read_options(StepOptions, given)
-    else:
-        options = read_options(CollectiveOptions, given)
+    options: StepOptions | CollectiveOptions = read_options(_kind(benchmark), given)
     for name, reason in _out_of_place(benchmark).items():
         if getattr(options, name) != getattr(type(options), name):
             raise UsageError(f"{flag_of(name)} does not apply to {benchmark}, which {reason}.")

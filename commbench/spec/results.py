@@ -47,6 +47,16 @@ class Span:
 
 
 @dataclass(frozen=True)
+class Traffic:
+    """One rank's calls of one collective in a step."""
+
+    collective: str
+    calls: int
+    # What leaves the rank if the library's algorithm wastes nothing.
+    sent_bytes: int
+
+
+@dataclass(frozen=True)
 class Facts:
     """What was found out about a case, beside its times."""
 
@@ -63,6 +73,9 @@ class Facts:
     step_costs: str | None = None
     # How far off the comparison of two hosts' clocks may be, in the samples of LATE.
     clock_error_s: float | None = None
+    # Of a step: each rank's peak of live tensors, and the traffic of the rank that sends most.
+    memory_bytes: tuple[int, ...] | None = None
+    traffic: tuple[Traffic, ...] | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from commbench.spec.models import known_shape
+from commbench.spec.models import RECOMMENDER, known_shape
 from commbench.spec.plan import Plan
 
 
@@ -25,6 +25,6 @@ def _can_follow(plan: Plan, last: Plan) -> bool:
     stays_paced = last.cases[-1].emulated and not all(case.emulated for case in plan.cases)
     # A user's code may have changed anything in the process.
     model = last.cases[0].model
-    ran_users_code = model is not None and known_shape(model) is None
+    ran_users_code = model not in (None, RECOMMENDER) and known_shape(str(model)) is None
     launched_once = plan.sampling.launches == last.sampling.launches == 1
     return settings[0] == settings[1] and launched_once and not stays_paced and not ran_users_code

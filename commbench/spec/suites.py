@@ -13,9 +13,16 @@ from typing import Any
 
 from commbench.spec.collectives import COLLECTIVES
 from commbench.spec.errors import UsageError, flag_of
-from commbench.spec.knobs import PLAIN, SWITCHES
-from commbench.spec.plan import DDP_STEP, STEP_BENCHMARKS
-from commbench.spec.requests import Request, benchmark_name, blaming, make_requests, option_names
+from commbench.spec.knobs import SWITCHES
+from commbench.spec.plan import STEP_BENCHMARKS
+from commbench.spec.requests import (
+    Request,
+    benchmark_name,
+    blaming,
+    make_requests,
+    option_names,
+    swept_options,
+)
 from commbench.spec.suite_file import find_suite, read_suite_file
 from commbench.spec.variables import recordable
 
@@ -23,8 +30,6 @@ MAX_RUNS = 1000
 _OPTIONS = list(
     dict.fromkeys(name for one in (*COLLECTIVES, *STEP_BENCHMARKS) for name in option_names(one))
 )
-# One run sweeps these itself, so a list of them makes no more runs.
-_SWEPT = ("sizes", "chunks", "link", "groups", "algo")
 _COMMAND_LINE_ONLY = ("out", "format", "dry_run", "resume", "verbose", "trace", "launcher")
 _TAKE_TRUE = ("pin", "overlap", *SWITCHES)
 
@@ -152,7 +157,7 @@ def _variables(table: Any, where: str) -> dict[str, list[str]]:
 def _matrix(
     benchmark: str, options: Table, env: Mapping[str, list[str]], where: str, runs_so_far: int
 ) -> list[Request]:
-    swept = (*_SWEPT, *PLAIN) if benchmark == DDP_STEP else _SWEPT
+    swept = swept_options(benchmark)
     axes = {k: [v] if k in swept else _axis(v, k, where) for k, v in options.items()}
     if runs_so_far + math.prod(map(len, (*axes.values(), *env.values()))) > MAX_RUNS:
         raise UsageError(f"{where}: its lists make too many runs; a suite's limit is {MAX_RUNS}.")

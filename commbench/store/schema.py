@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import pyarrow as pa
 
+from commbench.spec.plan import STRATEGY_SETTINGS
+
 _TEXT, _WHOLE, _REAL = pa.string(), pa.int64(), pa.float64()
 _SAMPLES = pa.list_(_REAL)
 
@@ -58,6 +60,9 @@ CASE_COLUMNS = {
     "uneven_bytes": pa.list_(_WHOLE),
     "groups": _TEXT,
     "group_size": _WHOLE,
+    **dict.fromkeys(STRATEGY_SETTINGS, _WHOLE),
+    **dict.fromkeys(("recompute", "schedule", "sharding"), _TEXT),
+    **dict.fromkeys(("offload", "sequence_parallel", "host_sum", "forward_only"), pa.bool_()),
 }
 FACT_COLUMNS = {
     "params": _WHOLE,
@@ -70,6 +75,8 @@ FACT_COLUMNS = {
     "transfer_slowdown": _REAL,
     "step_costs": _TEXT,
     "clock_error_s": _REAL,
+    "memory_bytes": pa.list_(_WHOLE),
+    "traffic": pa.list_(pa.struct({"collective": _TEXT, "calls": _WHOLE, "sent_bytes": _WHOLE})),
 }
 RANK_COLUMNS = {
     "rank": _WHOLE,
@@ -108,17 +115,16 @@ SCHEMA = pa.schema(
     }
 )
 
-# The format that brought each column that format 1 lacks.
-ADDED_IN = dict.fromkeys(
-    (
+_BROUGHT_BY = {
+    2: (
         *("accumulate", "compress", "bucket_view", "static_graph", "find_unused", "uneven_bytes"),
         *("wire_bytes", "predicted_s", "compute_loss", "transfer_slowdown", "step_costs"),
     ),
-    2,
-) | dict.fromkeys(
-    (
+    3: (
         *("env", "expect_bit_s", "suite", "suite_id", "launcher"),
         *("groups", "group_size", "group_index", "clock_error_s", "launches", "launch"),
     ),
-    3,
-)
+    4: (*STRATEGY_SETTINGS, "memory_bytes", "traffic"),
+}
+# The format that brought each column that format 1 lacks.
+ADDED_IN = {name: version for version, names in _BROUGHT_BY.items() for name in names}

@@ -10,11 +10,11 @@ from pydantic import TypeAdapter, ValidationError
 
 from commbench.spec.collectives import BARRIER, COLLECTIVES
 from commbench.spec.knobs import PLAIN, power_sgd_rank
-from commbench.spec.plan import STEP_BENCHMARKS
+from commbench.spec.plan import STEP_BENCHMARKS, STRATEGY_SETTINGS
 from commbench.spec.results import CaseResult, Run
 from commbench.spec.units import link_bit_s
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 RUN = TypeAdapter(Run)
 
 
@@ -76,12 +76,21 @@ def _check_result(result: CaseResult, ranks: int) -> None:
     power_sgd_rank(case.compress)
     if (predicted_s := result.facts.predicted_s) is not None and not 0 < predicted_s < math.inf:
         raise ValueError("a predicted time is not positive")
+    counts = (getattr(case, name) for name in STRATEGY_SETTINGS)
+    if any(type(count) is int and count < 1 for count in counts) or case.replicas(ranks) < 1:
+        raise ValueError("the layout does not match the ranks")
     least = 0 if case.benchmark == BARRIER else 1
     if case.size_bytes < least or case.nominal_chunk_bytes < (0 if case.is_step else least):
         raise ValueError("a size is not positive")
     if not result.has_times:
         return
-    needed = {"time_s", "compute_s", "comm_s"} if case.measures_overlap else {"time_s"}
+    needed = {
+        "time_s",
+        *["compute_s"] * case.measures_exposure,
+        *["comm_s"] * case.measures_overlap,
+    }
+    if case.is_pipelined:
+        needed |= {"forward_s", "backward_s", "idle_s"}
     if not needed <= result.samples.keys():
         raise ValueError("samples are missing")
     rounds = result.samples["time_s"].shape[1]

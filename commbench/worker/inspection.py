@@ -18,6 +18,7 @@ from commbench.spec.plan import Inspection
 from commbench.spec.units import format_bytes
 from commbench.worker.clock import clock_for
 from commbench.worker.models import load_trainable
+from commbench.worker.models.layers import layers_of, weight_bytes
 from commbench.worker.models.trainable import Trainable
 from commbench.worker.peers import Peers
 
@@ -41,7 +42,7 @@ def inspect_model(task: Inspection, peers: Peers, emit: Callable[[Event], None])
     if not any(step.used for step in steps):
         raise UsageError("its loss depends on none of the model's parameters.")
     obstacle = first.static_graph_obstacle
-    if len({step.used for step in steps}) > 1:
+    if varies := len({step.used for step in steps}) > 1:
         obstacle = "the model uses different parameters from step to step."
     notes = list(trainable.notes)
     if first.outside_bytes:
@@ -62,6 +63,9 @@ def inspect_model(task: Inspection, peers: Peers, emit: Callable[[Event], None])
         unused_tensors=len(trained) - min(len(step.used) for step in steps),
         static_graph_obstacle=obstacle,
         notes=tuple(notes),
+        varies=varies,
+        layers=len(layers := layers_of(trainable.model)),
+        layers_bytes=weight_bytes(layers),
     )
     emit(Inspected(profile))
 

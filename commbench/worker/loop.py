@@ -40,10 +40,10 @@ class Timing:
     arrived_s: float
 
     def phases(self) -> dict[str, float]:
-        """The time under each name; a phase recurs where gradients are accumulated."""
+        """The time under each name's first word; a phase recurs with each pass or microbatch."""
         totals: dict[str, float] = defaultdict(float)
         for name, start_s, end_s in self.spans:
-            totals[name] += end_s - start_s
+            totals[name.partition(" ")[0]] += end_s - start_s
         return totals
 
 
@@ -75,15 +75,16 @@ class TimingLoop:
             action.prepare()
         clock, marks, calls = self._clock, Marks(self._clock), range(action.repeats)
         now, run = clock.now, partial(action.run, marks) if action.marked else action.run
-        clock.drain()
-        self._peers.line_up()
-        # Caches are cold after a barrier, so each Python call here adds about a microsecond.
-        arrived_s = time.monotonic()
-        start = marks.start = now()
-        for _ in calls:
-            run()
-        end = now()
-        clock.drain()
+        with action.within():
+            clock.drain()
+            self._peers.line_up()
+            # Caches are cold after a barrier, so each Python call here adds about a microsecond.
+            arrived_s = time.monotonic()
+            start = marks.start = now()
+            for _ in calls:
+                run()
+            end = now()
+            clock.drain()
         return Timing(clock.seconds(start, end) / action.repeats, marks.spans(), arrived_s)
 
     def typical_s(self, action: Action) -> float:

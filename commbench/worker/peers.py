@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import cached_property
@@ -37,7 +38,7 @@ class Peers:
     seat: Seat = field(default_factory=lambda: Seat(""))
     stack: Stack = field(default_factory=TorchStack)
     store: dist.Store | None = None
-    _teams: dict[str | None, Team] = field(default_factory=dict)
+    _teams: dict[Hashable, Team] = field(default_factory=dict)
 
     @cached_property
     def hosts(self) -> list[str]:
@@ -52,14 +53,23 @@ class Peers:
     def team(self, splitting: str | None) -> Team:
         """Every rank must be there for the first call with each splitting."""
         if splitting not in self._teams:
-            groups = rank_groups(splitting, self.hosts)
-            members = next(group for group in groups if self.rank in group)
-            pass_milestone()
-            own = self.stack.split(groups) if splitting else None
-            # NCCL connects at a group's first call, and that must be one that all its ranks make.
-            self.stack.barrier(own)
-            self._teams[splitting] = Team(members, members.index(self.rank), own)
+            self._teams[splitting] = self._form(rank_groups(splitting, self.hosts), bool(splitting))
         return self._teams[splitting]
+
+    def team_among(self, groups: Sequence[Sequence[int]], purpose: str = "") -> Team:
+        """The same for given groups. Those of another `purpose` get connections of their own."""
+        key = purpose, *map(tuple, groups)
+        if key not in self._teams:
+            self._teams[key] = self._form(groups, split=True)
+        return self._teams[key]
+
+    def _form(self, groups: Sequence[Sequence[int]], split: bool) -> Team:
+        members = next(group for group in groups if self.rank in group)
+        pass_milestone()
+        own = self.stack.split(groups) if split else None
+        # NCCL connects at a group's first call, and that must be one that all its ranks make.
+        self.stack.barrier(own)
+        return Team(members, members.index(self.rank), own)
 
     def share(self, value: Any) -> list[Any]:
         """Every rank's value, on every rank."""

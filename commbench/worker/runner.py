@@ -49,6 +49,17 @@ def run_plan(plan: Plan, peers: Peers, emit: Callable[[Event], None]) -> None:
     runner.run()
 
 
+def _benchmark_for(case: Case) -> Callable[[Sequence[Case], Peers], Benchmark]:
+    if case.is_strategy:
+        # These take a second to import, and need a newer torch than the rest.
+        from commbench.worker.steps.strategy_benchmark import StrategyBenchmark
+
+        return StrategyBenchmark
+    if case.is_ddp:
+        return DdpBenchmark
+    return BarrierBenchmark if case.benchmark == BARRIER else CollectiveBenchmark
+
+
 class _Runner:
     def __init__(self, plan: Plan, peers: Peers, emit: Callable[[Event], None]) -> None:
         self._plan = plan
@@ -71,14 +82,11 @@ class _Runner:
 
     def _run_group(self, group: Group) -> None:
         cases, number = group.cases, self._start(group)
-        build: Callable[[Sequence[Case], Peers], Benchmark]
-        build = BarrierBenchmark if cases[0].benchmark == BARRIER else CollectiveBenchmark
-        build = DdpBenchmark if cases[0].is_step else build
         # A benchmark's constructor talks to no other rank, so its group is formed here.
         if cases[0].groups:
             self._report("joining", 0.0)
             self._peers.team(cases[0].groups)
-        benchmark: Benchmark | str = self._allocate(build, cases)
+        benchmark: Benchmark | str = self._allocate(_benchmark_for(cases[0]), cases)
         if isinstance(benchmark, str) and self._memory_bytes(cases[:1]) < self._memory_bytes(cases):
             # Fewer cases at a time need less.
             for half in (cases[: len(cases) // 2], cases[len(cases) // 2 :]):

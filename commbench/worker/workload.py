@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -20,6 +21,8 @@ class Action:
     repeats: int = 1
     # Whether `run` takes the call's Marks. A collective does without: a wrapper would cost time.
     marked: bool = True
+    # Entered before each timed call and left after it, outside the time.
+    within: Callable[[], AbstractContextManager[None]] = nullcontext
 
 
 @dataclass(frozen=True)

@@ -214,7 +214,7 @@ def test_a_file_of_format_2_opens_whole():
 
 def test_a_file_of_format_3_opens_whole():
     path = FIXTURES / "format-3-across-hosts.parquet"
-    assert pq.read_schema(path).names == SCHEMA.names
+    assert pq.read_schema(path).names == [n for n in SCHEMA.names if ADDED_IN.get(n, 1) <= 3]
     rows = summary_rows(load(path)[0])
     assert [(row["algo"], row["group_ranks"]) for row in rows] == [
         (algo, ranks) for algo in ("native", "ring") for ranks in ((0, 2), (1, 3))

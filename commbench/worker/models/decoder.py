@@ -32,6 +32,7 @@ class Block(nn.Module):
 class Decoder(nn.Module):
     def __init__(self, shape: Transformer) -> None:
         super().__init__()
+        self.shape = shape
         self.tokens = nn.Embedding(shape.vocabulary, shape.width)
         self.positions = nn.Embedding(shape.positions, shape.width)
         self.blocks = nn.Sequential(*(Block(shape.width, shape.heads) for _ in range(shape.layers)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -41,11 +41,14 @@ class Trainable:
 
     def loss(self, wrapped: Callable[..., Any], precision: str) -> torch.Tensor:
         """A forward pass through `wrapped`: the model, or a parallel wrapper around it."""
-        mixed = precision != "float32"
-        with (
-            torch.autocast(self.device_type, getattr(torch, precision)) if mixed else nullcontext()
-        ):
+        with autocast(self.device_type, precision):
             return self.loss_fn(wrapped(*self.args, **self.kwargs))
+
+
+def autocast(device_type: str, precision: str) -> AbstractContextManager[Any]:
+    if precision == "float32":
+        return nullcontext()
+    return torch.autocast(device_type, getattr(torch, precision))
 
 
 def own_loss(output: Any) -> torch.Tensor:

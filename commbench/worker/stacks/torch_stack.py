@@ -33,6 +33,10 @@ _FUNCTIONS = {
 }
 
 
+def function_for(collective: str) -> Any:
+    return next(getattr(dist, name) for name in _FUNCTIONS[collective] if hasattr(dist, name))
+
+
 @dataclass(frozen=True)
 class TorchStack:
     # Set for NCCL.
@@ -60,7 +64,6 @@ class TorchStack:
         source, result = transfer.source, transfer.result
         if case.benchmark == "sendrecv":
             return Call.awaiting(partial(self.exchange, team, source, result))
-        name = next(name for name in _FUNCTIONS[case.benchmark] if hasattr(dist, name))
         in_place = source is result or case.benchmark == "broadcast"
         # Defaults are left out: torch's wrappers take microseconds to pass keywords on.
         settings: dict[str, Any] = (
@@ -71,7 +74,7 @@ class TorchStack:
         if case.root is not None:
             settings["dst" if case.op else "src"] = team.members[case.root]
         tensors = (result,) if in_place else (result, source)
-        call = partial(getattr(dist, name), *tensors, **settings)
+        call = partial(function_for(case.benchmark), *tensors, **settings)
         return Call(call, partial(call, async_op=True))
 
     def exchange(self, team: Team, sent: torch.Tensor, received: torch.Tensor) -> Handle:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import torch
@@ -11,12 +12,13 @@ from torch import nn
 
 from commbench.analysis.buckets import Gradient, wire_messages
 from commbench.spec.knobs import power_sgd_rank
-from commbench.spec.plan import Case
-from commbench.spec.results import Facts
+from commbench.spec.plan import DDP_STEP, Case
+from commbench.spec.results import Facts, Traffic
 from commbench.worker.clock import Marks
 from commbench.worker.headroom import release_freed_memory
 from commbench.worker.peers import Peers
 from commbench.worker.steps.hooks import POWER_SGD_PLAIN_STEPS, Reduce, Traced, reduction, register
+from commbench.worker.steps.live_memory import peak_bytes
 from commbench.worker.steps.replicas import replica_problem
 from commbench.worker.steps.training import Trainer
 from commbench.worker.workload import Action, Stopwatch, Workload
@@ -49,6 +51,10 @@ class Wrapped:
         settled = self.ddp.reducer._get_zeros_like_grad_buckets()
         return [list(map(_gradient_of, bucket.parameters())) for bucket in settled]
 
+    def peak_bytes(self, device: torch.device) -> int:
+        self._take_over_gradients()
+        return peak_bytes(partial(self._trainer.step, self.ddp, learn=self._learn), device)
+
     def step(self, sync: bool = True, before: Callable[[Marks], None] | None = None) -> Action:
         def run(marks: Marks) -> None:
             if before:
@@ -65,57 +71,73 @@ class Wrapped:
                     weight.grad = view
 
 
+@dataclass(frozen=True)
+class _Cap:
+    case: Case
+    wrapped: Wrapped
+    hook: Traced
+    # What it hands to all-reduce.
+    messages: list[Gradient]
+    facts: Facts
+
+
 class DdpBenchmark:
     def __init__(self, cases: Sequence[Case], peers: Peers) -> None:
         self._cases = cases
         self._peers = peers
         self._trainer = Trainer(cases[0], peers)
-        self._wrapped: list[Wrapped] = []
-        self._layouts: list[list[list[Gradient]]] = []
-        self._hooks = [Traced(reduction(str(case.compress), peers.backend)) for case in cases]
+        self._caps: list[_Cap] = []
         weights = list(self._trainer.model.parameters())
         # Each tensor can become three of PowerSGD's messages.
         room_bytes = sum(weight.nbytes + 3 * ALIGNMENT_BYTES for weight in weights)
         self._scratch = torch.empty(room_bytes, dtype=torch.uint8, device=peers.device)
 
     def connect(self, progress: Callable[[float], None]) -> None:
-        for case, hook in zip(self._cases, self._hooks, strict=True):
-            # A hook has a cost of its own, so a step that needs none is timed with none.
-            needed = hook if case.compressed else None
-            self._wrapped.append(Wrapped(self._trainer, case, needed, learn=True))
-            self._layouts.append(self._wrapped[-1].buckets())
-            progress(len(self._wrapped) / len(self._cases))
+        for case in self._cases:
+            self._caps.append(self._settle(case))
+            progress(len(self._caps) / len(self._cases))
         # Reading a layout copies its buckets for a moment, so these pages are touched only now.
         self._scratch.zero_()
 
     def workloads(self, stopwatch: Stopwatch) -> list[Workload]:
-        model, overlap = self._trainer.model, self._cases[0].measures_overlap
+        weights, overlap = self._trainer.model.named_parameters(), self._cases[0].measures_overlap
         # With communication off the cap plays no part, so one action serves them all.
-        compute_only = self._wrapped[0].step(sync=False)
+        compute_only = self._caps[0].wrapped.step(sync=False)
         # Like the constructor's own, each broadcast gets fresh memory for its flat copy.
         extras = {"broadcast_s": Action(self._broadcast_state, release_freed_memory)}
-        replicas = cache(partial(replica_problem, model, self._peers))
-        workloads = []
-        parts = zip(self._cases, self._wrapped, self._hooks, self._layouts, strict=True)
-        for case, wrapped, hook, buckets in parts:
-            sent = [one for bucket in buckets for one in wire_messages(bucket, case.compress)]
-            comm_only = Action(partial(reduce_all, self._carve(sent)))
-            workloads.append(
-                Workload(
-                    wrapped.step(),
-                    partial(self._problem, hook, replicas),
-                    compute_only if overlap else None,
-                    comm_only if overlap else None,
-                    extras if overlap else {},
-                    instrument=partial(_instrument, case, wrapped, hook),
-                    facts=Facts(
-                        params=sum(weight.numel() for weight in model.parameters()),
-                        bucket_bytes=tuple(sum(one.size_bytes for one in b) for b in buckets),
-                        wire_bytes=sum(one.size_bytes for one in sent),
-                    ),
-                )
+        replicas = cache(partial(replica_problem, list(weights), self._peers))
+        return [
+            Workload(
+                cap.wrapped.step(),
+                partial(self._problem, cap.hook, replicas),
+                compute_only if overlap else None,
+                Action(partial(reduce_all, self._carve(cap.messages))) if overlap else None,
+                extras if overlap else {},
+                instrument=partial(_instrument, cap),
+                facts=cap.facts,
             )
-        return workloads
+            for cap in self._caps
+        ]
+
+    def _settle(self, case: Case) -> _Cap:
+        peers, hook = self._peers, Traced(reduction(str(case.compress), self._peers.backend))
+        # A hook has a cost of its own, so a step that needs none is timed with none.
+        wrapped = Wrapped(self._trainer, case, hook if case.compressed else None, learn=True)
+        buckets = wrapped.buckets()
+        messages = [one for bucket in buckets for one in wire_messages(bucket, case.compress)]
+        wire_bytes = sum(one.size_bytes for one in messages)
+        sent_bytes = round(wire_bytes * case.bus_factor(peers.size))
+        facts = Facts(
+            params=sum(weight.numel() for weight in self._trainer.model.parameters()),
+            bucket_bytes=tuple(sum(one.size_bytes for one in bucket) for bucket in buckets),
+            wire_bytes=wire_bytes,
+            traffic=(Traffic("allreduce", len(messages), sent_bytes),),
+        )
+        if case.benchmark == DDP_STEP:
+            facts = replace(
+                facts, memory_bytes=tuple(peers.share(wrapped.peak_bytes(peers.device)))
+            )
+        return _Cap(case, wrapped, hook, messages, facts)
 
     def _problem(self, hook: Traced, replicas: Callable[[], str | None]) -> str | None:
         if any(self._peers.share(replicas())):
@@ -133,16 +155,16 @@ class DdpBenchmark:
 
     def _broadcast_state(self, marks: Marks) -> None:
         """The call with which DDP's constructor hands out rank 0's parameters and buffers."""
-        ddp, model = self._wrapped[0].ddp, self._trainer.model
+        ddp, model = self._caps[0].wrapped.ddp, self._trainer.model
         # Sending the parameters themselves would repair replicas that differ, before the check.
         tensors = [*self._carve(list(map(_gradient_of, model.parameters()))), *model.buffers()]
         dist._broadcast_coalesced(ddp.process_group, tensors, ddp.broadcast_bucket_size, 0)
 
 
-def _instrument(case: Case, wrapped: Wrapped, hook: Traced) -> Action:
-    if not case.compressed:
-        register(wrapped.ddp, hook)
-    return wrapped.step(before=partial(setattr, hook, "marks"))
+def _instrument(cap: _Cap) -> Action:
+    if not cap.case.compressed:
+        register(cap.wrapped.ddp, cap.hook)
+    return cap.wrapped.step(before=partial(setattr, cap.hook, "marks"))
 
 
 def _gradient_of(weight: nn.Parameter | torch.Tensor) -> Gradient:

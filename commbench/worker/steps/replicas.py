@@ -1,31 +1,29 @@
-"""Checks that data-parallel replicas hold the same parameters."""
+"""Checks that replicas hold the same parameters."""
 
 from __future__ import annotations
 
 import zlib
+from collections.abc import Iterable
 
 import torch
-from torch import nn
 
 from commbench.worker.peers import Peers
 
 
-def replica_problem(model: nn.Module, peers: Peers) -> str | None:
-    """Compares bit for bit, through a checksum a tensor. Buffers may differ, and are left out."""
-    parameters = dict(model.named_parameters())
-    mine = [
-        zlib.crc32(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
-        for tensor in parameters.values()
-    ]
-    first = peers.share(mine)[0]
-    differing = [name for name, a, b in zip(parameters, mine, first, strict=True) if a != b]
-    if differing:
+def replica_problem(weights: Iterable[tuple[str, torch.Tensor]], peers: Peers) -> str | None:
+    """Compares bit for bit with the lowest rank that has each name, through a checksum."""
+    mine, diverged = {}, []
+    for name, weight in weights:
+        mine[name] = zlib.crc32(weight.detach().cpu().flatten().view(torch.uint8).numpy().data)
+        # Replicas that are all NaN would match. A frozen mask may hold infinities.
+        if (weight.isnan() | weight.isinf() & weight.requires_grad).any():
+            diverged.append(name)
+    firsts: dict[str, tuple[int, int]] = {}
+    for rank, checksums in enumerate(peers.share(mine)):
+        firsts = {name: (rank, checksum) for name, checksum in checksums.items()} | firsts
+    if differing := [name for name in mine if mine[name] != firsts[name][1]]:
         return (
-            f"replicas differ: {len(differing)} of {len(parameters)} parameter tensors are not "
-            f"rank 0's, first {differing[0]}"
+            f"replicas differ: {len(differing)} of {len(mine)} parameter tensors are not "
+            f"rank {firsts[differing[0]][0]}'s, first {differing[0]}"
         )
-    # Replicas that are all NaN would match.
-    for name, tensor in parameters.items():
-        if tensor.requires_grad and not tensor.isfinite().all():
-            return f"training diverged: {name} is not finite"
-    return None
+    return f"training diverged: {diverged[0]} is not finite" if diverged else None

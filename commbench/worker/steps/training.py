@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from commbench.spec.plan import Case
@@ -30,10 +30,7 @@ class Trainer:
         )
         self.model = self._trainable.model
         self.trained = [weight for weight in self.model.parameters() if weight.requires_grad]
-        self._optimizer = _optimizer(str(case.optimizer), self.trained, LEARNING_RATE)
-        # A rate of 0 costs the same work, and keeps unshared gradients out of the replicas.
-        # With a state of its own, it keeps them out of the momentum too.
-        self._still_optimizer = _optimizer(str(case.optimizer), self.trained, 0.0)
+        self._optimizers = optimizers(str(case.optimizer), [self.trained])
         self.model.zero_grad()
         if peers.device.type == "cuda":
             # A batch that is too large shows now, while all ranks can still agree to skip.
@@ -74,7 +71,7 @@ class Trainer:
                 end_phase("forward")
                 (loss / passes if passes > 1 else loss).backward()
                 end_phase("backward")
-        optimizer = self._optimizer if sync and learn else self._still_optimizer
+        optimizer = self._optimizers[sync and learn]
         optimizer.step()
         # Setting the gradients to None would undo the bucket views. And a search for unused
         # parameters remembers each one used since its own last step, and fails if one has none.
@@ -82,9 +79,24 @@ class Trainer:
         end_phase("optimizer")
 
 
-def _optimizer(name: str, weights: list[nn.Parameter], rate: float) -> torch.optim.Optimizer:
+def optimizers(
+    name: str, groups: Sequence[Sequence[torch.Tensor]]
+) -> dict[bool, torch.optim.Optimizer]:
+    """One that learns, and one that does not, for the steps with communication off.
+
+    A rate of 0 costs the same work, and keeps unshared gradients out of the replicas. With a
+    state of its own, it keeps them out of the momentum too.
+    """
+    return {True: _optimizer(name, groups, LEARNING_RATE), False: _optimizer(name, groups, 0.0)}
+
+
+def _optimizer(
+    name: str, groups: Sequence[Sequence[torch.Tensor]], rate: float
+) -> torch.optim.Optimizer:
+    weights = [{"params": list(group)} for group in groups]
     if name in ("sgd", "momentum"):
         return torch.optim.SGD(weights, lr=rate, momentum=0.9 if name == "momentum" else 0.0)
     # Adam's usual epsilon is zero in float16.
-    epsilon = 1e-4 if any(weight.dtype == torch.float16 for weight in weights) else 1e-8
+    is_half = any(weight.dtype == torch.float16 for group in groups for weight in group)
+    epsilon = 1e-4 if is_half else 1e-8
     return (torch.optim.Adam if name == "adam" else torch.optim.AdamW)(weights, rate, eps=epsilon)
