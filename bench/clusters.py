@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import subprocess
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
-from hosts import Host, hosts_on_a_bridge, mpirun, torchrun
+from hosts import Host, by_hand, hosts_on_a_bridge, mpirun, torchrun
 from observing import COMMBENCH, TIMEOUT_S, Figure, observe, steal, stored_rows
 
 HANG_TIMEOUT_S = 10
@@ -29,7 +28,7 @@ def host_link(folder: Path) -> Iterator[Figure]:
             "mpirun": [mpirun(hosts, 1, folder, *sweep, "mpirun")],
         }
         for name, commands in launches.items():
-            with _running(commands, folder, [{}] * len(commands)) as processes:
+            with running(commands, folder) as processes:
                 psutil.wait_procs(processes, TIMEOUT_S)
             for row in stored_rows(folder / name):
                 subject = f"1gbit host link, {name}, {row['size_bytes'] >> 20} MiB"
@@ -50,13 +49,10 @@ def faults(folder: Path) -> Iterator[Figure]:
         "the link cut": (lambda hosts, _: hosts[1].shell("ip link set eth0 down"), hang_s),
     }
     endless = f"allreduce --sizes 8,16M --chunks none --iters 2000 --timeout {HANG_TIMEOUT_S}"
-    meeting = {"WORLD_SIZE": "2", "MASTER_ADDR": "node0", "MASTER_PORT": "29500"}
-    places = [meeting | {"RANK": str(rank)} for rank in range(2)]
     for number, (name, (fault, most_s)) in enumerate(kinds.items()):
         out = folder / f"fault-{number}"
         with hosts_on_a_bridge(2, "1gbit", folder) as hosts:
-            commands = [host.command(COMMBENCH, *endless.split(), "--out", out) for host in hosts]
-            with _running(commands, folder, places) as ranks:
+            with running(by_hand(hosts, *endless.split(), "--out", out), folder) as ranks:
                 while not any(path.read_text().count("\n") > 1 for path in out.glob("*.journal")):
                     if psutil.wait_procs(ranks, 1)[0]:
                         raise SystemExit(f"{endless} ended before its fault.")
@@ -66,9 +62,8 @@ def faults(folder: Path) -> Iterator[Figure]:
                 psutil.wait_procs(family, 10 * most_s)
                 yield Figure(f"all ended: {name}", time.monotonic() - started, "s", most=most_s)
     started = time.monotonic()
-    with _running(
-        [[COMMBENCH, *endless.split()]], folder, [places[0] | {"MASTER_ADDR": "localhost"}]
-    ) as ranks:
+    alone = ["env", "RANK=0", "WORLD_SIZE=2", "MASTER_ADDR=localhost", "MASTER_PORT=29500"]
+    with running([[*alone, COMMBENCH, *endless.split()]], folder) as ranks:
         psutil.wait_procs(ranks, TIMEOUT_S)
     yield Figure("all ended: rank 1 never joined", time.monotonic() - started, "s", most=hang_s)
 
@@ -78,12 +73,9 @@ def quick_suite(folder: Path) -> Iterator[Figure]:
 
 
 @contextlib.contextmanager
-def _running(
-    commands: list[list[str]], folder: Path, variables: list[dict[str, str]]
-) -> Iterator[list[psutil.Process]]:
+def running(commands: list[list[str]], folder: Path) -> Iterator[list[psutil.Process]]:
     processes = [
-        subprocess.Popen(command, cwd=folder, env=os.environ | own, stdout=_QUIET, stderr=_QUIET)
-        for command, own in zip(commands, variables, strict=True)
+        subprocess.Popen(one, cwd=folder, stdout=_QUIET, stderr=_QUIET) for one in commands
     ]
     try:
         yield [psutil.Process(process.pid) for process in processes]

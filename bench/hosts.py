@@ -1,6 +1,6 @@
 """Separate hosts on one machine: namespaces joined by a bridge. Needs no root, and leaves nothing.
 
-Each host has its own name, network, clock and /etc/hosts, and its outgoing link has a fixed rate.
+Each host has its own name, network, clock and /etc/hosts, and a link of a fixed rate each way.
 """
 
 from __future__ import annotations
@@ -31,6 +31,7 @@ class Host:
     address: str
     # The process that keeps its namespaces alive.
     pid: int
+    switch: Host | None = None
 
     def command(self, *words: object) -> list[str]:
         """`words`, to be run on this host, in the caller's working folder."""
@@ -41,6 +42,13 @@ class Host:
 
     def shell(self, script: str) -> None:
         _run(self.command("sh", "-ec", script))
+
+    def set_rate(self, rate: str) -> None:
+        assert self.switch is not None
+        for end, device in ((self, "eth0"), (self.switch, self.name)):
+            end.shell(
+                f"tc qdisc replace dev {device} root tbf rate {rate} burst 512kb latency 100ms"
+            )
 
 
 @contextmanager
@@ -55,25 +63,22 @@ def hosts_on_a_bridge(count: int, rate: str, folder: Path) -> Iterator[list[Host
         hosts = []
         for index in range(count):
             own = switch.command("unshare", *_NAMESPACES, f"--monotonic={1000 * index}")
-            hosts.append(
-                Host(f"node{index}", f"10.9.0.{index + 1}", stack.enter_context(_holder(own)))
-            )
+            pid = stack.enter_context(_holder(own))
+            hosts.append(Host(f"node{index}", f"10.9.0.{index + 1}", pid, switch))
         for host in hosts:
-            _connect(host, switch, rate)
+            _connect(host, switch)
+            host.set_rate(rate)
             _name(host, hosts, folder)
         yield hosts
 
 
-def _connect(host: Host, switch: Host, rate: str) -> None:
+def _connect(host: Host, switch: Host) -> None:
     # Large frames keep the headers under 1% of the rate.
     switch.shell(
         f"ip link add {host.name} mtu 9000 type veth peer name eth0 mtu 9000 netns {host.pid};"
         f"ip link set {host.name} master bridge0 up"
     )
-    host.shell(
-        f"ip address add {host.address}/24 dev eth0; ip link set eth0 up; ip link set lo up;"
-        f"tc qdisc add dev eth0 root tbf rate {rate} burst 512kb latency 100ms"
-    )
+    host.shell(f"ip address add {host.address}/24 dev eth0; ip link set eth0 up; ip link set lo up")
 
 
 def _name(host: Host, hosts: list[Host], folder: Path) -> None:
@@ -91,6 +96,16 @@ def torchrun(hosts: list[Host], index: int, ranks_a_host: int, *words: object) -
         *("--nproc-per-node", ranks_a_host, "--node-rank", index, "--master-addr", hosts[0].name),
         *("-m", "commbench", *words),
     )
+
+
+def by_hand(hosts: list[Host], *words: object) -> list[list[str]]:
+    """A command for each rank, on that rank's host, with no launcher."""
+    meeting = f"WORLD_SIZE={len(hosts)}", f"MASTER_ADDR={hosts[0].name}", "MASTER_PORT=29500"
+    program = sys.executable, "-P", "-m", "commbench"
+    return [
+        host.command("env", f"RANK={rank}", *meeting, *program, *words)
+        for rank, host in enumerate(hosts)
+    ]
 
 
 def mpirun(hosts: list[Host], ranks_a_host: int, folder: Path, *words: object) -> list[str]:

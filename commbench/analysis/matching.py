@@ -28,7 +28,7 @@ _FOLLOWERS = {
     "benchmark": ("op", "root", *STRATEGY_SETTINGS, *(PLAIN.keys() - {"optimizer"})),
     "layers_per_group": ("chunks",),
     "schedule": ("interleave",),
-    "world_size": ("hosts", "shard_size"),
+    "world_size": ("hosts",),
     "model": ("dtype", "seq"),
 }
 

@@ -11,6 +11,14 @@ from commbench.spec.results import Floats
 
 def bubble_by_round(samples: Mapping[str, Floats]) -> Floats:
     """Idle over busy time, of all ranks together, until the last backward pass ends."""
-    busy_s = samples["forward_s"] + samples["backward_s"]
-    length_s = (busy_s + samples["idle_s"]).max(axis=0)
-    return np.asarray(length_s / busy_s.mean(axis=0) - 1)
+    return np.asarray(idle_by_round(samples) / _busy_s(samples).mean(axis=0))
+
+
+def idle_by_round(samples: Mapping[str, Floats]) -> Floats:
+    """A rank's mean idle time. One that ends early waits for the last."""
+    busy_s = _busy_s(samples)
+    return np.asarray((busy_s + samples["idle_s"]).max(axis=0) - busy_s.mean(axis=0))
+
+
+def _busy_s(samples: Mapping[str, Floats]) -> Floats:
+    return samples["forward_s"] + samples["backward_s"]

@@ -20,11 +20,11 @@ from commbench.analysis.overlap import (
     slowest,
     timeline_overlap,
 )
-from commbench.analysis.pipeline import bubble_by_round
+from commbench.analysis.pipeline import bubble_by_round, idle_by_round
 from commbench.analysis.statistics import median
 from commbench.spec.knobs import awaits_each_bucket
 from commbench.spec.plan import TUNE, Case
-from commbench.spec.results import CaseResult, Run
+from commbench.spec.results import PIPELINE_PHASES, SILENT, CaseResult, Run
 
 PHASES = ("forward_s", "backward_s", "optimizer_s")
 
@@ -123,6 +123,7 @@ class Summary:
     sent_by_collective: dict[str, int] | None = None
     calls_by_collective: dict[str, int] | None = None
     peak_memory_bytes: int | None = None
+    bubble_s: float | None = None
     bubble: float | None = None
     bubble_lo: float | None = None
     bubble_hi: float | None = None
@@ -230,6 +231,9 @@ def _times(run: Run, result: CaseResult) -> dict[str, Any]:
     if case.is_pipelined:
         bubble = median(bubble_by_round(samples))
         keys |= {"bubble": bubble.value, "bubble_lo": bubble.lo, "bubble_hi": bubble.hi}
+        # With communication off, so that it and exposed_s hold no wait twice.
+        silent = {name: samples[SILENT + name] for name in PIPELINE_PHASES}
+        keys["bubble_s"] = float(np.median(idle_by_round(silent)))
     # The phases are those of each round's slowest rank, so that they belong to the time shown.
     slowest_ranks = samples["time_s"].argmax(axis=0), np.arange(len(rounds))
     for phase in PHASES:

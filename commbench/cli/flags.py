@@ -152,7 +152,7 @@ LayersPerGroup = Annotated[
     _flag(
         _LAYOUT,
         "N",
-        "Layers gathered and reduced together, or all. Default: 1,4; on GPUs 1,2,4,8,all.",
+        "Layers gathered and reduced together, or all. Default: 1,4,all; on GPUs 1,2,4,8,all.",
     ),
 ]
 Zero = Annotated[

@@ -143,7 +143,8 @@ def suite_command() -> Callable[..., None]:
 
     own = (("suite", flags.SuiteName, inspect.Parameter.empty), ("resume", flags.Resume, False))
     sweeps = (("sizes", flags.SuiteSizes, None), ("chunks", flags.SuiteChunks, None))
-    return _command(make_job, (*own, *sweeps, _LINK, *_SHARED, _LAUNCHES, _EXPECT, _TRACE))
+    steps = (("model", flags.Model, None), ("global_batch", flags.GlobalBatch, None))
+    return _command(make_job, (*own, *sweeps, *steps, _LINK, *_SHARED, _LAUNCHES, _EXPECT, _TRACE))
 
 
 def _command(make_job: Callable[..., Job], declared: tuple[Flag, ...]) -> Callable[..., None]:

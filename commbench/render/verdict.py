@@ -138,7 +138,7 @@ def _ranking(choice: Choice) -> str:
     names = cap_name(best.case), cap_name(others[0].case)
     if gain and gain.surely_positive:
         return (
-            f"{names[0]} is best at {time} a step: {gain.value:.1%} less time than {names[1]} "
+            f"the best is {names[0]}, at {time} a step: {gain.value:.1%} less time than {names[1]} "
             f"{_range(gain)}"
         )
     return (

@@ -80,7 +80,8 @@ def _choice_name(case: Case) -> str:
 def layout_names(case: Case) -> list[str]:
     """How a strategy splits its step, but for the choice that a sweep varies."""
     names = {
-        "zero": f"ZeRO-{case.zero} over {counted(case.shard_size or 0, 'rank')}",
+        "zero": f"ZeRO-{case.zero}",
+        "shard_size": f"sharded in groups of {case.shard_size}",
         "offload": "CPU offload",
         "tp": f"tp {case.tp} x pp {case.pp}",
         "microbatches": f"{case.microbatches} microbatches" * (case.microbatches != 1),

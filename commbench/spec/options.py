@@ -71,7 +71,7 @@ class FsdpOptions(StepOptions):
     zero: _Sweep = None
     shard_size: _Sweep = None
     offload: _Switch = None
-    recompute: _Sweep = None
+    recompute: _Switch = None
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Options3d(StepOptions):
     interleave: int | None = None
     microbatches: _Sweep = None
     sequence_parallel: _Switch = None
-    recompute: _Sweep = None
+    recompute: _Switch = None
 
 
 @dataclass(frozen=True)

@@ -135,7 +135,9 @@ class Case:
             return self.chunk_bytes
         if self.uneven_bytes:
             return max(self.uneven_bytes)
-        return DEFAULT_BUCKET_BYTES if self.chunking == "default" else self.size_bytes
+        if self.chunking == "default":
+            return DEFAULT_BUCKET_BYTES
+        return self.size_bytes // (self.servers or 1)
 
     @property
     def bucket_cap_mb(self) -> float | tuple[float, ...] | None:

@@ -23,6 +23,9 @@ TRANSFER_SPAN = "transfer"
 PREDICTED = "predicted"
 # The samples of how long after the first rank each one began its timed call.
 LATE = "late_s"
+PIPELINE_PHASES = ("forward_s", "backward_s", "idle_s")
+# Comes before the name of a phase of the step with communication off.
+SILENT = "silent_"
 
 
 def _as_samples(value: Any) -> Floats:

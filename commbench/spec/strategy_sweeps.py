@@ -90,11 +90,11 @@ class FsdpRequest(StrategyRequest[FsdpOptions]):
             notes.append("These ranks compute on the CPU, so --offload moves and saves nothing.")
         if any(model.layers < size < math.inf for size in self._group_sizes):
             notes.append(f"The model has {counted(model.layers, 'layer')}; no group holds more.")
-        # A CPU's steps are slow, and it has no transfers beside compute for a size to change.
-        usual = [1, 4] if on_cpu else [1, 2, 4, 8, model.layers]
+        usual = [1, 4, model.layers] if on_cpu else [1, 2, 4, 8, model.layers]
         sizes = sorted({min(size, model.layers) for size in self._group_sizes or usual})
-        plain = {"zero": 3, "shard_size": self.world.world_size, "offload": False}
-        case = self.case(model, batch, **plain | {"recompute": "none"} | knobs)
+        case = self.case(model, batch, **{"zero": 3, "offload": False, "recompute": "none"} | knobs)
+        if case.shard_size == self.world.world_size:
+            case = replace(case, shard_size=None)
         return [
             replace(case, layers_per_group=size).chunked(size * model.layers_bytes // model.layers)
             for size in sizes
@@ -162,6 +162,11 @@ class Request3d(StrategyRequest[Options3d]):
             one = replace(case, schedule=schedule, interleave=chunks)
             if not (obstacle := self._obstacle(one)):
                 cases.append(one)
+                if self._layers % (pp * chunks):
+                    notes.append(
+                        f"The {schedule} schedule's {pp * chunks} stages do not divide "
+                        f"{counted(self._layers, 'layer')}, so they are unequal and wait longer."
+                    )
             elif self._schedules or not cases or (self.options.interleave and chunks > 1):
                 raise UsageError(obstacle)
             else:
@@ -171,8 +176,9 @@ class Request3d(StrategyRequest[Options3d]):
     def _obstacle(self, case: Case) -> str | None:
         pp, count, stages = self._pp, case.microbatches or 1, self._pp * (case.interleave or 1)
         subject = f"The {case.schedule} schedule with --pp {pp}"
-        if stages > self._layers:
-            return f"{subject} has {stages} stages, and the model {counted(self._layers, 'layer')}."
+        # The embeddings and the output layer can each be a stage.
+        if stages > self._layers + 2:
+            return f"{subject} has {stages} stages: too many for {counted(self._layers, 'layer')}."
         if case.schedule != "gpipe" and count < pp:
             return f"{subject} needs {pp} --microbatches or more, not {count}."
         if case.schedule == INTERLEAVED and count % pp:

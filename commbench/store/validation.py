@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from commbench.spec.collectives import BARRIER, COLLECTIVES
 from commbench.spec.knobs import PLAIN, power_sgd_rank
 from commbench.spec.plan import STEP_BENCHMARKS, STRATEGY_SETTINGS
-from commbench.spec.results import CaseResult, Run
+from commbench.spec.results import PIPELINE_PHASES, SILENT, CaseResult, Run
 from commbench.spec.units import link_bit_s
 
 FORMAT_VERSION = 4
@@ -90,7 +90,7 @@ def _check_result(result: CaseResult, ranks: int) -> None:
         *["comm_s"] * case.measures_overlap,
     }
     if case.is_pipelined:
-        needed |= {"forward_s", "backward_s", "idle_s"}
+        needed |= {prefix + name for name in PIPELINE_PHASES for prefix in ("", SILENT)}
     if not needed <= result.samples.keys():
         raise ValueError("samples are missing")
     rounds = result.samples["time_s"].shape[1]

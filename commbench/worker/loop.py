@@ -15,6 +15,7 @@ import numpy as np
 
 from commbench.analysis.stopping import more_rounds
 from commbench.spec.plan import MIN_ROUNDS, Sampling
+from commbench.spec.results import SILENT
 from commbench.worker.clock import Clock, Marks
 from commbench.worker.peers import Peers
 from commbench.worker.workload import Action, Workload
@@ -175,8 +176,9 @@ class TimingLoop:
                 samples[name].append(last[1].time_s)
                 if action is workload.full:
                     measured[index].arrivals_s.append(last[1].arrived_s)
-                    for phase, phase_s in last[1].phases().items():
-                        samples[f"{phase}_s"].append(phase_s)
+                prefix = "" if action is workload.full else SILENT
+                for phase, phase_s in last[1].phases().items():
+                    samples[f"{prefix}{phase}_s"].append(phase_s)
             advance((position + 1) / len(turns))
 
     def _more_rounds(self, measured: Sequence[Measured], elapsed_s: float, budget_s: float) -> int:

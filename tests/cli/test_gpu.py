@@ -67,3 +67,18 @@ def test_a_launchers_ranks_see_that_they_share_a_gpu(started, tmp_path):
     shared, alone = started.ended(seconds=110)
     assert "ranks 0-1 would share one" in shared.stderr
     assert alone.returncode == 0 and "backend nccl" in flat(alone.stdout)
+
+
+@pytest.mark.parametrize(
+    ("words", "world"),
+    [
+        ("fsdp-step --model tiny --precision bf16 --offload off,on", NCCL),
+        ("3d-step --model tiny --microbatches 2", NCCL),
+        ("embedding-step --rows 1000", NCCL),
+        ("fsdp-step --model tiny", GLOO),
+        ("3d-step --model tiny --tp 2", GLOO),
+    ],
+)
+def test_strategies(tmp_path, words, world):
+    for row in rows_of(*words.split(), *world, "--iters", 6, "--out", tmp_path, env=WITH_GPU):
+        assert row["status"] == "ok" and row["peak_memory_bytes"] > 0

@@ -18,7 +18,7 @@ from driving import (
     wait_until,
 )
 
-SHIPPED = ["chunking-60m", "collectives", "compute-ratio", "overlap", "quick"]
+SHIPPED = ["chunking-60m", "collectives", "compute-ratio", "overlap", "quick", "strategies"]
 SUITE = """
 sizes = [1024, "2K"]
 chunks = "none"

@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from commbench.render.plots.curves import Curve, Point, curve_traits, global_batch
+from commbench.render.plots.curves import Curve, Point, curve_traits
 from commbench.spec.collectives import BARRIER
 from commbench.spec.plan import DDP_STEP
 from commbench.spec.results import Run
@@ -54,7 +54,7 @@ def _lines(
     for run, point in placed:
         traits = curve_traits(Curve(run, (point,), over=over))
         if fixed_global_batch:
-            traits["shape"] = f"{global_batch(point)} x {point.case.seq}"
+            traits["shape"] = f"{point.row.global_batch} x {point.case.seq}"
         # Of two runs at one place, the later stays.
         lines[tuple(traits.items()), point.case.requested_bytes][place(point, over)] = run, point
     curves = (

@@ -23,6 +23,7 @@ from commbench.render.plots.style import (
     time_figures,
     zero_place,
 )
+from commbench.spec.plan import Case
 
 _BEST = "best"
 _UNPROVEN = "best, but no proven gain over the {}"
@@ -30,17 +31,17 @@ _DEFAULT = "PyTorch's default"
 _SINGLE = "single bucket"
 _UNEVEN = "uneven caps, at their largest"
 _WHOLE = "whole message"
+_SHARE = "one chunk a server"
 
 
 def draw_overlap(panel: SubFigure, curves: Sequence[Curve]) -> None:
-    steps = curves[0].case.is_step
+    case = curves[0].case
     overlap_axes, time_axes = panel.subplots(1, 2)
     keys = _draw_curves(overlap_axes, curves, _overlap_figures)
     _overlap_axis(overlap_axes, curves)
     _draw_curves(time_axes, curves, time_figures)
-    time_axis(time_axes, _times_s(curves), "Step time" if steps else "Time with compute")
-    subject = "bucket cap" if steps else "chunk size"
-    caption(panel, f"Overlap against {subject}", curves, keys)
+    time_axis(time_axes, _times_s(curves), "Step time" if case.is_step else "Time with compute")
+    caption(panel, f"Overlap against {_subject(case).lower()}", curves, keys)
 
 
 def draw_chunk_time(panel: SubFigure, curves: Sequence[Curve]) -> None:
@@ -48,6 +49,12 @@ def draw_chunk_time(panel: SubFigure, curves: Sequence[Curve]) -> None:
     keys = _draw_curves(axes, curves, time_figures)
     time_axis(axes, _times_s(curves), "Total time")
     caption(panel, "Total time against chunk size", curves, keys)
+
+
+def _subject(case: Case) -> str:
+    if case.layers_per_group:
+        return "Size of a group of layers"
+    return "Bucket cap" if case.is_ddp else "Chunk size"
 
 
 def _overlap_figures(point: Point) -> Figures:
@@ -95,17 +102,17 @@ def _draw_curves(
                 axes.plot(*place, linestyle="", clip_on=False, **mark)
                 grey = _marks(curve, point, "#555555")[label]
                 keys[label] = Line2D([], [], linestyle="", label=label, **grey)
-    steps = curves[0].case.is_step
-    byte_axis(axes, sizes, "Bucket cap" if steps else "Chunk size", zero_at)
+    byte_axis(axes, sizes, _subject(curves[0].case), zero_at)
     return [keys[label] for label in sorted(keys, key=str.lower)]
 
 
 def _marks(curve: Curve, point: Point, colour: str) -> dict[str, dict[str, Any]]:
     marks: dict[str, dict[str, Any]] = {}
-    steps, choice = point.case.is_step, curve.choice
+    steps, choice = point.case.is_ddp, curve.choice
     frame = {"color": colour, "markerfacecolor": "none", "markeredgewidth": 1.1, "zorder": 4}
     if point.case.chunking == ("default" if steps else "none"):
-        marks[_DEFAULT if steps else _WHOLE] = frame | {"marker": "o", "markersize": 15}
+        label = _DEFAULT if steps else _SHARE if point.case.servers else _WHOLE
+        marks[label] = frame | {"marker": "o", "markersize": 15}
     elif point.case.uneven_bytes:
         marks[_UNEVEN] = frame | {"marker": "D", "markersize": 8}
     elif steps and point.row.buckets == 1:
@@ -113,6 +120,8 @@ def _marks(curve: Curve, point: Point, colour: str) -> dict[str, dict[str, Any]]
     if point.row.best and choice is not None:
         proven = choice.beats_baseline or choice.baseline in (None, choice.best)
         label = _BEST if proven else _UNPROVEN.format("default" if steps else _WHOLE)
+        if point.case.is_strategy and choice.ties:
+            proven, label = False, _UNPROVEN.format("others")
         star = {"marker": "*", "markersize": 12, "color": colour, "zorder": 5}
         marks[label] = star | {"markerfacecolor": colour if proven else "white"}
     return marks

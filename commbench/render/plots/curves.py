@@ -131,7 +131,7 @@ def name_curves(curves: Sequence[Curve]) -> tuple[str, list[str]]:
         for name, curve in zip(names, curves, strict=True)
     ]
     varied = [key for key in usual if any(one[key] != usual[key] for one in traits)]
-    shown = (usual[key] for key in usual if key in varied or key not in _ONLY_WHERE_DIFFERENT)
+    shown = (usual[key] for key in usual if key in varied or key not in ONLY_WHERE_DIFFERENT)
     return "Unless noted: " * bool(varied) + ", ".join(filter(None, shown)), names
 
 
@@ -149,7 +149,7 @@ _SUBJECT = (
     "knobs",
     "env",
 )
-_ONLY_WHERE_DIFFERENT = (
+ONLY_WHERE_DIFFERENT = (
     "algo",
     "threads",
     "pin",
@@ -199,12 +199,8 @@ def curve_traits(curve: Curve) -> dict[str, str | None]:
         return traits | {"shape": f"{case.seq} tokens a sample" if case.seq else None}
     traits |= {"ranks": None, "hosts": None}
     if len({point.case.batch for point in curve.points}) > 1:
-        traits["shape"] = f"global batch {global_batch(curve.points[0])}"
+        traits["shape"] = f"global batch {curve.points[0].row.global_batch}"
     return traits
-
-
-def global_batch(point: Point) -> int:
-    return (point.case.batch or 0) * (point.case.accumulate or 1) * point.row.world_size
 
 
 def _run_traits(run: Run) -> dict[str, str | None]:

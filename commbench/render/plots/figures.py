@@ -13,13 +13,15 @@ from matplotlib.figure import Figure, SubFigure
 from commbench.render.plots.across import batch_curves, scaling_curves
 from commbench.render.plots.chunks import draw_chunk_time, draw_overlap
 from commbench.render.plots.curves import Curve, chunk_curves, latest_of_identical, size_curves
+from commbench.render.plots.pipeline import draw_pipelines, pipelines_of
 from commbench.render.plots.scaling import draw_batches, draw_scaling
 from commbench.render.plots.sizes import draw_sizes
+from commbench.render.plots.strategies import draw_strategies, strategy_panels
 from commbench.render.plots.style import COLOURS, FIGURE_WIDTH_INCHES, RC
 from commbench.render.plots.timeline import draw_timeline, timelines_of
 from commbench.render.plots.tuning import draw_tuning
 from commbench.render.wording import run_troubles
-from commbench.spec.plan import DDP_STEP, TUNE
+from commbench.spec.plan import DDP_STEP, FSDP_STEP, PS_STEP, TUNE
 from commbench.spec.results import Run
 
 Draw = Callable[[SubFigure, Sequence[Curve]], None]
@@ -49,13 +51,18 @@ def build_figures(runs: Sequence[Run], note: Note) -> Iterator[tuple[str, Figure
     overlapped = [curve for curve in curves if curve.case.compute]
     alone = [curve for curve in curves if not (curve.case.is_step or curve.case.compute)]
     alone = [curve for curve in alone if curve.case.size_bytes]
-    if not steps and not overlapped:
+    swept_strategies = [
+        _swept([curve for curve in curves if curve.case.benchmark == name])
+        for name in (FSDP_STEP, PS_STEP)
+    ]
+    if not any(curve.case.measures_exposure for curve in curves):
         note("No overlap data yet. For the overlap curves, run: commbench ddp-step --model 60m")
     batches = batch_curves(curves)
     # A run with a single cap has no curve over caps, and shows in the figure over batch sizes.
     on_a_line = {id(point) for curve in batches for point in curve.points}
     over_caps = [one for one in steps if len(one.points) > 1 or id(one.points[0]) not in on_a_line]
-    yield from _pages("overlap", draw_overlap, over_caps, _without_lone_points(overlapped, note))
+    overlapped = _without_lone_points(overlapped, note)
+    yield from _pages("overlap", draw_overlap, over_caps, overlapped, *swept_strategies)
     yield from _pages("message-size", draw_sizes, size_curves(alone))
     yield from _pages("chunk-size", draw_chunk_time, _swept(alone))
     scaling = scaling_curves(curves)
@@ -63,10 +70,18 @@ def build_figures(runs: Sequence[Run], note: Note) -> Iterator[tuple[str, Figure
     yield from _pages("scaling", draw_scaling, *kinds)
     yield from _pages("batch", draw_batches, batches)
     yield from _pages("tune", draw_tuning, tunings)
+    for page, bars in enumerate(strategy_panels(curves)):
+        yield _numbered("strategies", page), _figure(draw_strategies, [bars], 2.0, 0.42)
     timed = [[curve] for curve in (*steps, *tunings) if timelines_of(curve)]
-    for page, start in enumerate(range(0, len(timed), TIMELINES_A_PAGE)):
-        rows = timed[start : start + TIMELINES_A_PAGE]
+    timelines = [
+        timed[start : start + TIMELINES_A_PAGE] for start in range(0, len(timed), TIMELINES_A_PAGE)
+    ]
+    for page, rows in enumerate(timelines):
         yield _numbered("timeline", page), _figure(draw_timeline, rows)
+    pipelines = [(curve, shown) for curve in curves if (shown := pipelines_of(curve))]
+    for page, (curve, shown) in enumerate(pipelines, start=len(timelines)):
+        lanes = sum(len(ranks) + 1 for _, ranks in shown)
+        yield _numbered("timeline", page), _figure(draw_pipelines, [[curve]], 1.8, 0.3 * lanes)
 
 
 def _swept(curves: Sequence[Curve]) -> list[Curve]:
@@ -95,8 +110,10 @@ def _numbered(name: str, page: int) -> str:
     return f"{name}-{page + 1}" if page else name
 
 
-def _figure(draw: Draw, rows: Sequence[Sequence[Curve]]) -> Figure:
-    heights = [3.9 + 0.2 * len(row) for row in rows]
+def _figure(
+    draw: Draw, rows: Sequence[Sequence[Curve]], inches: float = 3.9, inches_a_curve: float = 0.2
+) -> Figure:
+    heights = [inches + inches_a_curve * len(row) for row in rows]
     figure = Figure(figsize=(FIGURE_WIDTH_INCHES, sum(heights)), layout="constrained")
     panels = figure.subfigures(len(rows), 1, squeeze=False, height_ratios=heights)
     for panel, row in zip(panels.flat, rows, strict=True):

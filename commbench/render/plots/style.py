@@ -183,7 +183,7 @@ def time_unit(time_s: float) -> tuple[str, float]:
 
 
 def heading(panel: SubFigure, title: str, settings: str) -> None:
-    settings = _fitted(settings, 125)
+    settings = fitted(settings, 125)
     panel.suptitle(title, x=0.01, ha="left", fontweight="bold", fontsize=12)
     # As a title of the first axes, the settings get room from the layout.
     panel.axes[0].set_title(" " + "\n" * settings.count("\n"), pad=10)
@@ -213,7 +213,7 @@ def caption(
     lines = [
         Line2D([], [], **line_style(index, curve) | look) for index, curve in enumerate(curves)
     ]
-    labels = [*(_fitted(name, 120) for name in names), *(str(key.get_label()) for key in keys)]
+    labels = [*(fitted(name, 120) for name in names), *(str(key.get_label()) for key in keys)]
     columns = max(min(len(labels), 130 // (max(map(len, labels)) + 8)), 1)
     # Labels are set afterwards: a legend would drop one that starts with an underscore.
     legend = panel.legend(
@@ -223,5 +223,5 @@ def caption(
         text.set_text(name)
 
 
-def _fitted(text: str, width: int) -> str:
+def fitted(text: str, width: int) -> str:
     return textwrap.fill(printable(text), width, max_lines=3, placeholder=" ...")

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -37,8 +38,9 @@ class _Watcher(TorchDispatchMode):
     def __torch_dispatch__(
         self, operator: Any, types: Sequence[type], args: Any = (), kwargs: Any = None
     ) -> Any:
-        if any(kind is not torch.Tensor for kind in types):
+        if any(kind not in (torch.Tensor, FakeTensor) for kind in types):
             # A DTensor turns this into operations on plain tensors, which come back here.
+            # It tries each new one on fake tensors first, and those hold no memory.
             return NotImplemented
         for storage in self._new_in((args, kwargs)):
             self._older[storage] = len(self._totals)

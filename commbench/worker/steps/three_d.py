@@ -42,7 +42,11 @@ class Part(nn.Module):
         self.is_first, self.is_last = index == 0, index == stages - 1
         if self.is_first:
             self.tokens, self.positions = whole.tokens, whole.positions
-        start, end = (len(whole.blocks) * edge // stages for edge in (index, index + 1))
+        layers = len(whole.blocks)
+        start, end = (layers * edge // stages for edge in (index, index + 1))
+        if stages > layers:
+            # The embeddings make a stage of their own, and if need be the output layer too.
+            start, end = max(index - 1, 0), index
         self.blocks = whole.blocks[start:end]
         if self.is_last:
             self.norm, self.output = whole.norm, whole.output
@@ -55,10 +59,10 @@ class Part(nn.Module):
                 if self._case.sequence_parallel:
                     everywhere = DTensor.from_local(hidden, self._tp, [Replicate()])
                     hidden = everywhere.redistribute(placements=[SEQUENCE]).to_local()
-            hidden = self.blocks(hidden)
+            result: torch.Tensor = self.blocks(hidden)
             if self.is_last:
-                hidden = self.output(self.norm(hidden)).float()
-        return hidden
+                result = self.output(self.norm(result)).float()
+        return result
 
     def split_tensors(self) -> None:
         """The first matrix of each pair by columns and the second by rows: one sum a pair."""
@@ -76,7 +80,8 @@ class Part(nn.Module):
         if self._case.sequence_parallel:
             norms = ["blocks.*.attention_norm", "blocks.*.mlp_norm", *["norm"] * self.is_last]
             plan |= {name: SequenceParallel(use_local_output=True) for name in norms}
-        parallelize_module(self, self._tp, plan)
+        present = {key: way for key, way in plan.items() if self.blocks or "*" not in key}
+        parallelize_module(self, self._tp, present)
 
 
 class _MarkedStage(pipelining.PipelineStage):
