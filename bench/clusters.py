@@ -52,7 +52,8 @@ def faults(folder: Path) -> Iterator[Figure]:
     for number, (name, (fault, most_s)) in enumerate(kinds.items()):
         out = folder / f"fault-{number}"
         with hosts_on_a_bridge(2, "1gbit", folder) as hosts:
-            with running(by_hand(hosts, *endless.split(), "--out", out), folder) as ranks:
+            commands = by_hand(hosts, *endless.split(), "--out", out)
+            with running(commands, folder) as ranks:
                 while not any(path.read_text().count("\n") > 1 for path in out.glob("*.journal")):
                     if psutil.wait_procs(ranks, 1)[0]:
                         raise SystemExit(f"{endless} ended before its fault.")

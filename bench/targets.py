@@ -19,6 +19,7 @@ import psutil
 from clusters import faults, host_link, quick_suite
 from gate import gate
 from large import large_results
+from logs import many_logs, real_logs
 from observing import COMMBENCH, TIMEOUT_S, Figure, observe, steal, stored_rows
 from peers import harness_cost, mpi_peer, ring_gain, steadiness, time_to_answer
 from strategies import STRATEGIES
@@ -90,7 +91,10 @@ def endings(folder: Path) -> Iterator[Figure]:
 def main(wanted: list[str]) -> int:
     basics = (start_up, link_rates, main_commands, overlap, endings, host_link, faults, quick_suite)
     trust = (harness_cost, mpi_peer, steadiness, time_to_answer, ring_gain, large_results, gate)
-    parts = {measure.__name__: measure for measure in (*basics, *trust, *STRATEGIES)} | TUNINGS
+    parts = {
+        measure.__name__: measure
+        for measure in (*basics, *trust, *STRATEGIES, many_logs, real_logs)
+    } | TUNINGS
     chosen = [name for name in parts if not wanted or any(word in name for word in wanted)]
     if not chosen:
         sys.exit(f"No such part. Choose from {', '.join(parts)}.")

@@ -5,16 +5,30 @@ commbench.summarize(run)
 commbench.plot("results")
 """
 
-from commbench.api import compare, load, plan, plot, run, run_suite, summarize
+from commbench.api import (
+    compare,
+    diagnose,
+    import_logs,
+    load,
+    plan,
+    plot,
+    report,
+    run,
+    run_suite,
+    summarize,
+)
 from commbench.spec.errors import RunError, UsageError
 
 __all__ = [
     "RunError",
     "UsageError",
     "compare",
+    "diagnose",
+    "import_logs",
     "load",
     "plan",
     "plot",
+    "report",
     "run",
     "run_suite",
     "summarize",

@@ -10,12 +10,13 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO, TypeAlias
 
 from commbench.render.text import note, printable
-from commbench.spec.errors import UsageError, choose
+from commbench.spec.collectives import NCCL_TESTS_NAMES, PEER_SPELLINGS
+from commbench.spec.errors import UsageError, check_label, check_range, choose
 from commbench.spec.machine import user_path
 from commbench.spec.units import counted, parse_expected_rate, parse_threshold
 from commbench.store.output import prepare_folder
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from commbench.spec.plan import Plan
     from commbench.spec.requests import Request
     from commbench.spec.results import Run
+    from commbench.store.importers.importing import Imported
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Results: TypeAlias = "Run | PathLike | Iterable[Run | PathLike]"
@@ -118,6 +120,52 @@ def carry_out(job: Job, show: bool | TextIO, verbose: bool, trace: bool) -> list
     return runs
 
 
+def import_logs(
+    logs: PathLike | Iterable[PathLike],
+    out: PathLike = DEFAULT_FOLDER,
+    collective: str | None = None,
+    ranks: int | None = None,
+    label: str | None = None,
+) -> list[Run]:
+    """Store the tests in logs of nccl-tests, rccl-tests or OSU as runs in `out`.
+
+    `collective` and `ranks` serve the logs that do not say. If some cannot be imported, this
+    stores the others and raises UsageError.
+    """
+    imported = import_what_can_be(logs, out, collective, ranks, label)
+    check_import(imported)
+    return imported.runs
+
+
+def import_what_can_be(
+    logs: PathLike | Iterable[PathLike],
+    out: PathLike,
+    collective: str | None,
+    ranks: int | None,
+    label: str | None,
+) -> Imported:
+    if collective is not None:
+        collective = choose("--collective", collective, NCCL_TESTS_NAMES, PEER_SPELLINGS)
+    check_label(label or "")
+    from commbench.store.importers import importing, logged
+
+    check_range("--ranks", ranks, 1, logged.MAX_RANKS)
+    paths = list(map(user_path, [logs] if isinstance(logs, str | os.PathLike) else logs))
+    hints = logged.Hints(collective, ranks)
+    return importing.import_logs(paths, prepare_folder(out), hints, label or None, note)
+
+
+def check_import(imported: Imported) -> None:
+    problems = imported.problems
+    if len(problems) == 1:
+        raise UsageError(f"Cannot import {problems[0]}.")
+    if problems:
+        details = "\n".join(f"Cannot import {problem}." for problem in problems)
+        raise UsageError(f"{len(problems)} logs or tests were not imported; see above.", details)
+    if not imported.runs:
+        raise UsageError("Found no log with results.")
+
+
 def load(results: Results = DEFAULT_FOLDER, expect: str | None = None) -> list[Run]:
     """The runs in result files and folders, oldest first. `expect` replaces their expected rate."""
     changes: dict[str, Any] = (
@@ -178,6 +226,41 @@ def match_and_compare(
     return matched, comparison.compare(matched.pairs, share)
 
 
+def diagnose(results: Results = DEFAULT_FOLDER, expect: str | None = None) -> pd.DataFrame:
+    """One row a finding, with the keys of `diagnose --format json` as columns."""
+    import pandas as pd
+
+    from commbench.analysis import diagnosis, findings
+
+    found = diagnosis.diagnose(load(results, expect)).findings
+    return pd.DataFrame(list(map(vars, found)), columns=[f.name for f in fields(findings.Finding)])
+
+
+def report(
+    results: Results = DEFAULT_FOLDER, out: PathLike | None = None, expect: str | None = None
+) -> Path:
+    """Write one HTML file. `out` is its name or its folder, by default that of the results."""
+    items = _listed(results)
+    runs = load(items, expect)
+    target = _beside(items) if out is None else user_path(out)
+    if target.suffix.lower() not in (".html", ".htm"):
+        target /= "report.html"
+    prepare_folder(target.parent)
+    from commbench.analysis import diagnosis
+    from commbench.render.report import report_html
+
+    page = report_html(diagnosis.diagnose(runs), note)
+    with _writing_in(target.parent):
+        target.write_text(page, "utf-8")
+    return target
+
+
+def _beside(items: list[Run | PathLike]) -> Path:
+    given = items[0]
+    first = user_path(given if isinstance(given, str | os.PathLike) else given.path or ".")
+    return first if first.is_dir() else first.parent
+
+
 def plot(
     results: Results = DEFAULT_FOLDER,
     out: PathLike | None = None,
@@ -196,11 +279,7 @@ def plot(
     if not any(result.has_times for one in runs for result in one.results):
         note_troubles(runs)
         raise UsageError("Nothing to draw: no case in these results finished with a right answer.")
-    if out is None:
-        given = items[0]
-        first = user_path(given if isinstance(given, str | os.PathLike) else given.path or ".")
-        out = (first if first.is_dir() else first.parent) / "plots"
-    folder = prepare_folder(out)
+    folder = prepare_folder(_beside(items) / "plots" if out is None else out)
     print(f"Drawing {counted(len(runs), 'run')}", file=sys.stderr, flush=True)
 
     from commbench.render.plots.figures import write_figures

@@ -15,7 +15,7 @@ def reported_sweeps(run: Run) -> list[list[CaseResult]]:
 
 
 def _parts(run: Run, result: CaseResult) -> list[CaseResult]:
-    if result.case.groups is None:
+    if not result.case.is_grouped:
         return [result]
     return [
         replace(

@@ -103,8 +103,10 @@ def _same_transfers(one: CaseResult, other: CaseResult) -> bool:
 
 def time_saved(old: CaseResult, new: CaseResult, comparisons: int) -> Estimate | None:
     """The share of `old`'s time that `new` saves. Only rounds taken in turns can show that."""
+    if old.group != new.group or _same_transfers(old, new) or not (old.samples and new.samples):
+        return None
     old_s, new_s = _times_s(old), _times_s(new)
-    if old.group != new.group or len(old_s) != len(new_s) or _same_transfers(old, new):
+    if len(old_s) != len(new_s):
         return None
     # In ratios, the spread of a much slower candidate does not drown the gap.
     ratio = trimmed_mean(np.log(old_s / new_s), comparisons)

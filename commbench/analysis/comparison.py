@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Literal
 
 from commbench.analysis.launches import case_time, launch_times, log_scatter, log_variance
@@ -46,6 +47,10 @@ class Comparison:
         cut_short = (
             run.outcome == "failed" and result.case.of_all_groups() not in run.finished_cases
         )
+        if run.is_imported:
+            # A log's failure has no size, and is laid at the last case before it.
+            stops = (two for two in pairwise(run.results) if two[1].status == "failed")
+            cut_short = any(last.case == result.case for last, _ in stops)
         return self.base.result.status == "ok" and (
             result.status in ("wrong", "failed") or cut_short
         )

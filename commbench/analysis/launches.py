@@ -44,7 +44,9 @@ def _pool(launches: Sequence[CaseResult]) -> CaseResult:
 
 
 def launch_times(result: CaseResult) -> list[Estimate]:
-    """Each launch's median time."""
+    """Each launch's median time. A log has one time, and nothing to make an interval from."""
+    if result.facts.reported_s:
+        return [Estimate(result.facts.reported_s)]
     ends = np.cumsum(result.launch_rounds[:-1], dtype=int)
     return list(map(median, np.split(slowest(result.samples, "time_s"), ends)))
 

@@ -15,6 +15,7 @@ from commbench.spec.units import Listed, split_list
 
 _OF_CASE = (
     *("benchmark", "link", "algo", "mode", "dtype", "op", "root", "groups", "compute"),
+    *("in_place", "between", "pair_round"),
     *("model", "batch", "seq", "precision", *PLAIN, *STRATEGY_SETTINGS),
 )
 _OF_WORLD = ("backend", "device", "world_size", "pin", "threads")
@@ -26,6 +27,8 @@ _FOLLOWERS = {
     "backend": ("device", "pin"),
     "device": ("backend", "pin"),
     "benchmark": ("op", "root", *STRATEGY_SETTINGS, *(PLAIN.keys() - {"optimizer"})),
+    # Another tool's log says nothing of these, or says it of its own.
+    "statistic": ("in_place", "pin", "threads"),
     "layers_per_group": ("chunks",),
     "schedule": ("interleave",),
     "world_size": ("hosts",),
@@ -64,7 +67,10 @@ class Entry:
             # These decide how a size is rounded.
             size = case.requested_bytes
         fixed = (value for name, value in self.settings().items() if name not in free)
-        return (size, None if "groups" in free else case.group_index, *fixed)
+        group = (
+            None if "groups" in free else (case.group_index, not case.groups and case.group_size)
+        )
+        return size, group, *fixed
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -40,18 +41,22 @@ class Summary:
     started_at: str
     run_outcome: str
     suite: str | None
+    log: str | None
     launcher: str | None
     backend: str
     device: str
     world_size: int
-    hosts: int
-    pin: bool
-    threads: int
+    hosts: int | None
+    pin: bool | None
+    threads: int | None
     env: dict[str, str] | None
     groups: str | None
     group_size: int | None
     group_index: int | None
     group_ranks: tuple[int, ...] | None
+    group_hosts: tuple[str, ...] | None
+    between: str | None
+    pair_round: int | None
     link: str
     emulated: bool
     dtype: str | None
@@ -152,15 +157,25 @@ class Summary:
     recommended: bool | None = None
     compute_loss: float | None
     transfer_slowdown: float | None
-    in_place: bool | None = None
+    in_place: bool | None
+    checked: bool | None
 
 
 SUMMARY_KEYS = tuple(field.name for field in fields(Summary))
+_KEYS = frozenset(SUMMARY_KEYS)
+_SUMMARIZED: WeakKeyDictionary[Run, list[Summary]] = WeakKeyDictionary()
 
 
 def summary_rows(runs: Iterable[Run]) -> list[dict[str, Any]]:
-    sweeps = ((run, sweep) for run in runs for sweep in reported_sweeps(run))
-    return [vars(row) for run, sweep in sweeps for row in summarize_sweep(run, sweep)]
+    return [dict(vars(row)) for run in runs for row in summarize_run(run)]
+
+
+def summarize_run(run: Run) -> list[Summary]:
+    """A run never changes, and its tables, plots and findings all ask for this."""
+    if run not in _SUMMARIZED:
+        sweeps = reported_sweeps(run)
+        _SUMMARIZED[run] = [row for sweep in sweeps for row in summarize_sweep(run, sweep)]
+    return _SUMMARIZED[run]
 
 
 def summarize_sweep(run: Run, sweep: Sequence[CaseResult]) -> list[Summary]:
@@ -181,24 +196,27 @@ def summarize_sweep(run: Run, sweep: Sequence[CaseResult]) -> list[Summary]:
 
 def _settings(run: Run, result: CaseResult) -> dict[str, Any]:
     case, buckets = result.case, result.facts.bucket_bytes
-    stored = asdict(case) | asdict(run.world) | asdict(result.facts)
+    stored = vars(case) | vars(run.world) | vars(result.facts)
+    group = None if case.group_index is None else tuple(run.groups_of(case)[case.group_index])
     chunked = not case.is_step and case.size_bytes
     return {
-        **{key: value for key, value in stored.items() if key in SUMMARY_KEYS},
+        **{key: value for key, value in stored.items() if key in _KEYS},
+        **({"pin": None, "threads": None} if run.is_imported else {}),
+        "log": run.log,
+        "checked": result.facts.checked if run.is_imported else bool(result.samples),
         "run_id": run.run_id,
         "label": run.label,
         "source": run.source_of(result),
         "started_at": run.started_at.isoformat(timespec="seconds"),
         "run_outcome": run.outcome,
         "statistic": run.statistic,
-        "hosts": len(run.hosts),
+        "hosts": len(run.hosts) or None,
         "emulated": case.emulated,
         "chunks": math.ceil(case.size_bytes / case.nominal_chunk_bytes) if chunked else None,
         "suite": run.suite,
         "env": run.env or None,
-        "group_ranks": (
-            None if case.group_index is None else tuple(run.groups_of(case)[case.group_index])
-        ),
+        "group_ranks": group,
+        "group_hosts": group and tuple(dict.fromkeys(run.ranks[rank].host for rank in group)),
         "expect_bit_s": run.expect_bit_s,
         "status": result.status,
         "reason": result.reason,
@@ -212,10 +230,10 @@ def _settings(run: Run, result: CaseResult) -> dict[str, Any]:
 
 def _times(run: Run, result: CaseResult) -> dict[str, Any]:
     case, samples, ranks = result.case, result.samples, run.world.world_size
-    rounds = slowest(samples, "time_s")
+    rounds = samples["time_s"].shape[1] if samples else 0
     time = case_time(result)
     keys: dict[str, Any] = {
-        "samples": len(rounds),
+        "samples": rounds,
         "launches": len(result.launch_rounds) or 1,
         "time_s": time.value,
         "time_lo_s": time.lo,
@@ -235,9 +253,9 @@ def _times(run: Run, result: CaseResult) -> dict[str, Any]:
         silent = {name: samples[SILENT + name] for name in PIPELINE_PHASES}
         keys["bubble_s"] = float(np.median(idle_by_round(silent)))
     # The phases are those of each round's slowest rank, so that they belong to the time shown.
-    slowest_ranks = samples["time_s"].argmax(axis=0), np.arange(len(rounds))
     for phase in PHASES:
         if phase in samples:
+            slowest_ranks = samples["time_s"].argmax(axis=0), np.arange(rounds)
             keys[phase] = float(np.median(samples[phase][slowest_ranks]))
     for name in ("compute_s", "comm_s", "broadcast_s"):
         if name in samples:

@@ -14,6 +14,7 @@ from commbench.spec.suite_file import shipped_suites
 FORMATS = ("table", "json", "csv", "markdown")
 _KNOBS = "DDP's other settings (ddp-step sweeps a list)"
 _LAYOUT = "How to split the step (most take a list)"
+_UNSAID = "For logs that do not say"
 _COMPARING = "What to compare"
 _WHAT, _WHERE, _SAMPLING, _OUTPUT = "What to measure", "Where", "Sampling", "Output"
 
@@ -351,4 +352,43 @@ Across = Annotated[
 ]
 Threshold = Annotated[
     str, _flag(_COMPARING, "SHARE", "The least change in time that counts. Default: 5%.")
+]
+Between = Annotated[
+    str | None,
+    _flag(
+        _WHAT,
+        "NAME",
+        "hosts (the first rank of each) or ranks. Default: hosts, if there are several.",
+    ),
+]
+PairSizes = Annotated[
+    str | None,
+    _flag(_WHAT, "SIZES", "One for latency, one for bandwidth. Default: 8,16M; on GPUs 8,256M."),
+]
+ShowFormat = Annotated[
+    str, _flag(_OUTPUT, "NAME", "table (default), json, csv, markdown or nccl-tests.", "--format")
+]
+ExpectOfPairs = Annotated[
+    str | None,
+    _flag(
+        _COMPARING, "RATE", "A pair under 70% of this rate is slow too, as in 200gbit or 25GB/s."
+    ),
+]
+ReportFile = Annotated[
+    str | None,
+    _flag(_OUTPUT, "FILE", "A .html file, or a folder. Default: report.html beside the results."),
+]
+Logs = Annotated[
+    list[str] | None,
+    typer.Argument(
+        help="Log files or folders of them; - or nothing reads standard input.",
+        metavar="LOG...",
+        show_default=False,
+    ),
+]
+LogCollective = Annotated[
+    str | None, _flag(_UNSAID, "NAME", "The collective, which older nccl-tests do not print.")
+]
+LogRanks = Annotated[
+    int | None, _flag(_UNSAID, "N", "The number of ranks, which OSU does not print.")
 ]

@@ -84,8 +84,9 @@ def build_app() -> typer.Typer:
         command = measure.measuring_command(name, own_flags)
         app.command(name, help=text, rich_help_panel=panel)(command)
     app.command("run", help=_SUITE_HELP, rich_help_panel="Suites")(measure.suite_command())
-    for reading in (results.show, results.plot, results.compare):
+    for reading in (results.show, results.plot, results.report, results.compare, results.diagnose):
         app.command(rich_help_panel="Results")(reading)
+    app.command("import", rich_help_panel="Results")(results.import_logs)
     return app
 
 

@@ -15,7 +15,7 @@ from commbench.cli import flags
 from commbench.cli.results import EXIT_FINDING, export
 from commbench.render.text import wrapped
 from commbench.spec.backends import RING_COLLECTIVES
-from commbench.spec.collectives import BARRIER, COLLECTIVES
+from commbench.spec.collectives import BARRIER, COLLECTIVES, PAIRS
 from commbench.spec.errors import Interruption, RunError, choose
 from commbench.spec.plan import DDP_STEP, EMBEDDING_STEP, FSDP_STEP, PS_STEP, STEP_3D, TUNE
 
@@ -113,6 +113,9 @@ def collective_flags(benchmark: str) -> tuple[Flag, ...]:
     of_all = (("mode", flags.Mode, None), ("groups", flags.Groups, None))
     if benchmark == BARRIER:
         return (*of_all, *_SHARED, _LAUNCHES)
+    if benchmark == PAIRS:
+        own = ("sizes", flags.PairSizes, None), ("between", flags.Between, None)
+        return (*own, _LINK, *_SHARED, _LAUNCHES, _EXPECT)
     return (
         ("sizes", flags.Sizes, None),
         ("chunks", flags.Chunks, None),

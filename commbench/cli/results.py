@@ -11,29 +11,46 @@ import typer
 from commbench import api
 from commbench.cli import flags
 from commbench.render.export import EXPORTERS
-from commbench.render.text import printable
-from commbench.spec.errors import choose
-from commbench.spec.units import parse_threshold
+from commbench.render.text import note, printable, wrapped
+from commbench.spec.errors import UsageError, choose
+from commbench.spec.units import counted, parse_threshold
 
 if TYPE_CHECKING:
     from commbench.spec.results import Run
 
 EXIT_FINDING = 1
+NCCL_TESTS = "nccl-tests"
 
 
 def show(
-    paths: flags.Paths = None, output_format: flags.Format = "table", expect: flags.Expect = None
+    paths: flags.Paths = None,
+    output_format: flags.ShowFormat = "table",
+    expect: flags.Expect = None,
 ) -> None:
     """Print stored runs."""
-    output_format = choose("--format", output_format, flags.FORMATS)
+    output_format = choose("--format", output_format, (*flags.FORMATS, NCCL_TESTS))
     runs = api.load(paths or api.DEFAULT_FOLDER, expect)
     if output_format != "table":
-        export(runs, output_format)
+        _print_as_nccl_tests(runs) if output_format == NCCL_TESTS else export(runs, output_format)
         api.note_troubles(runs)
         return
     from commbench.render.table import run_lines
 
     print("\n\n\n".join("\n".join(run_lines(run)) for run in runs))
+
+
+def _print_as_nccl_tests(runs: Sequence[Run]) -> None:
+    from commbench.analysis.summary import summarize_run
+    from commbench.render.nccl_layout import layout_lines, tests_of
+
+    tests = [(run, rows) for run in runs for rows in tests_of(run)]
+    room = "that layout holds only whole messages of its own collectives, timed with no compute"
+    if not tests:
+        raise UsageError(f"--format {NCCL_TESTS}: nothing to print, since {room}.")
+    for test in tests:
+        print(*layout_lines(*test), sep="\n")
+    if left := sum(len(summarize_run(run)) for run in runs) - sum(len(rows) for _, rows in tests):
+        note(f"Left out {counted(left, 'case')}: {room}.")
 
 
 def plot(
@@ -68,6 +85,60 @@ def compare(
         print(*words, sep="\n", file=sys.stderr)
     if any(one.is_regression for one in comparisons):
         raise typer.Exit(EXIT_FINDING)
+
+
+def diagnose(
+    paths: flags.Paths = None,
+    expect: flags.ExpectOfPairs = None,
+    output_format: flags.Format = "table",
+) -> None:
+    """Say which links and hosts are bad, and what to try. Exits 1 on a fault."""
+    output_format = choose("--format", output_format, flags.FORMATS)
+    runs = api.load(paths or api.DEFAULT_FOLDER, expect)
+    from commbench.analysis import diagnosis
+    from commbench.render.diagnosis import diagnosis_lines
+
+    found = diagnosis.diagnose(runs)
+    is_table = output_format == "table"
+    print(*diagnosis_lines(found), sep="\n", file=sys.stdout if is_table else sys.stderr)
+    if not is_table:
+        sys.stdout.write(EXPORTERS[output_format](list(map(vars, found.findings))))
+    if found.faults:
+        raise typer.Exit(EXIT_FINDING)
+
+
+def report(
+    paths: flags.Paths = None, out: flags.ReportFile = None, expect: flags.ExpectOfPairs = None
+) -> None:
+    """Write findings, plots and tables as one HTML file that works offline."""
+    print(printable(str(api.report(paths or api.DEFAULT_FOLDER, out, expect))))
+
+
+def import_logs(
+    logs: flags.Logs = None,
+    collective: flags.LogCollective = None,
+    ranks: flags.LogRanks = None,
+    out: flags.ResultFolder = api.DEFAULT_FOLDER,
+    label: flags.Label = None,
+    output_format: flags.Format = "table",
+) -> None:
+    """Turn logs of nccl-tests, rccl-tests or OSU into results."""
+    output_format = choose("--format", output_format, flags.FORMATS)
+    if "-" in (logs := logs or ["-"]) and (sys.stdin is None or sys.stdin.isatty()):
+        raise UsageError("Name a log or a folder of logs, or pipe one in.")
+    imported = api.import_what_can_be(logs, out, collective, ranks, label)
+    if runs := imported.runs:
+        api.note_troubles(runs)
+        rows = sum(result.status != "failed" for run in runs for result in run.results)
+        known = f" Already there: {counted(imported.known, 'run')}." * bool(imported.known)
+        text = (
+            f"Imported {counted(imported.logs, 'log')} into {out}: {counted(len(runs), 'run')} "
+            f"with {counted(rows, 'result')}.{known}"
+        )
+        print(*wrapped(text), sep="\n", file=sys.stdout if output_format == "table" else sys.stderr)
+        if output_format != "table":
+            export(runs, output_format)
+    api.check_import(imported)
 
 
 def export(runs: Sequence[Run], output_format: str) -> None:

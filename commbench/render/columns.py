@@ -41,7 +41,7 @@ def _bandwidth(value: float) -> str:
     return significant(value) if value >= 0.001 else f"{value:.1e}"
 
 
-def _time_interval(case: Case, row: Summary) -> str:
+def time_interval(row: Summary) -> str:
     if row.time_s is None or row.time_lo_s is None or row.time_hi_s is None:
         return ABSENT
     below, above = 1 - row.time_lo_s / row.time_s, row.time_hi_s / row.time_s - 1
@@ -65,8 +65,8 @@ _LINK = Column("link", 8, lambda case, row: case.link + "*" * case.emulated, nam
 _SIZE = Column("size", 9, lambda case, row: format_bytes(case.size_bytes), names_case=True)
 _CHUNK = Column("chunk", 9, lambda case, row: chunk_name(case), names_case=True)
 _CAP = Column("cap", 9, _CHUNK.cell, names_case=True)
-_TIME_INTERVAL = Column("95% CI", 11, _time_interval)
-_ROUNDS = _figure("n", 4, "samples", str)
+_TIME_INTERVAL = Column("95% CI", 11, lambda case, row: time_interval(row))
+_ROUNDS = _figure("n", 4, "samples", lambda count: str(count or ABSENT))
 _OVERLAP = (
     _seconds("exposed", "exposed_s"),
     Column("overlap", 7, _overlap),
@@ -108,7 +108,7 @@ _TUNE = (
     (
         *(_LINK, _CAP, _figure("buckets", 7, "buckets", str), _seconds("predicted", "predicted_s")),
         *(_seconds("measured", "time_s"), _TIME_INTERVAL),
-        *(_figure("n", 4, "samples", lambda count: str(count or ABSENT)), _RECOMMENDED),
+        *(_ROUNDS, _RECOMMENDED),
     ),
 )
 _BARRIER = ((_LINK, _seconds("time", "time_s"), _TIME_INTERVAL, _ROUNDS),)

@@ -37,9 +37,10 @@ def _csv_cell(value: object) -> object:
 
 
 _MARKDOWN_KEYS = (
-    *("run_id", "label", "benchmark", "model", "batch", "seq", "precision", "accumulate"),
+    *("kind", "fault", "message", "remedy"),
+    *("run_id", "label", "log", "benchmark", "model", "batch", "seq", "precision", "accumulate"),
     *("compress", "optimizer", "bucket_view", "static_graph", "find_unused", "backend"),
-    *(*STRATEGY_SETTINGS, "world_size", "env", "groups", "group_index"),
+    *(*STRATEGY_SETTINGS, "world_size", "env", "groups", "group_index", "group_hosts", "in_place"),
     *("link", "emulated", "algo", "dtype", "op", "root", "mode", "compute", "size_bytes"),
     *("chunking", "chunk_bytes", "bucket_cap_mb", "buckets", "status", "reason"),
     *("predicted_s", "samples", "time_s", "time_lo_s"),
@@ -70,6 +71,8 @@ _MARKDOWN_KEYS = (
 def as_markdown(rows: Sequence[Row]) -> str:
     """The main keys, without those that no row has."""
     keys = [key for key in _MARKDOWN_KEYS if any(row.get(key) is not None for row in rows)]
+    if not keys:
+        return ""
     body = [[_markdown_cell(row.get(key)) for key in keys] for row in rows]
     return "".join(f"| {' | '.join(cells)} |\n" for cells in (keys, ["---"] * len(keys), *body))
 

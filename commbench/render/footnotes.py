@@ -8,6 +8,7 @@ from commbench.analysis.overlap import WIDE_OVERLAP_INTERVAL
 from commbench.analysis.summary import Summary
 from commbench.spec.knobs import awaits_each_bucket
 from commbench.spec.plan import FSDP_STEP, MIN_ROUNDS, TUNE, Case
+from commbench.spec.results import IMPORTED
 from commbench.spec.units import MIB, format_rate
 
 # How far from an emulated rate a transfer may land before the table says so.
@@ -51,7 +52,11 @@ def row_footnotes(case: Case, row: Summary) -> Iterator[str]:
         )
     if row.launches > 1:
         yield "A time is the median of the launches' medians; its interval is from their spread."
-    if row.time_lo_s is None:
+    if row.source == IMPORTED:
+        yield f"An imported time is the log's own ({row.statistic}), with no samples or interval."
+        if not row.checked:
+            yield "Some of these results were not checked by the tool that printed them."
+    elif row.time_lo_s is None:
         yield f"An interval needs {MIN_ROUNDS} samples or more; raise --iters."
     if row.overlap is not None:
         yield "exposed is time with communication less compute alone; overlap is 1 - exposed/comm."

@@ -7,10 +7,11 @@ from collections.abc import Iterable
 from typing import TextIO
 
 from commbench.analysis.by_group import reported_sweeps
+from commbench.analysis.findings import mismatches
 from commbench.render.progress import ProgressDisplay
 from commbench.render.table import Tables, closing_lines, header_lines
 from commbench.render.text import note_lines, printable
-from commbench.render.wording import group_name, mismatches
+from commbench.render.wording import group_name
 from commbench.spec.events import Finished, Joined, Progress, Report, Started
 from commbench.spec.plan import Case, Plan
 from commbench.spec.results import Run
@@ -54,7 +55,7 @@ class LiveReport:
         if run is None:
             return
         self._show_sweeps(run, without=set())
-        self._display.write(self._tables.footnotes(), self._stream)
+        self._display.write(self._tables.last_lines(run), self._stream)
         saved = f"Saved {run.path}" if run.path else "No case had finished, so nothing was saved."
         self._display.write(["", printable(saved)], sys.stderr)
         self._display.write(closing_lines(run), self._stream)

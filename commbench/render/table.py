@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import statistics
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from commbench.analysis.by_group import reported_sweeps
-from commbench.analysis.choice import choose_chunk, chunk_sweeps, took_turns
-from commbench.analysis.launches import pooled
+from commbench.analysis.choice import took_turns
+from commbench.analysis.findings import late_ranks, mismatches
 from commbench.analysis.summary import Summary, summarize_sweep
 from commbench.render.columns import Column, tables_for
 from commbench.render.footnotes import row_footnotes
+from commbench.render.pairs import pair_lines
 from commbench.render.text import note_lines, wrapped
-from commbench.render.verdict import algo_lines, verdict_lines
+from commbench.render.verdict import verdicts
 from commbench.render.wording import (
     cap_name,
     few,
-    mismatches,
     run_header,
     run_troubles,
     settings_name,
@@ -27,7 +25,6 @@ from commbench.spec.plan import Case
 from commbench.spec.results import CaseResult, Run
 from commbench.spec.units import (
     NATIVE,
-    counted,
     format_bytes,
     format_seconds,
     rank_list,
@@ -38,9 +35,20 @@ from commbench.spec.units import (
 def run_lines(run: Run) -> list[str]:
     tables = Tables()
     lines = header_lines(run) + [line for text in mismatches(run) for line in note_lines(text)]
-    for sweep in reported_sweeps(run):
+    for sweep in _in_reading_order(run):
         lines += tables.add(run, sweep)
-    return lines + tables.footnotes() + closing_lines(run)
+    return lines + tables.last_lines(run) + closing_lines(run)
+
+
+def _in_reading_order(run: Run) -> list[list[CaseResult]]:
+    """A log has its placements side by side; here each gets a table."""
+    sweeps = reported_sweeps(run)
+    if not run.is_imported:
+        return sweeps
+    kinds = [(one.case.benchmark, one.case.unsized()) for one, *_ in sweeps]
+    firsts = {key: index for index, two in reversed(list(enumerate(kinds))) for key in two}
+    order = sorted(range(len(sweeps)), key=lambda n: [firsts[key] for key in kinds[n]])
+    return [sweeps[index] for index in order]
 
 
 def header_lines(run: Run) -> list[str]:
@@ -48,31 +56,13 @@ def header_lines(run: Run) -> list[str]:
 
 
 def closing_lines(run: Run) -> list[str]:
-    """Trouble, then a sentence for each link and setting, on the largest message swept."""
-    verdicts = {}
-    choices = list(filter(None, map(choose_chunk, chunk_sweeps(pooled(run.results)))))
-    for choice in choices:
-        if choice.best.case.is_step or len(choice.candidates) > 1:
-            verdicts[choice.best.case.unchunked().unsized()] = verdict_lines(choice)
-    lines = [line for text in (*run_troubles(run), *_late_ranks(run)) for line in wrapped(text)]
-    lines += [line for verdict in verdicts.values() for line in verdict]
-    lines += algo_lines(choices)
+    late = (f"{one.message} {one.remedy}" for one in late_ranks(run))
+    lines = [line for text in (*run_troubles(run), *late) for line in wrapped(text)]
+    for verdict in verdicts(run):
+        lines += wrapped(verdict.sentence)
+        # The line to paste is never wrapped.
+        lines += ["", f"    {verdict.code}", ""] if verdict.code else []
     return ["", *lines[: None if lines[-1] else -1]] if lines else []
-
-
-def _late_ranks(run: Run) -> Iterator[str]:
-    rows = [row for sweep in reported_sweeps(run) for row in summarize_sweep(run, sweep)]
-    delays_s = defaultdict(list)
-    for row in rows:
-        if row.late_rank is not None and row.late_s:
-            delays_s[row.late_rank].append(row.late_s)
-    for rank, late_s in sorted(delays_s.items()):
-        own = sum(1 for row in rows if row.time_s and rank in (row.group_ranks or [rank]))
-        yield (
-            f"Rank {rank} on {run.ranks[rank].host} is steadily late in {len(late_s)} of "
-            f"{counted(own, 'case')}, by about {format_seconds(statistics.median(late_s))}. Those "
-            "times include the wait for it. Look for other work on its cores."
-        )
 
 
 class Tables:
@@ -84,8 +74,16 @@ class Tables:
 
     def add(self, run: Run, sweep: Sequence[CaseResult]) -> list[str]:
         rows = list(zip((one.case for one in sweep), summarize_sweep(run, sweep), strict=True))
+        for case, row in rows:
+            self._footnotes.update(dict.fromkeys(row_footnotes(case, row)))
         first = sweep[0].case.unchunked()
-        several_algos = len({result.case.algo for result in run.results}) > 1
+        if first.between:
+            # A pair's row needs several rounds' results, so all come at the end.
+            return []
+        if not first.size_bytes and run.is_imported and rows[0][1].status != "ok":
+            row = rows[0][1]
+            return ["", *wrapped(f"{first.benchmark} {_status(row)}: {row.reason}", indent="  ")]
+        several_algos = not run.is_imported and len({one.case.algo for one in run.results}) > 1
         main, *further = tables_for(first, run.expect_bit_s is not None, several_algos)
         first = replace(first, algo=NATIVE) if several_algos else first
         lines = []
@@ -107,8 +105,6 @@ class Tables:
             lines += [line for case, row in fine for line in _row_lines(columns, case, row)]
         if fine and (remark := _remark(fine[0][1])):
             lines += ["", *wrapped(remark)]
-        for case, row in rows:
-            self._footnotes.update(dict.fromkeys(row_footnotes(case, row)))
         if not took_turns(sweep):
             self._footnotes[
                 "These cases did not all take turns, for lack of memory, so step times may include "
@@ -116,9 +112,9 @@ class Tables:
             ] = None
         return lines
 
-    def footnotes(self) -> list[str]:
+    def last_lines(self, run: Run) -> list[str]:
         lines = [line for text in self._footnotes for line in note_lines(text)]
-        return ["", *lines] if lines else []
+        return pair_lines(run) + (["", *lines] if lines else [])
 
 
 def _group_lines(run: Run, case: Case) -> list[str]:
@@ -179,5 +175,8 @@ def _row_lines(columns: Sequence[Column], case: Case, row: Summary) -> list[str]
         return [line, *(" " * (len(line) - len(first)) + one for one in more)]
     naming = [column for column in columns if column.names_case]
     start = _line(naming, [column.cell(case, row) for column in naming])
-    status = "WRONG" if row.status == "wrong" else row.status
-    return wrapped(f"{start}  {status}: {row.reason}", indent=" " * 12)
+    return wrapped(f"{start}  {_status(row)}: {row.reason}", indent=" " * 12)
+
+
+def _status(row: Summary) -> str:
+    return "WRONG" if row.status == "wrong" else row.status

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from commbench.analysis.choice import Choice, median_s, time_saved
+from commbench.analysis.choice import Choice, choose_chunk, chunk_sweeps, median_s, time_saved
+from commbench.analysis.launches import pooled
 from commbench.analysis.statistics import MIN_PAIRS, Estimate
-from commbench.render.text import wrapped
 from commbench.render.wording import (
     cap_name,
     chunk_name,
@@ -18,7 +18,7 @@ from commbench.render.wording import (
 )
 from commbench.spec.backends import RING
 from commbench.spec.plan import TUNE, Case
-from commbench.spec.results import CaseResult
+from commbench.spec.results import CaseResult, Run
 from commbench.spec.units import NATIVE, counted, format_bytes, format_seconds
 
 # An unproven gain of this share is mentioned, so that noise does not pass for "no difference".
@@ -30,25 +30,42 @@ _SWITCH_ARGUMENTS = {
 }
 
 
-def verdict_lines(choice: Choice) -> list[str]:
+@dataclass(frozen=True)
+class Verdict:
+    sentence: str
+    # A line to paste.
+    code: str | None = None
+
+
+def verdicts(run: Run) -> list[Verdict]:
+    """A sentence for each link and setting, on the largest message swept."""
+    choices = list(filter(None, map(choose_chunk, chunk_sweeps(pooled(run.results)))))
+    by_setting = {
+        choice.best.case.unchunked().unsized(): choice
+        for choice in choices
+        if choice.best.case.is_step or len(choice.candidates) > 1
+    }
+    return [*map(verdict_of, by_setting.values()), *map(Verdict, _algo_sentences(choices))]
+
+
+def verdict_of(choice: Choice) -> Verdict:
     case = choice.best.case
     if not case.is_step:
         finding = _finding(choice, "the whole message", f"a chunk size of {chunk_name(case)}")
         where = _where(case) + " by ring" * (case.algo == RING)
-        return wrapped(f"For {format_bytes(case.size_bytes)} {where}, {finding}.")
+        return Verdict(f"For {format_bytes(case.size_bytes)} {where}, {finding}.")
     knobs = knob_names(case)
     where = f"On the {link_name(case)}" + (f" ({', '.join(knobs)})" if knobs else "")
     if case.is_strategy:
-        return wrapped(f"{where}, {_ranking(choice)}.")
+        return Verdict(f"{where}, {_ranking(choice)}.")
     if case.benchmark == TUNE and choice.baseline:
-        # The line to paste is never wrapped.
-        paste = ["", f"    {_constructor_call(case)}", ""] if choice.beats_baseline else []
-        return [*wrapped(f"{where}, {_recommendation(choice)}"), *paste]
+        code = _constructor_call(case) if choice.beats_baseline else None
+        return Verdict(f"{where}, {_recommendation(choice)}", code)
     pick = _cap_argument(case) + " (one bucket per tensor)" * (case.chunk_bytes == 0)
-    return wrapped(f"{where}, {_finding(choice, 'the default', pick)}.")
+    return Verdict(f"{where}, {_finding(choice, 'the default', pick)}.")
 
 
-def algo_lines(choices: Sequence[Choice]) -> list[str]:
+def _algo_sentences(choices: Sequence[Choice]) -> list[str]:
     """The ring against the library's own, each at its best chunk size, on the largest message."""
     bests = {choice.best.case.unchunked(): choice.best for choice in choices}
     sentences = {}
@@ -61,7 +78,7 @@ def algo_lines(choices: Sequence[Choice]) -> list[str]:
                 f"({chunk_name(ring.case)}) against {format_seconds(median_s(native))} "
                 f"({chunk_name(native.case)})."
             )
-    return [line for sentence in sentences.values() for line in wrapped(sentence)]
+    return list(sentences.values())
 
 
 def _where(case: Case) -> str:

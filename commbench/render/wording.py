@@ -11,9 +11,7 @@ from commbench.spec.collectives import BARRIER
 from commbench.spec.knobs import PLAIN
 from commbench.spec.plan import EMBEDDING_STEP, FSDP_STEP, STEP_3D, TUNE, Case
 from commbench.spec.results import Run
-from commbench.spec.roster import differences
 from commbench.spec.units import KIB, counted, format_bytes
-from commbench.spec.variables import meant_to_agree
 
 
 def link_name(case: Case) -> str:
@@ -83,7 +81,8 @@ def layout_names(case: Case) -> list[str]:
         "zero": f"ZeRO-{case.zero}",
         "shard_size": f"sharded in groups of {case.shard_size}",
         "offload": "CPU offload",
-        "tp": f"tp {case.tp} x pp {case.pp}",
+        "tp": f"tp {case.tp}" * (case.tp != 1),
+        "pp": f"pp {case.pp}" * case.is_pipelined,
         "microbatches": f"{case.microbatches} microbatches" * (case.microbatches != 1),
         "sequence_parallel": "sequence parallel",
         "recompute": "recomputation" * (case.recompute != "none"),
@@ -116,10 +115,14 @@ def batch_name(case: Case) -> str:
 
 
 def groups_name(case: Case) -> str | None:
-    if case.groups is None:
+    if case.group_size is None or case.between:
         return None
-    kind = "" if case.groups.isdecimal() else f"{case.groups} "
+    kind = "" if (case.groups or "0").isdecimal() else f"{case.groups} "
     return f"{kind}groups of {case.group_size}"
+
+
+def placement_name(case: Case) -> str | None:
+    return None if case.in_place is None else "in place" if case.in_place else "out of place"
 
 
 def settings_name(case: Case, subject: str | None = None) -> str:
@@ -135,6 +138,7 @@ def settings_name(case: Case, subject: str | None = None) -> str:
         algo = None if case.algo == "native" else case.algo
         work = case.compute and f"compute {case.compute}"
         settings = [case.dtype, case.op, root, algo, case.mode, groups_name(case), work]
+        settings.append(placement_name(case))
     listed = ", ".join(filter(None, settings))
     return f"{subject or case.benchmark} on the {link_name(case)}: {listed}"
 
@@ -154,13 +158,29 @@ def group_name(cases: Sequence[Case]) -> str:
     return (
         subject
         + (sweep if len(cases) > 1 and first.benchmark != TUNE else "")
+        + (f", round {first.pair_round + 1}" if first.pair_round is not None else "")
         + f", {first.link}" * first.emulated
     )
+
+
+def _imported_header(run: Run, label: str) -> list[str]:
+    hosts = (
+        f"{counted(len(run.hosts), 'host')} ({few(run.hosts)})" if run.hosts else "unnamed hosts"
+    )
+    versions = "".join(f", {name} {version}" for name, version in run.ranks[0].versions.items())
+    models = few([rank.device_model for rank in run.ranks if rank.device_model])
+    return [
+        f"Run {run.run_id}{label}, imported from {run.log}",
+        f"{counted(len(run.ranks), 'rank')} on {hosts}, backend {run.world.backend}{versions}",
+        f"Device {run.world.device}" + f" ({models})" * bool(models),
+    ]
 
 
 def run_header(run: Run) -> list[str]:
     ranks, hosts, backend = run.ranks, run.hosts, run.world.backend
     label = f' "{run.label}"' if run.label else ""
+    if run.is_imported:
+        return _imported_header(run, label)
     interfaces = few([rank.interface or f"left to {backend.upper()}" for rank in ranks])
     library = few([rank.versions.get(backend, "") for rank in ranks])
     suite = f", suite {run.suite}" if run.suite else ""
@@ -178,18 +198,6 @@ def run_header(run: Run) -> list[str]:
         * (run.sampling.launches > 1),
         *([f"With {env_name(run.env)}"] if run.env else []),
     ]
-
-
-def mismatches(run: Run) -> list[str]:
-    """Versions and settings that should be the same on all ranks, and are not."""
-    compared = ("commbench", "torch", "nccl", "cuda", "mpi", "jax")
-    return differences(
-        [
-            {name: rank.versions[name] for name in compared if name in rank.versions}
-            | meant_to_agree(rank.environment)
-            for rank in run.ranks
-        ]
-    )
 
 
 def few(names: Sequence[str], most: int = 3) -> str:
@@ -217,10 +225,11 @@ def run_troubles(run: Run) -> list[str]:
     if counts["wrong"]:
         troubles.append(f"{counted(counts['wrong'], 'case')} gave a WRONG result.")
     if counts["failed"]:
-        troubles.append(f"{counted(counts['failed'], 'case')} failed.")
+        noun = "test" if run.is_imported else "case"
+        troubles.append(f"{counted(counts['failed'], noun)} failed.")
     if counts["skipped"]:
         troubles.append(f"{counted(counts['skipped'], 'case')} skipped.")
-    if run.outcome != "complete":
+    if run.outcome != "complete" and not run.is_imported:
         ending = {
             "failed": "failed",
             "interrupted": "was interrupted",
@@ -237,4 +246,4 @@ def run_troubles(run: Run) -> list[str]:
         # A case that failed shows the reason itself.
         if run.outcome_reason and not counts["failed"]:
             troubles.append(run.outcome_reason)
-    return [f"Run {run.run_id}: {' '.join(troubles)}"] if troubles else []
+    return [f"{run.log or f'Run {run.run_id}'}: {' '.join(troubles)}"] if troubles else []

@@ -7,7 +7,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from commbench.spec.collectives import COLLECTIVES
+from commbench.spec.collectives import COLLECTIVES, EXCHANGES
 from commbench.spec.errors import UsageError, choose
 from commbench.spec.plan import Case, World
 from commbench.spec.units import NATIVE, Listed, split_list
@@ -59,7 +59,7 @@ def check_supported(case: Case, world: World) -> None:
 def _obstacle(case: Case, world: World) -> str | None:
     if case.benchmark == "sendrecv" and world.world_size == 1:
         return "sendrecv needs 2 ranks or more."
-    point_to_point = case.benchmark == "sendrecv" or case.algo == RING
+    point_to_point = case.benchmark in EXCHANGES or case.algo == RING
     if point_to_point and (world.backend, world.device) == ("gloo", "cuda"):
         return "Gloo cannot send from a GPU. Use --backend nccl, or --device cpu."
     if case.algo == RING and case.compute:

@@ -8,9 +8,18 @@ from dataclasses import replace
 
 from commbench.spec.backends import check_supported, parse_algos
 from commbench.spec.chunks import Sweep, check_case_count, parse_chunks, powers_of_four
-from commbench.spec.collectives import BARRIER, COLLECTIVES, DTYPE_SPELLINGS, DTYPES, MODES, OPS
+from commbench.spec.collectives import (
+    BARRIER,
+    COLLECTIVES,
+    DTYPE_SPELLINGS,
+    DTYPES,
+    MODES,
+    OPS,
+    PAIRS,
+)
 from commbench.spec.errors import UsageError, check_range, choose
 from commbench.spec.options import CollectiveOptions
+from commbench.spec.pairing import LATENCY_BYTES, parse_between, round_count
 from commbench.spec.plan import Case, Chunk, World
 from commbench.spec.rank_groups import parse_groups, rank_groups
 from commbench.spec.units import (
@@ -54,6 +63,36 @@ def collective_sweeps(
             ]
         check_case_count(len(links) * sum(map(len, sweeps)))
     return [tuple(replace(case, link=link) for case in sweep) for link in links for sweep in sweeps]
+
+
+def pair_sweeps(
+    options: CollectiveOptions,
+    world: World,
+    hosts: Sequence[str],
+    links: list[str],
+    notes: list[str],
+) -> list[Sweep]:
+    between = parse_between(options.between, hosts)
+    template = replace(_collective_template(PAIRS, options, 2), between=between, group_size=2)
+    check_supported(template, world)
+    usual = "8,16M" if world.device == "cpu" else "8,256M"
+    whole = replace(options, sizes=usual if options.sizes is None else options.sizes, chunks="none")
+    cases = [case for (case,) in _size_sweeps(template, whole, 2, notes)]
+    rounds = round_count(between, hosts)
+    check_case_count(len(links) * rounds * len(cases))
+    return [
+        (replace(_as_latency(case), link=link, pair_round=number),)
+        for link in links
+        for number in range(rounds)
+        for case in cases
+    ]
+
+
+def _as_latency(case: Case) -> Case:
+    """After a barrier, the time of one small message would be the barrier's skew."""
+    if case.size_bytes > LATENCY_BYTES:
+        return case
+    return _sized(replace(case, mode="back-to-back"), case.size_bytes, case.requested_bytes)
 
 
 def _sized(template: Case, size_bytes: int, requested_bytes: int | None) -> Case:

@@ -19,7 +19,7 @@ class Collective:
     second_buffer: Literal["none", "part", "full"] = "none"
 
 
-BARRIER = "barrier"
+BARRIER, PAIRS = "barrier", "pairs"
 COLLECTIVES = {
     "allreduce": Collective(
         "Time all-reduce: every rank gets the reduction of all ranks' buffers.",
@@ -62,8 +62,27 @@ COLLECTIVES = {
         second_buffer="full",
     ),
     BARRIER: Collective("Time a barrier: every rank waits for all.", lambda ranks: 0.0),
+    PAIRS: Collective(
+        "Time latency and bandwidth between every two hosts, or ranks, to find a bad link.",
+        lambda ranks: 1.0,
+        second_buffer="full",
+    ),
 }
+# Each rank sends to the next in its group.
+EXCHANGES = ("sendrecv", PAIRS)
+# With those that only imported results have.
+KNOWN_COLLECTIVES = COLLECTIVES | dict.fromkeys(
+    ("gather", "scatter"),
+    Collective("", lambda ranks: (ranks - 1) / ranks, rooted=True, sharded=True),
+)
 
+# Each has a program with this name and _perf.
+NCCL_TESTS_NAMES = {
+    "allreduce": "all_reduce",
+    "allgather": "all_gather",
+    "reduce-scatter": "reduce_scatter",
+    **{name: name for name in ("broadcast", "reduce", "alltoall", "sendrecv", "gather", "scatter")},
+}
 PEER_SPELLINGS = {
     "all_reduce": "allreduce",
     "all-reduce": "allreduce",

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from commbench.spec.results import Run
 
+MAX_LABEL_LENGTH = 200
+
 
 class ExplainedError(Exception):
     """One sentence for the user. `details` is a traceback or a log that belongs with it."""
@@ -63,3 +65,12 @@ def check_range(flag: str, value: float | None, least: float, most: float) -> No
 
 def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def check_label(label: str) -> None:
+    if len(label) > MAX_LABEL_LENGTH:
+        raise UsageError(f"--label is longer than the limit of {MAX_LABEL_LENGTH} characters.")
+    try:
+        label.encode()
+    except UnicodeEncodeError:
+        raise UsageError("--label is not valid UTF-8 text.") from None

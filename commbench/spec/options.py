@@ -44,6 +44,7 @@ class CollectiveOptions(RunOptions):
     mode: str = "isolated"
     overlap: bool = False
     compute: str | None = None
+    between: str | None = None
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from commbench.spec.collectives import COLLECTIVES
+from commbench.spec.collectives import KNOWN_COLLECTIVES
 from commbench.spec.models import ModelProfile
 from commbench.spec.units import KIB, MIB, NATIVE, link_bit_s, parse_compute
 
@@ -66,6 +66,11 @@ class Case:
     group_size: int | None = None
     # Set once a result has been taken apart, to report on one of those groups.
     group_index: int | None = None
+    # Of `pairs`: whether hosts or ranks meet, and in which round.
+    between: str | None = None
+    pair_round: int | None = None
+    # nccl-tests times each size both ways.
+    in_place: bool | None = None
     # The strategies' settings, under their flags' names.
     layers_per_group: int | None = None
     zero: int | None = None
@@ -102,6 +107,11 @@ class Case:
     @property
     def is_strategy(self) -> bool:
         return self.benchmark in STRATEGIES
+
+    @property
+    def is_grouped(self) -> bool:
+        """Whether each of several groups of ranks gets figures of its own."""
+        return self.groups is not None or self.between is not None
 
     @property
     def is_pipelined(self) -> bool:
@@ -193,7 +203,7 @@ class Case:
         return replace(self, size_bytes=0, requested_bytes=None, ops_per_sample=1)
 
     def bus_factor(self, world_size: int) -> float:
-        collective = COLLECTIVES["allreduce" if self.is_step else self.benchmark]
+        collective = KNOWN_COLLECTIVES["allreduce" if self.is_step else self.benchmark]
         return collective.bus_factor(self.ranks_in(world_size))
 
     def wire_s(self, world_size: int) -> float:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from commbench.spec.chunks import Sweep
-from commbench.spec.collective_sweeps import collective_sweeps
+from commbench.spec.collective_sweeps import collective_sweeps, pair_sweeps
+from commbench.spec.collectives import PAIRS
 from commbench.spec.ddp_sweeps import DdpRequest
-from commbench.spec.errors import UsageError, check_range
+from commbench.spec.errors import UsageError, check_label, check_range
 from commbench.spec.machine import Machine
 from commbench.spec.memory import rank_memory_bytes
 from commbench.spec.models import ModelProfile
@@ -39,7 +41,6 @@ from commbench.spec.world import Resources, resolve_links, resolve_world, rough_
 MAX_ITERS = 1_000_000
 MAX_LAUNCHES = 100
 MAX_RUN_HOURS = 24
-MAX_LABEL_LENGTH = 200
 
 # Seconds of sampling a case, unless it reaches the wanted precision sooner.
 COLLECTIVE_BUDGET_S = 1.0
@@ -77,7 +78,7 @@ def make_plan(
     check_range("--warmup", options.warmup, 0, MAX_ITERS)
     check_range("--launches", options.launches, 1, MAX_LAUNCHES)
     check_timeout(options.timeout)
-    _check_label(options.label or "")
+    check_label(options.label or "")
     expect_bit_s = None if options.expect is None else parse_expected_rate(options.expect)
     sampling = Sampling(options.iters, options.warmup, options.timeout, options.launches)
 
@@ -93,7 +94,8 @@ def make_plan(
         sweeps = steps.sweeps(model, ranks * world.threads >= cores, notes)
     else:
         links = resolve_links(options, world, resources, options.overlap)
-        sweeps = collective_sweeps(benchmark, options, world, resources.hosts(world), links, notes)
+        sweeps_of = pair_sweeps if benchmark == PAIRS else partial(collective_sweeps, benchmark)
+        sweeps = sweeps_of(options, world, resources.hosts(world), links, notes)
 
     groups = tuple(_group(sweep, world, sampling, model) for sweep in sweeps)
     # Ranks decide what fits. What is plain already takes no time, and is worth saying now.
@@ -122,15 +124,6 @@ def make_plan(
 
 def check_timeout(timeout_s: float) -> None:
     check_range("--timeout", timeout_s, 1, 10**6)
-
-
-def _check_label(label: str) -> None:
-    if len(label) > MAX_LABEL_LENGTH:
-        raise UsageError(f"--label is longer than the limit of {MAX_LABEL_LENGTH} characters.")
-    try:
-        label.encode()
-    except UnicodeEncodeError:
-        raise UsageError("--label is not valid UTF-8 text.") from None
 
 
 def _group(cases: Sweep, world: World, sampling: Sampling, model: ModelProfile | None) -> Group:

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from commbench.spec.backends import RING_COLLECTIVES
-from commbench.spec.collectives import BARRIER, COLLECTIVES, PEER_SPELLINGS
+from commbench.spec.collectives import BARRIER, COLLECTIVES, PAIRS, PEER_SPELLINGS
 from commbench.spec.errors import UsageError, choose, flag_of
 from commbench.spec.options import (
     CollectiveOptions,
@@ -105,6 +105,11 @@ def _out_of_place(benchmark: str) -> dict[str, str]:
     if benchmark == BARRIER:
         of_data = ("sizes", "chunks", "dtype", "overlap", "compute", "link", "expect")
         reasons = dict.fromkeys(of_data, "sends no data")
+    if benchmark == PAIRS:
+        fixed = ("chunks", "dtype", "groups", "mode", "overlap", "compute")
+        reasons = dict.fromkeys(fixed, "times whole messages between two ranks")
+    else:
+        reasons["between"] = "has no pairs"
     if benchmark not in RING_COLLECTIVES:
         reasons["algo"] = "has only the library's own"
     if not COLLECTIVES[benchmark].reduces:

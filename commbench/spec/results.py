@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import secrets
 from collections import Counter
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import PlainSerializer, PlainValidator
 
+from commbench.spec.pairing import round_pairs
 from commbench.spec.plan import Case, Sampling, World
 from commbench.spec.rank_groups import rank_groups
 
@@ -20,7 +22,7 @@ Floats = NDArray[np.float64]
 Status = Literal["ok", "wrong", "skipped", "failed"]
 Outcome = Literal["complete", "failed", "interrupted", "unfinished"]
 TRANSFER_SPAN = "transfer"
-PREDICTED = "predicted"
+PREDICTED, IMPORTED = "predicted", "imported"
 # The samples of how long after the first rank each one began its timed call.
 LATE = "late_s"
 PIPELINE_PHASES = ("forward_s", "backward_s", "idle_s")
@@ -79,6 +81,9 @@ class Facts:
     # Of a step: each rank's peak of live tensors, and the traffic of the rank that sends most.
     memory_bytes: tuple[int, ...] | None = None
     traffic: tuple[Traffic, ...] | None = None
+    # From a log, which has no samples: the time that it printed, and whether its tool checked.
+    reported_s: float | None = None
+    checked: bool | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,7 +125,7 @@ class RankInfo:
     @property
     def device_model(self) -> str:
         """The device's name without the number of the GPU."""
-        return self.device_name.partition(" (cuda")[0]
+        return re.sub(r" ?\(\w+:\w+\)$", "", self.device_name)
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,10 +148,21 @@ class Run:
     expect_bit_s: int | None = None
     suite: str | None = None
     suite_id: str | None = None
+    # The name of the log that it was imported from.
+    log: str | None = None
 
     @property
     def hosts(self) -> list[str]:
-        return list(dict.fromkeys(rank.host for rank in self.ranks))
+        """Empty where a log does not name them."""
+        return list(dict.fromkeys(rank.host for rank in self.ranks if rank.host))
+
+    @property
+    def has_pairs(self) -> bool:
+        return any(result.case.between for result in self.results)
+
+    @property
+    def is_imported(self) -> bool:
+        return self.source == IMPORTED
 
     @property
     def finished_cases(self) -> set[Case]:
@@ -155,7 +171,10 @@ class Run:
         return {case for case, count in counts.items() if count >= self.sampling.launches}
 
     def groups_of(self, case: Case) -> list[list[int]]:
-        return rank_groups(case.groups, [rank.host for rank in self.ranks])
+        hosts = [rank.host for rank in self.ranks]
+        if case.between:
+            return round_pairs(case.between, case.pair_round or 0, hosts)
+        return rank_groups(case.groups, hosts)
 
     def source_of(self, result: CaseResult) -> str:
         return PREDICTED if result.predicted_only else self.source

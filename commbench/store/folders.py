@@ -15,7 +15,7 @@ Note = Callable[[str], None]
 
 _READERS = {".parquet": read_run, ".journal": read_journal}
 # Pictures and notes that people keep beside results; these are passed over in silence.
-_COMPANIONS = {".png", ".svg", ".pdf", ".md"}
+_COMPANIONS = {".png", ".svg", ".pdf", ".md", ".html"}
 
 
 def load_runs(paths: Sequence[Path], note: Note) -> list[Run]:

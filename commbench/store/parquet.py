@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import errno
 import os
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from commbench.spec.results import PREDICTED, Run
+from commbench.spec.results import IMPORTED, PREDICTED, CaseResult, Run
 from commbench.store import schema
 from commbench.store.validation import (
     FORMAT_VERSION,
@@ -22,14 +22,21 @@ from commbench.store.validation import (
     validated_run,
 )
 
+# Null in the file of an imported run; in memory, what stands in for them.
+_NOT_IN_LOGS = {"pin": False, "threads": 1, "timeout_s": 0.0}
+_OF_RUN = [*schema.RUN_COLUMNS, *schema.WORLD_COLUMNS, *schema.SAMPLING_COLUMNS]
+_OF_CASE = [*schema.CASE_COLUMNS, *schema.FACT_COLUMNS, "group_id", "launch", "status", "reason"]
+
 
 def write_run(run: Run, path: Path) -> None:
     """The file appears whole or not at all, and never replaces another."""
-    table = pa.Table.from_pylist(list(_rows(run)), schema.SCHEMA)
+    # In memory, since each of Arrow's many writes to a Python file would need the interpreter.
+    content = pa.BufferOutputStream()
+    pq.write_table(_table(run), content, compression="zstd", write_page_checksum=True)
     draft = path.with_name(f".{path.stem}.{os.getpid()}.tmp")
     try:
         with draft.open("wb") as file:
-            pq.write_table(table, file, compression="zstd", write_page_checksum=True)
+            file.write(content.getvalue())
             file.flush()
             os.fsync(file.fileno())
         try:
@@ -43,34 +50,62 @@ def write_run(run: Run, path: Path) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _rows(run: Run) -> Iterator[dict[str, Any]]:
-    of_run = {name: getattr(run, name) for name in schema.RUN_COLUMNS}
-    of_run |= {"commbench_format": FORMAT_VERSION, **asdict(run.world), **asdict(run.sampling)}
-    of_ranks = [asdict(rank) for rank in run.ranks]
-    for case_id, result in enumerate(run.results):
-        of_case = {
-            **asdict(result.case),
-            **asdict(result.facts),
-            "case_id": case_id,
-            "group_id": result.group,
-            "launch": result.launch,
-            "emulated": result.case.emulated,
-            "source": run.source_of(result),
-            "status": result.status,
-            "reason": result.reason,
+def _table(run: Run) -> pa.Table:
+    """What a run, a case or a rank has once is converted once, and then repeated."""
+    of_run = {name: getattr(run, name) for name in schema.RUN_COLUMNS if name != "source"}
+    of_run |= {"commbench_format": FORMAT_VERSION, **vars(run.world), **vars(run.sampling)}
+    if run.is_imported:
+        of_run |= dict.fromkeys(_NOT_IN_LOGS)
+    of_cases = [_of_case(run, case_id, result) for case_id, result in enumerate(run.results)]
+    cases, ranks = np.divmod(np.arange(len(of_cases) * len(run.ranks)), len(run.ranks))
+    columns = {
+        **_columns([of_run], np.zeros_like(ranks)),
+        **_columns(of_cases, cases),
+        **_columns(list(map(vars, run.ranks)), ranks),
+        **_columns([row for result in run.results for row in _of_ranks(run, result)]),
+    }
+    return pa.table([columns[name] for name in schema.NAMES], schema=schema.SCHEMA)
+
+
+def _columns(rows: Sequence[Mapping[str, Any]], order: Any = None) -> dict[str, pa.Array]:
+    names = tuple(rows[0])
+    together = pa.array(rows, _struct_of(names))
+    together = together if order is None else together.take(order)
+    return dict(zip(names, together.flatten(), strict=True))
+
+
+@cache
+def _struct_of(names: tuple[str, ...]) -> pa.DataType:
+    return pa.struct(list(map(schema.SCHEMA.field, names)))
+
+
+def _of_case(run: Run, case_id: int, result: CaseResult) -> dict[str, Any]:
+    traffic = result.facts.traffic
+    return {
+        **_pick(vars(result.case), schema.CASE_COLUMNS),
+        **vars(result.facts),
+        "traffic": None if traffic is None else list(map(vars, traffic)),
+        "case_id": case_id,
+        "group_id": result.group,
+        "launch": result.launch,
+        "emulated": result.case.emulated,
+        "source": run.source_of(result),
+        "status": result.status,
+        "reason": result.reason,
+    }
+
+
+def _of_ranks(run: Run, result: CaseResult) -> Iterator[dict[str, Any]]:
+    groups = run.groups_of(result.case) if result.case.is_grouped else []
+    group_of = {rank: index for index, members in enumerate(groups) for rank in members}
+    for rank in range(len(run.ranks)):
+        others = {name: values[rank] for name, values in result.samples.items()}
+        yield {
+            **{name: others.pop(name, None) for name in schema.SAMPLE_COLUMNS},
+            "group_index": group_of.get(rank),
+            "other_samples": others,
+            "timeline": list(map(vars, result.timelines[rank])) if result.timelines else None,
         }
-        groups = run.groups_of(result.case) if result.case.groups else []
-        group_of = {rank: index for index, members in enumerate(groups) for rank in members}
-        for rank, of_rank in enumerate(of_ranks):
-            others = {name: values[rank] for name, values in result.samples.items()}
-            main = {name: others.pop(name, None) for name in schema.SAMPLE_COLUMNS}
-            timeline = list(map(asdict, result.timelines[rank])) if result.timelines else None
-            rest = {
-                "group_index": group_of.get(rank),
-                "other_samples": others,
-                "timeline": timeline,
-            }
-            yield of_run | of_case | of_rank | main | rest
 
 
 def read_run(path: Path) -> Run:
@@ -100,16 +135,21 @@ def _run_fields(table: pa.Table) -> dict[str, Any]:
     table.validate(full=True)
     if len(table["run_id"].unique()) > 1:
         raise UnreadableError("it holds several runs, and a result file holds one")
-    first = _first_row(table)
+    (first,) = _plain_rows(table.slice(0, 1), _OF_RUN)
+    if first["source"] == IMPORTED:
+        first |= _NOT_IN_LOGS
     ranks = first["world_size"]
     # Figures from some of the ranks would look right and be wrong.
     if not 0 < ranks <= len(table) or len(table) % ranks:
         raise UnreadableError("damaged (rows are missing)")
-    if not np.array_equal(table["rank"].to_pylist(), np.arange(len(table)) % ranks):
+    case_ids = table["case_id"].to_numpy().reshape(-1, ranks)
+    in_order = np.array_equal(table["rank"].to_numpy(), np.arange(len(table)) % ranks)
+    if not in_order or (case_ids != case_ids[:, :1]).any():
         raise UnreadableError("damaged (rows are missing or out of order)")
-    cases = [table.slice(start, ranks) for start in range(0, len(table), ranks)]
-    if any(len(rows["case_id"].unique()) > 1 for rows in cases):
-        raise UnreadableError("damaged (rows are missing or out of order)")
+    starts = range(0, len(table), ranks)
+    cases = _plain_rows(table.select(_OF_CASE).take(np.array(starts)), _OF_CASE)
+    of_ranks = table.select([*schema.SAMPLE_COLUMNS, "other_samples", "timeline"])
+    has_samples = table["time_s"].null_count < len(table)
     return {
         **_pick(first, schema.RUN_COLUMNS),
         "env": dict(first["env"] or ()),
@@ -119,14 +159,27 @@ def _run_fields(table: pa.Table) -> dict[str, Any]:
         "sampling": _pick(first, schema.SAMPLING_COLUMNS) | {"launches": first["launches"] or 1},
         "ranks": [
             row | {name: dict(row[name]) for name in ("versions", "environment")}
-            for row in cases[0].select(list(schema.RANK_COLUMNS)).to_pylist()
+            for row in _plain_rows(table.slice(0, ranks), list(schema.RANK_COLUMNS))
         ],
-        "results": [_result_fields(rows) for rows in cases],
+        "results": [
+            _result_fields(case) | (_measured(of_ranks.slice(start, ranks)) if has_samples else {})
+            for case, start in zip(cases, starts, strict=True)
+        ],
     }
 
 
-def _result_fields(rows: pa.Table) -> dict[str, Any]:
-    first = _first_row(rows)
+def _result_fields(row: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "case": _pick(row, schema.CASE_COLUMNS),
+        "facts": _pick(row, schema.FACT_COLUMNS),
+        "group": row["group_id"],
+        "launch": row["launch"] or 0,
+        "status": row["status"],
+        "reason": row["reason"],
+    }
+
+
+def _measured(rows: pa.Table) -> dict[str, Any]:
     samples: dict[str, Any] = {}
     for name in schema.SAMPLE_COLUMNS:
         column = rows[name].combine_chunks()
@@ -137,21 +190,16 @@ def _result_fields(rows: pa.Table) -> dict[str, Any]:
     others = [dict(row) for row in rows["other_samples"].to_pylist()]
     samples |= {name: [row[name] for row in others] for name in others[0]}
     return {
-        "case": _pick(first, schema.CASE_COLUMNS),
-        "facts": _pick(first, schema.FACT_COLUMNS),
-        "group": first["group_id"],
-        "launch": first["launch"] or 0,
-        "status": first["status"],
-        "reason": first["reason"],
         "samples": samples,
         "timelines": () if rows["timeline"].null_count else rows["timeline"].to_pylist(),
     }
 
 
-def _first_row(rows: pa.Table) -> dict[str, Any]:
-    """The settings, which every row repeats."""
-    per_rank = [*schema.SAMPLE_COLUMNS, *schema.RANK_COLUMNS, "other_samples", "timeline"]
-    return dict(rows.drop_columns(per_rank).slice(0, 1).to_pylist()[0])
+def _plain_rows(rows: pa.Table, names: Sequence[str]) -> list[dict[str, Any]]:
+    """Most columns of a run are null throughout, and those need no converting."""
+    filled = [name for name in names if rows[name].null_count < len(rows)]
+    empty = dict.fromkeys(names)
+    return [empty | row for row in rows.select(filled).to_pylist()]
 
 
 def _pick(row: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:

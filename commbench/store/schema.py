@@ -23,6 +23,7 @@ RUN_COLUMNS = {
     "expect_bit_s": _WHOLE,
     "suite": _TEXT,
     "suite_id": _TEXT,
+    "log": _TEXT,
 }
 WORLD_COLUMNS = {
     "backend": _TEXT,
@@ -63,6 +64,9 @@ CASE_COLUMNS = {
     **dict.fromkeys(STRATEGY_SETTINGS, _WHOLE),
     **dict.fromkeys(("recompute", "schedule", "sharding"), _TEXT),
     **dict.fromkeys(("offload", "sequence_parallel", "host_sum", "forward_only"), pa.bool_()),
+    "between": _TEXT,
+    "pair_round": _WHOLE,
+    "in_place": pa.bool_(),
 }
 FACT_COLUMNS = {
     "params": _WHOLE,
@@ -77,6 +81,8 @@ FACT_COLUMNS = {
     "clock_error_s": _REAL,
     "memory_bytes": pa.list_(_WHOLE),
     "traffic": pa.list_(pa.struct({"collective": _TEXT, "calls": _WHOLE, "sent_bytes": _WHOLE})),
+    "reported_s": _REAL,
+    "checked": pa.bool_(),
 }
 RANK_COLUMNS = {
     "rank": _WHOLE,
@@ -115,6 +121,7 @@ SCHEMA = pa.schema(
     }
 )
 
+NAMES: list[str] = SCHEMA.names
 _BROUGHT_BY = {
     2: (
         *("accumulate", "compress", "bucket_view", "static_graph", "find_unused", "uneven_bytes"),
@@ -125,6 +132,7 @@ _BROUGHT_BY = {
         *("groups", "group_size", "group_index", "clock_error_s", "launches", "launch"),
     ),
     4: (*STRATEGY_SETTINGS, "memory_bytes", "traffic"),
+    5: ("log", "between", "pair_round", "in_place", "reported_s", "checked"),
 }
 # The format that brought each column that format 1 lacks.
 ADDED_IN = {name: version for version, names in _BROUGHT_BY.items() for name in names}

@@ -8,13 +8,14 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from commbench.spec.collectives import BARRIER, COLLECTIVES
+from commbench.spec.collectives import BARRIER, KNOWN_COLLECTIVES, PAIRS
 from commbench.spec.knobs import PLAIN, power_sgd_rank
+from commbench.spec.pairing import HOSTS, RANKS
 from commbench.spec.plan import STEP_BENCHMARKS, STRATEGY_SETTINGS
 from commbench.spec.results import PIPELINE_PHASES, SILENT, CaseResult, Run
 from commbench.spec.units import link_bit_s
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 RUN = TypeAdapter(Run)
 
 
@@ -45,7 +46,9 @@ def validated_run(fields: dict[str, Any], version: int) -> Run:
         for result in run.results:
             _check_result(result, run.world.world_size)
             case = result.case
-            if case.group_size != (len(run.groups_of(case)[0]) if case.groups else None):
+            # A log says how large its groups were, but has one time for all.
+            size = case.group_size if run.is_imported and (case.group_size or 0) > 0 else None
+            if case.group_size != (len(run.groups_of(case)[0]) if case.is_grouped else size):
                 raise ValueError("the groups do not match the ranks")
         if run.expect_bit_s is not None and run.expect_bit_s <= 0:
             raise ValueError("the expected rate is not positive")
@@ -68,21 +71,28 @@ def _from_format_1(result: CaseResult) -> CaseResult:
 
 def _check_result(result: CaseResult, ranks: int) -> None:
     case = result.case
-    if case.benchmark not in (*COLLECTIVES, *STEP_BENCHMARKS):
+    if case.benchmark not in (*KNOWN_COLLECTIVES, *STEP_BENCHMARKS):
         raise UnreadableError(f"unknown benchmark {case.benchmark!r}; upgrade commbench")
     if case.is_step != (case.benchmark in STEP_BENCHMARKS):
         raise ValueError("a model is missing or out of place")
     link_bit_s(case.link)
     power_sgd_rank(case.compress)
-    if (predicted_s := result.facts.predicted_s) is not None and not 0 < predicted_s < math.inf:
-        raise ValueError("a predicted time is not positive")
+    for time_s in (result.facts.predicted_s, result.facts.reported_s):
+        if time_s is not None and not 0 < time_s < math.inf:
+            raise ValueError("a predicted or reported time is not positive")
+    if (case.benchmark == PAIRS) != (case.between in (HOSTS, RANKS)) or (
+        case.between and ranks < 2
+    ):
+        raise ValueError("the pairs do not match the ranks")
     counts = (getattr(case, name) for name in STRATEGY_SETTINGS)
     if any(type(count) is int and count < 1 for count in counts) or case.replicas(ranks) < 1:
         raise ValueError("the layout does not match the ranks")
-    least = 0 if case.benchmark == BARRIER else 1
+    # A log may fail before it names a size.
+    least = 0 if case.benchmark == BARRIER or result.status != "ok" else 1
     if case.size_bytes < least or case.nominal_chunk_bytes < (0 if case.is_step else least):
         raise ValueError("a size is not positive")
-    if not result.has_times:
+    is_reported = result.facts.reported_s and not (result.samples or case.measures_exposure)
+    if not result.has_times or (is_reported and not case.is_step):
         return
     needed = {
         "time_s",

@@ -16,18 +16,18 @@ from commbench.worker.compute import MatrixWork, share_out
 from commbench.worker.patterns import CheckData
 from commbench.worker.peers import Peers
 from commbench.worker.ring import ring, run_rings
-from commbench.worker.stacks.stack import Call
+from commbench.worker.stacks.stack import Call, Team
 from commbench.worker.workload import Action, Stopwatch, Workload
 
 Send = Callable[[], object]
 
 
 class CollectiveBenchmark:
-    def __init__(self, cases: Sequence[Case], peers: Peers) -> None:
+    def __init__(self, cases: Sequence[Case], peers: Peers, team: Team | None = None) -> None:
         case = cases[0]
         self._cases = cases
         self._peers = peers
-        self._team = team = peers.team(case.groups)
+        self._team = team = team or peers.team(case.groups)
         self._data = CheckData(str(case.dtype), case.op, team.size, peers.device, team.members[0])
         self._mine = self._data.sent_by(team.rank)
         dtype = getattr(torch, self._data.dtype)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from commbench.spec.backends import RING
+from commbench.spec.collectives import EXCHANGES
 from commbench.spec.plan import Case
 from commbench.worker.patterns import CheckData, Pattern
 
@@ -90,7 +91,7 @@ TRANSFERS: dict[str, Callable[[Chunk], Transfer]] = {
     "reduce-scatter": _reduce_scatter,
     "reduce": _reduce,
     "alltoall": _alltoall,
-    "sendrecv": _sendrecv,
+    **dict.fromkeys(EXCHANGES, _sendrecv),
 }
 
 

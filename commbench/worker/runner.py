@@ -28,6 +28,7 @@ from commbench.worker.headroom import free_bytes, release_freed_memory
 from commbench.worker.host_clocks import HostClocks
 from commbench.worker.link import on_link
 from commbench.worker.loop import Measured, Report, TimingLoop
+from commbench.worker.pair_benchmark import pair_benchmark
 from commbench.worker.peers import Peers
 from commbench.worker.steal import StealMeter
 from commbench.worker.steps.ddp import DdpBenchmark
@@ -57,6 +58,8 @@ def _benchmark_for(case: Case) -> Callable[[Sequence[Case], Peers], Benchmark]:
         return StrategyBenchmark
     if case.is_ddp:
         return DdpBenchmark
+    if case.between:
+        return pair_benchmark
     return BarrierBenchmark if case.benchmark == BARRIER else CollectiveBenchmark
 
 
@@ -207,7 +210,8 @@ class _Runner:
         samples = {name: np.array([one.samples[name] for one in ranks]) for name in mine.samples}
         facts = replace(workload.facts, steal_share=steal_share)
         # A step's ranks meet only after much compute, so when they began it says nothing.
-        if len(ranks) > 1 and not case.is_step:
+        # And pairs do not wait for each other.
+        if len(ranks) > 1 and not (case.is_step or case.between):
             samples[LATE] = clocks.lateness_s([one.arrivals_s for one in ranks])
             facts = replace(facts, clock_error_s=clocks.error_s)
         status: Status = "wrong" if problem else "ok"

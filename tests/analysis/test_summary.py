@@ -4,13 +4,13 @@ import pytest
 from commbench.analysis.choice import choose_chunk
 from commbench.analysis.overlap import timeline_overlap
 from commbench.analysis.summary import summary_rows
-from commbench.render.verdict import verdict_lines
+from commbench.render.verdict import verdict_of
 from commbench.spec.results import Span
 from made_up import MIB, result, run, step
 
 
 def verdict(choice):
-    return " ".join(verdict_lines(choice))
+    return verdict_of(choice).sentence
 
 
 def row_of(made):

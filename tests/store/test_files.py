@@ -227,3 +227,14 @@ def test_a_file_of_format_3_opens_whole():
         assert (row["launcher"], row["hosts"], row["launches"]) == ("mpirun", 2, 2)
         assert (row["suite"], row["env"]) == ("across", {"NCCL_ALGO": "Ring"})
         assert row["expect_bit_s"] == 10**9 and row["skew_s"] > 0
+
+
+def test_a_file_of_format_4_opens_whole():
+    path = FIXTURES / "format-4-pipeline.parquet"
+    assert pq.read_schema(path).names == [n for n in SCHEMA.names if ADDED_IN.get(n, 1) <= 4]
+    rows = summary_rows(load(path)[0])
+    assert [row["schedule"] for row in rows] == ["gpipe", "1f1b", "interleaved"]
+    assert [row["sent_by_collective"] for row in rows] == [{"send": n * 2**20} for n in (1, 1, 3)]
+    # As the run printed them.
+    assert [round(row["bubble"], 2) for row in rows] == [0.32, 0.31, 0.20]
+    assert round(rows[1]["peak_memory_bytes"] / 2**20, 1) == 535.7

@@ -17,12 +17,12 @@ from commbench.render.wording import (
     few,
     groups_name,
     knob_names,
+    placement_name,
     type_name,
 )
-from commbench.spec.backends import RING
 from commbench.spec.plan import Case
 from commbench.spec.results import Run
-from commbench.spec.units import counted, format_bytes
+from commbench.spec.units import NATIVE, counted, format_bytes
 from commbench.spec.variables import THREAD_VARIABLES, meant_to_agree
 
 
@@ -143,6 +143,8 @@ _SUBJECT = (
     "chunks",
     "link",
     "algo",
+    "placement",
+    "source",
     "backend",
     "groups",
     "group",
@@ -181,14 +183,15 @@ def curve_traits(curve: Curve) -> dict[str, str | None]:
         "dtype": type_name(case),
         "op": case.op,
         "root": None if case.root is None else f"root {case.root}",
+        "placement": placement_name(case),
         "mode": None if case.is_step else case.mode,
         "compute": case.compute and f"compute {case.compute}",
-        "algo": "ring" if case.algo == RING else "library's algorithm",
+        "algo": "library's algorithm" if case.algo == NATIVE else case.algo,
         "knobs": ", ".join(knob_names(case)),
         "ranks": counted(world.world_size, "rank"),
         "backend": f"{world.backend} on {world.device}",
-        "threads": counted(world.threads, "thread"),
-        "pin": "pinned" if world.pin else "not pinned",
+        "threads": None if curve.run.is_imported else counted(world.threads, "thread"),
+        "pin": None if curve.run.is_imported else "pinned" if world.pin else "not pinned",
         **_run_traits(curve.run),
     }
     if curve.over is None:
@@ -213,9 +216,10 @@ def _run_traits(run: Run) -> dict[str, str | None]:
     return {
         "env": env_name(run.env),
         "hosts": few(run.hosts) + f" ({len(run.hosts)} hosts)" * (len(run.hosts) > 3),
-        "launcher": f"started by {run.world.launcher or 'commbench'}",
+        "source": f"imported ({run.statistic})" if run.is_imported else None,
+        "launcher": None if run.is_imported else f"started by {run.world.launcher or 'commbench'}",
         "interface": None if len(run.hosts) == 1 else first.interface,
         "device": first.device_model,
-        "torch": f"torch {first.versions.get('torch')}",
+        "torch": f"torch {first.versions['torch']}" if "torch" in first.versions else None,
         "environment": env_name(settings),
     }

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import io
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure, SubFigure
 
+from commbench.analysis.pairs import pair_sets
 from commbench.render.plots.across import batch_curves, scaling_curves
 from commbench.render.plots.chunks import draw_chunk_time, draw_overlap
 from commbench.render.plots.curves import Curve, chunk_curves, latest_of_identical, size_curves
+from commbench.render.plots.matrix import matrix_figure
 from commbench.render.plots.pipeline import draw_pipelines, pipelines_of
 from commbench.render.plots.scaling import draw_batches, draw_scaling
 from commbench.render.plots.sizes import draw_sizes
@@ -27,25 +30,48 @@ from commbench.spec.results import Run
 Draw = Callable[[SubFigure, Sequence[Curve]], None]
 Note = Callable[[str], None]
 TIMELINES_A_PAGE = 2
+# Runs on so many pairs of hosts are drawn as a matrix.
+MIN_PAIRS = 3
 
 
 def write_figures(runs: Sequence[Run], folder: Path, image: str, note: Note) -> list[Path]:
     paths = []
+    for name, picture in pictures(lambda: build_figures(runs, note), image, note):
+        paths.append(folder / f"{name}.{image}")
+        paths[-1].write_bytes(picture)
+    return paths
+
+
+def pictures(
+    figures: Callable[[], Iterable[tuple[str, Figure]]], image: str, note: Note
+) -> list[tuple[str, bytes]]:
+    """Each figure's name, and its file's content."""
+    drawn = []
     with matplotlib.rc_context(RC), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        for name, figure in build_figures(runs, note):
-            paths.append(folder / f"{name}.{image}")
-            figure.savefig(paths[-1])
+        for name, figure in figures():
+            figure.savefig(file := io.BytesIO(), format=image)
+            drawn.append((name, file.getvalue()))
     if image != "svg" and any("missing from" in str(warning.message) for warning in caught):
         note("The font lacks some characters of a label; --image svg keeps them as text.")
-    return paths
+    return drawn
 
 
 def build_figures(runs: Sequence[Run], note: Note) -> Iterator[tuple[str, Figure]]:
     for run in runs:
         for trouble in run_troubles(run):
             note(f"{trouble} Only its good cases are drawn.")
-    curves = chunk_curves(latest_of_identical(runs, note))
+    matrices = [one for one in pair_sets(runs) if one.first.between or len(one.pairs) >= MIN_PAIRS]
+    for page, found in enumerate(matrices):
+        yield _numbered("pairs", page), matrix_figure(found)
+    # A curve for each of them would fill dozens of pages.
+    in_matrices = {pair.run for found in matrices for pair in found.pairs}
+    rest = [run for run in runs if run not in in_matrices and not run.has_pairs]
+    if rest:
+        yield from _curve_figures(chunk_curves(latest_of_identical(rest, note)), note)
+
+
+def _curve_figures(curves: Sequence[Curve], note: Note) -> Iterator[tuple[str, Figure]]:
     steps = [curve for curve in curves if curve.case.benchmark == DDP_STEP]
     tunings = [curve for curve in curves if curve.case.benchmark == TUNE]
     overlapped = [curve for curve in curves if curve.case.compute]
@@ -55,7 +81,7 @@ def build_figures(runs: Sequence[Run], note: Note) -> Iterator[tuple[str, Figure
         _swept([curve for curve in curves if curve.case.benchmark == name])
         for name in (FSDP_STEP, PS_STEP)
     ]
-    if not any(curve.case.measures_exposure for curve in curves):
+    if not any(curve.case.measures_exposure or curve.run.is_imported for curve in curves):
         note("No overlap data yet. For the overlap curves, run: commbench ddp-step --model 60m")
     batches = batch_curves(curves)
     # A run with a single cap has no curve over caps, and shows in the figure over batch sizes.

@@ -64,7 +64,7 @@ def _ranks_with_own_cores(run: Run) -> int | None:
     """How many its cores have room for, if it had more ranks than that."""
     cores = {(rank.host, core) for rank in run.ranks for core in rank.cores or ()}
     room = len(cores) // run.world.threads
-    return room if room < len(run.ranks) else None
+    return room if 0 < room < len(run.ranks) else None
 
 
 def draw_batches(panel: SubFigure, curves: Sequence[Curve]) -> None:

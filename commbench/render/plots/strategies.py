@@ -15,7 +15,7 @@ from commbench.render.plots.curves import ONLY_WHERE_DIFFERENT, Curve, curve_tra
 from commbench.render.plots.style import fitted, heading, time_unit
 from commbench.render.wording import cap_name
 from commbench.spec.plan import DDP_STEP
-from commbench.spec.units import GIB, MIB, format_bytes, format_seconds
+from commbench.spec.units import GIB, MIB, format_seconds, significant
 
 MAX_BARS = 16
 _COMPUTE, _BUBBLE, _EXPOSED, _MEMORY = "#0072B2", "#B3DDF5", "#D55E00", "#009E73"
@@ -67,7 +67,7 @@ def draw_strategies(panel: SubFigure, bars: Sequence[Curve]) -> None:
         time_axes.text(ends[1], place, f" {format_seconds(time_s)}", va="center", fontsize=8.5)
         held = (row.peak_memory_bytes or 0) / size_scale
         memory_axes.barh(place, held, 0.62, color=_MEMORY)
-        text = format_bytes(row.peak_memory_bytes) if row.peak_memory_bytes else "not recorded"
+        text = f"{significant(held)} {size_unit}" if held else "not recorded"
         memory_axes.text(held, place, f" {text}", va="center", fontsize=8.5)
     common, names = _names(bars)
     time_axes.set_yticks(range(len(bars)), [fitted(name, 44) for name in names])

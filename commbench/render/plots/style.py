@@ -209,7 +209,8 @@ def caption(
         name + "; overlap uncertain" * curve.is_noise
         for name, curve in zip(names, curves, strict=True)
     ]
-    heading(panel, title, f"{common}. Medians with 95% intervals.")
+    is_measured = not all(curve.run.is_imported for curve in curves)
+    heading(panel, title, f"{common}." + " Medians with 95% intervals." * is_measured)
     lines = [
         Line2D([], [], **line_style(index, curve) | look) for index, curve in enumerate(curves)
     ]

@@ -10,6 +10,7 @@ import mpi4py
 import torch
 
 from commbench.spec.backends import MPI_LIBRARY_ADVICE
+from commbench.spec.collectives import EXCHANGES
 from commbench.spec.errors import UsageError
 from commbench.spec.plan import Case
 from commbench.worker.collectives import Transfer
@@ -64,8 +65,8 @@ class MpiStack:
     def call(self, case: Case, transfer: Transfer, team: Team) -> Call:
         group = team.group or self._world
         source, result = map(self._buffer, (transfer.source, transfer.result))
-        if case.benchmark == "sendrecv":
-            before, after = team.neighbours
+        if case.benchmark in EXCHANGES:
+            before, after = _neighbours(team)
             run = partial(group.Sendrecv, source, after, 0, result, before, 0)
             return Call(run, partial(self.exchange, team, transfer.source, transfer.result))
         arguments = [result] if case.benchmark == "broadcast" else [source, result]
@@ -76,7 +77,7 @@ class MpiStack:
         return Call(partial(getattr(group, name), *arguments), lambda: _Request(start()))
 
     def exchange(self, team: Team, sent: torch.Tensor, received: torch.Tensor) -> Handle:
-        group, (before, after) = team.group or self._world, team.neighbours
+        group, (before, after) = team.group or self._world, _neighbours(team)
         calls = (group.Irecv, received, before), (group.Isend, sent, after)
         return Handles([_Request(call(self._buffer(t), peer)) for call, t, peer in calls if len(t)])
 
@@ -89,3 +90,8 @@ class MpiStack:
         is_half = tensor.dtype in (torch.float16, torch.bfloat16)
         array = (tensor.view(torch.int16) if is_half else tensor).numpy()
         return [self._mpi.buffer(array), self._mpi.Datatype.fromcode(array.dtype.char)]
+
+
+def _neighbours(team: Team) -> Sequence[int]:
+    """A team with no communicator of its own goes by the ranks of the world's."""
+    return team.neighbours if team.group else [team.members[place] for place in team.neighbours]

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from commbench.spec.collectives import EXCHANGES
 from commbench.spec.plan import Case
 from commbench.worker.collectives import Transfer
 from commbench.worker.position import count_calls_of
@@ -62,7 +63,7 @@ class TorchStack:
 
     def call(self, case: Case, transfer: Transfer, team: Team) -> Call:
         source, result = transfer.source, transfer.result
-        if case.benchmark == "sendrecv":
+        if case.benchmark in EXCHANGES:
             return Call.awaiting(partial(self.exchange, team, source, result))
         in_place = source is result or case.benchmark == "broadcast"
         # Defaults are left out: torch's wrappers take microseconds to pass keywords on.

@@ -1,0 +1,146 @@
+"""Finds what is wrong with a cluster, from all results on it."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from commbench.analysis.advice import advice
+from commbench.analysis.findings import (
+    Finding,
+    failed_run,
+    late_ranks,
+    mismatch,
+    mismatch_findings,
+    run_name,
+    wrong_results,
+)
+from commbench.analysis.pairs import End, Pair, PairSet, Shortfall, clusters, pair_sets
+from commbench.spec.collectives import PAIRS
+from commbench.spec.results import Run
+from commbench.spec.units import significant
+
+SLOW_PAIR, FAILED_PAIR = "slow-pair", "failed-pair"
+Ends = tuple[End, End]
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    runs: Sequence[Run]
+    sets: Sequence[PairSet]
+    # Faults first.
+    findings: Sequence[Finding]
+
+    @property
+    def faults(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.fault]
+
+    def recurring(self, kind: str) -> list[tuple[str, int]]:
+        """Hosts that are in several findings of a kind, and in how many."""
+        between_hosts = (one for one in self.findings if one.kind == kind and len(one.hosts) > 1)
+        counts = Counter(host for one in between_hosts for host in one.hosts)
+        return [(host, count) for host, count in counts.most_common() if count > 1]
+
+
+def diagnose(runs: Sequence[Run]) -> Diagnosis:
+    sets = pair_sets(runs)
+    pairs = [pair for one in sets for pair in one.pairs]
+    slow: dict[Ends, tuple[Pair, Shortfall]] = {}
+    shortfalls = (item for one in sets for item in one.shortfalls.items())
+    # A pair that is slow in several tests is named once, for the worst.
+    for pair, shortfall in sorted(shortfalls, key=lambda item: item[1].share):
+        slow.setdefault(pair.ends, (pair, shortfall))
+    failed = {pair.ends: pair for pair in pairs if pair.failure and _failed_alone(pair)}
+    # Those of a pair that was tested again are outdated.
+    of_pairs = {run for run in runs if len(run.hosts) == 2 and run.is_imported}
+    current = [run for run in runs if run not in of_pairs - {pair.run for pair in pairs}]
+    explained = {pair.run for pair in pairs if pair.ends in slow or pair.ends in failed}
+    findings = [
+        *_suspects(pairs, slow.keys() | failed.keys()),
+        *(finding for run in current for finding in wrong_results(run)),
+        *map(_failed_pair, failed.values()),
+        *(failed_run(run) for run in _latest_failures(current, failed)),
+        *(_slow_pair(*slow[ends]) for ends in sorted(slow, key=lambda e: (e[0].order, e[1].order))),
+        *(finding for run in current for finding in late_ranks(run)),
+        *(finding for run in current for finding in mismatch_findings(run)),
+        *_version_mismatches(pairs),
+        *advice([run for run in current if run not in explained]),
+    ]
+    return Diagnosis(runs, sets, sorted(findings, key=lambda finding: not finding.fault))
+
+
+def _failed_alone(pair: Pair) -> bool:
+    """When a round of `pairs` fails, all its pairs end, whichever was the cause."""
+    return pair.rows[0].benchmark != PAIRS or len(pair.run.hosts) == len(pair.hosts) == 2
+
+
+def _latest_failures(runs: Sequence[Run], failed: dict[Ends, Pair]) -> Iterator[Run]:
+    """The failed runs that no failed pair stands for, and that were not repeated since."""
+    latest = {(tuple(run.hosts), len(run.ranks), run.command, run.label): run for run in runs}
+    told = {pair.hosts for pair in failed.values()}
+    for run in latest.values():
+        if run.outcome == "failed" and not told & {tuple(run.hosts), tuple(run.hosts[::-1])}:
+            yield run
+
+
+def _slow_pair(pair: Pair, shortfall: Shortfall) -> Finding:
+    whose = "expected" if shortfall.is_expected else "that other pairs reach"
+    test = pair.rows[0].benchmark
+    return Finding(
+        SLOW_PAIR,
+        pair.hosts,
+        f"{pair.name} reach {significant(pair.busbw_gb_s or 0)} GB/s"
+        f"{f' in {test}' * (test != PAIRS)}: {shortfall.share:.0%} of the "
+        f"{significant(shortfall.usual_gb_s)} GB/s {whose}.",
+        "Test each again while nothing else runs. If it stays slow, check the cables, port rates "
+        "and error counters on its path, and which network card each end used.",
+        run_ids=(pair.run.run_id,),
+    )
+
+
+def _failed_pair(pair: Pair) -> Finding:
+    return Finding(
+        FAILED_PAIR,
+        pair.hosts,
+        f"{pair.name} failed in {pair.rows[0].benchmark}: {str(pair.failure).rstrip('.')} "
+        f"({run_name(pair.run)}).",
+        "Test each again, with NCCL_DEBUG=INFO where NCCL is used, and read both hosts' kernel "
+        "logs for link and device errors. A log also stops short when its job runs out of time.",
+        run_ids=(pair.run.run_id,),
+    )
+
+
+def _suspects(pairs: Sequence[Pair], bad: set[Ends]) -> Iterator[Finding]:
+    """The worst first. Its pairs then say nothing against their other ends."""
+    left = {pair.ends for pair in pairs if len(pair.hosts) == 2}
+    while True:
+        tested = Counter(end.host for ends in left for end in ends)
+        faulty = Counter(end.host for ends in left & bad for end in ends)
+        shares = {host: count / tested[host] for host, count in faulty.items() if count > 1}
+        host = max(sorted(shares), key=lambda one: (shares[one], faulty[one]), default=None)
+        # If every pair is bad, no host stands out.
+        if host is None or shares[host] <= 0.5 or left <= bad:
+            return
+        yield Finding(
+            "suspect-host",
+            (host,),
+            f"{host} is the likely cause: {faulty[host]} of its {tested[host]} pairs are slow or "
+            "failed.",
+            "Take it out of jobs, and check its network card, cable, switch port and PCIe link.",
+        )
+        left = {ends for ends in left if host not in (end.host for end in ends)}
+
+
+def _version_mismatches(pairs: Sequence[Pair]) -> Iterator[Finding]:
+    """Between logs, each of which has the library's version on its first host."""
+    for cluster in clusters([pair for pair in pairs if pair.run.is_imported]):
+        runs = sorted({pair.run for pair in cluster}, key=lambda run: run.started_at)
+        for library in ("nccl", "rccl"):
+            latest = {run.ranks[0].host: run for run in runs if library in run.ranks[0].versions}
+            by_version = defaultdict(list)
+            for host, run in latest.items():
+                by_version[run.ranks[0].versions[library]].append(host)
+            if len(by_version) > 1:
+                run_ids = tuple(run.run_id for run in latest.values())
+                yield mismatch(library, by_version, "by their latest logs", run_ids)

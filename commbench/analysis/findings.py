@@ -1,0 +1,139 @@
+"""What a diagnosis is made of, and the findings that one run shows by itself."""
+
+from __future__ import annotations
+
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from commbench.analysis.summary import summarize_run
+from commbench.spec.results import Run
+from commbench.spec.roster import differences
+from commbench.spec.units import counted, format_bytes, format_seconds
+from commbench.spec.variables import meant_to_agree
+
+_VERSIONS = ("commbench", "torch", "nccl", "cuda", "mpi", "jax")
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The keys of `diagnose --format json`."""
+
+    kind: str
+    hosts: tuple[str, ...]
+    message: str
+    # What to try. Findings of one kind mostly share it.
+    remedy: str
+    # False for advice.
+    fault: bool = True
+    run_ids: tuple[str, ...] = ()
+
+
+def run_name(run: Run) -> str:
+    return run.log or f"run {run.run_id}"
+
+
+def rank_settings(run: Run) -> list[dict[str, str]]:
+    """What should be the same on all ranks. A log gives versions for rank 0 alone."""
+    return [
+        {"device": rank.device_model}
+        if run.is_imported
+        else {name: rank.versions[name] for name in _VERSIONS if name in rank.versions}
+        | meant_to_agree(rank.environment)
+        | ({} if run.world.device == "cpu" else {"device": rank.device_model})
+        for rank in run.ranks
+    ]
+
+
+def mismatches(run: Run) -> list[str]:
+    return differences(rank_settings(run)) if all(rank.host for rank in run.ranks) else []
+
+
+def mismatch_findings(run: Run) -> Iterator[Finding]:
+    settings = rank_settings(run)
+    for name in sorted({name for one in settings for name in one}) if mismatches(run) else ():
+        by_value = defaultdict(list)
+        for rank, own in zip(run.ranks, settings, strict=True):
+            by_value[own.get(name, "unset")].append(rank.host)
+        if len(by_value) > 1:
+            yield mismatch(name, by_value, f"in {run_name(run)}", (run.run_id,))
+
+
+def mismatch(
+    name: str, hosts_by_value: dict[str, list[str]], where: str, run_ids: tuple[str, ...]
+) -> Finding:
+    """Its hosts are those that differ from most; where no value has most, all."""
+    ranked = sorted(hosts_by_value.items(), key=lambda item: -len(set(item[1])))
+    has_majority = len(set(ranked[0][1])) > len(set(ranked[1][1]))
+    odd = dict.fromkeys(host for _, hosts in ranked[has_majority:] for host in hosts)
+    parts = (f"{value} on {listed(hosts)}" for value, hosts in ranked)
+    message = f"Hosts differ in {name} {where}: {'; '.join(parts)}."
+    remedy = "Give all hosts the same software, devices and settings, and measure again."
+    return Finding("mismatch", tuple(odd), message, remedy, run_ids=run_ids)
+
+
+def listed(names: list[str], most: int = 6) -> str:
+    distinct = list(dict.fromkeys(names))
+    return ", ".join(distinct[:most]) + f" and {len(distinct) - most} more" * (len(distinct) > most)
+
+
+def late_ranks(run: Run) -> Iterator[Finding]:
+    rows = summarize_run(run)
+    delays_s = defaultdict(list)
+    for row in rows:
+        if row.late_rank is not None and row.late_s:
+            delays_s[row.late_rank].append(row.late_s)
+    for rank, late_s in sorted(delays_s.items()):
+        own = sum(1 for row in rows if row.time_s and rank in (row.group_ranks or [rank]))
+        host = run.ranks[rank].host
+        yield Finding(
+            "late-rank",
+            (host,),
+            f"Rank {rank} on {host} is steadily late in {len(late_s)} of {counted(own, 'case')}, "
+            f"by about {format_seconds(statistics.median(late_s))}. Those times include the wait "
+            "for it.",
+            "Look for other work on its cores.",
+            # One case of many may have met a passing disturbance.
+            fault=len(late_s) > 1 or own < 4,
+            run_ids=(run.run_id,),
+        )
+
+
+def wrong_results(run: Run) -> Iterator[Finding]:
+    by_benchmark = defaultdict(list)
+    for row in summarize_run(run):
+        if row.status == "wrong":
+            by_benchmark[row.benchmark].append(row)
+    for benchmark, rows in by_benchmark.items():
+        first = rows[0]
+        at = f" at {format_bytes(first.size_bytes)}" * bool(first.size_bytes and not first.model)
+        yield Finding(
+            "wrong-result",
+            hosts_named(run, first.reason),
+            f"{benchmark} gave a wrong result in {counted(len(rows), 'case')} of {run_name(run)}, "
+            f"first{at}: {first.reason}.",
+            "Train nothing there until it is found. Repeat the test on halves of the hosts, and "
+            "check the devices' memory errors and the library's version.",
+            run_ids=(run.run_id,),
+        )
+
+
+def failed_run(run: Run) -> Finding:
+    reason = (run.outcome_reason or "no cause is recorded").rstrip(".")
+    return Finding(
+        "failed-run",
+        hosts_named(run, reason),
+        f"The test of {counted(len(run.ranks), 'rank')} in {run_name(run)} failed: {reason}.",
+        "If a host or a link may be the cause, run commbench pairs on the same hosts.",
+        run_ids=(run.run_id,),
+    )
+
+
+def hosts_named(run: Run, reason: str | None) -> tuple[str, ...]:
+    """Those that a reason points to, by name or by rank; failing that, all of the run's."""
+    words = set(re.findall(r"[\w.-]*\w", reason or ""))
+    ranks = map(int, re.findall(r"\b[Rr]ank ([0-9]{1,9})", reason or ""))
+    words |= {run.ranks[rank].host for rank in ranks if rank < len(run.ranks)}
+    return tuple([host for host in run.hosts if host in words] or run.hosts)

@@ -1,0 +1,82 @@
+"""Reads a log's bytes into lines, however it was saved, and takes launchers' marks off them."""
+
+from __future__ import annotations
+
+import codecs
+import gzip
+import io
+import re
+import zlib
+from typing import IO
+
+from commbench.spec.units import MIB, format_bytes
+
+MAX_LOG_BYTES = 256 * MIB
+MAX_LINE_LENGTH = 1000
+_COLOUR = re.compile(r"\x1b(?:\[[0-9;?]{0,40}[A-Za-z]|\(B)")
+# Open MPI tags each piece that a rank flushes, so also in the middle of a line.
+_MPI_TAG = re.compile(r"\[[^\[\]\s,]{1,80},[0-9]{1,9}\]<std(?:out|err)>:")
+
+
+class LogError(Exception):
+    """Why a log, or a test in it, cannot be imported."""
+
+
+class NoLogError(LogError):
+    def __init__(self) -> None:
+        super().__init__("it is no log of nccl-tests, rccl-tests or OSU's collective benchmarks")
+
+
+def check_size(size_bytes: int) -> None:
+    if size_bytes > MAX_LOG_BYTES:
+        raise LogError(f"it is larger than the limit of {format_bytes(MAX_LOG_BYTES)} a log")
+
+
+def read_text(source: IO[bytes]) -> str:
+    data = _bounded(source)
+    if data.startswith(b"\x1f\x8b"):
+        data = _bounded(gzip.GzipFile(fileobj=io.BytesIO(data)))
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    else:
+        # Without a mark, UTF-16 shows by the zero in each of its first characters.
+        zeros = {(b"\0" * 4, False): "utf-16-be", (b"\0" * 4, True): "utf-16-le"}
+        found = (zeros.get((data[odd:8:2], odd)) for odd in (False, True))
+        encoding = next(filter(None, found), "utf-8-sig")
+    return data.decode(encoding, errors="replace")
+
+
+def _bounded(source: IO[bytes] | gzip.GzipFile) -> bytes:
+    data = bytearray()
+    try:
+        while len(data) <= MAX_LOG_BYTES and (piece := source.read1(MIB)):  # type: ignore[union-attr]
+            data += piece
+    except EOFError:
+        # A compressed log that was cut off is a log that was cut off.
+        pass
+    except (gzip.BadGzipFile, zlib.error) as error:
+        raise LogError(f"its compression is damaged ({error})") from None
+    check_size(len(data))
+    return bytes(data)
+
+
+def clean_lines(text: str) -> list[str]:
+    text = _MPI_TAG.sub("", _COLOUR.sub("", text)).replace("\ufeff", "")
+    return [line[:MAX_LINE_LENGTH] for line in re.split(r"\r*\n|\r", text)]
+
+
+def comment_of(line: str) -> tuple[str, str] | None:
+    """What a launcher or a logger put before a line's #, and what follows that."""
+    found = re.search(r"#(?=\s|$)", line)
+    return found and (line[: found.start()], line[found.end() :].strip())
+
+
+def without_prefix(line: str, like: str) -> str:
+    """Takes off as many words as stood before the table's heading, whatever they say here."""
+    if not (words := like.split()):
+        return line
+    if like[-1].isspace():
+        return " ".join(line.split()[len(words) :])
+    rest = " ".join(line.split()[len(words) - 1 :])
+    # The last word touches the line. It ends as it did before, and has that character as often.
+    return rest.split(like[-1], words[-1].count(like[-1]))[-1]

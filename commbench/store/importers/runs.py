@@ -1,0 +1,119 @@
+"""Makes runs of a log's tests."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime, timedelta
+from functools import partial
+
+from commbench.spec.plan import Case, Sampling, World
+from commbench.spec.results import IMPORTED, CaseResult, RankInfo, Run
+from commbench.store.importers import nccl_table, nccl_tests, osu
+from commbench.store.importers.log_text import LogError, NoLogError, clean_lines
+from commbench.store.importers.logged import Hints, LoggedTest, Setting
+
+# A file has a row for each rank of each case.
+MAX_ROWS = 5_000_000
+_OF_NCCL = re.compile("busbw|nThread|ccl-tests version|Collective test starting")
+
+
+@dataclass
+class Reading:
+    runs: list[Run] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    # Of the tests that could not be imported, why not.
+    problems: list[str] = field(default_factory=list)
+
+
+def read_log(text: str, name: str, written_at: datetime, hints: Hints) -> Reading:
+    readers = list(_readers(text, hints))
+    if not readers:
+        raise NoLogError
+    reading, tests = Reading(), []
+    for line, read in readers:
+        where = f"the test at line {line}: " * (len(readers) > 1)
+        try:
+            tests.append(read())
+            reading.notes += tests[-1].notes
+            if not tests[-1].results:
+                reading.notes.append(f"{where}it has no row of a size above 0")
+        except LogError as error:
+            reading.problems.append(f"{where}{error}")
+    if sum(len(test.results) * len(test.setting.places) for test in tests) > MAX_ROWS:
+        raise LogError(f"its ranks times its results pass the limit of {MAX_ROWS:,}; split it")
+    for (setting, repeat), parts in _by_run(tests).items():
+        reading.runs.append(_run(setting, repeat, parts, name, written_at))
+    return reading
+
+
+def _readers(text: str, hints: Hints) -> Iterator[tuple[int, Callable[[], LoggedTest]]]:
+    of_nccl, of_osu = _OF_NCCL.search(text), "OSU" in text
+    lines = clean_lines(text) if of_nccl or of_osu else []
+    for table in nccl_table.tables_in(lines if of_nccl else []):
+        yield table.line, partial(nccl_tests.read_test, table, hints)
+    for other in osu.tables_in(lines if of_osu else []):
+        yield other.line, partial(osu.read_test, other, hints)
+
+
+def _by_run(tests: Sequence[LoggedTest]) -> dict[tuple[Setting, int], list[tuple[str, CaseResult]]]:
+    """A run has one set of ranks, and each case once: a case's repeat goes to a further run."""
+    runs: dict[tuple[Setting, int], list[tuple[str, CaseResult]]] = defaultdict(list)
+    seen: dict[Setting, Counter[Case]] = defaultdict(Counter)
+    repeats: dict[Setting, Counter[str]] = defaultdict(Counter)
+    for test in tests:
+        counts, earlier, parts = seen[test.setting], repeats[test.setting], defaultdict(list)
+        # A failure belongs with the rows of its own test, though its case may be the first such.
+        first = max((counts[one.case] for one in test.results), default=0)
+        first = max(first, earlier[test.command])
+        for result in test.results:
+            repeat = max(counts[result.case], first)
+            counts[result.case] = repeat + 1
+            parts[repeat].append((test.command, result))
+        earlier[test.command] = first + 1
+        for repeat, part in parts.items():
+            runs[test.setting, repeat] += part
+    return runs
+
+
+def _run(
+    setting: Setting,
+    repeat: int,
+    parts: Sequence[tuple[str, CaseResult]],
+    name: str,
+    written_at: datetime,
+) -> Run:
+    results = tuple(replace(result, group=number) for number, (_, result) in enumerate(parts))
+    failures = [result.reason for result in results if result.status == "failed"]
+    # From what the log says, so that a copy under any name and in any encoding is the same run.
+    said = [
+        (one.case.benchmark, one.case.size_bytes, one.case.dtype, one.status, one.facts.reported_s)
+        for one in results
+    ]
+    digest = hashlib.sha256(ascii((*vars(setting).values(), repeat, said)).encode()).hexdigest()
+    return Run(
+        run_id=f"log-{digest[:16]}",
+        # Keeps a log's repeats in their order.
+        started_at=written_at + timedelta(microseconds=repeat),
+        label=None,
+        command="; ".join(dict.fromkeys(command for command, _ in parts)),
+        world=World(setting.backend, setting.device, len(setting.places), False, 1),
+        sampling=Sampling(None, None, 0.0),
+        planned_cases=len(results),
+        ranks=tuple(
+            # The versions are those that rank 0 printed.
+            RankInfo(
+                rank, host, device, None, None, None, {} if rank else dict(setting.versions), {}
+            )
+            for rank, (host, device) in enumerate(setting.places)
+        ),
+        results=results,
+        outcome="failed" if failures else "complete",
+        outcome_reason=next(iter(failures), None),
+        source=IMPORTED,
+        statistic=setting.statistic,
+        log=name,
+    )

@@ -1,0 +1,235 @@
+import gzip
+import io
+import re
+from datetime import UTC, datetime
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from made_up_logs import SIZES, nccl_log, osu_log, time_us
+
+from commbench.analysis.diagnosis import diagnose
+from commbench.analysis.summary import summary_rows
+from commbench.render.nccl_layout import layout_lines
+from commbench.render.nccl_layout import tests_of as laid_out
+from commbench.render.table import run_lines
+from commbench.spec.collectives import NCCL_TESTS_NAMES
+from commbench.store.importers import log_text
+from commbench.store.importers.log_text import LogError, read_text
+from commbench.store.importers.logged import Hints
+from commbench.store.importers.runs import read_log
+from commbench.store.parquet import read_run, write_run
+from made_up import result, run
+
+NOW = datetime(2026, 1, 1, tzinfo=UTC)
+SHORT = nccl_log(sizes=SIZES[:3])
+
+
+def reading(text, **hints):
+    data = text if isinstance(text, bytes) else text.encode()
+    return read_log(read_text(io.BytesIO(data)), "a.log", NOW, Hints(**hints))
+
+
+def rows(text, **hints):
+    read = reading(text, **hints)
+    assert read.problems == []
+    return summary_rows(read.runs)
+
+
+def test_both_placements_are_kept_with_our_definitions_and_nothing_invented():
+    found = rows(nccl_log("allgather", sizes=[0, 2**20]))
+    assert [(row["size_bytes"], row["in_place"]) for row in found] == [
+        (2**20, False),
+        (2**20, True),
+    ]
+    for row, spent_us in zip(found, (124.86, 125.86), strict=True):
+        assert row["time_s"] == pytest.approx(spent_us / 1e6)
+        assert row["busbw_gb_s"] == pytest.approx(0.75 * 2**20 / spent_us / 1e3)
+        assert (row["source"], row["statistic"]) == ("imported", "mean-over-ranks")
+        assert (row["world_size"], row["hosts"], row["dtype"]) == (4, 2, "float32")
+        assert (row["samples"], row["time_lo_s"], row["pin"], row["op"]) == (0, None, None, None)
+
+
+@pytest.mark.parametrize("layout", ["named", "unnamed", "old"])
+@pytest.mark.parametrize("ranks", [2, 8])
+@pytest.mark.parametrize("collective", NCCL_TESTS_NAMES)
+def test_a_collective_is_inferred_rightly_or_asked_for(collective, ranks, layout):
+    text = nccl_log(collective, ["n"] * ranks, layout=layout)
+    read = reading(text)
+    # These two print the same.
+    assert bool(read.problems) == (collective in ("gather", "scatter") and layout != "named")
+    assert all("give --collective" in problem for problem in read.problems)
+    found = rows(text, collective=collective) if read.problems else summary_rows(read.runs)
+    assert [(row["benchmark"], row["status"]) for row in found] == [(collective, "ok")] * 20
+
+
+def test_what_a_log_does_not_say_is_asked_for():
+    unchecked = nccl_log(hosts=["a", "b"], layout="unnamed").replace("     0", "   N/A")
+    assert "could be allreduce or sendrecv" in reading(unchecked).problems[0]
+    assert "does not fit --collective reduce" in reading(unchecked, collective="reduce").problems[0]
+    assert {row["checked"] for row in rows(unchecked, collective="sendrecv")} == {False}
+    assert "give --ranks" in reading(osu_log()).problems[0]
+    assert "--ranks is not used" in reading(SHORT, ranks=8).notes[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "ours", "size_bytes"),
+    [
+        ("Allgather", "allgather", 8192),
+        ("All-to-All Personalized Exchange", "alltoall", 8192),
+        ("Reduce_scatter", "reduce-scatter", 1024),
+        ("Broadcast", "broadcast", 1024),
+    ],
+)
+def test_osus_sizes_become_those_of_the_full_buffer(name, ours, size_bytes):
+    *_, row = rows(osu_log(name), ranks=8)
+    assert (row["benchmark"], row["size_bytes"], row["hosts"]) == (ours, size_bytes, None)
+    assert row["time_s"] == pytest.approx(21.02e-6)
+
+
+def test_osus_other_layouts():
+    listed = "[0] MPI startup(): Rank Pid Node name\n[0] MPI startup(): 0 5 a {0}\n"
+    listed += "[0] MPI startup(): 1 6 b {0}\n"
+    nonblocking = (
+        "# OSU MPI-CUDA Non-blocking Allreduce Latency Test v7.2\n# Datatype: MPI_FLOAT.\n"
+        "# Size Overall(us) Compute(us) Pure Comm.(us) Overlap(%)\n8 9.00 5.00 4.00 0.00\n"
+    )
+    (row,) = rows(listed + nonblocking)
+    assert (row["time_s"], row["hosts"], row["device"]) == (4e-6, 2, "cuda")
+    assert (row["algo"], row["dtype"]) == ("non-blocking", "float32")
+    (row,) = rows("# OSU MPI Barrier Latency Test v7.2\n# Avg Latency(us)\n   3.50\n", ranks=4)
+    assert (row["benchmark"], row["time_s"]) == ("barrier", 3.5e-6)
+    assert "no collective like" in reading(osu_log("Allgatherv"), ranks=2).problems[0]
+
+
+def prefixed(prefix):
+    return lambda text: "".join(
+        prefix.format(n) + line for n, line in enumerate(text.splitlines(True))
+    )
+
+
+DISGUISES = {
+    "crlf": lambda text: text.replace("\n", "\r\n"),
+    "marked": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16 with no mark": lambda text: text.encode("utf-16-be"),
+    "gzip": lambda text: gzip.compress(text.encode()),
+    "colours": lambda text: re.sub(r"(\S+)", "\x1b[1;32m\\1\x1b[0m", text),
+    "mpirun": prefixed("[1,0]<stdout>:"),
+    "srun": prefixed(" 0: "),
+    "date": prefixed("2026-01-01T10:00:{:02}.5Z "),
+    "syslog": prefixed("Jan  1 10:00:{:02} login job[7]: "),
+    "seconds": prefixed("17000000{:02} "),
+    "torchrun": prefixed("[rank0]:"),
+    "clock": prefixed("[10:00:{:02}]"),
+    "no last newline": lambda text: text.rstrip(),
+    "chatter": lambda text: "+ mpirun ./x\n" + text.replace("\n", "\nn1:7:7 [0] NCCL INFO 1 2 a\n"),
+}
+
+
+@pytest.mark.parametrize("disguise", DISGUISES)
+@pytest.mark.parametrize("text", [SHORT, nccl_log("alltoall", layout="old"), osu_log()])
+def test_a_disguised_log_is_the_same_run(text, disguise):
+    assert rows(DISGUISES[disguise](text), ranks=4) == rows(text, ranks=4)
+
+
+@pytest.mark.parametrize("between", ["n1:7:7 [0] NCCL INFO Launch mode\n", "[1,0]<stdout>:"])
+@pytest.mark.parametrize("layout", ["named", "old"])
+def test_a_row_that_other_output_broke_into_is_put_together(between, layout):
+    text = nccl_log(layout=layout)
+    assert rows(re.sub(r"(sum +-1|sum)(?= +[0-9])", rf"\1{between}", text)) == rows(text)
+
+
+def test_columns_go_by_their_headings():
+    more = re.sub(r"(?m)^( +[0-9].*)$", r"\1 2026-01-01 10:00:00", SHORT)
+    assert rows(more.replace("#wrong\n", "#wrong timestamp\n")) == rows(SHORT)
+    (amd,) = reading(SHORT.replace("# Using", "rccl-tests: Version develop:1\n# Using")).runs
+    assert (amd.world.backend, amd.world.device) == ("rccl", "rocm")
+
+
+def test_split_groups_set_the_bus_factor():
+    half = nccl_log(hosts=["a", "b"])
+    ranks = (f"# Rank {n} Group {n % 2} Pid 1 on h{n // 2} device 0 [0x0] X\n" for n in range(4))
+    row = rows(re.sub(r"(#  Rank.*\n)+", "".join(ranks), half))[0]
+    assert (row["world_size"], row["group_size"]) == (4, 2)
+    assert row["busbw_gb_s"] == row["algbw_gb_s"]
+
+
+def test_wrong_values_count_and_the_old_error_does_not():
+    text = SHORT.replace("      0\n", "      3\n", 1).replace("0 OK", "3 FAILED")
+    assert [row["status"] for row in rows(text)] == ["ok", "wrong", "ok", "ok", "ok", "ok"]
+    old = nccl_log(layout="old", sizes=[1024])
+    assert [row["status"] for row in rows(old.replace("0 OK", "3 FAILED"))] == ["ok", "ok", "wrong"]
+
+
+def test_a_log_cut_anywhere_keeps_only_true_rows_and_is_failed():
+    whole = [row["time_s"] for row in rows(SHORT)]
+    for end in range(SHORT.index("# nThread"), SHORT.index("# Out of")):
+        *kept, last = rows(SHORT[:end])
+        assert [row["time_s"] for row in kept] == whole[: len(kept)]
+        assert len(kept) >= 2 * len(re.findall(r"float.*\n", SHORT[:end]))
+        assert (last["status"], last["run_outcome"]) == ("failed", "failed")
+    assert [row["status"] for row in rows(osu_log()[:-15], ranks=2)] == ["ok", "failed"]
+
+
+def test_no_row_is_dropped_silently():
+    spoiled = SHORT.replace(f"{time_us(SIZES[1], 10):.2f}", "1.00")
+    assert "line 14 do not agree" in rows(spoiled)[-1]["reason"]
+    assert "line 14 is no whole row" in rows(SHORT.replace("439.43", "4x9"))[-1]["reason"]
+    repeated = reading(SHORT + SHORT[: SHORT.index("# Out of")] + nccl_log(sizes=[64, 64])).runs
+    assert sum(one.has_times for each in repeated for one in each.results) == 6 + 6 + 4
+    assert [each.outcome for each in repeated[:2]] == ["complete", "failed"]
+    assert len({each.run_id for each in repeated}) == len(repeated)
+
+
+def test_a_log_is_limited_also_when_compressed(monkeypatch):
+    monkeypatch.setattr(log_text, "MAX_LOG_BYTES", 2**20)
+    with pytest.raises(LogError, match="larger than the limit of 1 MiB"):
+        reading(gzip.compress(bytes(2**24)))
+
+
+def test_our_runs_in_the_layout_of_nccl_tests_read_back():
+    sizes = (8, 2**20, 2**30)
+    made = run(*(result([size / 1e9 + 1e-5] * 6, size, link="1gbit") for size in sizes))
+    (test,) = laid_out(made)
+    text = "\n".join(layout_lines(made, test))
+    assert text.split("\n")[-6].split()[:6] == [
+        "1073741824",
+        "268435456",
+        "float",
+        "sum",
+        "-1",
+        "1073752",
+    ]
+    for theirs, ours in zip(rows(text)[::2], summary_rows([made]), strict=True):
+        assert theirs["time_s"] == pytest.approx(ours["time_s"], rel=1e-3)
+        assert all(theirs[key] == ours[key] for key in ("size_bytes", "link", "mode", "statistic"))
+
+
+JUNK = st.sampled_from(
+    ["", "0", "-1", "#", "\n", "N/A", "9" * 30, "1e+99", "0.00", "nan", "\0", "size"]
+)
+
+
+@settings(max_examples=200)
+@given(
+    st.sampled_from([SHORT * 2, nccl_log("alltoall", sizes=[64], layout="old"), osu_log() * 2]),
+    st.lists(st.tuples(st.floats(0, 0.999), JUNK | st.text(max_size=3)), max_size=5),
+)
+def test_any_damage_gives_a_clear_refusal_or_runs_that_all_commands_take(
+    tmp_path_factory, text, edits
+):
+    words = re.split(r"(\s+)", text)
+    for place, junk in edits:
+        words[int(place * len(words))] = junk
+    try:
+        runs = reading("".join(words), ranks=4).runs
+    except LogError:
+        return
+    path = tmp_path_factory.getbasetemp() / "fuzzed.parquet"
+    for one in runs:
+        write_run(one, path)
+        stored = read_run(path)
+        path.unlink()
+        assert summary_rows([stored]) == summary_rows([one]) and run_lines(stored)
+    assert all(finding.message for finding in diagnose(runs).findings)
