@@ -94,7 +94,8 @@ def _slower_collectives(runs: Sequence[Run]) -> Iterator[Finding]:
     for run in runs:
         for row in _whole_messages(run):
             setting = (
-                *(tuple(run.hosts) or run.run_id, run.world, tuple(run.env.items()), row.link),
+                *(tuple(run.hosts) or run.run_id, run.ranks[0].device_model, run.world),
+                *(tuple(run.env.items()), row.link),
                 *(row.mode, row.statistic, row.dtype, row.groups, row.group_size, row.group_index),
             )
             if row.algo == "native" and not row.in_place:

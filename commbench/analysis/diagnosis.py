@@ -16,7 +16,7 @@ from commbench.analysis.findings import (
     run_name,
     wrong_results,
 )
-from commbench.analysis.pairs import End, Pair, PairSet, Shortfall, clusters, pair_sets
+from commbench.analysis.pairs import End, Pair, PairSet, Shortfall, clusters, pair_sets, pairs_of
 from commbench.spec.collectives import PAIRS
 from commbench.spec.results import Run
 from commbench.spec.units import significant
@@ -53,8 +53,8 @@ def diagnose(runs: Sequence[Run]) -> Diagnosis:
         slow.setdefault(pair.ends, (pair, shortfall))
     failed = {pair.ends: pair for pair in pairs if pair.failure and _failed_alone(pair)}
     # Those of a pair that was tested again are outdated.
-    of_pairs = {run for run in runs if len(run.hosts) == 2 and run.is_imported}
-    current = [run for run in runs if run not in of_pairs - {pair.run for pair in pairs}]
+    latest = {pair.run for pair in pairs}
+    current = [run for run in runs if run in latest or not (run.is_imported and pairs_of(run))]
     explained = {pair.run for pair in pairs if pair.ends in slow or pair.ends in failed}
     findings = [
         *_suspects(pairs, slow.keys() | failed.keys()),

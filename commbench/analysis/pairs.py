@@ -158,12 +158,12 @@ def _shortfall(rows: Sequence[tuple[Summary, float]], is_expected: bool) -> Shor
 def pair_sets(runs: Iterable[Run]) -> list[PairSet]:
     by_test: dict[Hashable, dict[tuple[End, End], Pair]] = defaultdict(dict)
     for run in sorted(runs, key=lambda run: run.started_at):
-        for (test, ends), pair in _pairs_of(run).items():
+        for (test, ends), pair in pairs_of(run).items():
             by_test[test][ends] = pair
     return [PairSet(part) for pairs in by_test.values() for part in clusters(list(pairs.values()))]
 
 
-def _pairs_of(run: Run) -> dict[tuple[Hashable, tuple[End, End]], Pair]:
+def pairs_of(run: Run) -> dict[tuple[Hashable, tuple[End, End]], Pair]:
     found: dict[tuple[Hashable, tuple[End, End]], Pair] = {}
     has_pairs = run.has_pairs
     for row in summarize_run(run) if has_pairs or len(run.hosts) == 2 else ():

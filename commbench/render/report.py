@@ -75,7 +75,15 @@ def _recommendations(runs: Sequence[Run]) -> Iterator[tuple[str, list[Verdict]]]
     for run in runs:
         if not run.is_imported and (found := verdicts(run)):
             case = run.results[0].case
-            yield ", ".join(filter(None, (case.benchmark, case.model, run.label))), found
+            yield (
+                ", ".join(
+                    filter(
+                        None,
+                        (case.benchmark, case.model, case.compute and "beside compute", run.label),
+                    )
+                ),
+                found,
+            )
 
 
 def _table(rows: Sequence[dict[str, Cell | str | None]]) -> Table:
@@ -96,7 +104,7 @@ def _pair_table(found: PairSet) -> tuple[str, Table]:
             "the other": pair.ends[1].name,
             "busbw GB/s": _number(pair.busbw_gb_s, significant),
             "latency": _number(pair.latency_s, format_seconds),
-            "state": "failed" if pair.failure else "slow" if pair in found.shortfalls else "fine",
+            "trouble": "failed" if pair.failure else "slow" * (pair in found.shortfalls),
             "log": pair.run.log,
         }
         for pair in sorted(found.pairs, key=lambda one: (not one.failure, one.busbw_gb_s or 0))
