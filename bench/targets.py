@@ -22,6 +22,7 @@ from large import large_results
 from logs import many_logs, real_logs
 from observing import COMMBENCH, TIMEOUT_S, Figure, observe, steal, stored_rows
 from peers import harness_cost, mpi_peer, ring_gain, steadiness, time_to_answer
+from predictions import PREDICTIONS
 from strategies import STRATEGIES
 from tuning import TUNINGS
 
@@ -93,7 +94,7 @@ def main(wanted: list[str]) -> int:
     trust = (harness_cost, mpi_peer, steadiness, time_to_answer, ring_gain, large_results, gate)
     parts = {
         measure.__name__: measure
-        for measure in (*basics, *trust, *STRATEGIES, many_logs, real_logs)
+        for measure in (*basics, *trust, *STRATEGIES, many_logs, real_logs, *PREDICTIONS)
     } | TUNINGS
     chosen = [name for name in parts if not wanted or any(word in name for word in wanted)]
     if not chosen:

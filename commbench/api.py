@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO, TypeAlias
 
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
     from commbench.analysis.comparison import Comparison
     from commbench.analysis.matching import Matching
+    from commbench.analysis.prediction.planning import Forecast
     from commbench.session.conduct import Job
     from commbench.spec.plan import Plan
     from commbench.spec.requests import Request
@@ -255,6 +257,45 @@ def report(
     return target
 
 
+def fit(results: Results = DEFAULT_FOLDER) -> pd.DataFrame:
+    """Each collective's latency and bandwidth, as `predict --from` prints them with no model."""
+    import pandas as pd
+
+    from commbench.analysis.prediction.fit import fit_rows
+    from commbench.session.predicting import fits_of
+
+    return pd.DataFrame(fit_rows(fits_of(load(results))))
+
+
+def predict(results: Results | None = None, **options: Any) -> pd.DataFrame:
+    """One row a predicted layout. `options` are the command's flags, and `results` its --from."""
+    import pandas as pd
+
+    from commbench.analysis.prediction.planning import prediction_rows
+
+    return pd.DataFrame(prediction_rows(forecast(results, options)))
+
+
+def forecast(results: Results | None, options: dict[str, Any]) -> Forecast:
+    from commbench.session.predicting import PredictOptions, make_forecast
+    from commbench.spec.options import read_options
+
+    measured = None if results is None else partial(load, results)
+    return make_forecast(read_options(PredictOptions, options), measured)
+
+
+def draw_forecast(made: Forecast, out: PathLike, image: str) -> Path:
+    folder = prepare_folder(out)
+    from commbench.render.plots.figures import write_figures
+    from commbench.render.plots.forecast import forecast_figure
+
+    with _writing_in(folder):
+        (path,) = write_figures(
+            lambda: [("prediction", forecast_figure(made))], folder, image, note
+        )
+    return path
+
+
 def _beside(items: list[Run | PathLike]) -> Path:
     given = items[0]
     first = user_path(given if isinstance(given, str | os.PathLike) else given.path or ".")
@@ -271,9 +312,7 @@ def plot(
 
     With `trace`, training steps' timelines are written there too, as Chrome traces.
     """
-    image = choose("--image", image, IMAGES)
-    if out is not None and Path(out).suffix[1:].lower() in IMAGES:
-        raise UsageError(f"--out takes a folder, not the picture {out}; --image sets the format.")
+    image = checked_image(image, out)
     items = _listed(results)
     runs = load(items)
     if not any(result.has_times for one in runs for result in one.results):
@@ -282,11 +321,17 @@ def plot(
     folder = prepare_folder(_beside(items) / "plots" if out is None else out)
     print(f"Drawing {counted(len(runs), 'run')}", file=sys.stderr, flush=True)
 
-    from commbench.render.plots.figures import write_figures
+    from commbench.render.plots.figures import build_figures, write_figures
 
     with _writing_in(folder):
-        paths = write_figures(runs, folder, image, note)
+        paths = write_figures(partial(build_figures, runs, note), folder, image, note)
     return paths + (_write_traces(runs, folder) if trace else [])
+
+
+def checked_image(image: str, out: PathLike | None) -> str:
+    if out is not None and Path(out).suffix[1:].lower() in IMAGES:
+        raise UsageError(f"--out takes a folder, not the picture {out}; --image sets the format.")
+    return choose("--image", image, IMAGES)
 
 
 def _write_traces(runs: Iterable[Run], folder: Path) -> list[Path]:

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 
 from commbench.analysis.advice import advice
+from commbench.analysis.culprits import SUSPECT_HOST, Ends, culprits
 from commbench.analysis.findings import (
     Finding,
     failed_run,
@@ -16,13 +18,22 @@ from commbench.analysis.findings import (
     run_name,
     wrong_results,
 )
-from commbench.analysis.pairs import End, Pair, PairSet, Shortfall, clusters, pair_sets, pairs_of
+from commbench.analysis.pairs import (
+    SLOW_SHARE,
+    Pair,
+    PairSet,
+    Share,
+    clusters,
+    pair_sets,
+    pairs_of,
+)
 from commbench.spec.collectives import PAIRS
 from commbench.spec.results import Run
 from commbench.spec.units import significant
 
 SLOW_PAIR, FAILED_PAIR = "slow-pair", "failed-pair"
-Ends = tuple[End, End]
+# A host that has run since may have been upgraded.
+STALE_AFTER = timedelta(hours=12)
 
 
 @dataclass(frozen=True)
@@ -37,8 +48,10 @@ class Diagnosis:
         return [finding for finding in self.findings if finding.fault]
 
     def recurring(self, kind: str) -> list[tuple[str, int]]:
-        """Hosts that are in several findings of a kind, and in how many."""
-        between_hosts = (one for one in self.findings if one.kind == kind and len(one.hosts) > 1)
+        """Hosts in several findings of a kind that no suspect explains, and in how many."""
+        suspects = {one.hosts[0] for one in self.findings if one.kind == SUSPECT_HOST}
+        of_kind = (one for one in self.findings if one.kind == kind and len(one.hosts) > 1)
+        between_hosts = (one for one in of_kind if not suspects & set(one.hosts))
         counts = Counter(host for one in between_hosts for host in one.hosts)
         return [(host, count) for host, count in counts.most_common() if count > 1]
 
@@ -46,18 +59,19 @@ class Diagnosis:
 def diagnose(runs: Sequence[Run]) -> Diagnosis:
     sets = pair_sets(runs)
     pairs = [pair for one in sets for pair in one.pairs]
-    slow: dict[Ends, tuple[Pair, Shortfall]] = {}
+    slow: dict[Ends, tuple[Pair, Share]] = {}
     shortfalls = (item for one in sets for item in one.shortfalls.items())
     # A pair that is slow in several tests is named once, for the worst.
     for pair, shortfall in sorted(shortfalls, key=lambda item: item[1].share):
         slow.setdefault(pair.ends, (pair, shortfall))
     failed = {pair.ends: pair for pair in pairs if pair.failure and _failed_alone(pair)}
     # Those of a pair that was tested again are outdated.
-    latest = {pair.run for pair in pairs}
+    latest = {run for pair in pairs for run in (pair.run, *pair.repeats)}
     current = [run for run in runs if run in latest or not (run.is_imported and pairs_of(run))]
-    explained = {pair.run for pair in pairs if pair.ends in slow or pair.ends in failed}
+    bad = {*slow, *failed, *(pair.ends for pair in pairs if pair.is_wrong and _failed_alone(pair))}
+    explained = {run for pair in pairs if pair.ends in bad for run in (pair.run, *pair.repeats)}
     findings = [
-        *_suspects(pairs, slow.keys() | failed.keys()),
+        *culprits({pair.ends for pair in pairs}, bad),
         *(finding for run in current for finding in wrong_results(run)),
         *map(_failed_pair, failed.values()),
         *(failed_run(run) for run in _latest_failures(current, failed)),
@@ -65,6 +79,7 @@ def diagnose(runs: Sequence[Run]) -> Diagnosis:
         *(finding for run in current for finding in late_ranks(run)),
         *(finding for run in current for finding in mismatch_findings(run)),
         *_version_mismatches(pairs),
+        *filter(None, map(_changed, pairs)),
         *advice([run for run in current if run not in explained]),
     ]
     return Diagnosis(runs, sets, sorted(findings, key=lambda finding: not finding.fault))
@@ -84,7 +99,7 @@ def _latest_failures(runs: Sequence[Run], failed: dict[Ends, Pair]) -> Iterator[
             yield run
 
 
-def _slow_pair(pair: Pair, shortfall: Shortfall) -> Finding:
+def _slow_pair(pair: Pair, shortfall: Share) -> Finding:
     whose = "expected" if shortfall.is_expected else "that other pairs reach"
     test = pair.rows[0].benchmark
     return Finding(
@@ -111,25 +126,33 @@ def _failed_pair(pair: Pair) -> Finding:
     )
 
 
-def _suspects(pairs: Sequence[Pair], bad: set[Ends]) -> Iterator[Finding]:
-    """The worst first. Its pairs then say nothing against their other ends."""
-    left = {pair.ends for pair in pairs if len(pair.hosts) == 2}
-    while True:
-        tested = Counter(end.host for ends in left for end in ends)
-        faulty = Counter(end.host for ends in left & bad for end in ends)
-        shares = {host: count / tested[host] for host, count in faulty.items() if count > 1}
-        host = max(sorted(shares), key=lambda one: (shares[one], faulty[one]), default=None)
-        # If every pair is bad, no host stands out.
-        if host is None or shares[host] <= 0.5 or left <= bad:
-            return
-        yield Finding(
-            "suspect-host",
-            (host,),
-            f"{host} is the likely cause: {faulty[host]} of its {tested[host]} pairs are slow or "
-            "failed.",
-            "Take it out of jobs, and check its network card, cable, switch port and PCIe link.",
-        )
-        left = {ends for ends in left if host not in (end.host for end in ends)}
+def _changed(pair: Pair) -> Finding | None:
+    """If a test that was set aside disagrees with the latest: the link may come and go."""
+
+    def state(one: Pair) -> str:
+        if one.failure or one.is_wrong:
+            return "failed" if one.failure else "gave a wrong result"
+        return f"reached {significant(one.busbw_gb_s)} GB/s" if one.busbw_gb_s else "passed"
+
+    def differs(old: Pair) -> bool:
+        if (bool(old.failure), old.is_wrong) != (bool(pair.failure), pair.is_wrong):
+            return True
+        sizes = [{row.size_bytes for row in one.largest} for one in (old, pair)]
+        low, high = sorted(one.busbw_gb_s or 0 for one in (old, pair))
+        return sizes[0] == sizes[1] and low < SLOW_SHARE * high
+
+    if (old := next(filter(differs, reversed(pair.earlier)), None)) is None:
+        return None
+    return Finding(
+        "changed-pair",
+        pair.hosts,
+        f"{pair.name} {state(old)} in {run_name(old.run)}, and {state(pair)} in "
+        f"{run_name(pair.run)}, which is later and counts.",
+        "If nothing was repaired between them, the link comes and goes. A log is as late as its "
+        "file was when imported, so copy logs with their times (cp -p).",
+        fault=False,
+        run_ids=(old.run.run_id, pair.run.run_id),
+    )
 
 
 def _version_mismatches(pairs: Sequence[Pair]) -> Iterator[Finding]:
@@ -137,10 +160,13 @@ def _version_mismatches(pairs: Sequence[Pair]) -> Iterator[Finding]:
     for cluster in clusters([pair for pair in pairs if pair.run.is_imported]):
         runs = sorted({pair.run for pair in cluster}, key=lambda run: run.started_at)
         for library in ("nccl", "rccl"):
-            latest = {run.ranks[0].host: run for run in runs if library in run.ranks[0].versions}
+            told = (run for run in runs if library in run.ranks[0].versions)
+            latest = {run.ranks[0].host: run for run in told if run.ranks[0].host}
             by_version = defaultdict(list)
+            last_seen = {host: run.started_at for run in runs for host in run.hosts}
             for host, run in latest.items():
-                by_version[run.ranks[0].versions[library]].append(host)
+                if last_seen[host] - run.started_at < STALE_AFTER:
+                    by_version[run.ranks[0].versions[library]].append(host)
             if len(by_version) > 1:
                 run_ids = tuple(run.run_id for run in latest.values())
                 yield mismatch(library, by_version, "by their latest logs", run_ids)

@@ -125,7 +125,7 @@ def failed_run(run: Run) -> Finding:
     return Finding(
         "failed-run",
         hosts_named(run, reason),
-        f"The test of {counted(len(run.ranks), 'rank')} in {run_name(run)} failed: {reason}.",
+        f"A test in {run_name(run)} failed: {reason}.",
         "If a host or a link may be the cause, run commbench pairs on the same hosts.",
         run_ids=(run.run_id,),
     )

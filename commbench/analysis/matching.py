@@ -42,6 +42,8 @@ class Entry:
 
     run: Run
     result: CaseResult
+    # Set where cases match only on the same hosts.
+    place: tuple[str, ...] = ()
 
     @property
     def identity(self) -> Hashable:
@@ -70,7 +72,7 @@ class Entry:
         group = (
             None if "groups" in free else (case.group_index, not case.groups and case.group_size)
         )
-        return size, group, *fixed
+        return size, group, self.place, *fixed
 
 
 @dataclass(frozen=True)
@@ -92,8 +94,14 @@ def match(base_runs: Sequence[Run], new_runs: Sequence[Run], across: Sequence[st
         # NEW may lie in BASE's folder, where it would be the latest and so meet itself.
         new_ids = {run.run_id for run in new_runs}
         base_runs = [run for run in base_runs if run.run_id not in new_ids] or base_runs
-    base, base_outdated = _latest(base_runs, failure_counts=False)
-    new, new_outdated = _latest(new_runs, failure_counts=True)
+    # A log for each pair of hosts is no history of one case.
+    places = [{frozenset(run.hosts) for run in runs} for runs in (base_runs, new_runs)]
+    by_place = (max(map(len, places)) > 1 and places[1] <= places[0]) or len(
+        places[0] & places[1]
+    ) > 1
+    by_place &= not {"hosts", "world_size"} & set(across)
+    base, base_outdated = _latest(base_runs, by_place, failure_counts=False)
+    new, new_outdated = _latest(new_runs, by_place, failure_counts=True)
     alike: dict[Hashable, tuple[list[Entry], list[Entry]]] = defaultdict(lambda: ([], []))
     for side, entries in enumerate((base, new)):
         for entry in entries:
@@ -104,10 +112,10 @@ def match(base_runs: Sequence[Run], new_runs: Sequence[Run], across: Sequence[st
     return Matching(pairs, only_base, only_new, base_outdated + new_outdated)
 
 
-def _latest(runs: Sequence[Run], failure_counts: bool) -> tuple[list[Entry], int]:
+def _latest(runs: Sequence[Run], by_place: bool, failure_counts: bool) -> tuple[list[Entry], int]:
     """A case can have both times and a launch that failed; `failure_counts` picks the latter."""
     entries = [
-        Entry(run, result)
+        Entry(run, result, tuple(sorted(run.hosts)) if by_place else ())
         for run in sorted(runs, key=lambda run: run.started_at)
         for sweep in reported_sweeps(run)
         for result in sweep

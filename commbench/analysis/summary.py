@@ -329,7 +329,7 @@ def _expected(run: Run, result: CaseResult, keys: dict[str, Any]) -> dict[str, A
     case, ranks = result.case, run.world.world_size
     transfer_s = keys.get("comm_s" if case.measures_overlap or case.is_step else "time_s")
     sent_bytes = result.facts.wire_bytes or case.size_bytes
-    if not (run.expect_bit_s and transfer_s and sent_bytes and ranks > 1):
+    if not (run.expect_bit_s and transfer_s and sent_bytes and ranks > 1) or case.is_strategy:
         return {}
     return {"expect_share": 8 * sent_bytes * case.bus_factor(ranks) / transfer_s / run.expect_bit_s}
 

@@ -19,7 +19,7 @@ _COMPARING = "What to compare"
 _WHAT, _WHERE, _SAMPLING, _OUTPUT = "What to measure", "Where", "Sampling", "Output"
 
 
-def _flag(panel: str, metavar: str | None, text: str, *names: str) -> Any:
+def flag(panel: str, metavar: str | None, text: str, *names: str) -> Any:
     return typer.Option(
         *names, help=text, metavar=metavar or "", rich_help_panel=panel, show_default=False
     )
@@ -27,7 +27,7 @@ def _flag(panel: str, metavar: str | None, text: str, *names: str) -> Any:
 
 Sizes = Annotated[
     str | None,
-    _flag(
+    flag(
         _WHAT,
         "SIZES",
         "Message sizes: 4K,1.5M or 1M..256M (doubling), 1M..256M:x4, 1M..8M:+1M. "
@@ -36,7 +36,7 @@ Sizes = Annotated[
 ]
 Chunks = Annotated[
     str | None,
-    _flag(
+    flag(
         _WHAT,
         "SIZES",
         "Chunk sizes, each tried on every message it fits; none is the whole message. "
@@ -45,7 +45,7 @@ Chunks = Annotated[
 ]
 Caps = Annotated[
     str | None,
-    _flag(
+    flag(
         _WHAT,
         "SIZES",
         "Bucket caps, as in 0,1M..64M:x4,default. 0 is one bucket per tensor, none a single "
@@ -55,17 +55,17 @@ Caps = Annotated[
 ]
 MoreCaps = Annotated[
     str | None,
-    _flag(_WHAT, "SIZES", "Bucket caps to time beside tune's own picks, as in 5M,100M."),
+    flag(_WHAT, "SIZES", "Bucket caps to time beside tune's own picks, as in 5M,100M."),
 ]
-Dtype = Annotated[str | None, _flag(_WHAT, "TYPE", f"{', '.join(DTYPES)}. Default: float32.")]
-Op = Annotated[str | None, _flag(_WHAT, "NAME", f"Reduction: {', '.join(OPS)}. Default: sum.")]
+Dtype = Annotated[str | None, flag(_WHAT, "TYPE", f"{', '.join(DTYPES)}. Default: float32.")]
+Op = Annotated[str | None, flag(_WHAT, "NAME", f"Reduction: {', '.join(OPS)}. Default: sum.")]
 Root = Annotated[
     int | None,
-    _flag(_WHAT, "RANK", "The root's place among the ranks, or in its group. Default: 0."),
+    flag(_WHAT, "RANK", "The root's place among the ranks, or in its group. Default: 0."),
 ]
 Algo = Annotated[
     str | None,
-    _flag(
+    flag(
         _WHAT,
         "NAMES",
         "native (default), the library's own; ring, over sends and receives, pipelined by "
@@ -74,7 +74,7 @@ Algo = Annotated[
 ]
 Groups = Annotated[
     str | None,
-    _flag(
+    flag(
         _WHAT,
         "GROUPS",
         "Run in all groups at once, and report each: intra-node, inter-node, a number of ranks "
@@ -83,7 +83,7 @@ Groups = Annotated[
 ]
 Mode = Annotated[
     str | None,
-    _flag(
+    flag(
         _WHAT,
         "NAME",
         "isolated (default): one operation after a barrier. back-to-back: the mean of a run "
@@ -92,7 +92,7 @@ Mode = Annotated[
 ]
 Overlap = Annotated[
     bool,
-    _flag(
+    flag(
         _WHAT,
         None,
         "Let fixed compute work produce the chunks, send each when ready, and measure how much "
@@ -102,7 +102,7 @@ Overlap = Annotated[
 ]
 Compute = Annotated[
     str | None,
-    _flag(
+    flag(
         _WHAT,
         "WORK",
         "The work of --overlap: 50ms, 4gflop, or a multiple of the whole message's transfer "
@@ -110,47 +110,47 @@ Compute = Annotated[
     ),
 ]
 Model = Annotated[
-    str | None, _flag(_WHAT, "NAME", f"{', '.join(MODELS)}, {OTHER_FORMS}. Default: 60m.")
+    str | None, flag(_WHAT, "NAME", f"{', '.join(MODELS)}, {OTHER_FORMS}. Default: 60m.")
 ]
-Batch = Annotated[int | None, _flag(_WHAT, "N", "Samples a rank. Default: suits the device.")]
+Batch = Annotated[int | None, flag(_WHAT, "N", "Samples a rank. Default: suits the device.")]
 GlobalBatch = Annotated[
-    int | None, _flag(_WHAT, "N", "Samples over all ranks and accumulated passes.")
+    int | None, flag(_WHAT, "N", "Samples over all ranks and accumulated passes.")
 ]
 Seq = Annotated[
-    int | None, _flag(_WHAT, "N", "Tokens a sample. Default: 128; 1024 for 60m on a GPU.")
+    int | None, flag(_WHAT, "N", "Tokens a sample. Default: 128; 1024 for 60m on a GPU.")
 ]
 Precision = Annotated[
-    str | None, _flag(_WHAT, "TYPE", "fp32 (default), or bf16 or fp16 under autocast.")
+    str | None, flag(_WHAT, "TYPE", "fp32 (default), or bf16 or fp16 under autocast.")
 ]
 
 Accumulate = Annotated[
-    str | None, _flag(_KNOBS, "N", "Passes a step, all but the last under no_sync. Default: 1.")
+    str | None, flag(_KNOBS, "N", "Passes a step, all but the last under no_sync. Default: 1.")
 ]
 Compress = Annotated[
-    str | None, _flag(_KNOBS, "NAME", "none (default), fp16, bf16, powersgd or powersgd:RANK.")
+    str | None, flag(_KNOBS, "NAME", "none (default), fp16, bf16, powersgd or powersgd:RANK.")
 ]
 Optimizer = Annotated[
-    str | None, _flag(_WHAT, "NAME", f"{', '.join(OPTIMIZER_STATES)}. Default: sgd.")
+    str | None, flag(_WHAT, "NAME", f"{', '.join(OPTIMIZER_STATES)}. Default: sgd.")
 ]
 BucketView = Annotated[
-    str | None, _flag(_KNOBS, "[on|off]", "gradient_as_bucket_view. Default: off.")
+    str | None, flag(_KNOBS, "[on|off]", "gradient_as_bucket_view. Default: off.")
 ]
-StaticGraph = Annotated[str | None, _flag(_KNOBS, "[on|off]", "static_graph. Default: off.")]
+StaticGraph = Annotated[str | None, flag(_KNOBS, "[on|off]", "static_graph. Default: off.")]
 FindUnused = Annotated[
     str | None,
-    _flag(_KNOBS, "[on|off]", "find_unused_parameters. Default: on if the model needs it."),
+    flag(_KNOBS, "[on|off]", "find_unused_parameters. Default: on if the model needs it."),
 ]
 
 TransformerModel = Annotated[
-    str | None, _flag(_WHAT, "NAME", "60m (default), tiny or gpt:layers=12,hidden=768,heads=12.")
+    str | None, flag(_WHAT, "NAME", "60m (default), tiny or gpt:layers=12,hidden=768,heads=12.")
 ]
 ShardPrecision = Annotated[
     str | None,
-    _flag(_WHAT, "TYPE", "fp32 (default), or bf16 or fp16 to gather, compute and reduce in."),
+    flag(_WHAT, "TYPE", "fp32 (default), or bf16 or fp16 to gather, compute and reduce in."),
 ]
 LayersPerGroup = Annotated[
     str | None,
-    _flag(
+    flag(
         _LAYOUT,
         "N",
         "Layers gathered and reduced together, or all. Default: 1,4,all; on GPUs 1,2,4,8,all.",
@@ -158,46 +158,44 @@ LayersPerGroup = Annotated[
 ]
 Zero = Annotated[
     str | None,
-    _flag(_LAYOUT, "2|3", "3 (default) reshards after forward; 2 keeps the weights gathered."),
+    flag(_LAYOUT, "2|3", "3 (default) reshards after forward; 2 keeps the weights gathered."),
 ]
 ShardSize = Annotated[
     str | None,
-    _flag(_LAYOUT, "N", "Shard within groups of N ranks, and replicate across them. Default: all."),
+    flag(_LAYOUT, "N", "Shard within groups of N ranks, and replicate across them. Default: all."),
 ]
 Offload = Annotated[
-    str | None, _flag(_LAYOUT, "[on|off]", "Keep shards and the optimizer on the CPU.")
+    str | None, flag(_LAYOUT, "[on|off]", "Keep shards and the optimizer on the CPU.")
 ]
 Recompute = Annotated[
     str | None,
-    _flag(_LAYOUT, "[full|none]", "Recompute each layer's activations in the backward pass."),
+    flag(_LAYOUT, "[full|none]", "Recompute each layer's activations in the backward pass."),
 ]
-Tp = Annotated[int | None, _flag(_LAYOUT, "N", "Ranks that split each layer. Default: 1.")]
-Pp = Annotated[
-    int | None, _flag(_LAYOUT, "N", "Ranks in a pipeline. Default: 2, or 1 beside --tp.")
-]
+Tp = Annotated[int | None, flag(_LAYOUT, "N", "Ranks that split each layer. Default: 1.")]
+Pp = Annotated[int | None, flag(_LAYOUT, "N", "Ranks in a pipeline. Default: 2, or 1 beside --tp.")]
 Schedule = Annotated[
-    str | None, _flag(_LAYOUT, "NAMES", f"{', '.join(SCHEDULES)}. Default: all that fit.")
+    str | None, flag(_LAYOUT, "NAMES", f"{', '.join(SCHEDULES)}. Default: all that fit.")
 ]
 Interleave = Annotated[
-    int | None, _flag(_LAYOUT, "N", "Stages a rank in the interleaved schedule. Default: 2.")
+    int | None, flag(_LAYOUT, "N", "Stages a rank in the interleaved schedule. Default: 2.")
 ]
 Microbatches = Annotated[
     str | None,
-    _flag(_LAYOUT, "N", "Parts of a rank's batch. Default: 1 to 4 for each rank of the pipeline."),
+    flag(_LAYOUT, "N", "Parts of a rank's batch. Default: 1 to 4 for each rank of the pipeline."),
 ]
 SequenceParallel = Annotated[
-    str | None, _flag(_LAYOUT, "[on|off]", "With --tp, split the norms along the sequence.")
+    str | None, flag(_LAYOUT, "[on|off]", "With --tp, split the norms along the sequence.")
 ]
 Servers = Annotated[
-    str | None, _flag(_LAYOUT, "N", "The last N ranks are servers, the rest workers. Default: 1.")
+    str | None, flag(_LAYOUT, "N", "The last N ranks are servers, the rest workers. Default: 1.")
 ]
 HostSum = Annotated[
     str | None,
-    _flag(_LAYOUT, "[on|off]", "A host's workers sum their gradients, and one pushes and pulls."),
+    flag(_LAYOUT, "[on|off]", "A host's workers sum their gradients, and one pushes and pulls."),
 ]
 PushedChunks = Annotated[
     str | None,
-    _flag(
+    flag(
         _WHAT,
         "SIZES",
         "Sizes of the gradient chunks; none is one chunk a server. Default: one size, and none.",
@@ -205,24 +203,24 @@ PushedChunks = Annotated[
 ]
 Sharding = Annotated[
     str | None,
-    _flag(
+    flag(
         _LAYOUT,
         "NAMES",
         "table (all-to-all), or row (reduce-scatter and all-gather). Default: both.",
     ),
 ]
-ForwardOnly = Annotated[str | None, _flag(_LAYOUT, "[on|off]", "Inference: no backward pass.")]
+ForwardOnly = Annotated[str | None, flag(_LAYOUT, "[on|off]", "Inference: no backward pass.")]
 Tables = Annotated[
-    int | None, _flag(_WHAT, "N", "Embedding tables. Default: 26, or one a rank if that is more.")
+    int | None, flag(_WHAT, "N", "Embedding tables. Default: 26, or one a rank if that is more.")
 ]
-Rows = Annotated[int | None, _flag(_WHAT, "N", "Rows a table. Default: 20000.")]
-Dim = Annotated[int | None, _flag(_WHAT, "N", "Values a row. Default: 64.")]
+Rows = Annotated[int | None, flag(_WHAT, "N", "Rows a table. Default: 20000.")]
+Dim = Annotated[int | None, flag(_WHAT, "N", "Values a row. Default: 64.")]
 Lookups = Annotated[
-    int | None, _flag(_WHAT, "N", "Rows summed for a sample in each table. Default: 2.")
+    int | None, flag(_WHAT, "N", "Rows summed for a sample in each table. Default: 2.")
 ]
 Link = Annotated[
     str | None,
-    _flag(
+    flag(
         _WHERE,
         "LINKS",
         "native, an emulated rate such as 2.5gbit, or a list. Default: native; where CPUs "
@@ -231,7 +229,7 @@ Link = Annotated[
 ]
 Ranks = Annotated[
     str | None,
-    _flag(
+    flag(
         _WHERE,
         "N",
         "Local processes, or a list such as 2,4,8. Default: one a GPU if there are several, else "
@@ -240,7 +238,7 @@ Ranks = Annotated[
 ]
 Launcher = Annotated[
     str | None,
-    _flag(
+    flag(
         _WHERE,
         "NAME",
         "auto (default) joins a job of torchrun, mpirun, srun or env (RANK and WORLD_SIZE); "
@@ -249,61 +247,61 @@ Launcher = Annotated[
 ]
 Backend = Annotated[
     str | None,
-    _flag(
+    flag(
         _WHERE,
         "NAME",
         "gloo or nccl; for collectives also mpi or jax. Default: nccl if each rank has a GPU.",
     ),
 ]
-Device = Annotated[str | None, _flag(_WHERE, "NAME", "cpu or cuda. Default: follows the backend.")]
+Device = Annotated[str | None, flag(_WHERE, "NAME", "cpu or cuda. Default: follows the backend.")]
 Pin = Annotated[
     bool | None,
-    _flag(
+    flag(
         _WHERE,
         None,
         "Give each rank its own cores and the batch scheduling policy. Default: on for CPU ranks.",
         "--pin/--no-pin",
     ),
 ]
-Threads = Annotated[int | None, _flag(_WHERE, "N", "Compute threads a rank. Default: 1.")]
+Threads = Annotated[int | None, flag(_WHERE, "N", "Compute threads a rank. Default: 1.")]
 
 Iters = Annotated[
     int | None,
-    _flag(_SAMPLING, "N", "Samples a case. Default: until within 2%, or a time budget is spent."),
+    flag(_SAMPLING, "N", "Samples a case. Default: until within 2%, or a time budget is spent."),
 ]
 Warmup = Annotated[
-    int | None, _flag(_SAMPLING, "N", "Untimed rounds first. Default: up to 10, as time allows.")
+    int | None, flag(_SAMPLING, "N", "Untimed rounds first. Default: up to 10, as time allows.")
 ]
 Launches = Annotated[
     int | None,
-    _flag(_SAMPLING, "N", "Measure on new processes so many times; use 5 for compare. Default: 1."),
+    flag(_SAMPLING, "N", "Measure on new processes so many times; use 5 for compare. Default: 1."),
 ]
 Timeout = Annotated[
     float | None,
-    _flag(_SAMPLING, "SECONDS", "Fail after this long without progress. Default: 120."),
+    flag(_SAMPLING, "SECONDS", "Fail after this long without progress. Default: 120."),
 ]
 
-ResultFolder = Annotated[str, _flag(_OUTPUT, "FOLDER", "Where to save the run. Default: results.")]
+ResultFolder = Annotated[str, flag(_OUTPUT, "FOLDER", "Where to save the run. Default: results.")]
 PlotFolder = Annotated[
-    str | None, _flag(_OUTPUT, "FOLDER", "Where to write. Default: plots/ beside the results.")
+    str | None, flag(_OUTPUT, "FOLDER", "Where to write. Default: plots/ beside the results.")
 ]
 Format = Annotated[
-    str, _flag(_OUTPUT, "NAME", "table (default), json, csv or markdown.", "--format")
+    str, flag(_OUTPUT, "NAME", "table (default), json, csv or markdown.", "--format")
 ]
-Image = Annotated[str, _flag(_OUTPUT, "NAME", "png (default), svg or pdf.")]
-Label = Annotated[str | None, _flag(_OUTPUT, "TEXT", "A name for the run.")]
+Image = Annotated[str, flag(_OUTPUT, "NAME", "png (default), svg or pdf.")]
+Label = Annotated[str | None, flag(_OUTPUT, "TEXT", "A name for the run.")]
 Expect = Annotated[
     str | None,
-    _flag(_OUTPUT, "RATE", "Show bus bandwidth as a share of this rate, as in 200gbit or 25GB/s."),
+    flag(_OUTPUT, "RATE", "Show bus bandwidth as a share of this rate, as in 200gbit or 25GB/s."),
 ]
 Resume = Annotated[
     bool,
-    _flag(
+    flag(
         _WHAT, None, "Finish the suite's latest pass in --out; repeat no finished case.", "--resume"
     ),
 ]
-SuiteSizes = Annotated[str | None, _flag(_WHAT, "SIZES", "Message sizes, as in 1M..16M.")]
-SuiteChunks = Annotated[str | None, _flag(_WHAT, "SIZES", "Chunk sizes or bucket caps.")]
+SuiteSizes = Annotated[str | None, flag(_WHAT, "SIZES", "Message sizes, as in 1M..16M.")]
+SuiteChunks = Annotated[str | None, flag(_WHAT, "SIZES", "Chunk sizes or bucket caps.")]
 SuiteName = Annotated[
     str,
     typer.Argument(
@@ -314,13 +312,13 @@ SuiteName = Annotated[
 ]
 Trace = Annotated[
     bool,
-    _flag(_OUTPUT, None, "Also write each rank's timeline as a trace for Perfetto.", "--trace"),
+    flag(_OUTPUT, None, "Also write each rank's timeline as a trace for Perfetto.", "--trace"),
 ]
 DryRun = Annotated[
-    bool, _flag(_OUTPUT, None, "List the cases and their memory; measure nothing.", "--dry-run")
+    bool, flag(_OUTPUT, None, "List the cases and their memory; measure nothing.", "--dry-run")
 ]
 Verbose = Annotated[
-    bool, _flag(_OUTPUT, None, "Let the ranks' own output through, as NCCL_DEBUG's.", "--verbose")
+    bool, flag(_OUTPUT, None, "Let the ranks' own output through, as NCCL_DEBUG's.", "--verbose")
 ]
 Paths = Annotated[
     list[str] | None,
@@ -343,7 +341,7 @@ New = Annotated[
 ]
 Across = Annotated[
     str | None,
-    _flag(
+    flag(
         _COMPARING,
         "KEYS",
         "Match cases that differ in this setting, or these: link, backend, algo, mode, ranks, "
@@ -351,11 +349,11 @@ Across = Annotated[
     ),
 ]
 Threshold = Annotated[
-    str, _flag(_COMPARING, "SHARE", "The least change in time that counts. Default: 5%.")
+    str, flag(_COMPARING, "SHARE", "The least change in time that counts. Default: 5%.")
 ]
 Between = Annotated[
     str | None,
-    _flag(
+    flag(
         _WHAT,
         "NAME",
         "hosts (the first rank of each) or ranks. Default: hosts, if there are several.",
@@ -363,20 +361,18 @@ Between = Annotated[
 ]
 PairSizes = Annotated[
     str | None,
-    _flag(_WHAT, "SIZES", "One for latency, one for bandwidth. Default: 8,16M; on GPUs 8,256M."),
+    flag(_WHAT, "SIZES", "One for latency, one for bandwidth. Default: 8,16M; on GPUs 8,256M."),
 ]
 ShowFormat = Annotated[
-    str, _flag(_OUTPUT, "NAME", "table (default), json, csv, markdown or nccl-tests.", "--format")
+    str, flag(_OUTPUT, "NAME", "table (default), json, csv, markdown or nccl-tests.", "--format")
 ]
 ExpectOfPairs = Annotated[
     str | None,
-    _flag(
-        _COMPARING, "RATE", "A pair under 70% of this rate is slow too, as in 200gbit or 25GB/s."
-    ),
+    flag(_COMPARING, "RATE", "A pair under 70% of this rate is slow too, as in 200gbit or 25GB/s."),
 ]
 ReportFile = Annotated[
     str | None,
-    _flag(_OUTPUT, "FILE", "A .html file, or a folder. Default: report.html beside the results."),
+    flag(_OUTPUT, "FILE", "A .html file, or a folder. Default: report.html beside the results."),
 ]
 Logs = Annotated[
     list[str] | None,
@@ -387,8 +383,8 @@ Logs = Annotated[
     ),
 ]
 LogCollective = Annotated[
-    str | None, _flag(_UNSAID, "NAME", "The collective, which older nccl-tests do not print.")
+    str | None, flag(_UNSAID, "NAME", "The collective, which older nccl-tests do not print.")
 ]
 LogRanks = Annotated[
-    int | None, _flag(_UNSAID, "N", "The number of ranks, which OSU does not print.")
+    int | None, flag(_UNSAID, "N", "The number of ranks, which OSU does not print.")
 ]

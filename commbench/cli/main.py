@@ -12,7 +12,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from commbench.cli import measure, results
+from commbench.cli import measure, predict, results
 from commbench.cli.streams import ignore_closed_readers
 from commbench.render.text import printable
 from commbench.spec.collectives import COLLECTIVES, PEER_SPELLINGS
@@ -87,6 +87,7 @@ def build_app() -> typer.Typer:
     for reading in (results.show, results.plot, results.report, results.compare, results.diagnose):
         app.command(rich_help_panel="Results")(reading)
     app.command("import", rich_help_panel="Results")(results.import_logs)
+    app.command(rich_help_panel="Results")(predict.predict)
     return app
 
 

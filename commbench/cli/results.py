@@ -10,7 +10,7 @@ import typer
 
 from commbench import api
 from commbench.cli import flags
-from commbench.render.export import EXPORTERS
+from commbench.render.export import EXPORTERS, Row
 from commbench.render.text import note, printable, wrapped
 from commbench.spec.errors import UsageError, choose
 from commbench.spec.units import counted, parse_threshold
@@ -99,10 +99,7 @@ def diagnose(
     from commbench.render.diagnosis import diagnosis_lines
 
     found = diagnosis.diagnose(runs)
-    is_table = output_format == "table"
-    print(*diagnosis_lines(found), sep="\n", file=sys.stdout if is_table else sys.stderr)
-    if not is_table:
-        sys.stdout.write(EXPORTERS[output_format](list(map(vars, found.findings))))
+    print_as(diagnosis_lines(found), list(map(vars, found.findings)), output_format)
     if found.faults:
         raise typer.Exit(EXIT_FINDING)
 
@@ -129,8 +126,10 @@ def import_logs(
     imported = api.import_what_can_be(logs, out, collective, ranks, label)
     if runs := imported.runs:
         api.note_troubles(runs)
-        rows = sum(result.status != "failed" for run in runs for result in run.results)
-        known = f" Already there: {counted(imported.known, 'run')}." * bool(imported.known)
+        rows = sum(result.facts.reported_s is not None for run in runs for result in run.results)
+        known = f" Already there, and left as they were: {counted(imported.known, 'run')}." * bool(
+            imported.known
+        )
         text = (
             f"Imported {counted(imported.logs, 'log')} into {out}: {counted(len(runs), 'run')} "
             f"with {counted(rows, 'result')}.{known}"
@@ -139,6 +138,13 @@ def import_logs(
         if output_format != "table":
             export(runs, output_format)
     api.check_import(imported)
+
+
+def print_as(lines: Sequence[str], rows: Sequence[Row], output_format: str) -> None:
+    """Beside rows for a program, the lines for people go to standard error."""
+    print(*lines, sep="\n", file=sys.stdout if output_format == "table" else sys.stderr)
+    if output_format != "table":
+        sys.stdout.write(EXPORTERS[output_format](rows))
 
 
 def export(runs: Sequence[Run], output_format: str) -> None:

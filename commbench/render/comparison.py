@@ -49,6 +49,7 @@ def _title(one: Comparison) -> str:
 def _subject(entry: Entry) -> str:
     run, case = entry.run, entry.result.case
     where = [counted(run.world.world_size, "rank"), run.world.backend, env_name(run.env)]
+    where += [f"on {few(entry.place)}"] * bool(entry.place)
     where += [] if case.group_index is None else [f"group {case.group_index}"]
     return ", ".join(filter(None, [settings_name(case), *where]))
 

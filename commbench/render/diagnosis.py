@@ -8,12 +8,14 @@ from dataclasses import dataclass
 
 from commbench.analysis.diagnosis import FAILED_PAIR, SLOW_PAIR, Diagnosis
 from commbench.analysis.findings import Finding
-from commbench.analysis.pairs import shares_cores
 from commbench.render.text import wrapped
 from commbench.spec.units import counted
 
 MAX_ADVICE_LISTED = 8
+_CAUSES = {"suspect-host", "split-network"}
 _TITLES = {
+    "split-network": "Groups of hosts",
+    "changed-pair": "Pairs whose tests disagree",
     "suspect-host": "Suspect hosts",
     "wrong-result": "Wrong results",
     FAILED_PAIR: "Failed pairs",
@@ -54,26 +56,26 @@ def conclusion(diagnosis: Diagnosis) -> str:
     """With what was looked at, so that no fault found is not taken for more than it is."""
     runs, faults = diagnosis.runs, len(diagnosis.faults)
     hosts = len({host for run in runs for host in run.hosts})
-    compared = {
-        pair.ends
-        for one in diagnosis.sets
-        for pair in one.pairs
-        if pair.largest
-        and (pair.rows[0].expect_bit_s or (one.pairs[1:] and not shares_cores(pair)))
-    }
+    tested = {pair.ends: pair for one in diagnosis.sets for pair in one.pairs if pair.largest}
+    compared = {pair.ends for one in diagnosis.sets for pair in one.shares}
     sentences = [
         f"{counted(faults, 'fault') if faults else 'No fault'} found in {counted(len(runs), 'run')}"
         + (f" on {counted(hosts, 'host')}." if hosts else ".")
     ]
     if compared:
         sentences.append(f"The bandwidth of {counted(len(compared), 'pair')} was judged.")
+        if left := [pair.name for ends, pair in tested.items() if ends not in compared]:
+            sentences.append(
+                f"Not judged, for want of like pairs: {'; '.join(left[:4])}"
+                + "." * (1 + 2 * (len(left) > 4))
+            )
     else:
         sentences.append(
             "No link was judged: that takes commbench pairs on 3 hosts or more, or logs of several "
             "pairs of hosts, or one pair and --expect."
         )
     kinds = {one.kind for one in diagnosis.faults}
-    if len(compared) > 1 and kinds & {SLOW_PAIR, FAILED_PAIR} and "suspect-host" not in kinds:
+    if len(compared) > 1 and kinds & {SLOW_PAIR, FAILED_PAIR} and not kinds & _CAUSES:
         sentences.append("No one host explains the bad pairs.")
     if unfinished := sum(run.outcome in ("interrupted", "unfinished") for run in runs):
         sentences.append(f"{counted(unfinished, 'run')} did not finish, so cases may be missing.")

@@ -55,6 +55,8 @@ _MARKDOWN_KEYS = (
         "overlap",
     ),
     *("overlap_lo", "overlap_hi", "overlap_uncertain", "timeline_overlap", "best", "ties_best"),
+    *("source", "cluster", "dp", "microbatch_size", "tflops_per_gpu", "fits", "caveats", "scope"),
+    *("hosts", "latency_s", "peak_busbw_gb_s", "half_size_bytes", "error"),
     *("recommended", "memory_bytes", "base_settings", "base_status", "new_status", "base_time_s"),
     *(
         "new_time_s",

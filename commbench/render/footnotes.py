@@ -98,8 +98,8 @@ def row_footnotes(case: Case, row: Summary) -> Iterator[str]:
 def _step_footnotes(case: Case, row: Summary) -> Iterator[str]:
     if row.peak_memory_bytes is not None:
         yield (
-            "peak memory is live tensors, and sent is a step's bytes under an algorithm that "
-            "wastes none. Each is that of the rank with most."
+            "peak memory is the live tensors that a step uses, and sent is its bytes under an "
+            "algorithm that wastes none. Each is that of the rank with most."
         )
     if row.backend == "gloo" and "reduce-scatter" in (row.sent_by_collective or {}):
         yield "Gloo's reduce-scatter is an all-reduce, so it really sends twice that."

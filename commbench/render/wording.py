@@ -228,7 +228,8 @@ def run_troubles(run: Run) -> list[str]:
         noun = "test" if run.is_imported else "case"
         troubles.append(f"{counted(counts['failed'], noun)} failed.")
     if counts["skipped"]:
-        troubles.append(f"{counted(counts['skipped'], 'case')} skipped.")
+        skipped = f"{counted(counts['skipped'], 'case')} skipped."
+        troubles.append("Some lines were left out." if run.is_imported else skipped)
     if run.outcome != "complete" and not run.is_imported:
         ending = {
             "failed": "failed",

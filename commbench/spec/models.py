@@ -34,8 +34,8 @@ class ModelProfile:
     # Why DDP's static graph cannot be used, if so.
     static_graph_obstacle: str | None = None
     notes: tuple[str, ...] = ()
-    # Whether it uses other parameters in some steps than in others.
-    varies: bool = False
+    # Why FSDP cannot be used, if so.
+    sharding_obstacle: str | None = None
     # The repeated layers that FSDP gathers in groups: how many, and the bytes of them all.
     layers: int = 0
     layers_bytes: int = 0

@@ -5,12 +5,15 @@ from __future__ import annotations
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
 from commbench.spec.errors import UsageError, choose, flag_of
 from commbench.spec.variables import recordable
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
 
 _Sweep = str | int | list[str | int] | None
 _Switch = bool | str | list[bool | str] | None
@@ -106,7 +109,7 @@ def takes_a_list(kind: type[RunOptions]) -> list[str]:
     return [field.name for field in fields(kind) if field.type in ("_Sweep", "_Switch")]
 
 
-Options = TypeVar("Options", bound=RunOptions)
+Options = TypeVar("Options", bound="DataclassInstance")
 
 
 def read_options(kind: type[Options], given: Mapping[str, Any]) -> Options:

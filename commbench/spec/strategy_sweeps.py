@@ -78,13 +78,8 @@ class FsdpRequest(StrategyRequest[FsdpOptions]):
         self, model: ModelProfile, batch: int | None, knobs: dict[str, Any], notes: list[str]
     ) -> list[Case]:
         self.check_one_dtype(model)
-        if not model.layers:
-            raise UsageError("--model: FSDP needs layers in a ModuleList or a Sequential.")
-        if model.varies:
-            raise UsageError(
-                "--model: it uses different parameters from step to step, so FSDP's ranks would "
-                "gather different layers and hang."
-            )
+        if model.sharding_obstacle:
+            raise UsageError(f"--model: FSDP cannot shard it, since {model.sharding_obstacle}.")
         on_cpu = self.world.device == "cpu"
         if knobs.get("offload") and on_cpu:
             notes.append("These ranks compute on the CPU, so --offload moves and saves nothing.")

@@ -23,7 +23,8 @@ from commbench.spec.requests import (
     option_names,
     swept_options,
 )
-from commbench.spec.suite_file import find_suite, read_suite_file
+from commbench.spec.suite_file import find_suite
+from commbench.spec.toml_file import read_toml
 from commbench.spec.variables import recordable
 
 MAX_RUNS = 1000
@@ -46,7 +47,7 @@ def load_suite(given: str | os.PathLike[str], overrides: Mapping[str, Any]) -> S
     """`overrides` take the place of the file's own settings, wherever they apply."""
     path = find_suite(given)
     shown = str(given)
-    top = _checked_keys(read_suite_file(path), ["description", "benchmark", "env"], shown)
+    top = _checked_keys(read_toml(path, "suite"), ["description", "benchmark", "env"], shown)
     top.pop("description", None)
     entries = top.pop("benchmark", [])
     entries = [entries] if isinstance(entries, dict) else entries

@@ -99,15 +99,15 @@ def parse_sizes(flag: str, listed: Listed) -> list[int]:
     return sorted({size for item in split_list(flag, listed) for size in expand_sizes(flag, item)})
 
 
-def parse_rank_counts(listed: Listed) -> list[int]:
-    items = split_list("--ranks", listed)
+def parse_rank_counts(listed: Listed, flag: str = "--ranks") -> list[int]:
+    items = split_list(flag, listed)
     for item in items:
         if not re.fullmatch(r"[0-9]{1,9}(\.\.[0-9]{1,9}(:[x+][0-9]{1,9})?)?", item):
             raise UsageError(
-                f"--ranks: {item!r} is not a number of ranks. Write 4, a list such as 2,4,8, "
+                f"{flag}: {item!r} is not a count. Write 4, a list such as 2,4,8, "
                 "or 2..8, which doubles."
             )
-    return parse_sizes("--ranks", items)
+    return parse_sizes(flag, items)
 
 
 def link_bit_s(link: str) -> int | None:
@@ -129,7 +129,7 @@ def _rate(pattern: re.Pattern[str], text: str) -> int | None:
     return int(Fraction(match[1]) * 1000 ** " kmgt".index(match[2].lower())) if match else None
 
 
-def parse_expected_rate(text: str) -> int:
+def parse_rate(flag: str, text: str) -> int:
     """In bits a second. Only a capital B means bytes, and a Gb/s is a gbit."""
     text = text.strip()
     rate = 8 * (_rate(_BYTE_RATE, text) or 0)
@@ -137,10 +137,14 @@ def parse_expected_rate(text: str) -> int:
         rate = _rate(_RATE, text.lower().replace("b/s", "bit")) or 0
     if not 10**3 <= rate <= 10**15:
         raise UsageError(
-            f"--expect: {text!r} is not a rate. Write bits a second as in 200gbit, or bytes a "
+            f"{flag}: {text!r} is not a rate. Write bits a second as in 200gbit, or bytes a "
             "second as in 25GB/s."
         )
     return rate
+
+
+def parse_expected_rate(text: str) -> int:
+    return parse_rate("--expect", text)
 
 
 def parse_threshold(given: str | float) -> float:

@@ -137,7 +137,7 @@ def world_notes(world: World, resources: Resources) -> list[str]:
     roster = resources.roster
     notes = roster.interface_notes() if roster else []
     if world.world_size == 1:
-        notes.append("A single rank sends nothing: these times are the library's overhead alone.")
+        notes.append("A single rank sends nothing: its transfers are the library's overhead alone.")
     ranks, cores = resources.crowding(world)
     if ranks * world.threads > cores:
         notes.append(

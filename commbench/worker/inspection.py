@@ -18,7 +18,7 @@ from commbench.spec.plan import Inspection
 from commbench.spec.units import format_bytes
 from commbench.worker.clock import clock_for
 from commbench.worker.models import load_trainable
-from commbench.worker.models.layers import layers_of, weight_bytes
+from commbench.worker.models.layers import layers_of, sharding_obstacle, weight_bytes
 from commbench.worker.models.trainable import Trainable
 from commbench.worker.peers import Peers
 
@@ -42,8 +42,10 @@ def inspect_model(task: Inspection, peers: Peers, emit: Callable[[Event], None])
     if not any(step.used for step in steps):
         raise UsageError("its loss depends on none of the model's parameters.")
     obstacle = first.static_graph_obstacle
-    if varies := len({step.used for step in steps}) > 1:
+    unshardable = sharding_obstacle(trainable.model)
+    if len({step.used for step in steps}) > 1:
         obstacle = "the model uses different parameters from step to step."
+        unshardable = "it uses other parameters in some steps, so ranks would gather unlike layers"
     notes = list(trainable.notes)
     if first.outside_bytes:
         notes.append(
@@ -63,7 +65,7 @@ def inspect_model(task: Inspection, peers: Peers, emit: Callable[[Event], None])
         unused_tensors=len(trained) - min(len(step.used) for step in steps),
         static_graph_obstacle=obstacle,
         notes=tuple(notes),
-        varies=varies,
+        sharding_obstacle=unshardable,
         layers=len(layers := layers_of(trainable.model)),
         layers_bytes=weight_bytes(layers),
     )

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from made_up_logs import SIZES, nccl_log
 
 from commbench.analysis.diagnosis import diagnose
+from commbench.analysis.matching import match
 from commbench.render.diagnosis import diagnosis_lines
 from commbench.spec.pairing import round_count, round_pairs
 from commbench.store.importers.logged import Hints
@@ -57,7 +58,35 @@ def test_scattered_failures_accuse_no_host_but_the_text_names_one_that_recurs():
     assert found(runs) == [("failed-pair", *pair) for pair in cut]
     text = flat(" ".join(diagnosis_lines(diagnose(runs))))
     assert "recur among the failed pairs: n1 (2)." in text
-    assert found([*runs, *(logged(pair, day=1) for pair in cut)]) == []
+    retested = [*runs, *(logged(pair, day=1) for pair in cut)]
+    assert found(retested) == [("changed-pair", *pair) for pair in cut]
+    assert diagnose(retested).faults == []
+
+
+def test_racks_are_named_as_groups_and_most_hosts_may_be_bad():
+    hosts = [f"n{number}" for number in range(1, 9)]
+    pairs = list(combinations(hosts, 2))
+    racks = [logged((a, b), 10 if (a < "n5") == (b < "n5") else 5) for a, b in pairs]
+    assert [one for one in found(racks) if one[0] != "slow-pair"] == [("split-network", *hosts)]
+    most = [logged((a, b), 10 if a > "n5" else 2.5) for a, b in pairs]
+    assert [one[1] for one in found(most) if one[0] == "suspect-host"] == hosts[:5]
+
+
+def test_neither_a_logs_later_cycle_nor_a_smaller_test_clears_a_pair():
+    good = [logged(("n1", "n2")), logged(("n2", "n3"))]
+    when, pair = good[0].started_at, ("n1", "n3")
+    cycles = nccl_log("sendrecv", pair).replace("     0", "     7", 1) + nccl_log("sendrecv", pair)
+    assert found([*good, *read_log(cycles, "a", when, Hints()).runs]) == [("wrong-result", *pair)]
+    small = read_log(nccl_log("sendrecv", pair, sizes=[32]), "b", when + timedelta(1), Hints())
+    assert found([*good, logged(pair, 2), *small.runs]) == [("slow-pair", *pair)]
+
+
+def test_logs_of_pairs_are_compared_pair_by_pair():
+    def side(*days):
+        return [logged(("n1", "n2"), 10, day=days[0]), logged(("n1", "n3"), 2, day=days[1])]
+
+    matched = match(side(0, 1), [replace(one, run_id=one.log) for one in side(1, 0)], [])
+    assert len(matched.pairs) == 12 and all(a.run.hosts == b.run.hosts for a, b in matched.pairs)
 
 
 def test_two_clusters_are_not_held_against_each_other_but_one_round_is_judged():

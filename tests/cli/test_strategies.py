@@ -30,6 +30,7 @@ WATCH = """
         def verify():
             problem = workload.verify()
             weights = {{name: weight.clone() for name, weight in strategy.weights()}}
+            weights |= {{"order": getattr(strategy, "names", None)}}
             state = learned, weights, strategy.find_gradients(lambda name: None)
             torch.save(state, f"{folder}/{{next(numbers)}}-{{dist.get_rank()}}.pt")
             return problem
@@ -93,9 +94,10 @@ def joined(row, saved, model):
     weights = {name: weight for _, held, _ in saved for name, weight in held.items()}
     named = dict(model.named_parameters())
     if row["servers"]:
-        in_order = sorted(weights, key=lambda name: int(name.split()[1]))
-        sizes = [weight.numel() for weight in reversed(named.values())]
-        return torch.cat(torch.cat([weights[name] for name in in_order]).split(sizes)[::-1])
+        order = weights.pop("order")
+        chunks = [weights[name] for name in sorted(weights, key=lambda name: int(name.split()[1]))]
+        parts = torch.cat(chunks).split([named[name].numel() for name in order])
+        weights = dict(zip(order, parts, strict=True))
     if row["sharding"]:
         parts = [weights[f"rank {rank}'s part of the tables"] for rank in range(RANKS)]
         weights["tables"] = torch.cat(parts).view_as(model.tables)

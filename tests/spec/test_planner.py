@@ -44,7 +44,7 @@ def test_given_chunks_meet_every_size_they_fit():
 
 
 @given(
-    st.sampled_from([name for name in COLLECTIVES if name != "barrier"]),
+    st.sampled_from([name for name in COLLECTIVES if name not in ("barrier", "pairs")]),
     st.sampled_from(list(DTYPES)),
     st.integers(1, 9),
     st.lists(st.integers(1, 50_000), min_size=1, max_size=4),

@@ -238,3 +238,20 @@ def test_a_file_of_format_4_opens_whole():
     # As the run printed them.
     assert [round(row["bubble"], 2) for row in rows] == [0.32, 0.31, 0.20]
     assert round(rows[1]["peak_memory_bytes"] / 2**20, 1) == 535.7
+
+
+def test_files_of_format_5_open_whole():
+    path = FIXTURES / "format-5-pairs.parquet"
+    assert pq.read_schema(path).names == SCHEMA.names
+    rows = summary_rows(load(path)[0])
+    assert [row["group_ranks"] for row in rows[::2]] == [(1, 2), (0, 2), (0, 1)]
+    # Worked out from the file's raw samples with DuckDB.
+    assert [row["time_s"] for row in rows[1::2]] == pytest.approx(
+        [0.0006427715, 0.0005959395, 0.0004891425]
+    )
+    *timed, failed = summary_rows(load(FIXTURES / "format-5-imported.parquet")[0])
+    assert [(row["in_place"], row["time_s"]) for row in timed] == [
+        (False, pytest.approx(124.86e-6)),
+        (True, pytest.approx(125.86e-6)),
+    ]
+    assert (failed["status"], failed["log"], failed["pin"]) == ("failed", "cut.log", None)

@@ -133,11 +133,33 @@ def test_a_disguised_log_is_the_same_run(text, disguise):
     assert rows(DISGUISES[disguise](text), ranks=4) == rows(text, ranks=4)
 
 
-@pytest.mark.parametrize("between", ["n1:7:7 [0] NCCL INFO Launch mode\n", "[1,0]<stdout>:"])
+@pytest.mark.parametrize(
+    "between",
+    ["n1:7:7 [0] NCCL INFO Launch mode\n", "[1,0]<stdout>:", "[17.1] [n1:7 :0] UCX WARN\n"],
+)
 @pytest.mark.parametrize("layout", ["named", "old"])
 def test_a_row_that_other_output_broke_into_is_put_together(between, layout):
     text = nccl_log(layout=layout)
     assert rows(re.sub(r"(sum +-1|sum)(?= +[0-9])", rf"\1{between}", text)) == rows(text)
+
+
+def test_output_that_pdsh_mixed_goes_to_its_own_host():
+    logs = {host: nccl_log(hosts=[host] * 2, gb_s=rate) for host, rate in (("a", 200), ("b", 50))}
+    lines = ([f"{host}: {line}" for line in log.splitlines()] for host, log in logs.items())
+    mixed = "\n".join(line for two in zip(*lines, strict=True) for line in two)
+    assert rows(mixed) == rows(logs["a"]) + rows(logs["b"])
+
+
+def test_only_a_tests_own_failure_outlasts_its_last_lines():
+    harmless = SHORT.replace("# Using", "slurmstepd: error: couldn't chdir\n# Using")
+    assert rows(harmless + "srun: error: n1: task 0: Killed\n") == rows(SHORT)
+    failure = "n2 pid 7: Test failure common.cu:1"
+    assert rows(f"{SHORT} .. {failure}\n")[-1]["reason"] == failure
+
+
+def test_two_hangs_of_one_pair_are_two_runs():
+    hung = SHORT[: SHORT.index("     2097152 ")]
+    assert rows(hung)[0]["run_id"] != rows(hung.replace("Pid 7", "Pid 8"))[0]["run_id"]
 
 
 def test_columns_go_by_their_headings():
@@ -175,6 +197,13 @@ def test_a_log_cut_anywhere_keeps_only_true_rows_and_is_failed():
 def test_no_row_is_dropped_silently():
     spoiled = SHORT.replace(f"{time_us(SIZES[1], 10):.2f}", "1.00")
     assert "line 14 do not agree" in rows(spoiled)[-1]["reason"]
+    assert {row["run_outcome"] for row in rows(spoiled)} == {"complete"}
+    touched = (
+        osu_log(sizes=(4, 8, 16, 32))
+        .replace("\n8 ", "\nWARN # x\nUCX8 ")
+        .replace("\n32", "[1] x\n32")
+    )
+    assert [row["status"] for row in rows(touched, ranks=2)] == ["ok", "ok", "ok", "skipped"]
     assert "line 14 is no whole row" in rows(SHORT.replace("439.43", "4x9"))[-1]["reason"]
     repeated = reading(SHORT + SHORT[: SHORT.index("# Out of")] + nccl_log(sizes=[64, 64])).runs
     assert sum(one.has_times for each in repeated for one in each.results) == 6 + 6 + 4

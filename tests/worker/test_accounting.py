@@ -5,8 +5,16 @@ import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
+import own_models
 from commbench.analysis.pipeline import bubble_by_round
+from commbench.spec.plan import Case
+from commbench.worker.models import load_trainable
+from commbench.worker.models.layers import sharding_obstacle
+from commbench.worker.peers import Peers
+from commbench.worker.steps.fsdp import FullySharded
 from commbench.worker.steps.live_memory import peak_bytes
+from commbench.worker.steps.parameter_server import in_ready_order
+from commbench.worker.steps.reference import Reference
 from commbench.worker.steps.transfers import Recording, Silence
 
 CPU = torch.device("cpu")
@@ -68,3 +76,36 @@ def test_the_bubble_of_an_ideal_pipeline_is_the_theorys():
     # Four microbatches of 1 + 2 s on two ranks: the second starts 1 s late and ends 2 s early.
     phases = {"forward_s": [[4.0], [4.0]], "backward_s": [[8.0], [8.0]], "idle_s": [[3.0], [1.0]]}
     assert bubble_by_round({name: np.array(one) for name, one in phases.items()}) == [0.25]
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_a_step_with_nan_gradients_and_no_learning_leaves_the_weights(alone, precision):
+    model = f"{own_models.__file__}:fussy"
+    case = Case(
+        "fsdp-step", "native", 1, "float32", model=model, precision=precision, optimizer="sgd"
+    )
+    peers = Peers(0, 1, CPU, "gloo", None)
+    reference, strategy = Reference(FullySharded, case, peers), FullySharded(case, peers)
+    assert reference.first_step_problem(strategy) is None
+    before = [weight.clone() for _, weight in strategy.weights()]
+    with strategy.silenced(Silence()):
+        strategy._trainable.args[0].fill_(torch.nan)
+        strategy.step(learn=False)
+    assert all(map(torch.equal, before, (weight for _, weight in strategy.weights())))
+
+
+def test_gradients_are_pushed_in_the_order_in_which_they_get_ready():
+    whole = load_trainable(f"{own_models.__file__}:fussy", None, None, 0, CPU)
+    order = [
+        name.split(".")[0] + "?" * ("unused" in name) for name in in_ready_order(whole, "float32")
+    ]
+    assert order == ["3", "3", "2", "1", "1", "0", "0", "3?", "3?"]
+
+
+def test_what_fsdp_cannot_shard_is_said():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+    assert sharding_obstacle(model) is None and "no layers" in sharding_obstacle(model[0])
+    model[1].weight = model[0].weight
+    assert "1.weight is shared" in sharding_obstacle(model)
+    model.scale = torch.nn.Parameter(torch.tensor(1.0))
+    assert "scale has no dimension" in sharding_obstacle(model)

@@ -29,22 +29,22 @@ from commbench.spec.results import Run
 
 Draw = Callable[[SubFigure, Sequence[Curve]], None]
 Note = Callable[[str], None]
+# Builds named figures. It is called once the shared look is in force.
+Figures = Callable[[], Iterable[tuple[str, Figure]]]
 TIMELINES_A_PAGE = 2
 # Runs on so many pairs of hosts are drawn as a matrix.
 MIN_PAIRS = 3
 
 
-def write_figures(runs: Sequence[Run], folder: Path, image: str, note: Note) -> list[Path]:
+def write_figures(figures: Figures, folder: Path, image: str, note: Note) -> list[Path]:
     paths = []
-    for name, picture in pictures(lambda: build_figures(runs, note), image, note):
+    for name, picture in pictures(figures, image, note):
         paths.append(folder / f"{name}.{image}")
         paths[-1].write_bytes(picture)
     return paths
 
 
-def pictures(
-    figures: Callable[[], Iterable[tuple[str, Figure]]], image: str, note: Note
-) -> list[tuple[str, bytes]]:
+def pictures(figures: Figures, image: str, note: Note) -> list[tuple[str, bytes]]:
     """Each figure's name, and its file's content."""
     drawn = []
     with matplotlib.rc_context(RC), warnings.catch_warnings(record=True) as caught:

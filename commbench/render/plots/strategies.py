@@ -55,7 +55,7 @@ def draw_strategies(panel: SubFigure, bars: Sequence[Curve]) -> None:
         time_s, left_s = row.time_s or 0, 0.0
         # The bar ends at the measured time. Noise can make compute alone the longer of the two.
         exposed_s = max(row.exposed_s or 0, 0)
-        idle_s = min(row.bubble_s or 0, time_s - exposed_s)
+        idle_s = (time_s - exposed_s) * (row.bubble_s or 0) / (row.compute_s or time_s)
         parts = {_COMPUTE: time_s - exposed_s - idle_s, _BUBBLE: idle_s, _EXPOSED: exposed_s}
         for colour, part_s in parts.items():
             if part_s > 0:
@@ -70,7 +70,7 @@ def draw_strategies(panel: SubFigure, bars: Sequence[Curve]) -> None:
         text = f"{significant(held)} {size_unit}" if held else "not recorded"
         memory_axes.text(held, place, f" {text}", va="center", fontsize=8.5)
     common, names = _names(bars)
-    time_axes.set_yticks(range(len(bars)), [fitted(name, 44) for name in names])
+    time_axes.set_yticks(range(len(bars)), [fitted(name, 52) for name in names])
     time_axes.set_ylim(len(bars) - 0.4, -0.6)
     time_axes.set_xlabel(f"Step time ({unit})")
     memory_axes.set_xlabel(f"Peak memory a rank ({size_unit})")

@@ -40,6 +40,8 @@ def import_logs(
 ) -> Imported:
     """A log that cannot be imported is a problem, and so is a named file that is no log."""
     done, passed_over, stored = Imported(), [], {}
+    # Files that differ only in the last part of their names hold one log, read with other flags.
+    present = {path.name.rpartition("-")[0]: path for path in folder.glob("import-*.parquet")}
     with ThreadPoolExecutor(WRITERS) as writers:
         for path, is_named in _files(paths, done.problems):
             try:
@@ -57,6 +59,8 @@ def import_logs(
             for run in reading.runs:
                 if run.run_id not in stored:
                     target = folder / f"import-{run.run_id}.parquet"
+                    if (twin := present.get(target.name.rpartition("-")[0], target)) != target:
+                        note(f"{twin} holds {_name(path)} too, under other flags. Delete one.")
                     done.runs.append(replace(run, label=label, path=target))
                     stored[run.run_id] = writers.submit(_store, done.runs[-1], target)
     done.known = sum(not is_new.result() for is_new in stored.values())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,11 +16,17 @@ MAX_RANKS = 2**17
 # Bounded, so that no number is too large to store or to compute with.
 WHOLE = r"[0-9]{1,16}"
 NUMBER = r"[0-9]{1,16}(?:\.[0-9]{0,16})?(?:e[+-]?[0-9]{1,2})?"
-FAILURE = re.compile(
-    r"(?:\S+: )?Test (?:\w+ )?(?:failure|timeout).*|Segmentation fault.*|BAD TERMINATION.*"
-    r"|MPI_ABORT was invoked.*|Fatal error in .*|(?:srun|slurmstepd\S*): error: .*"
-    r"|mpi(?:run|exec) (?:noticed|detected) that .*"
+_FAILURE = re.compile(
+    r"(?:\S{1,80}(?: pid [0-9]+)?: )?Test (?:\w+ )?(?:failure|timeout).*|Segmentation fault.*"
+    r"|BAD TERMINATION.*|MPI_ABORT was invoked.*|Fatal error in .*"
+    r"|(?:srun|slurmstepd\S*): error: .*|(?:mpirun|mpiexec|prterun) (?:noticed|detected) that .*"
 )
+_FAILURE_WORDS = re.compile("Test |fault|TERMIN|ABORT|error|that")
+
+
+def failure_in(line: str) -> str | None:
+    found = _FAILURE_WORDS.search(line) and _FAILURE.search(line)
+    return found[0].strip() if found else None
 
 
 @dataclass(frozen=True)
@@ -49,9 +56,22 @@ class LoggedTest:
     command: str
     results: list[CaseResult] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    # What tells two runs of a test apart even if they printed no figures.
+    pids: tuple[str, ...] = ()
+
+    def add_troubles(self, whole: Case, failure: str | None, unread: Sequence[str]) -> None:
+        """A line that cannot be read is recorded, but is no fault of the cluster."""
+        if unread := list(dict.fromkeys(unread)):
+            reason = "; ".join(unread[:4]) + f"; and {len(unread) - 4} more" * (len(unread) > 4)
+            self.add(whole, "skipped", reason)
+            self.notes.append(f"left out: {reason}")
+        if failure:
+            self.add(whole, "failed", failure)
 
     def add(self, case: Case, status: Status, reason: str | None = None, **facts: Any) -> None:
-        self.results.append(CaseResult(case, 0, status, reason, facts=Facts(**facts)))
+        self.results.append(
+            CaseResult(case, len(self.results), status, reason, facts=Facts(**facts))
+        )
 
 
 def logged_case(collective: str, size_bytes: int, dtype: str | None, **settings: Any) -> Case:

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from commbench.store.importers.log_text import comment_of, without_prefix
-from commbench.store.importers.logged import FAILURE, NUMBER, WHOLE
+from commbench.store.importers.log_text import Lines, comment_of, without_prefix
+from commbench.store.importers.logged import NUMBER, WHOLE, failure_in
 
 # A test prints these in this order, so one that is out of turn begins the next test.
 _OPENINGS = (
@@ -20,7 +20,7 @@ _OPENINGS = (
     re.compile(r"(?P<heading>(?:size|bytes)\s.*\bbusbw\b.*)"),
 )
 _RANK = re.compile(
-    rf"Rank\s+(?P<rank>{WHOLE})(?:\s+Group\s+(?P<group>{WHOLE}))?(?:\s+Pid\s+\S+)?\s+on\s+"
+    rf"Rank\s+(?P<rank>{WHOLE})(?:\s+Group\s+(?P<group>{WHOLE}))?(?:\s+Pid\s+(?P<pid>\S+))?\s+on\s+"
     r"(?P<host>\S+)\s+device\s+(?P<device>\S+)\s+\[[^\]]*\]\s*(?P<model>.*)"
 )
 _LIBRARY = re.compile(r"\b(?P<name>[NR]CCL) version\s*:?\s*(?P<version>[0-9]+\.[0-9]+\.[0-9]+)")
@@ -42,8 +42,16 @@ class Table:
     ranks: dict[int, re.Match[str]] = field(default_factory=dict)
     # Each row's line number and words.
     rows: list[tuple[int, list[str]]] = field(default_factory=list)
-    failure: str | None = None
+    complaints: list[str] = field(default_factory=list)
     is_finished: bool = False
+
+    @property
+    def failure(self) -> str | None:
+        own = [text for text in self.complaints if "Test " in text]
+        if not self.is_finished:
+            return next(iter([*own, *self.complaints]), "the log stops short")
+        # Its launcher complains of other steps too. And wrong values end in a failure of their own.
+        return None if "wrong" in self.said else next(iter(own), None)
 
     @property
     def columns(self) -> list[str]:
@@ -64,9 +72,9 @@ class Table:
         return halves
 
 
-def tables_in(lines: Sequence[str]) -> Iterator[Table]:
+def tables_in(lines: Lines) -> Iterator[Table]:
     table, stage, prefix = None, len(_OPENINGS), ""
-    for number, line in enumerate(lines, start=1):
+    for number, line in lines:
         if comment := comment_of(line):
             for turn, opening in enumerate(_OPENINGS):
                 if found := opening.match(comment[1]):
@@ -77,8 +85,9 @@ def tables_in(lines: Sequence[str]) -> Iterator[Table]:
                     table.said |= {key: text for key, text in found.groupdict().items() if text}
         if table is None:
             continue
-        if comment:
-            _take_comment(table, comment[1])
+        # The first release printed its last lines with no #.
+        if comment or _FOOTER.match(line.strip()):
+            _take_comment(table, comment[1] if comment else line.strip())
         elif "heading" in table.said and not table.is_finished:
             _take_row(table, number, line, prefix)
         if "CCL" in line or "rccl-tests" in line:
@@ -86,9 +95,7 @@ def tables_in(lines: Sequence[str]) -> Iterator[Table]:
                 table.said[found["name"].lower()] = found["version"]
             if "rccl-tests" in line:
                 table.said["tool"] = "rccl-tests"
-        # A launcher's complaint after the last line may be about any later step of the job.
-        if (found := FAILURE.search(line)) and (not table.is_finished or "Test " in found[0]):
-            table.failure = table.failure or found[0].strip()
+        table.complaints += filter(None, [failure_in(line)])
     yield from filter(None, [table])
 
 
@@ -109,7 +116,8 @@ def _take_row(table: Table, number: int, line: str, prefix: str) -> None:
         line = line[: debug.start()]
         if debug[0].startswith(":"):
             line = _without_host(line, table)
-    bare = without_prefix(line, prefix)
+    # Other libraries' lines, and time stamps, start with a bracket.
+    bare, line = (text.partition("[")[0] for text in (without_prefix(line, prefix), line))
     if start := next((text for text in (bare, line) if _ROW_START.match(text)), None):
         table.rows.append((number, start.split()))
     elif _FIGURES.match(bare):

@@ -6,7 +6,6 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from decimal import Decimal
 from functools import partial
 from typing import Any
 
@@ -76,6 +75,7 @@ def read_test(table: Table, hints: Hints) -> LoggedTest:
     collective = _collective(table, figures, ranks, hints, notes)
     numbers = {found[1]: found for found in _SETTING.finditer(table.said.get("settings", ""))}
     test = LoggedTest(setting, _command(collective, numbers), notes=notes)
+    test.pids = tuple(rank["pid"] for rank in table.ranks.values())
     origin = _origin(table)
     case = partial(
         logged_case,
@@ -85,21 +85,21 @@ def read_test(table: Table, hints: Hints) -> LoggedTest:
         group_size=ranks if len(groups) > 1 else None,
     )
     kind = KNOWN_COLLECTIVES[collective]
+    if figures and not any(one.allows(collective, ranks) for one in figures[-2:]):
+        raise LogError(f"its bus bandwidths are not those of {collective} on {ranks} ranks")
     for one in figures:
         if not one.allows(collective, ranks):
             problems.append(f"the figures in line {one.line} do not agree with each other")
             continue
         op, root = one.op if kind.reduces else None, one.root if kind.rooted else None
         settled = case(one.size_bytes, one.dtype, op=op, root=root, in_place=one.in_place)
-        reason = f"the log counts {one.wrong:g} wrong values" if one.wrong else None
+        reason = f"the log counts {one.wrong:,.0f} wrong values" if one.wrong else None
         status: Any = "wrong" if one.wrong else "ok"
         test.add(settled, status, reason, reported_s=one.time_s, checked=one.checked)
     if "wrong" in table.said and not any(one.wrong for one in figures):
         reason = f"the log counts {table.said['wrong']} values out of bounds, but not where"
         test.add(case(0, None), "wrong", reason)
-    stop = None if table.is_finished else "the log stops short"
-    if causes := [*filter(None, [table.failure or stop]), *dict.fromkeys(problems)]:
-        test.add(case(0, None), "failed", "; ".join(causes[:4]) + "; ..." * (len(causes) > 4))
+    test.add_troubles(case(0, None), table.failure, problems)
     return test
 
 
@@ -114,12 +114,14 @@ def _figures(table: Table) -> tuple[list[_Figure], list[str]]:
     unit_s = next((scale for unit, scale in _UNITS_S.items() if unit in units), None)
     if units and table.rows and unit_s is None:
         raise LogError(f"its times are in no known unit: {' '.join(units.split())}")
+    # The first release headed its sizes "bytes", and gave milliseconds without saying so.
+    unit_s = unit_s or (1e-3 if table.said.get("heading", "").startswith("bytes") else 1e-6)
     for line, words in table.rows:
         if words[0] == "0":
             continue
         halves = enumerate(table.cells(words))
         read = [
-            _figure(line, cells, placements[n] if placements else None, unit_s or 1e-6)
+            _figure(line, cells, placements[n] if placements else None, unit_s)
             for n, cells in halves
         ]
         figures += filter(None, read)
@@ -160,7 +162,8 @@ def _figure(
 
 
 def _rounded_from(text: str) -> tuple[float, float]:
-    half = 0.5 * 10.0 ** int(Decimal(text).as_tuple().exponent)
+    digits, _, exponent = text.partition("e")
+    half = 0.5 * 10.0 ** (int(exponent or 0) - len(digits.partition(".")[2]))
     return float(text) - half, float(text) + half
 
 
@@ -224,7 +227,8 @@ def _collective(
     could_be = f"it could be {', '.join(found[:-1])} or {found[-1]}"
     if hints.collective:
         raise LogError(f"it does not fit --collective {hints.collective}: {could_be}")
-    raise LogError(f"it does not name its collective, and {could_be}; give --collective")
+    failed = f"; it failed: {table.failure}" * bool(table.failure)
+    raise LogError(f"it does not name its collective, and {could_be}; give --collective{failed}")
 
 
 def _candidates(table: Table, figures: Sequence[_Figure], ranks: int) -> Iterator[str]:

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from commbench.spec.collectives import BARRIER, KNOWN_COLLECTIVES
-from commbench.store.importers.log_text import LogError, comment_of, without_prefix
+from commbench.store.importers.log_text import Lines, LogError, comment_of, without_prefix
 from commbench.store.importers.logged import (
-    FAILURE,
     WHOLE,
     Hints,
     LoggedTest,
     Setting,
+    failure_in,
     logged_case,
     places_of,
 )
@@ -30,6 +30,10 @@ _COLUMN = re.compile(r"Size|Iterations|Validation|[A-Z][\w. ]*\((?:us|%)\)")
 _TIMES = ("Pure Comm.(us)", "Avg Latency(us)")
 # OSU prints two decimals, so fewer mean that the line was cut.
 _TIME = re.compile(r"[0-9]{1,16}\.[0-9]{2,9}")
+_ROW = re.compile(r"\s*[0-9][0-9.]*(?:\s+(?:[0-9][0-9.]*|Pass|Fail))*\s*")
+_FIGURE = re.compile(r"\s{3}[0-9]+\.[0-9]{2}(?![0-9])")
+_OF_NCCL = re.compile(r"[0-9]\s+[0-9]+\s+[a-z]")
+_USUAL_END = "1048576"
 # Our name and the program's.
 _COLLECTIVES = {
     "All-to-All Personalized Exchange": ("alltoall", "alltoall"),
@@ -57,11 +61,11 @@ class Table:
     failure: str | None = None
 
 
-def tables_in(lines: Sequence[str]) -> Iterator[Table]:
+def tables_in(lines: Lines) -> Iterator[Table]:
     table, prefix, dtype = None, "", ""
     hosts: dict[int, str] = {}
     columns: list[str] = []
-    for number, line in enumerate(lines, start=1):
+    for number, line in lines:
         if found := _RANK.search(line):
             hosts = {} if found[1] else hosts | {int(found[2]): found[3]}
         elif comment := comment_of(line):
@@ -72,20 +76,25 @@ def tables_in(lines: Sequence[str]) -> Iterator[Table]:
                 dtype = comment[1].removeprefix("Datatype:").strip(" .")
             elif "(us)" in comment[1] and comment[1].startswith(("Size", "Avg", "Overall")):
                 prefix, columns = comment[0], _COLUMN.findall(comment[1])
-            elif columns:
-                # Another tool's output follows.
-                columns = []
-        elif table and (failure := FAILURE.search(line)):
-            table.failure = table.failure or failure[0].strip()
-        elif table and columns:
-            words = without_prefix(line, prefix).split()
-            if words and all(re.fullmatch("[0-9.]+|Pass|Fail", word) for word in words):
-                cells = (
-                    dict(zip(columns, words, strict=False)) if len(words) <= len(columns) else {}
-                )
-                is_whole = "yes" * (len(words) == len(columns))
-                table.rows.append((number, cells | {"type": dtype, "whole": is_whole}))
+        elif table and (failure := failure_in(line)):
+            # After its usual largest size, a launcher's complaint is about a later step.
+            if not (table.rows and table.rows[-1][1].get("Size") == _USUAL_END):
+                table.failure = table.failure or failure
+        elif table and columns and (cells := _cells(without_prefix(line, prefix), columns)):
+            table.rows.append((number, cells | {"type": dtype}))
     yield from filter(None, [table])
+
+
+def _cells(line: str, columns: Sequence[str]) -> dict[str, str] | None:
+    """Of a line that is a row, or that may have been one. Other output can touch either end."""
+    start = _ROW.match(line)
+    words = start[0].split() if start else []
+    if len(words) == len(columns):
+        return dict(zip(columns, words, strict=True)) | {"whole": "yes"}
+    is_torn = (start and start.end() == len(line)) or (
+        _FIGURE.search(line) and not _OF_NCCL.search(line)
+    )
+    return {"whole": ""} if is_torn else None
 
 
 def read_test(table: Table, hints: Hints) -> LoggedTest:
@@ -106,12 +115,15 @@ def read_test(table: Table, hints: Hints) -> LoggedTest:
     case = partial(logged_case, collective, algo=algo, op="sum" if kind.reduces else None)
     # Where each rank has a part, OSU gives that part's size; but for reduce-scatter, the whole's.
     parts = len(places) if kind.sharded and not kind.reduces else 1
-    causes = [table.failure or ("" if table.rows else "the log stops short")]
+    unread, is_cut = [], True
     for line, cells in table.rows:
         size = "0" if collective == BARRIER else cells.get("Size", "")
         time = next((cells[name] for name in _TIMES if name in cells), "")
-        if not (cells["whole"] and re.fullmatch("[0-9]{1,13}", size) and _TIME.fullmatch(time)):
-            causes.append(f"line {line} is no whole row")
+        is_cut = not (
+            cells["whole"] and re.fullmatch("[0-9]{1,13}", size) and _TIME.fullmatch(time)
+        )
+        if is_cut:
+            unread.append(f"line {line} is no whole row")
         elif int(size) or collective == BARRIER:
             settled = case(int(size) * parts, _DTYPES.get(cells["type"]))
             if cells.get("Validation") == "Fail":
@@ -120,6 +132,6 @@ def read_test(table: Table, hints: Hints) -> LoggedTest:
                 test.add(settled, "skipped", "its time is printed as zero")
             else:
                 test.add(settled, "ok", reported_s=float(time) / 1e6, checked="Validation" in cells)
-    if causes := list(filter(None, causes)):
-        test.add(case(0, None), "failed", "; ".join(causes[:4]) + "; ..." * (len(causes) > 4))
+    failure = table.failure or "the log stops short" * is_cut
+    test.add_troubles(case(0, None), failure, unread[: len(unread) - is_cut])
     return test

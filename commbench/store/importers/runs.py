@@ -6,19 +6,20 @@ import hashlib
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import partial
 
 from commbench.spec.plan import Case, Sampling, World
 from commbench.spec.results import IMPORTED, CaseResult, RankInfo, Run
 from commbench.store.importers import nccl_table, nccl_tests, osu
-from commbench.store.importers.log_text import LogError, NoLogError, clean_lines
+from commbench.store.importers.log_text import LogError, NoLogError, streams_of
 from commbench.store.importers.logged import Hints, LoggedTest, Setting
 
 # A file has a row for each rank of each case.
 MAX_ROWS = 5_000_000
 _OF_NCCL = re.compile("busbw|nThread|ccl-tests version|Collective test starting")
+Part = tuple[LoggedTest, CaseResult]
 
 
 @dataclass
@@ -43,6 +44,12 @@ def read_log(text: str, name: str, written_at: datetime, hints: Hints) -> Readin
                 reading.notes.append(f"{where}it has no row of a size above 0")
         except LogError as error:
             reading.problems.append(f"{where}{error}")
+    unnamed = [test.command for test in tests if not test.setting.places[0][0]]
+    if hints.ranks and len(set(unnamed)) < len(unnamed):
+        reading.notes.append(
+            f"it repeats a test, and each repeat is taken to have {hints.ranks} ranks; if they "
+            "differed, import them apart"
+        )
     if sum(len(test.results) * len(test.setting.places) for test in tests) > MAX_ROWS:
         raise LogError(f"its ranks times its results pass the limit of {MAX_ROWS:,}; split it")
     for (setting, repeat), parts in _by_run(tests).items():
@@ -52,28 +59,27 @@ def read_log(text: str, name: str, written_at: datetime, hints: Hints) -> Readin
 
 def _readers(text: str, hints: Hints) -> Iterator[tuple[int, Callable[[], LoggedTest]]]:
     of_nccl, of_osu = _OF_NCCL.search(text), "OSU" in text
-    lines = clean_lines(text) if of_nccl or of_osu else []
-    for table in nccl_table.tables_in(lines if of_nccl else []):
-        yield table.line, partial(nccl_tests.read_test, table, hints)
-    for other in osu.tables_in(lines if of_osu else []):
-        yield other.line, partial(osu.read_test, other, hints)
+    for lines in streams_of(text) if of_nccl or of_osu else ():
+        for table in nccl_table.tables_in(lines if of_nccl else []):
+            yield table.line, partial(nccl_tests.read_test, table, hints)
+        for other in osu.tables_in(lines if of_osu else []):
+            yield other.line, partial(osu.read_test, other, hints)
 
 
-def _by_run(tests: Sequence[LoggedTest]) -> dict[tuple[Setting, int], list[tuple[str, CaseResult]]]:
+def _by_run(tests: Sequence[LoggedTest]) -> dict[tuple[Setting, int], list[Part]]:
     """A run has one set of ranks, and each case once: a case's repeat goes to a further run."""
-    runs: dict[tuple[Setting, int], list[tuple[str, CaseResult]]] = defaultdict(list)
-    seen: dict[Setting, Counter[Case]] = defaultdict(Counter)
-    repeats: dict[Setting, Counter[str]] = defaultdict(Counter)
+    runs: dict[tuple[Setting, int], list[Part]] = defaultdict(list)
+    seen: dict[Setting, Counter[Case | str]] = defaultdict(Counter)
     for test in tests:
-        counts, earlier, parts = seen[test.setting], repeats[test.setting], defaultdict(list)
+        counts, parts = seen[test.setting], defaultdict(list)
         # A failure belongs with the rows of its own test, though its case may be the first such.
-        first = max((counts[one.case] for one in test.results), default=0)
-        first = max(first, earlier[test.command])
+        first = max([counts[test.command], *(counts[one.case] for one in test.results)])
+        counts[test.command] = first + 1
         for result in test.results:
-            repeat = max(counts[result.case], first)
+            # The entries that have no size differ in their status.
+            repeat = max(counts[result.case], first) if result.case.size_bytes else first
             counts[result.case] = repeat + 1
-            parts[repeat].append((test.command, result))
-        earlier[test.command] = first + 1
+            parts[repeat].append((test, result))
         for repeat, part in parts.items():
             runs[test.setting, repeat] += part
     return runs
@@ -82,24 +88,24 @@ def _by_run(tests: Sequence[LoggedTest]) -> dict[tuple[Setting, int], list[tuple
 def _run(
     setting: Setting,
     repeat: int,
-    parts: Sequence[tuple[str, CaseResult]],
+    parts: Sequence[Part],
     name: str,
     written_at: datetime,
 ) -> Run:
-    results = tuple(replace(result, group=number) for number, (_, result) in enumerate(parts))
+    results = tuple(result for _, result in parts)
     failures = [result.reason for result in results if result.status == "failed"]
     # From what the log says, so that a copy under any name and in any encoding is the same run.
-    said = [
-        (one.case.benchmark, one.case.size_bytes, one.case.dtype, one.status, one.facts.reported_s)
-        for one in results
-    ]
-    digest = hashlib.sha256(ascii((*vars(setting).values(), repeat, said)).encode()).hexdigest()
+    tests = {id(test): test for test, _ in parts}.values()
+    printed = [(one.facts.reported_s, one.status) for one in results], [test.pids for test in tests]
+    # The second part is what flags can change.
+    read_as = [(one.case.benchmark, one.case.size_bytes, one.case.dtype) for one in results]
+    names = [place for place in setting.places if place[0]], setting.versions, repeat
     return Run(
-        run_id=f"log-{digest[:16]}",
+        run_id=f"log-{_digest(printed, names, failures)[:12]}-{_digest(read_as, setting)[:4]}",
         # Keeps a log's repeats in their order.
         started_at=written_at + timedelta(microseconds=repeat),
         label=None,
-        command="; ".join(dict.fromkeys(command for command, _ in parts)),
+        command="; ".join(dict.fromkeys(test.command for test in tests)),
         world=World(setting.backend, setting.device, len(setting.places), False, 1),
         sampling=Sampling(None, None, 0.0),
         planned_cases=len(results),
@@ -117,3 +123,7 @@ def _run(
         statistic=setting.statistic,
         log=name,
     )
+
+
+def _digest(*values: object) -> str:
+    return hashlib.sha256(ascii(values).encode()).hexdigest()

@@ -35,6 +35,7 @@ class FullySharded(Strategy):
             mp_policy=MixedPrecisionPolicy(_half_type(case)),
             offload_policy=offloaded if case.offload else OffloadPolicy(),
         )
+        _cast_buffers(model, case)
         layers, count = layers_of(model), case.layers_per_group or 1
         if case.recompute == "full":
             recompute(layers)
@@ -53,6 +54,7 @@ class FullySharded(Strategy):
 
             for weight in whole.model.parameters():
                 weight.data = cast(weight.data)
+            _cast_buffers(whole.model, case)
             args, kwargs = tree_map_only(torch.Tensor, cast, (whole.args, whole.kwargs))
             whole = replace(whole, args=args, kwargs=kwargs)
         return whole.loss(whole.model, "float32")
@@ -68,3 +70,10 @@ class FullySharded(Strategy):
 
 def _half_type(case: Case) -> torch.dtype | None:
     return None if case.precision == "float32" else getattr(torch, str(case.precision))
+
+
+def _cast_buffers(model: torch.nn.Module, case: Case) -> None:
+    """FSDP leaves them, and a batch norm's statistics must have the type of its weights."""
+    for buffer in model.buffers():
+        if buffer.is_floating_point():
+            buffer.data = buffer.data.to(_half_type(case) or buffer.dtype)

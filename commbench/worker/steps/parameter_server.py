@@ -9,6 +9,7 @@ the earlier layers still runs.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
@@ -25,6 +26,7 @@ from commbench.worker.peers import Peers
 from commbench.worker.stacks.stack import Team
 from commbench.worker.steps.strategy import EndPhase, Gradients, Strategy
 from commbench.worker.steps.training import optimizers
+from commbench.worker.steps.transfers import Silence
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class _Worker:
         self._begin()
 
     def _begin(self) -> None:
-        # Set for one step, in which nothing is sent.
+        # Set for one step, in which a chunk's first value stands for it, and nothing comes back.
         self.is_silent = False
         self._is_ready = [False] * len(self._weights)
         self._ready_count = 0
@@ -81,14 +83,16 @@ class _Worker:
     def _push(self, ready_values: int) -> None:
         """Chunks leave in order, so that all ranks' calls match."""
         links, chunks = self._links, self._chunks
-        while len(self._pulls) < len(chunks) and not self.is_silent:
+        while len(self._pulls) < len(chunks):
             chunk = chunks[len(self._pulls)]
             if chunk.span.stop > ready_values:
                 return
             gradients, pull = self._gradients[chunk.span], None
-            if links.host.size > 1:
+            if links.host.size > 1 and not self.is_silent:
                 dist.reduce(gradients, links.host.members[0], group=links.host.group)
-            if links.host.rank == 0:
+            if links.host.rank == 0 and self.is_silent:
+                self._pushes.append(dist.isend(gradients[:1], chunk.server, links.push))
+            elif links.host.rank == 0:
                 self._pushes.append(dist.isend(gradients, chunk.server, links.push))
                 pull = dist.irecv(self._flat[chunk.span], chunk.server, links.pull)
             self._pulls.append(pull)
@@ -101,10 +105,10 @@ class _Worker:
     def finish(self) -> None:
         self._push(len(self._flat))
         host = self._links.host
-        for chunk, pull in zip(self._chunks, self._pulls, strict=False):
+        for chunk, pull in zip(self._chunks, self._pulls, strict=True):
             if pull is not None:
                 pull.wait()
-            if host.size > 1:
+            if host.size > 1 and not self.is_silent:
                 dist.broadcast(self._flat[chunk.span], host.members[0], host.group)
         for push in self._pushes:
             push.wait()
@@ -122,25 +126,27 @@ class _Server:
         for shard, inbox in zip(self.shards, self.inboxes, strict=True):
             shard.grad = inbox[0]
 
-    def serve(self, updating: bool = True) -> None:
+    def serve(self, *, updates: bool = True, is_silent: bool = False) -> None:
+        """Even with communication off, an update waits until its gradients are there."""
         links, sends = self._links, []
         arrivals = [
             [
-                dist.irecv(part, rank, links.push)
-                for part, rank in zip(box, links.pushers, strict=True)
+                dist.irecv(part[:1] if is_silent else part, rank, links.push)
+                for part, rank in zip(inbox, links.pushers, strict=True)
             ]
-            for box in self.inboxes
+            for inbox in self.inboxes
         ]
         for index, shard in enumerate(self.shards):
             for arrival in filter(None, arrivals[index]):
                 arrival.wait()
-            if updating:
-                self.update(index, learn=True)
-            sends += [dist.isend(shard, rank, links.pull) for rank in links.pushers]
+            if updates:
+                self._update(index, learn=not is_silent)
+            if not is_silent:
+                sends += [dist.isend(shard, rank, links.pull) for rank in links.pushers]
         for send in filter(None, sends):
             send.wait()
 
-    def update(self, index: int, learn: bool) -> None:
+    def _update(self, index: int, learn: bool) -> None:
         total, *others = self.inboxes[index]
         for other in others:
             total.add_(other)
@@ -153,9 +159,9 @@ class ParameterServer(Strategy):
     def __init__(self, case: Case, peers: Peers) -> None:
         super().__init__(case, peers)
         whole = self.load_whole(case, peers)
-        named = [pair for pair in whole.model.named_parameters() if pair[1].requires_grad]
-        self._names, weights = zip(*reversed(named), strict=True)
-        flat = nn.utils.parameters_to_vector(weights).detach()
+        self.names = peers.share(in_ready_order(whole, str(case.precision)))[0]
+        weights = list(map(whole.model.get_parameter, self.names))
+        flat = torch.cat([weight.detach().flatten() for weight in weights])
         workers, links = case.replicas(peers.size), _links(case, peers)
         self._chunks = _chunks(case, flat, range(workers, peers.size))
         self._role: _Worker | _Server
@@ -182,13 +188,14 @@ class ParameterServer(Strategy):
     def update(self, learn: bool, end_phase: EndPhase) -> None:
         pass
 
+    @contextmanager
+    def silenced(self, silence: Silence) -> Iterator[None]:
+        """It keeps silent by itself, which costs less than a tap."""
+        yield
+
     def _take_part(self, learn: bool) -> torch.Tensor | None:
-        """A step that does not learn sends nothing: even empty messages would cost time."""
         if isinstance(self._role, _Server):
-            if learn:
-                self._role.serve()
-            for index in range(0 if learn else len(self._chunks)):
-                self._role.update(index, learn=False)
+            self._role.serve(is_silent=not learn)
             return None
         self._role.is_silent = not learn
         loss = self._trainable.loss(self._trainable.model, str(self.case.precision))
@@ -199,7 +206,7 @@ class ParameterServer(Strategy):
 
     def gradients(self, right: Mapping[str, torch.Tensor]) -> Gradients:
         if isinstance(self._role, _Server):
-            flat = torch.cat([right[name].flatten() for name in self._names])
+            flat = torch.cat([right[name].flatten() for name in self.names])
             for chunk, inbox in zip(self._chunks, self._role.inboxes, strict=True):
                 yield _name_of(chunk), inbox[0], flat[chunk.span]
 
@@ -208,7 +215,23 @@ class ParameterServer(Strategy):
 
     def transfers_alone(self) -> Callable[[], None]:
         role = self._role
-        return partial(role.serve, updating=False) if isinstance(role, _Server) else role.finish
+        return partial(role.serve, updates=False) if isinstance(role, _Server) else role.finish
+
+
+def in_ready_order(whole: Trainable, precision: str) -> list[str]:
+    """As one backward pass shows it. Parameters that it leaves unused come last."""
+    trained = {name: one for name, one in whole.model.named_parameters() if one.requires_grad}
+    ready: list[str] = []
+
+    def note(name: str, weight: torch.Tensor) -> None:
+        ready.append(name)
+        weight.grad = None
+
+    hooks = [one.register_post_accumulate_grad_hook(partial(note, n)) for n, one in trained.items()]
+    whole.loss(whole.model, precision).backward()
+    for hook in hooks:
+        hook.remove()
+    return list(dict.fromkeys([*ready, *trained]))
 
 
 def _name_of(chunk: _Chunk) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
@@ -16,6 +17,7 @@ from commbench.worker.models import load_trainable
 from commbench.worker.models.trainable import Trainable
 from commbench.worker.peers import Peers
 from commbench.worker.steps.training import optimizers
+from commbench.worker.steps.transfers import Silence
 
 # Ends a phase of the step, and gives its name.
 EndPhase = Callable[[str], None]
@@ -73,6 +75,16 @@ class Strategy(ABC):
     def step(self, end_phase: EndPhase = lambda name: None, *, learn: bool = True) -> None:
         self.find_gradients(end_phase)
         self.update(learn, end_phase)
+
+    @contextmanager
+    def silenced(self, silence: Silence) -> Iterator[None]:
+        """Around a step that does not learn. Its gradients may be NaN, and 0 x NaN is not 0."""
+        weights = [weight.detach() for weight in self._weights.values()]
+        kept = [weight.clone() for weight in weights]
+        with silence.holding():
+            yield
+        for weight, values in zip(weights, kept, strict=True):
+            weight.copy_(values)
 
     def gradients(self, right: Mapping[str, torch.Tensor]) -> Gradients:
         """Called between `find_gradients` and `update`, with the whole model's gradients."""

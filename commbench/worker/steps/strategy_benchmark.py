@@ -72,7 +72,7 @@ class StrategyBenchmark:
             verify,
             compute_only=Action(
                 lambda marks: strategy.step(marks.end_phase, learn=False),
-                within=self._silence.holding,
+                within=partial(strategy.silenced, self._silence),
             ),
             comm_only=comm_only,
             instrument=(lambda: full) if case.is_pipelined else None,
