@@ -47,3 +47,6 @@ example: $(READY)
 	cp results/example/compute-ratio/plots/batch.png docs/compute-ratio.png
 	$(BIN)/commbench plot results/example/ring
 	cp results/example/ring/plots/message-size.png docs/ring.png
+	$(BIN)/commbench plot results/example/strategies
+	cp results/example/strategies/plots/strategies.png docs/strategies.png
+	cp results/example/strategies/plots/timeline-2.png docs/pipeline.png

@@ -62,4 +62,4 @@ def seeded():
 def fussy():
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.PReLU(), nn.Conv2d(4, 2, 3))
     model[3].unused = nn.Linear(2, 2)
-    return model.to(memory_format=torch.channels_last), torch.randn(4, 3, 8, 8)
+    return model, torch.randn(4, 3, 8, 8)

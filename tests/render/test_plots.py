@@ -116,7 +116,7 @@ def test_wrong_cases_are_not_drawn():
     ],
 )
 def test_the_barest_results_still_give_a_picture(tmp_path, results):
-    (path,) = write_figures([run(*results)], tmp_path, "png", print)
+    (path,) = write_figures(lambda: build_figures([run(*results)], print), tmp_path, "png", print)
     assert path.read_bytes().startswith(b"\x89PNG")
 
 
@@ -130,7 +130,12 @@ def test_many_curves_go_on_several_pages():
 
 def test_labels_are_drawn_as_typed(tmp_path):
     label = r"_$\frac{a$ <b>"
-    (path,) = write_figures([run(*sweep(), label=label), run(*sweep())], tmp_path, "svg", print)
+    (path,) = write_figures(
+        lambda: build_figures([run(*sweep(), label=label), run(*sweep())], print),
+        tmp_path,
+        "svg",
+        print,
+    )
     assert r"_$\frac{a$ &lt;b&gt;" in path.read_text()
 
 

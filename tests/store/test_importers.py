@@ -115,6 +115,7 @@ DISGUISES = {
     "utf-16 with no mark": lambda text: text.encode("utf-16-be"),
     "gzip": lambda text: gzip.compress(text.encode()),
     "colours": lambda text: re.sub(r"(\S+)", "\x1b[1;32m\\1\x1b[0m", text),
+    "from a web page": lambda text: text.replace(" ", "\xa0"),
     "mpirun": prefixed("[1,0]<stdout>:"),
     "srun": prefixed(" 0: "),
     "date": prefixed("2026-01-01T10:00:{:02}.5Z "),

@@ -68,7 +68,7 @@ def _bounded(source: IO[bytes] | gzip.GzipFile) -> bytes:
 
 def streams_of(text: str) -> list[Lines]:
     """Numbered lines. Where pdsh or the like mixed several programs' output, each one's apart."""
-    text = _COLOUR.sub("", text).replace("\ufeff", "")
+    text = _COLOUR.sub("", text).replace("\ufeff", "").replace("\xa0", " ")
     text = _MPI_TAG.sub("", text) if "<std" in text else text
     cut = (line[:MAX_LINE_LENGTH] for line in re.split(r"\r*\n|\r", text))
     lines = list(enumerate(cut, start=1))

@@ -18,7 +18,7 @@ from commbench.store.importers.logged import Hints, LoggedTest, Setting
 
 # A file has a row for each rank of each case.
 MAX_ROWS = 5_000_000
-_OF_NCCL = re.compile("busbw|nThread|ccl-tests version|Collective test starting")
+_OF_NCCL = re.compile("busbw|nThread|ccl-tests|Collective.test")
 Part = tuple[LoggedTest, CaseResult]
 
 

@@ -24,6 +24,8 @@ def sharding_obstacle(model: nn.Module) -> str | None:
         return "it has no layers in a ModuleList or a Sequential"
     if scalar := next((name for name, one in model.named_parameters() if not one.ndim), None):
         return f"{scalar} has no dimension to shard; give it the shape (1,)"
+    if not all(weight.is_contiguous() for weight in model.parameters()):
+        return "its weights are not contiguous, as under channels_last"
     names = {module: name for name, module in model.named_modules()}
     prefixes = [f"{names[layer]}." for layer in layers]
     owners: dict[nn.Parameter, str | None] = {}
