@@ -153,7 +153,7 @@ LayersPerGroup = Annotated[
     flag(
         _LAYOUT,
         "N",
-        "Layers gathered and reduced together, or all. Default: 1,4,all; on GPUs 1,2,4,8,all.",
+        "Layers gathered and reduced together, or all. Default: 1,4; on GPUs 1,2,4,8,all.",
     ),
 ]
 Zero = Annotated[

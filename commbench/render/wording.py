@@ -111,7 +111,8 @@ def knob_names(case: Case) -> list[str]:
 
 def batch_name(case: Case) -> str:
     shape = f"{case.batch} x {case.seq} tokens" if case.seq else f"batch {case.batch}"
-    return f"{shape} a rank"
+    is_split = (case.tp or 1) > 1 or case.is_pipelined
+    return f"{shape} a {'replica' if is_split else 'rank'}"
 
 
 def groups_name(case: Case) -> str | None:

@@ -85,7 +85,8 @@ class FsdpRequest(StrategyRequest[FsdpOptions]):
             notes.append("These ranks compute on the CPU, so --offload moves and saves nothing.")
         if any(model.layers < size < math.inf for size in self._group_sizes):
             notes.append(f"The model has {counted(model.layers, 'layer')}; no group holds more.")
-        usual = [1, 4, model.layers] if on_cpu else [1, 2, 4, 8, model.layers]
+        # On CPUs, one group of all layers takes almost as long as those two together.
+        usual = [1, 4] if on_cpu else [1, 2, 4, 8, model.layers]
         sizes = sorted({min(size, model.layers) for size in self._group_sizes or usual})
         case = self.case(model, batch, **{"zero": 3, "offload": False, "recompute": "none"} | knobs)
         if case.shard_size == self.world.world_size:

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from commbench.render.wording import batch_name
 from commbench.spec.errors import UsageError
 from commbench.spec.machine import Machine
 from commbench.spec.models import ModelProfile
@@ -80,3 +81,17 @@ def test_the_stored_command_repeats_the_cases(command):
     made = plan(command)
     assert len(set(made.cases)) == len(made.cases) > 2
     assert plan(made.command.removeprefix("commbench ")).cases == made.cases
+
+
+@pytest.mark.parametrize(
+    ("command", "owner"),
+    [
+        ("fsdp-step", "rank"),
+        ("3d-step --tp 1 --pp 1", "rank"),
+        ("3d-step --tp 2", "replica"),
+        ("3d-step --pp 2", "replica"),
+    ],
+)
+def test_a_batch_that_ranks_share_is_not_called_a_ranks(command, owner):
+    case = plan(f"{command} --batch 4 --seq 16").cases[0]
+    assert batch_name(case) == f"4 x 16 tokens a {owner}"
