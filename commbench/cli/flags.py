@@ -181,7 +181,7 @@ Interleave = Annotated[
 ]
 Microbatches = Annotated[
     str | None,
-    flag(_LAYOUT, "N", "Parts of a rank's batch. Default: 1 to 4 for each rank of the pipeline."),
+    flag(_LAYOUT, "N", "Parts of --batch. Default: 1 to 4 for each rank of the pipeline."),
 ]
 SequenceParallel = Annotated[
     str | None, flag(_LAYOUT, "[on|off]", "With --tp, split the norms along the sequence.")

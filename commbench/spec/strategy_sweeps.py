@@ -143,7 +143,7 @@ class Request3d(StrategyRequest[Options3d]):
             usual = max(count for count in range(1, 4 * pp + 1) if batch % count == 0)
         count = knobs.get("microbatches", usual)
         batch = batch or count * model.batch
-        _check_divides("--microbatches", count, batch, "a rank's batch")
+        _check_divides("--microbatches", count, batch, "a replica's batch")
         if knobs.get("sequence_parallel"):
             if tp == 1:
                 raise UsageError("--sequence-parallel needs --tp 2 or more.")

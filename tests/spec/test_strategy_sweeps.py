@@ -34,7 +34,7 @@ def plan(command):
         ("3d-step --schedule 1f1b --microbatches 1", "needs 2 --microbatches or more"),
         ("3d-step --schedule interleaved --microbatches 3", "a multiple of 2 --microbatches"),
         ("3d-step --model tiny --interleave 3", "6 stages: too many for 2 layers"),
-        ("3d-step --batch 3 --microbatches 2", "does not divide a rank's batch"),
+        ("3d-step --batch 3 --microbatches 2", "does not divide a replica's batch"),
         ("3d-step --ranks 4 --global-batch 3", "does not divide by 2 data-parallel replicas"),
         ("3d-step --model resnet50", "splits the built-in transformer"),
         ("3d-step --schedule gpip", "Did you mean gpipe"),
