@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -29,10 +29,16 @@ _OF_CASE = [*schema.CASE_COLUMNS, *schema.FACT_COLUMNS, "group_id", "launch", "s
 
 
 def write_run(run: Run, path: Path) -> None:
+    write_table(table_of(run), path)
+
+
+def write_table(table: pa.Table, path: Path) -> None:
     """The file appears whole or not at all, and never replaces another."""
     # In memory, since each of Arrow's many writes to a Python file would need the interpreter.
     content = pa.BufferOutputStream()
-    pq.write_table(_table(run), content, compression="zstd", write_page_checksum=True)
+    # Without samples there is little to compress, and setting zstd up for each column takes long.
+    codec = "zstd" if _has_samples(table) else "snappy"
+    pq.write_table(table, content, compression=codec, write_page_checksum=True)
     draft = path.with_name(f".{path.stem}.{os.getpid()}.tmp")
     try:
         with draft.open("wb") as file:
@@ -50,7 +56,11 @@ def write_run(run: Run, path: Path) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _table(run: Run) -> pa.Table:
+def _has_samples(table: pa.Table) -> bool:
+    return bool(table["time_s"].null_count < len(table))
+
+
+def table_of(run: Run) -> pa.Table:
     """What a run, a case or a rank has once is converted once, and then repeated."""
     of_run = {name: getattr(run, name) for name in schema.RUN_COLUMNS if name != "source"}
     of_run |= {"commbench_format": FORMAT_VERSION, **vars(run.world), **vars(run.sampling)}
@@ -64,11 +74,14 @@ def _table(run: Run) -> pa.Table:
         **_columns(list(map(vars, run.ranks)), ranks),
         **_columns([row for result in run.results for row in _of_ranks(run, result)]),
     }
-    return pa.table([columns[name] for name in schema.NAMES], schema=schema.SCHEMA)
+    nulls = cache(partial(pa.nulls, len(ranks)))
+    arrays = [columns[name] if name in columns else nulls(kind) for name, kind in schema.TYPES]
+    return pa.table(arrays, schema=schema.SCHEMA)
 
 
 def _columns(rows: Sequence[Mapping[str, Any]], order: Any = None) -> dict[str, pa.Array]:
-    names = tuple(rows[0])
+    """Leaves out those that are null throughout, as most are."""
+    names = tuple(name for name in rows[0] if any(row[name] is not None for row in rows))
     together = pa.array(rows, _struct_of(names))
     together = together if order is None else together.take(order)
     return dict(zip(names, together.flatten(), strict=True))
@@ -149,7 +162,7 @@ def _run_fields(table: pa.Table) -> dict[str, Any]:
     starts = range(0, len(table), ranks)
     cases = _plain_rows(table.select(_OF_CASE).take(np.array(starts)), _OF_CASE)
     of_ranks = table.select([*schema.SAMPLE_COLUMNS, "other_samples", "timeline"])
-    has_samples = table["time_s"].null_count < len(table)
+    has_samples = _has_samples(table)
     return {
         **_pick(first, schema.RUN_COLUMNS),
         "env": dict(first["env"] or ()),

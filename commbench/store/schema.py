@@ -121,7 +121,7 @@ SCHEMA = pa.schema(
     }
 )
 
-NAMES: list[str] = SCHEMA.names
+TYPES = tuple(zip(SCHEMA.names, SCHEMA.types, strict=True))
 _BROUGHT_BY = {
     2: (
         *("accumulate", "compress", "bucket_view", "static_graph", "find_unused", "uneven_bytes"),

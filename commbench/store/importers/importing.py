@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import os
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
+
+import pyarrow as pa
 
 from commbench.spec.results import Run
 from commbench.store.importers.log_text import LogError, NoLogError, check_size, read_text
 from commbench.store.importers.logged import Hints
 from commbench.store.importers.runs import Reading, read_log
-from commbench.store.parquet import write_run
+from commbench.store.parquet import table_of, write_table
 
 STDIN = Path("-")
 _OURS = {".parquet", ".journal", ".png", ".svg", ".pdf", ".html"}
 # Arrow writes, and the disk syncs, without holding up the reading of the next log.
 WRITERS = 4
+MAX_WAITING = 16
 
 
 @dataclass
@@ -39,7 +43,8 @@ def import_logs(
     note: Callable[[str], None],
 ) -> Imported:
     """A log that cannot be imported is a problem, and so is a named file that is no log."""
-    done, passed_over, stored = Imported(), [], {}
+    done, passed_over, seen = Imported(), [], set()
+    waiting: deque[Future[bool]] = deque()
     # Files that differ only in the last part of their names hold one log, read with other flags.
     present = {path.name.rpartition("-")[0]: path for path in folder.glob("import-*.parquet")}
     with ThreadPoolExecutor(WRITERS) as writers:
@@ -57,26 +62,34 @@ def import_logs(
             for text in dict.fromkeys(reading.notes):
                 note(f"{_name(path)}: {text}.")
             for run in reading.runs:
-                if run.run_id not in stored:
-                    target = folder / f"import-{run.run_id}.parquet"
-                    if (twin := present.get(target.name.rpartition("-")[0], target)) != target:
-                        note(f"{twin} holds {_name(path)} too, under other flags. Delete one.")
-                    done.runs.append(replace(run, label=label, path=target))
-                    stored[run.run_id] = writers.submit(_store, done.runs[-1], target)
-    done.known = sum(not is_new.result() for is_new in stored.values())
+                if run.run_id in seen:
+                    continue
+                seen.add(run.run_id)
+                target = folder / f"import-{run.run_id}.parquet"
+                if (twin := present.get(target.name.rpartition("-")[0], target)) != target:
+                    note(f"{twin} holds {_name(path)} too, under other flags. Delete one.")
+                done.runs.append(replace(run, label=label, path=target))
+                if target.exists():
+                    done.known += 1
+                    continue
+                # The table is made here: in a writer, it would fight the reading for the GIL.
+                waiting.append(writers.submit(_store, table_of(done.runs[-1]), target))
+                if len(waiting) > MAX_WAITING:
+                    done.known += not waiting.popleft().result()
+    done.known += sum(not is_new.result() for is_new in waiting)
     if passed_over:
         more = f" and {len(passed_over) - 5} more" * (len(passed_over) > 5)
         note(f"Passed over what is no log: {', '.join(passed_over[:5])}{more}.")
     return done
 
 
-def _store(run: Run, path: Path) -> bool:
+def _store(table: pa.Table, path: Path) -> bool:
+    """False if another import came first."""
     try:
-        if is_new := not path.exists():
-            write_run(run, path)
+        write_table(table, path)
     except FileExistsError:
         return False
-    return is_new
+    return True
 
 
 def _files(paths: Sequence[Path], problems: list[str]) -> Iterator[tuple[Path, bool]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from commbench.spec.plan import Case
@@ -74,6 +75,8 @@ class LoggedTest:
         )
 
 
+# The logs of a cluster repeat a few cases, and a case is large.
+@lru_cache(maxsize=4096)
 def logged_case(collective: str, size_bytes: int, dtype: str | None, **settings: Any) -> Case:
     link = settings.pop("link", NATIVE)
     return Case(collective, link, size_bytes, dtype, requested_bytes=size_bytes or None, **settings)
