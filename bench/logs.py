@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import os
 import re
+import statistics
 from collections.abc import Iterator
 from decimal import Decimal
 from itertools import combinations, islice
@@ -21,9 +22,10 @@ def many_logs(folder: Path) -> Iterator[Figure]:
     for pair in islice(combinations([f"node{number}" for number in range(46)], 2), 1000):
         text = nccl_log("alltoall", pair) + nccl_log("sendrecv", pair)
         (folder / "logs" / "_".join(pair)).write_text(text)
-    imported = observe("import logs --out imported", folder)
-    yield Figure("import 1,000 logs of 40 results", imported.seconds, "s", most=10)
-    yield Figure("  diagnose them", observe("diagnose imported", folder).seconds, "s")
+    seconds = [observe(f"import logs --out imported-{turn}", folder).seconds for turn in range(7)]
+    median, remark = statistics.median(seconds), f"{min(seconds):.1f} to {max(seconds):.1f} s"
+    yield Figure("import 1,000 logs of 40 results", median, "s", most=10, remark=remark)
+    yield Figure("  diagnose them", observe("diagnose imported-0", folder).seconds, "s")
 
 
 def real_logs(folder: Path) -> Iterator[Figure]:
