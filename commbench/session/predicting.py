@@ -83,8 +83,9 @@ def make_forecast(options: PredictOptions, load: Callable[[], list[Run]] | None)
     from commbench.analysis.prediction.measured_network import MeasuredNetwork
 
     measured = MeasuredNetwork(DescribedNetwork(cluster), fits_of(load()))
-    if options.inter_node and any(fit.scope == "inter-node" for fit in measured.fits):
+    across = [fit for fit in measured.fits if fit.scope == "inter-node"]
+    if options.inter_node and not all(map(measured.is_of_part, across)):
         raise UsageError(
-            "--from has results across nodes, which take --inter-node's place. Give one."
+            "--from has results of whole nodes, which take --inter-node's place. Give one."
         )
     return forecast(training, choice, counts, cluster, measured)

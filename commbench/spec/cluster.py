@@ -15,8 +15,15 @@ from commbench.spec.units import parse_rate
 # The one whose predictions have been held against real runs.
 VALIDATED = "a100"
 _SHIPPED = Path(__file__).parents[1] / "clusters"
-_RATES = ("memory_rate", "intra_node", "inter_node")
-_HARDWARE = ("gpus_per_node", "peak_tflops", "memory_gib", *_RATES)
+_HARDWARE = (
+    "gpus_per_node",
+    "peak_tflops",
+    "memory_gib",
+    "memory_rate",
+    "intra_node",
+    "inter_node",
+)
+_RATES = ("memory_rate", "intra_node", "inter_node", "card_rate")
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,7 @@ class Cluster:
     memory_rate: float
     intra_node: float
     inter_node: float
+    card_rate: float
     matmul_efficiency: float
     idle_outputs: float
     memory_efficiency: float

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 from commbench.spec.errors import UsageError, check_range, flag_of
@@ -32,6 +32,8 @@ class Training:
             most = 10**4 if name in ("layers", "heads") else 10**7
             check_range(flag_of(name), getattr(self, name), 1, most)
         check_range("--zero", self.zero, 0, 3)
+        if self.heads > self.hidden:
+            raise UsageError(f"--heads {self.heads} is more than --hidden {self.hidden}.")
 
     @property
     def layer_params(self) -> int:
@@ -119,14 +121,19 @@ class LayoutChoice:
             return valid
         if not self.is_search:
             raise UsageError(str(tried[0].obstacle(training)))
+        if any(not replace(layout, interleave=1).obstacle(training) for layout in tried):
+            raise UsageError(
+                f"No layout of {gpus} GPUs is valid with that --interleave. It needs --pp 2 or "
+                "more, layers that divide by both together, and microbatches that divide by --pp."
+            )
         raise UsageError(
-            f"No layout of {gpus} GPUs is valid. --tp must divide the heads, --pp the layers, and "
-            "the replicas that are left must divide --global-batch into whole microbatches."
+            f"No layout of {gpus} GPUs is valid. --tp must divide the heads, --pp be at most the "
+            "layers, and the replicas that are left divide --global-batch into whole microbatches."
         )
 
     def _candidates(self, training: Training, gpus: int) -> Iterator[Layout]:
         tps = [self.tp] if self.tp else _divisors(math.gcd(training.heads, gpus))
-        pps = [self.pp] if self.pp else _divisors(math.gcd(training.layers, gpus))
+        pps = [self.pp] if self.pp else _divisors(gpus, most=training.layers)
         for tp, pp in product(tps, pps):
             batch = training.global_batch * tp * pp // gpus
             sizes = [self.microbatch_size] if self.microbatch_size else _divisors(batch, most=64)

@@ -163,6 +163,8 @@ def test_measured_curves_take_the_networks_place_and_their_limits_are_said():
         ({"tp": 8, "pp": 8, "microbatch_size": 5}, "does not divide into microbatches"),
         ({"tp": 8, "pp": 8, "interleave": 5}, "divide by 40 stages"),
         ({"gpus": 509}, "No layout of 509 GPUs"),
+        ({"interleave": 5}, "valid with that --interleave"),
+        ({"hidden": 64}, "--heads 96 is more than --hidden 64"),
         ({"gpus": 0}, "--gpus must be between"),
         ({"layers": None}, "predict needs --layers"),
         ({"zero": 4}, "--zero must be between"),
@@ -189,3 +191,43 @@ def test_a_bad_cluster_file_names_its_key(tmp_path, text, cause):
     (tmp_path / "c.toml").write_text(text)
     with pytest.raises(UsageError, match=cause):
         load_cluster(tmp_path / "c.toml")
+
+
+SMALL = {"layers": 32, "hidden": 4096, "heads": 32, "microbatch_size": 1}
+REPLICAS = SMALL | {"gpus": 16, "tp": 1, "pp": 1, "global_batch": 16}
+TWO_NODES = ["a"] * 8 + ["b"] * 8
+
+
+def test_the_search_tries_stages_that_do_not_divide_the_layers():
+    found = commbench.predict(layers=126, hidden=16384, heads=128, gpus=1024, global_batch=2048)
+    assert found.tp[0] <= 8 and found.fits[0] and 126 % found.pp[0]
+
+
+@pytest.mark.parametrize(("node", "bytes_s"), [("25gbit", 25e9 / 8), ("800gbit", 200e9 / 8)])
+def test_a_stage_that_alone_sends_from_its_node_gets_up_to_one_card(node, bytes_s):
+    layout = {"gpus": 16, "tp": 1, "pp": 16, "global_batch": 1536}
+    found = commbench.predict(**SMALL, **layout, inter_node=node)
+    sent_bytes = 2 * 4096 * (1536 * 2 * 2048 + 51200)
+    assert found.pipeline_comm_s[0] == pytest.approx(sent_bytes / (0.8 * bytes_s), rel=0.02)
+
+
+@pytest.mark.parametrize("sizes", [[32], [2**25], [2**20, 2**21]])
+def test_a_later_short_run_does_not_displace_a_sweep(sizes):
+    sweep = imported(nccl_log(hosts=TWO_NODES))
+    (short,) = imported(nccl_log(hosts=TWO_NODES, sizes=sizes, gb_s=1))
+    short = replace(short, label="short", started_at=datetime(2026, 2, 1, tzinfo=UTC))
+    alone, both = (commbench.predict(runs, **REPLICAS) for runs in (sweep, [*sweep, short]))
+    assert both.predicted_s[0] == alone.predicted_s[0]
+
+
+def test_latency_alone_is_no_network():
+    with pytest.raises(UsageError, match="up to 1 MiB"):
+        commbench.predict(imported(nccl_log(hosts=TWO_NODES, sizes=[32, 1024])), **REPLICAS)
+
+
+@pytest.mark.parametrize(("node", "gb_s"), [("1600gbit", 80), ("160gbit", 20), ("8gbit", 10)])
+def test_gpus_each_get_a_measured_pairs_rate_up_to_the_nodes_total(node, gb_s):
+    pair = imported(nccl_log("sendrecv", hosts=["a", "b"], gb_s=10))
+    row = commbench.predict(pair, **REPLICAS, inter_node=node).iloc[0]
+    wire_bytes = 2 * row.params * 2 * 15 / 16
+    assert row.data_comm_s - row.straggler_s == pytest.approx(wire_bytes / gb_s / 1e9, rel=0.01)

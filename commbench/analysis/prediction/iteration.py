@@ -88,7 +88,7 @@ def predict_iteration(
         pipeline_s=count * sends_s + links.embeddings_s(),
         data_s=links.replicas_s(params, passes_s) + straggling * passes_s,
         straggler_s=straggling * passes_s,
-        bubble_s=(passes_s - work_s - tensor_s - count * sends_s) * (pp > 1),
+        bubble_s=passes_s - work_s - tensor_s - count * sends_s if pp > 1 else 0.0,
         memory_bytes=round(memory_bytes),
         fits=memory_bytes <= USABLE_SHARE * cluster.memory_gib * GIB,
         is_host_bound=host_s > kernels_s + sums_s,
@@ -107,7 +107,9 @@ class _Links:
         self._training, self._layout, self._time_s = training, layout, network.time_s
         self._tensor = Spread.of(layout.tp, 1, layout.gpus, cluster.gpus_per_node)
         self._data = Spread.of(layout.dp, layout.tp, layout.gpus, cluster.gpus_per_node)
-        self._stages = Spread(2, 1 if layout.gpus > cluster.gpus_per_node else 2)
+        # Of stages that share a node, only those at its edge send to another.
+        busy = min(layout.tp * layout.dp / cluster.gpus_per_node, 1)
+        self._stages = Spread(2, 1 if layout.gpus > cluster.gpus_per_node else 2, busy)
         self._hidden_bytes = VALUE_BYTES * layout.microbatch_size * training.seq * training.hidden
 
     def layer_sums_s(self, sums: int) -> float:

@@ -10,7 +10,10 @@ from commbench.analysis.prediction.fit import Fit
 from commbench.analysis.prediction.network import DescribedNetwork, Spread
 from commbench.spec.collectives import COLLECTIVES
 from commbench.spec.errors import UsageError
+from commbench.spec.units import MIB
 
+# A curve that ends below this shows latency, and no bandwidth.
+LEAST_LARGEST_BYTES = MIB
 # The collectives whose curves can serve for each, the best first.
 _SERVED_BY = {
     "allreduce": ("allreduce", "allgather", "reduce-scatter", "sendrecv", "alltoall"),
@@ -38,13 +41,14 @@ class MeasuredNetwork:
             fit
             for fit in fits
             if fit.hosts
+            and fit.sizes[-1] >= LEAST_LARGEST_BYTES
             and fit.collective in _SERVED_BY["allreduce"]
             and (fit.collective != "alltoall" or fit.ranks == 2)
         ]
         if not self.fits:
             raise UsageError(
                 "--from: no result is of use. It takes all-reduce, all-gather, reduce-scatter, "
-                "send/receive or pairs, on hosts that are named."
+                "send/receive or pairs, on hosts that are named, and up to 1 MiB at least."
             )
         self._chosen: dict[tuple[str, Spread], Fit | None] = {}
         self.uses: list[Use] = []
@@ -58,16 +62,26 @@ class MeasuredNetwork:
             self.uses.append(Use(collective, spread, None, size_bytes))
             return self._described.time_s(collective, size_bytes, spread)
         # The size at which the measured collective put as many bytes on each link.
-        like_bytes = size_bytes * COLLECTIVES[collective].bus_factor(spread.ranks) / fit.bus_factor
+        wire_bytes = size_bytes * COLLECTIVES[collective].bus_factor(spread.ranks)
+        like_bytes = wire_bytes / fit.bus_factor
         if spread.crosses_nodes:
             like_bytes *= self._shares(fit) / spread.per_node
         self.uses.append(Use(collective, spread, fit, like_bytes))
         time_s = fit.curve.time_s(like_bytes)
+        if spread.crosses_nodes and self.is_of_part(fit):
+            # Together, a node's GPUs get its described total, or what was measured if that is more.
+            senders = self._described.cluster.gpus_per_node * spread.busy
+            shared_s = fit.curve.time_s(like_bytes * senders / self._shares(fit))
+            time_s = max(time_s, min(shared_s, wire_bytes / self._described.crossing_rate(spread)))
         if spread.crosses_nodes and spread.per_node > self._shares(fit):
             # More network cards than were measured cannot outrun the links within a node.
             within = Spread(spread.ranks, spread.ranks)
             return max(time_s, self._described.time_s(collective, size_bytes, within))
         return time_s
+
+    def is_of_part(self, fit: Fit) -> bool:
+        """Whether only some of a node's GPUs sent to other nodes."""
+        return self._shares(fit) < self._described.cluster.gpus_per_node
 
     def _shares(self, fit: Fit) -> float:
         """How many GPUs' share of a node's network the measured group had."""
@@ -81,9 +95,11 @@ class MeasuredNetwork:
             hosts = spread.ranks / spread.per_node
             return (
                 not is_usual,
+                len(fit.sizes) == 1,
                 _SERVED_BY[collective].index(fit.collective),
                 abs(math.log(hosts / (fit.hosts or 1))),
                 abs(math.log(spread.ranks / fit.ranks)),
+                -fit.sizes[-1] / fit.sizes[0],
                 -fit.run.started_at.timestamp(),
             )
 

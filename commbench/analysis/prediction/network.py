@@ -17,6 +17,8 @@ class Spread:
     ranks: int
     # How many of them share a node. The group gets as many GPUs' share of the node's network.
     per_node: float
+    # The share of a node's GPUs that send to another node meanwhile.
+    busy: float = 1.0
 
     @classmethod
     def of(cls, ranks: int, stride: int, gpus: int, gpus_per_node: int) -> Spread:
@@ -39,14 +41,18 @@ class Network(Protocol):
 class DescribedNetwork:
     cluster: Cluster
 
+    def crossing_rate(self, spread: Spread) -> float:
+        """A GPU also gets what idle ones leave of the node's network, up to one card's rate."""
+        even = self.cluster.inter_node / self.cluster.gpus_per_node
+        return spread.per_node * max(even, min(even / spread.busy, self.cluster.card_rate))
+
     def time_s(self, collective: str, size_bytes: float, spread: Spread) -> float:
         if spread.ranks == 1:
             return 0.0
         cluster, nodes = self.cluster, spread.ranks / spread.per_node
         rate = cluster.intra_node * cluster.intra_node_efficiency
         if spread.crosses_nodes:
-            share = spread.per_node / cluster.gpus_per_node
-            rate = min(rate, share * cluster.inter_node * cluster.inter_node_efficiency)
+            rate = min(rate, self.crossing_rate(spread) * cluster.inter_node_efficiency)
         # All-reduce goes up and down a tree of nodes; the others go round a ring.
         near, far = spread.ranks - nodes, nodes - 1
         if collective == "allreduce":

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from commbench.analysis.prediction.iteration import Iteration, predict_iteration
 from commbench.analysis.prediction.network import DescribedNetwork, Network
-from commbench.spec.cluster import VALIDATED, Cluster, load_cluster
+from commbench.spec.cluster import VALIDATED, Cluster, load_cluster, shipped_clusters
 from commbench.spec.errors import UsageError
 from commbench.spec.layouts import Layout, LayoutChoice, Training
 from commbench.spec.units import format_bytes
@@ -91,7 +91,7 @@ def _prediction(
         predict_iteration(one.training, one.layout, cluster, measured)
         measured.uses = []
     caveats = [*doubt, *_layout_caveats(one, cluster)]
-    caveats += [text for use in uses for text in _network_caveats(use, cluster)]
+    caveats += [text for use in uses for text in _network_caveats(use, one.layout, cluster)]
     curves = tuple(dict.fromkeys(use.fit for use in uses if use.fit))
     if len(devices := {fit.run.ranks[0].device_model or "unnamed" for fit in curves}) > 1:
         caveats.append(f"The curves are from unlike devices: {', '.join(sorted(devices))}.")
@@ -118,7 +118,9 @@ def _layout_caveats(one: Iteration, cluster: Cluster) -> Iterator[str]:
         "tensor parallelism across nodes": cluster.gpus_per_node % layout.tp != 0
         and layout.gpus > cluster.gpus_per_node,
         "stages with unequal numbers of layers": training.layers % layout.pp != 0,
+        "--heads that do not divide --hidden": training.hidden % training.heads != 0,
         f"--zero {training.zero}": training.zero in (1, 2),
+        "--zero 3 with --tp or --pp": training.zero == 3 and layout.tp * layout.pp > 1,
         f"--recompute {training.recompute} with{'out' * (not training.sequence_parallel)} sequence "
         "parallelism": (training.recompute, training.sequence_parallel)
         not in (("full", False), ("selective", True)),
@@ -136,7 +138,7 @@ def _layout_caveats(one: Iteration, cluster: Cluster) -> Iterator[str]:
         )
 
 
-def _network_caveats(use: Use, cluster: Cluster) -> Iterator[str]:
+def _network_caveats(use: Use, layout: Layout, cluster: Cluster) -> Iterator[str]:
     where = "across nodes" if use.spread.crosses_nodes else "within a node"
     if (fit := use.fit) is None:
         yield f"Nothing was measured {where}, so that comes from the cluster's description."
@@ -147,15 +149,23 @@ def _network_caveats(use: Use, cluster: Cluster) -> Iterator[str]:
     if not fit.sizes[0] <= use.size_bytes <= fit.sizes[-1]:
         span = " to ".join(dict.fromkeys(map(format_bytes, fit.sizes[[0, -1]])))
         yield f"{subject} is needed beyond the sizes measured, {span}."
-    if use.spread.crosses_nodes and use.spread.ranks / use.spread.per_node > (fit.hosts or 0):
+    nodes = min(use.spread.ranks / use.spread.per_node, layout.gpus / cluster.gpus_per_node)
+    if use.spread.crosses_nodes and nodes > (fit.hosts or 0):
         yield f"{subject} is needed on more than the {fit.hosts} nodes measured."
     if use.spread.crosses_nodes and (
         fit.collective == "sendrecv" or fit.ranks < (fit.hosts or 0) * cluster.gpus_per_node
     ):
-        yield f"{subject} was measured on part of a node's GPUs; each is taken to get as much."
+        yield (
+            f"{subject} was measured with only some of a node's GPUs sending to others; each is "
+            "taken to get as much, up to the cluster's total for a node."
+        )
     if fit.row.emulated or fit.row.device == "cpu":
         how = f"an emulated {fit.row.link} link" if fit.row.emulated else "CPUs"
         yield f"{subject} was measured on {how}, and GPUs may reach other rates."
+    elif cluster.name in shipped_clusters():
+        device = fit.run.ranks[0].device_model
+        if device and cluster.name not in device.lower():
+            yield f"{subject} was measured on {device}, and the compute is {cluster.name}'s."
 
 
 def prediction_rows(made: Forecast) -> list[dict[str, Any]]:

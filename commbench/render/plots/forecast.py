@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
-from matplotlib.ticker import NullLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
 
 from commbench.analysis.prediction.planning import Forecast
 from commbench.render.plots.style import COLOURS, FIGURE_WIDTH_INCHES, heading
@@ -26,8 +26,9 @@ def forecast_figure(made: Forecast) -> Figure:
 
     first = int(fits.argmax())
     ideal = rates[first] * gpus / gpus[first]
+    fitting = np.where(fits, rates, np.nan)
     keys = [
-        *rate_axes.plot(gpus, rates, "o-", color="black", markersize=5, label="predicted"),
+        *rate_axes.plot(gpus, fitting, "o-", color="black", markersize=5, label="predicted"),
         *rate_axes.plot(gpus, ideal, ":", color="#777777", label="in proportion to the GPUs"),
     ]
     if not fits.all():
@@ -35,6 +36,8 @@ def forecast_figure(made: Forecast) -> Figure:
         keys += rate_axes.plot(gpus[~fits], rates[~fits], label="does not fit in memory", **look)
     rate_axes.set_xscale("log", base=2)
     rate_axes.set_yscale("log", base=2)
+    if rates.max() < 4 * rates.min():
+        rate_axes.yaxis.set_major_locator(MaxNLocator(5))
     rate_axes.yaxis.set_major_formatter(lambda value, _: f"{value:g}")
     stride = -(-len(gpus) // MAX_TICKS)
     rate_axes.set_xticks(gpus[::stride], list(map(str, gpus[::stride])))
@@ -54,7 +57,8 @@ def forecast_figure(made: Forecast) -> Figure:
     share_axes.yaxis.set_major_formatter(PercentFormatter(1.0, decimals=0))
     share_axes.set(xlabel="GPUs, and tp x pp", ylabel="Share of the iteration", ylim=(0, 1))
 
-    remark = " The best layout for each number." * made.is_search
+    smallest = ", or the smallest where none fits" * (not fits.all())
+    remark = f" The best layout for each number{smallest}." * made.is_search
     if any(one.caveats for one in made.shown()):
         remark += " Goes beyond what was validated or measured; the printed notes say how."
     heading(panel, "Predicted scaling", f"{subject(made)}.{remark}")
