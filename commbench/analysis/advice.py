@@ -31,7 +31,9 @@ def advice(runs: Sequence[Run]) -> Iterator[Finding]:
 def _whole_messages(run: Run) -> Iterator[Summary]:
     for row in summarize_run(run):
         is_plain = row.chunking == "none" and row.benchmark != PAIRS
-        if is_plain and row.busbw_gb_s and row.size_bytes >= LEAST_ADVISED_BYTES:
+        # A log's figure is a mean of many rounds; ours needs enough of them for an interval.
+        is_firm = run.is_imported or row.time_lo_s
+        if is_plain and is_firm and row.busbw_gb_s and row.size_bytes >= LEAST_ADVISED_BYTES:
             yield row
 
 

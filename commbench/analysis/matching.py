@@ -54,7 +54,7 @@ class Entry:
         return {
             **{name: getattr(case, name) for name in _OF_CASE},
             **{name: getattr(run.world, name) for name in _OF_WORLD},
-            "hosts": len(run.hosts),
+            "hosts": len(run.hosts) or None,
             "statistic": run.statistic,
             "env": tuple(sorted(run.env.items())),
             "chunks": case.chunk,
@@ -150,4 +150,7 @@ def nearest_difference(matching: Matching) -> list[str]:
         for new in [entry.settings()]
         for old in by_size[entry.result.case.requested_bytes]
     )
-    return list(min(found, key=lambda names: (len(names), -found[names]), default=()))
+    names = min(found, key=lambda names: (len(names), -found[names]), default=())
+    return [
+        name for name in names if "statistic" not in names or name not in _FOLLOWERS["statistic"]
+    ]

@@ -113,6 +113,9 @@ Model = Annotated[
     str | None, flag(_WHAT, "NAME", f"{', '.join(MODELS)}, {OTHER_FORMS}. Default: 60m.")
 ]
 Batch = Annotated[int | None, flag(_WHAT, "N", "Samples a rank. Default: suits the device.")]
+ReplicaBatch = Annotated[
+    int | None, flag(_WHAT, "N", "Samples a replica, which --tp x --pp ranks work on together.")
+]
 GlobalBatch = Annotated[
     int | None, flag(_WHAT, "N", "Samples over all ranks and accumulated passes.")
 ]
@@ -340,7 +343,7 @@ New = Annotated[
     ),
 ]
 Across = Annotated[
-    str | None,
+    list[str] | None,
     flag(
         _COMPARING,
         "KEYS",

@@ -71,6 +71,7 @@ _STEP_FLAGS: dict[str, dict[str, Any]] = {
     STEP_3D: {
         **_TRAINING,
         "model": flags.TransformerModel,
+        "batch": flags.ReplicaBatch,
         "tp": flags.Tp,
         "pp": flags.Pp,
         "schedule": flags.Schedule,

@@ -139,3 +139,8 @@ def test_advice_needs_a_clear_gap_and_is_no_fault(gap):
     kinds = [one.kind for one in diagnose(runs).findings if not one.fault]
     assert kinds == ["bandwidth-dip", "chunking-gain", "slow-collective"] * (gap > 1.5)
     assert diagnose(runs).faults == []
+
+
+def test_two_rounds_are_too_few_for_advice():
+    runs = [run(result([1, 1], MIB), result([9, 9], 2 * MIB))]
+    assert diagnose(runs).findings == []

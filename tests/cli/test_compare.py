@@ -35,4 +35,7 @@ def test_exit_codes(tmp_path):
     )
     done = commbench("compare", "fine.parquet", "other.parquet", cwd=tmp_path, code=2)
     assert "no case in common" in done.stderr and "--across dtype" in flat(done.stderr)
+    twice = ("--across", "dtype", "--across", "link")
+    done = commbench("compare", "fine.parquet", "other.parquet", *twice, cwd=tmp_path)
+    assert "dtype float32 -> int8" in flat(done.stdout)
     assert "Give NEW too" in commbench("compare", "fine.parquet", cwd=tmp_path, code=2).stderr

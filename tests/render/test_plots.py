@@ -1,9 +1,13 @@
 from dataclasses import replace
+from datetime import UTC, datetime
 
 import pytest
+from made_up_logs import nccl_log
 
 from commbench.render.plots.curves import chunk_curves, name_curves, size_curves
 from commbench.render.plots.figures import build_figures, write_figures
+from commbench.store.importers.logged import Hints
+from commbench.store.importers.runs import read_log
 from made_up import MIB, result, run, step
 
 
@@ -159,6 +163,16 @@ def test_runs_that_differ_only_in_ranks_make_a_scaling_curve():
     assert curves_in(time) == [[n, 2 * n, 3 * n] for n in (1, 4, 16, 64)]
     assert [label.get_text() for label in time.get_xticklabels()] == ["2", "4", "8"]
     assert curves_in(bandwidth)[0] == pytest.approx([MIB / 1e9 * f for f in (1, 1.5 / 2, 1.75 / 3)])
+
+
+def test_logs_of_two_clusters_make_no_one_scaling_curve():
+    def logged(name, count, gb_s):
+        text = nccl_log(hosts=[f"{name}{n}" for n in range(count)], gb_s=gb_s, sizes=[10**9])
+        return read_log(text, "a", datetime(2026, 1, 1, tzinfo=UTC), Hints()).runs[0]
+
+    drawn, _ = figures(logged("g", 2, 1), logged("g", 4, 1), logged("p", 8, 4), logged("p", 16, 4))
+    times = {tuple(round(s, 2) for s in curve) for curve in curves_in(drawn["scaling"].axes[0])}
+    assert times == {(1, 1), (0.25, 0.25)}
 
 
 def test_steps_scale_at_a_fixed_global_batch_too():

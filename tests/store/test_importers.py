@@ -218,9 +218,10 @@ def test_a_log_is_limited_also_when_compressed(monkeypatch):
         reading(gzip.compress(bytes(2**24)))
 
 
-def test_our_runs_in_the_layout_of_nccl_tests_read_back():
+@pytest.mark.parametrize("algo", ["native", "ring"])
+def test_our_runs_in_the_layout_of_nccl_tests_read_back(algo):
     sizes = (8, 2**20, 2**30)
-    made = run(*(result([size / 1e9 + 1e-5] * 6, size, link="1gbit") for size in sizes))
+    made = run(*(result([size / 1e9 + 1e-5] * 6, size, link="1gbit", algo=algo) for size in sizes))
     (test,) = laid_out(made)
     text = "\n".join(layout_lines(made, test))
     assert text.split("\n")[-6].split()[:6] == [
@@ -234,6 +235,7 @@ def test_our_runs_in_the_layout_of_nccl_tests_read_back():
     for theirs, ours in zip(rows(text)[::2], summary_rows([made]), strict=True):
         assert theirs["time_s"] == pytest.approx(ours["time_s"], rel=1e-3)
         assert all(theirs[key] == ours[key] for key in ("size_bytes", "link", "mode", "statistic"))
+        assert theirs["algo"] == algo
 
 
 JUNK = st.sampled_from(

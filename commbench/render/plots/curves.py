@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -200,10 +201,16 @@ def curve_traits(curve: Curve) -> dict[str, str | None]:
         traits["chunks"] = cap_name(case)
     if curve.over == "batch":
         return traits | {"shape": f"{case.seq} tokens a sample" if case.seq else None}
-    traits |= {"ranks": None, "hosts": None}
+    traits |= {"ranks": None, "hosts": _logged_cluster(curve.run)}
     if len({point.case.batch for point in curve.points}) > 1:
         traits["shape"] = f"global batch {curve.points[0].row.global_batch}"
     return traits
+
+
+def _logged_cluster(run: Run) -> str | None:
+    """A log says little else that tells one cluster from another."""
+    patterns = {re.sub("[0-9]+", "*", host) for host in run.hosts}
+    return f"hosts {patterns.pop()}" if run.is_imported and len(patterns) == 1 else None
 
 
 def _run_traits(run: Run) -> dict[str, str | None]:

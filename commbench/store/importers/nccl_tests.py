@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from commbench.spec.backends import RING
 from commbench.spec.collectives import DTYPE_SPELLINGS, KNOWN_COLLECTIVES, MODES, NCCL_TESTS_NAMES
 from commbench.spec.errors import UsageError
 from commbench.spec.units import counted, link_bit_s
@@ -82,6 +83,7 @@ def read_test(table: Table, hints: Hints) -> LoggedTest:
         collective,
         link=origin.get("link", "native"),
         mode=origin.get("mode", "back-to-back"),
+        algo=origin.get("algo", "native"),
         group_size=ranks if len(groups) > 1 else None,
     )
     kind = KNOWN_COLLECTIVES[collective]
@@ -199,8 +201,9 @@ def _origin(table: Table) -> dict[str, str]:
         link_bit_s(origin.get("link", "native"))
     except UsageError:
         raise LogError(f"it names no known link: {origin['link']}") from None
-    if origin.get("mode", MODES[0]) not in MODES:
-        raise LogError(f"it names no known mode: {origin['mode']}")
+    for name, known in (("mode", MODES), ("algo", ("native", RING))):
+        if origin.get(name, known[0]) not in known:
+            raise LogError(f"it names no known {name}: {origin[name]}")
     return origin
 
 
