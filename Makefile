@@ -20,7 +20,9 @@ demo: $(READY)
 # The emulated link needs Linux. It also needs Gloo, which is not the default beside several GPUs.
 DEMO_LINK := $(if $(filter Linux,$(shell uname -s)),--device cpu --link 2.5gbit)
 
+# The tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE, each would compile anew.
 test: $(READY)
+	$(BIN)/python -m compileall -q commbench
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(READY)
