@@ -8,6 +8,8 @@ import numpy as np
 
 from commbench.spec.plan import Case, Sampling, World
 from commbench.spec.results import CaseResult, Facts, RankInfo, Run
+from commbench.store.importers.logged import Hints
+from commbench.store.importers.runs import read_log
 
 MIB = 2**20
 _numbers = itertools.count()
@@ -54,3 +56,8 @@ def run(*results, **fields):
         outcome="complete",
     )
     return replace(made, **fields)
+
+
+def imported(*logs):
+    now = datetime(2026, 1, 1, tzinfo=UTC)
+    return [run for log in logs for run in read_log(log, "a", now, Hints()).runs]

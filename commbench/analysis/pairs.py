@@ -229,9 +229,9 @@ def pairs_of(run: Run) -> dict[tuple[Hashable, tuple[End, End]], Pair]:
     return found
 
 
-def host_family(host: str) -> str:
+def host_family(host: str, number: str = "") -> str:
     """The hosts of one cluster differ in their numbers alone."""
-    return re.sub("[0-9]+", "", host)
+    return re.sub("[0-9]+", number, host)
 
 
 def clusters(pairs: Sequence[Pair]) -> Iterator[list[Pair]]:

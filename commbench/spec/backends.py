@@ -13,6 +13,7 @@ from commbench.spec.plan import Case, World
 from commbench.spec.units import NATIVE, Listed, split_list
 
 MPI, JAX, RING = "mpi", "jax", "ring"
+ALGOS = (NATIVE, RING)
 # The backends that are optional extras, and the package that each needs.
 EXTRAS = {MPI: "mpi4py", JAX: "jax"}
 BACKENDS = ("gloo", "nccl", *EXTRAS)
@@ -47,8 +48,8 @@ def check_extra(backend: str, device: str | None, launcher: str | None) -> None:
 
 def parse_algos(listed: Listed | None) -> list[str]:
     items = split_list("--algo", NATIVE if listed is None else listed)
-    chosen = {choose("--algo", item, (NATIVE, RING)) for item in items}
-    return [algo for algo in (NATIVE, RING) if algo in chosen]
+    chosen = {choose("--algo", item, ALGOS) for item in items}
+    return [algo for algo in ALGOS if algo in chosen]
 
 
 def check_supported(case: Case, world: World) -> None:

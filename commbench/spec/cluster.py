@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, fields
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -53,8 +54,9 @@ class Cluster:
 _KEYS = [field.name for field in fields(Cluster)[1:]]
 
 
-def shipped_clusters() -> list[str]:
-    return sorted(path.stem for path in _SHIPPED.glob("*.toml"))
+@cache
+def shipped_clusters() -> tuple[str, ...]:
+    return tuple(sorted(path.stem for path in _SHIPPED.glob("*.toml")))
 
 
 def load_cluster(given: str | os.PathLike[str]) -> Cluster:

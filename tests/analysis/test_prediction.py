@@ -15,21 +15,16 @@ from commbench.analysis.prediction.network import DescribedNetwork, Spread
 from commbench.spec.cluster import load_cluster
 from commbench.spec.errors import UsageError
 from commbench.spec.layouts import Layout, Training
-from commbench.store.importers.logged import Hints
-from commbench.store.importers.runs import read_log
+from made_up import imported
 
 A100 = load_cluster("a100")
 GPT_3 = {"layers": 96, "hidden": 12288, "heads": 96}
+TWO_NODES = ["a"] * 8 + ["b"] * 8
 POWERS = st.sampled_from([1, 2, 4, 8, 16])
 
 
 def iteration(training, layout, cluster=A100):
     return predict_iteration(training, layout, cluster, DescribedNetwork(cluster))
-
-
-def imported(*logs):
-    now = datetime(2026, 1, 1, tzinfo=UTC)
-    return [run for log in logs for run in read_log(log, "a", now, Hints()).runs]
 
 
 def test_counts_follow_the_papers_formulas():
@@ -138,8 +133,7 @@ def test_a_size_that_is_left_out_takes_no_part_in_its_own_prediction():
 
 def test_measured_curves_take_the_networks_place_and_their_limits_are_said():
     # A node's ranks reach 15 GB/s together, so each of its 8 data-parallel groups gets an eighth.
-    hosts = ["a"] * 8 + ["b"] * 8
-    runs = imported(nccl_log(hosts=hosts, gb_s=8, sizes=[2**20, 2**30]))
+    runs = imported(nccl_log(hosts=TWO_NODES, gb_s=8, sizes=[2**20, 2**30]))
     layout = {"gpus": 512, "tp": 8, "pp": 8, "global_batch": 1536, "microbatch_size": 2}
     described, measured = (commbench.predict(r, **GPT_3, **layout).iloc[0] for r in (None, runs))
     held_bytes = 2 * ((12 * (12 * 12288**2 + 13 * 12288) + 51200 * 12288) / 8 + 2048 * 12288)
@@ -195,7 +189,6 @@ def test_a_bad_cluster_file_names_its_key(tmp_path, text, cause):
 
 SMALL = {"layers": 32, "hidden": 4096, "heads": 32, "microbatch_size": 1}
 REPLICAS = SMALL | {"gpus": 16, "tp": 1, "pp": 1, "global_batch": 16}
-TWO_NODES = ["a"] * 8 + ["b"] * 8
 
 
 def test_the_search_tries_stages_that_do_not_divide_the_layers():

@@ -1,14 +1,11 @@
 from dataclasses import replace
-from datetime import UTC, datetime
 
 import pytest
 from made_up_logs import nccl_log
 
 from commbench.render.plots.curves import chunk_curves, name_curves, size_curves
 from commbench.render.plots.figures import build_figures, write_figures
-from commbench.store.importers.logged import Hints
-from commbench.store.importers.runs import read_log
-from made_up import MIB, result, run, step
+from made_up import MIB, imported, result, run, step
 
 
 def sweep(level=1.0, **settings):
@@ -168,7 +165,7 @@ def test_runs_that_differ_only_in_ranks_make_a_scaling_curve():
 def test_logs_of_two_clusters_make_no_one_scaling_curve():
     def logged(name, count, gb_s):
         text = nccl_log(hosts=[f"{name}{n}" for n in range(count)], gb_s=gb_s, sizes=[10**9])
-        return read_log(text, "a", datetime(2026, 1, 1, tzinfo=UTC), Hints()).runs[0]
+        return imported(text)[0]
 
     drawn, _ = figures(logged("g", 2, 1), logged("g", 4, 1), logged("p", 8, 4), logged("p", 16, 4))
     times = {tuple(round(s, 2) for s in curve) for curve in curves_in(drawn["scaling"].axes[0])}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +9,7 @@ from typing import Literal
 
 from commbench.analysis.by_group import reported_sweeps
 from commbench.analysis.choice import Choice, choose_chunk
+from commbench.analysis.pairs import host_family
 from commbench.analysis.summary import Summary, summarize_sweep
 from commbench.render.wording import (
     batch_name,
@@ -209,7 +209,7 @@ def curve_traits(curve: Curve) -> dict[str, str | None]:
 
 def _logged_cluster(run: Run) -> str | None:
     """A log says little else that tells one cluster from another."""
-    patterns = {re.sub("[0-9]+", "*", host) for host in run.hosts}
+    patterns = {host_family(host, number="*") for host in run.hosts}
     return f"hosts {patterns.pop()}" if run.is_imported and len(patterns) == 1 else None
 
 

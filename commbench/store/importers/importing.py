@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -44,10 +43,10 @@ def import_logs(
 ) -> Imported:
     """A log that cannot be imported is a problem, and so is a named file that is no log."""
     done, passed_over, seen = Imported(), [], set()
-    waiting: deque[Future[bool]] = deque()
     # Files that differ only in the last part of their names hold one log, read with other flags.
     present = {path.name.rpartition("-")[0]: path for path in folder.glob("import-*.parquet")}
     with ThreadPoolExecutor(WRITERS) as writers:
+        queue = _WriteQueue(writers)
         for path, is_named in _files(paths, done.problems):
             try:
                 reading = _read(path, hints)
@@ -69,18 +68,31 @@ def import_logs(
                 if (twin := present.get(target.name.rpartition("-")[0], target)) != target:
                     note(f"{twin} holds {_name(path)} too, under other flags. Delete one.")
                 done.runs.append(replace(run, label=label, path=target))
-                if target.exists():
-                    done.known += 1
-                    continue
-                # The table is made here: in a writer, it would fight the reading for the GIL.
-                waiting.append(writers.submit(_store, table_of(done.runs[-1]), target))
-                if len(waiting) > MAX_WAITING:
-                    done.known += not waiting.popleft().result()
-    done.known += sum(not is_new.result() for is_new in waiting)
+                queue.add(done.runs[-1], target)
+    done.known = len(done.runs) - queue.count_written()
     if passed_over:
         more = f" and {len(passed_over) - 5} more" * (len(passed_over) > 5)
         note(f"Passed over what is no log: {', '.join(passed_over[:5])}{more}.")
     return done
+
+
+class _WriteQueue:
+    """Stores the runs that have no file yet, with few tables in memory at once."""
+
+    def __init__(self, writers: ThreadPoolExecutor) -> None:
+        self._writers = writers
+        self._writes: list[Future[bool]] = []
+
+    def add(self, run: Run, path: Path) -> None:
+        if path.exists():
+            return
+        # The table is made here: in a writer, it would fight the reading for the GIL.
+        self._writes.append(self._writers.submit(_store, table_of(run), path))
+        if len(self._writes) > MAX_WAITING:
+            self._writes[-MAX_WAITING - 1].result()
+
+    def count_written(self) -> int:
+        return sum(write.result() for write in self._writes)
 
 
 def _store(table: pa.Table, path: Path) -> bool:

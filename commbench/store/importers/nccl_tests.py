@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from commbench.spec.backends import RING
+from commbench.spec.backends import ALGOS
 from commbench.spec.collectives import DTYPE_SPELLINGS, KNOWN_COLLECTIVES, MODES, NCCL_TESTS_NAMES
 from commbench.spec.errors import UsageError
 from commbench.spec.units import counted, link_bit_s
@@ -201,7 +201,7 @@ def _origin(table: Table) -> dict[str, str]:
         link_bit_s(origin.get("link", "native"))
     except UsageError:
         raise LogError(f"it names no known link: {origin['link']}") from None
-    for name, known in (("mode", MODES), ("algo", ("native", RING))):
+    for name, known in (("mode", MODES), ("algo", ALGOS)):
         if origin.get(name, known[0]) not in known:
             raise LogError(f"it names no known {name}: {origin[name]}")
     return origin
