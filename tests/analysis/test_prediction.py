@@ -224,3 +224,14 @@ def test_gpus_each_get_a_measured_pairs_rate_up_to_the_nodes_total(node, gb_s):
     row = commbench.predict(pair, **REPLICAS, inter_node=node).iloc[0]
     wire_bytes = 2 * row.params * 2 * 15 / 16
     assert row.data_comm_s - row.straggler_s == pytest.approx(wire_bytes / gb_s / 1e9, rel=0.01)
+
+
+@pytest.mark.parametrize("collective", ["sendrecv", "allreduce"])
+@pytest.mark.parametrize(("per_node", "is_part"), [(1, False), (8, True)])
+def test_a_pair_is_part_of_a_node_unless_a_node_has_one_gpu(
+    tmp_path, collective, per_node, is_part
+):
+    (tmp_path / "c.toml").write_text(f'base = "a100"\ngpus_per_node = {per_node}')
+    pair = imported(nccl_log(collective, hosts=["a", "b"]))
+    row = commbench.predict(pair, **REPLICAS, cluster=tmp_path / "c.toml").iloc[0]
+    assert any("only some of a node's GPUs" in text for text in row.caveats) == is_part

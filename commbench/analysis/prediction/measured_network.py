@@ -31,6 +31,8 @@ class Use:
     spread: Spread
     fit: Fit | None
     size_bytes: float
+    # Whether it crosses nodes on a curve of only some of a node's GPUs.
+    is_of_part: bool = False
 
 
 class MeasuredNetwork:
@@ -66,9 +68,10 @@ class MeasuredNetwork:
         like_bytes = wire_bytes / fit.bus_factor
         if spread.crosses_nodes:
             like_bytes *= self._shares(fit) / spread.per_node
-        self.uses.append(Use(collective, spread, fit, like_bytes))
+        is_of_part = spread.crosses_nodes and self.is_of_part(fit)
+        self.uses.append(Use(collective, spread, fit, like_bytes, is_of_part))
         time_s = fit.curve.time_s(like_bytes)
-        if spread.crosses_nodes and self.is_of_part(fit):
+        if is_of_part:
             # Together, a node's GPUs get its described total, or what was measured if that is more.
             senders = self._described.cluster.gpus_per_node * spread.busy
             shared_s = fit.curve.time_s(like_bytes * senders / self._shares(fit))

@@ -152,9 +152,7 @@ def _network_caveats(use: Use, layout: Layout, cluster: Cluster) -> Iterator[str
     nodes = min(use.spread.ranks / use.spread.per_node, layout.gpus / cluster.gpus_per_node)
     if use.spread.crosses_nodes and nodes > (fit.hosts or 0):
         yield f"{subject} is needed on more than the {fit.hosts} nodes measured."
-    if use.spread.crosses_nodes and (
-        fit.collective == "sendrecv" or fit.ranks < (fit.hosts or 0) * cluster.gpus_per_node
-    ):
+    if use.is_of_part:
         yield (
             f"{subject} was measured with only some of a node's GPUs sending to others; each is "
             "taken to get as much, up to the cluster's total for a node."
