@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -38,7 +38,12 @@ class Comparison:
     verdict: Verdict | None = None
     spread_assumed: bool = False
     # For an unclear verdict: the launches a side that would settle it, if a hundred would.
+    # A log cannot be given more.
     launches_needed: int | None = None
+
+    @property
+    def has_log(self) -> bool:
+        return self.base.run.is_imported or self.new.run.is_imported
 
     @property
     def broke(self) -> bool:
@@ -85,8 +90,11 @@ def _compare(base: Entry, new: Entry, limit: float, error_rate: float) -> Compar
         margin, assumed = min(margin, by_assumption), by_assumption < margin
     ratio = Estimate(*(math.exp(change + side * margin) for side in (0, -1, 1)))
     verdict = _verdict(change, margin, limit)
-    needed = ADVISED_LAUNCHES[0] if verdict == "unclear" and min(counts) == 1 else None
-    if verdict == "unclear" and min(counts) > 1:
+    compared = Comparison(base, new, ratio, verdict, assumed)
+    if verdict != "unclear" or compared.has_log:
+        return compared
+    needed: int | None = ADVISED_LAUNCHES[0]
+    if min(counts) > 1:
         # The variance of one launch, on both sides together.
         variance = sum(count * one.variance for count, one in zip(counts, scatters, strict=True))
         settling = (
@@ -96,7 +104,7 @@ def _compare(base: Entry, new: Entry, limit: float, error_rate: float) -> Compar
             and _verdict(change, _foreseen(variance, count).margin(error_rate), limit) != "unclear"
         )
         needed = next(settling, None)
-    return Comparison(base, new, ratio, verdict, assumed, needed)
+    return replace(compared, launches_needed=needed)
 
 
 def _assumed_scatter(entry: Entry) -> Scatter:

@@ -75,13 +75,9 @@ def _row(one: Comparison) -> str:
         judged = ["-", "-", "-"]
     if one.broke:
         judged[-1] = "BROKE"
-    elif one.launches_needed and not _has_log(one):
+    elif one.launches_needed:
         judged[-1] += f" ({one.launches_needed})"
     return _ROW.format(format_bytes(case.size_bytes), chunk_name(case), *times, *judged)
-
-
-def _has_log(one: Comparison) -> bool:
-    return one.base.run.is_imported or one.new.run.is_imported
 
 
 def _factor(ratio: float) -> str:
@@ -166,9 +162,9 @@ def _advice(comparisons: Sequence[Comparison]) -> Iterator[str]:
             f"~ marks an interval that assumes launches to differ by {ASSUMED_SPREAD:.0%} (less on "
             "an emulated link), because a side has too few to show it."
         )
-    if of_logs := sum(map(_has_log, unclear)):
+    if of_logs := sum(one.has_log for one in unclear):
         yield f"A log is a single launch, which leaves {counted(of_logs, 'case')} unclear."
-    needed = [one.launches_needed for one in unclear if not _has_log(one)]
+    needed = [one.launches_needed for one in unclear if not one.has_log]
     if known := list(filter(None, needed)):
         yield (
             f"--launches {max(known)} on both sides may settle {counted(len(known), 'case')}; "

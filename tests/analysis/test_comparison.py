@@ -2,13 +2,14 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from made_up_logs import nccl_log
 
 from commbench import UsageError, api
 from commbench.analysis.summary import summary_rows
 from commbench.render.comparison import conclusion_lines, side_lines, table_lines
 from commbench.spec.plan import Sampling
 from driving import flat
-from made_up import MIB, result, run
+from made_up import MIB, imported, result, run
 
 STEADY = np.array([1, 1.002, 0.998, 1.001, 0.999])
 
@@ -189,3 +190,10 @@ def test_cases_that_across_leaves_out_are_listed():
 
     text = words(both(), both(), across="algo")
     assert "Only in BASE, 1 case" in text and "Only in NEW, 1 case" in text
+
+
+def test_no_launches_are_advised_for_a_log():
+    base, new = (imported(nccl_log(sizes=[2**30], gb_s=gb_s)) for gb_s in (10, 9))
+    found = {(row["verdict"], row["launches_needed"]) for row in rows(base, new)}
+    assert found == {("unclear", None)}
+    assert "A log is a single launch" in words(base, new) and "--launches" not in words(base, new)
