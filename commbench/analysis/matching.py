@@ -36,6 +36,10 @@ _FOLLOWERS = {
 }
 
 
+def _freed_by(across: Iterable[str]) -> set[str]:
+    return {one for name in across for one in (name, *_FOLLOWERS.get(name, ()))}
+
+
 @dataclass(frozen=True, eq=False)
 class Entry:
     """One case of one run."""
@@ -62,7 +66,7 @@ class Entry:
 
     def key(self, across: Iterable[str]) -> Hashable:
         """Equal for cases that are alike in all but those settings."""
-        free = {one for name in across for one in (name, *_FOLLOWERS.get(name, ()))}
+        free = _freed_by(across)
         case = self.result.case
         size: int | None = case.size_bytes
         if free & {"world_size", "dtype", "benchmark", "groups", "model"}:
@@ -151,6 +155,10 @@ def nearest_difference(matching: Matching) -> list[str]:
         for old in by_size[entry.result.case.requested_bytes]
     )
     names = min(found, key=lambda names: (len(names), -found[names]), default=())
-    return [
-        name for name in names if "statistic" not in names or name not in _FOLLOWERS["statistic"]
-    ]
+    needed = list(names)
+    # From the end, so that of two settings that free each other the first stays.
+    for name in reversed(names):
+        rest = [other for other in needed if other != name]
+        if _freed_by(rest) >= set(names):
+            needed = rest
+    return needed

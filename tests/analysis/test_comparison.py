@@ -147,6 +147,23 @@ def test_unlike_times_are_compared_only_when_asked(name):
     assert len(rows(base, other, across=name)) == 1
 
 
+@pytest.mark.parametrize(
+    ("world", "case", "hint"),
+    [
+        ({"backend": "nccl", "device": "cuda", "pin": False}, {}, "backend"),
+        ({}, {"benchmark": "broadcast", "op": None, "root": 0}, "benchmark"),
+        ({"backend": "mpi", "pin": False}, {"dtype": "int32"}, "dtype,backend"),
+        ({"pin": False}, {}, "pin"),
+    ],
+)
+def test_the_hint_names_the_fewest_settings_that_make_cases_match(world, case, hint):
+    base, new = launched(STEADY), launched(STEADY, **case)
+    new = replace(new, world=replace(new.world, **world))
+    with pytest.raises(UsageError, match=rf"add --across {hint}\.$"):
+        rows(base, new)
+    assert len(rows(base, new, across=hint)) == 1
+
+
 def test_a_swept_setting_is_held_against_its_first_value():
     native, ring = launched(STEADY), launched(STEADY / 3, algo="ring")
     both = replace(native, results=native.results + ring.results)
