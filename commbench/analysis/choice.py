@@ -35,6 +35,19 @@ class Choice:
         return self.gain is not None and self.gain.surely_positive
 
     @property
+    def rival(self) -> CaseResult | None:
+        """What the best has to beat without a baseline: a tie, or else the next quickest."""
+        others = [one for one in self.candidates if one is not self.best]
+        return min(self.ties or others, key=median_s, default=None)
+
+    @property
+    def proven_lead(self) -> Estimate | None:
+        """The share of the rival's time that the best saves, if it surely saves some."""
+        rival = self.rival
+        lead = time_saved(rival, self.best, len(self.candidates) - 1) if rival else None
+        return lead if lead and lead.surely_positive else None
+
+    @property
     def recommended(self) -> CaseResult | None:
         """The best only if its gain is proven: a setting that may do nothing is not worth it."""
         return self.best if self.beats_baseline else self.baseline

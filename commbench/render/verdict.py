@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from commbench.analysis.choice import Choice, choose_chunk, chunk_sweeps, median_s, time_saved
+from commbench.analysis.choice import Choice, choose_chunk, chunk_sweeps, median_s
 from commbench.analysis.launches import pooled
 from commbench.analysis.statistics import MIN_PAIRS, Estimate
 from commbench.render.wording import (
@@ -144,23 +144,19 @@ def _finding(choice: Choice, untuned: str, pick: str) -> str:
 
 
 def _ranking(choice: Choice) -> str:
-    """A strategy has no default to beat, so its best is held against the next."""
-    best, *others = sorted(
-        choice.candidates, key=lambda one: (one is not choice.best, median_s(one))
-    )
+    best, rival = choice.best, choice.rival
     time = format_seconds(median_s(best))
-    if not others:
+    if rival is None:
         return f"a step takes {time}"
-    gain = time_saved(others[0], best, len(others))
-    names = cap_name(best.case), cap_name(others[0].case)
-    if gain and gain.surely_positive:
+    names = cap_name(best.case), cap_name(rival.case)
+    if lead := choice.proven_lead:
         return (
-            f"the best is {names[0]}, at {time} a step: {gain.value:.1%} less time than {names[1]} "
-            f"{_range(gain)}"
+            f"the best is {names[0]}, at {time} a step: {lead.value:.1%} less time than {names[1]} "
+            f"{_range(lead)}"
         )
     return (
         f"{names[0]} took {time} a step, and {counted(_rounds(best), 'round')} cannot show that "
-        f"it beats {names[1]} ({format_seconds(median_s(others[0]))})"
+        f"it beats {names[1]} ({format_seconds(median_s(rival))})"
     )
 
 

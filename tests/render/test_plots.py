@@ -5,6 +5,7 @@ from made_up_logs import nccl_log
 
 from commbench.render.plots.curves import chunk_curves, name_curves, size_curves
 from commbench.render.plots.figures import build_figures, write_figures
+from commbench.render.verdict import verdicts
 from made_up import MIB, imported, result, run, step
 
 
@@ -34,6 +35,24 @@ def test_the_headline_figure_shows_the_figures_and_marks():
     assert {"4 MiB", "256 MiB", "0 (per\ntensor)"} <= {t.get_text() for t in time.get_xticklabels()}
     legend = [text.get_text() for text in figure.subfigs[0].legends[0].get_texts()]
     assert legend == ["2.5gbit (emulated)", "best", "PyTorch's default", "single bucket"]
+
+
+@pytest.mark.parametrize(
+    ("others", "proven"),
+    [
+        ([[1.5] * 6], True),
+        # Too far off to tie, and too noisy to be beaten.
+        ([[0.5, 0.6, 1.5, 1.6, 3, 4]], False),
+        # The next quickest is beaten, but a noisier one ties.
+        ([[1.05] * 6, [0.5, 0.6, 1.1, 1.2, 2, 2]], False),
+    ],
+)
+def test_the_plot_and_the_verdict_agree_on_whether_a_strategys_best_is_proven(others, proven):
+    times = enumerate([[1.0] * 6, *others], 1)
+    made = run(*(step(one, n * MIB, benchmark="ps-step", servers=1) for n, one in times))
+    legend = figures(made)[0]["overlap"].subfigs[0].legends[0]
+    assert ("best" in [text.get_text() for text in legend.get_texts()]) == proven
+    assert ("the best is" in verdicts(made)[0].sentence) == proven
 
 
 def test_of_identical_runs_the_latest_is_drawn():

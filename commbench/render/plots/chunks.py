@@ -120,8 +120,7 @@ def _marks(curve: Curve, point: Point, colour: str) -> dict[str, dict[str, Any]]
     if point.row.best and choice is not None:
         proven = choice.beats_baseline or choice.baseline in (None, choice.best)
         label = _BEST if proven else _UNPROVEN.format("default" if steps else _WHOLE)
-        lacks_interval = len(choice.candidates) > 1 and not point.row.time_lo_s
-        if point.case.is_strategy and (choice.ties or lacks_interval):
+        if point.case.is_strategy and choice.rival and not choice.proven_lead:
             proven, label = False, _UNPROVEN.format("others")
         star = {"marker": "*", "markersize": 12, "color": colour, "zorder": 5}
         marks[label] = star | {"markerfacecolor": colour if proven else "white"}
