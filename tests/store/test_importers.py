@@ -265,3 +265,22 @@ def test_any_damage_gives_a_clear_refusal_or_runs_that_all_commands_take(
         path.unlink()
         assert summary_rows([stored]) == summary_rows([one]) and run_lines(stored)
     assert all(finding.message for finding in diagnose(runs).findings)
+
+
+UNFINISHED = SHORT[: SHORT.index("# Out of")]
+
+
+@pytest.mark.parametrize(
+    ("text", "ids"),
+    [
+        (SHORT + SHORT, ["log-eb99c689565d-6203", "log-62d78441bbb2-6203"]),
+        (SHORT.replace("n1", "n\u00e9"), ["log-b58880a8c0d7-16cd"]),
+        (UNFINISHED, ["log-9ef9236eaabe-ebae"]),
+        (UNFINISHED + "n2 pid 7: Test failure common.cu:893\n", ["log-7a0526c2fc32-ebae"]),
+        (osu_log(), ["log-01b7811ccefa-0040"]),
+        (osu_log()[:-14], ["log-112bbe7242d2-6fae"]),
+    ],
+    ids=["repeated", "non-ascii", "cut off", "failed", "osu", "osu cut off"],
+)
+def test_run_ids_equal_the_released_ones_so_that_no_log_is_imported_twice(text, ids):
+    assert [one.run_id for one in reading(text, ranks=4).runs] == ids

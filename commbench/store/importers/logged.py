@@ -14,6 +14,7 @@ from commbench.spec.units import NATIVE
 from commbench.store.importers.log_text import LogError
 
 MAX_RANKS = 2**17
+CUT_OFF = "the log stops short"
 # Bounded, so that no number is too large to store or to compute with.
 WHOLE = r"[0-9]{1,16}"
 NUMBER = r"[0-9]{1,16}(?:\.[0-9]{0,16})?(?:e[+-]?[0-9]{1,2})?"

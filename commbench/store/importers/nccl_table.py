@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from commbench.store.importers.log_text import Lines, comment_of, without_prefix
-from commbench.store.importers.logged import NUMBER, WHOLE, failure_in
+from commbench.store.importers.logged import CUT_OFF, NUMBER, WHOLE, failure_in
 
 # A test prints these in this order, so one that is out of turn begins the next test.
 _OPENINGS = (
@@ -49,7 +49,7 @@ class Table:
     def failure(self) -> str | None:
         own = [text for text in self.complaints if "Test " in text]
         if not self.is_finished:
-            return next(iter([*own, *self.complaints]), "the log stops short")
+            return next(iter([*own, *self.complaints]), CUT_OFF)
         # Its launcher complains of other steps too. And wrong values end in a failure of their own.
         return None if "wrong" in self.said else next(iter(own), None)
 

@@ -10,6 +10,7 @@ from functools import partial
 from commbench.spec.collectives import BARRIER, KNOWN_COLLECTIVES
 from commbench.store.importers.log_text import Lines, LogError, comment_of, without_prefix
 from commbench.store.importers.logged import (
+    CUT_OFF,
     WHOLE,
     Hints,
     LoggedTest,
@@ -132,6 +133,6 @@ def read_test(table: Table, hints: Hints) -> LoggedTest:
                 test.add(settled, "skipped", "its time is printed as zero")
             else:
                 test.add(settled, "ok", reported_s=float(time) / 1e6, checked="Validation" in cells)
-    failure = table.failure or "the log stops short" * is_cut
+    failure = table.failure or (CUT_OFF if is_cut else None)
     test.add_troubles(case(0, None), failure, unread[: len(unread) - is_cut])
     return test

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +14,7 @@ from commbench.spec.results import IMPORTED, CaseResult, RankInfo, Run
 from commbench.store.importers import nccl_table, nccl_tests, osu
 from commbench.store.importers.log_text import LogError, NoLogError, streams_of
 from commbench.store.importers.logged import Hints, LoggedTest, Setting
+from commbench.store.importers.run_ids import run_id
 
 # A file has a row for each rank of each case.
 MAX_ROWS = 5_000_000
@@ -94,14 +94,9 @@ def _run(
 ) -> Run:
     results = tuple(result for _, result in parts)
     failures = [result.reason for result in results if result.status == "failed"]
-    # From what the log says, so that a copy under any name and in any encoding is the same run.
     tests = {id(test): test for test, _ in parts}.values()
-    printed = [(one.facts.reported_s, one.status) for one in results], [test.pids for test in tests]
-    # The second part is what flags can change.
-    read_as = [(one.case.benchmark, one.case.size_bytes, one.case.dtype) for one in results]
-    names = [place for place in setting.places if place[0]], setting.versions, repeat
     return Run(
-        run_id=f"log-{_digest(printed, names, failures)[:12]}-{_digest(read_as, setting)[:4]}",
+        run_id=run_id(setting, repeat, tests, results),
         # Keeps a log's repeats in their order.
         started_at=written_at + timedelta(microseconds=repeat),
         label=None,
@@ -123,7 +118,3 @@ def _run(
         statistic=setting.statistic,
         log=name,
     )
-
-
-def _digest(*values: object) -> str:
-    return hashlib.sha256(ascii(values).encode()).hexdigest()
