@@ -15,11 +15,11 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO, TypeAlias
 
-from commbench.render.text import note, printable
 from commbench.spec.collectives import NCCL_TESTS_NAMES, PEER_SPELLINGS
 from commbench.spec.errors import UsageError, check_label, check_range, choose
 from commbench.spec.machine import user_path
-from commbench.spec.units import counted, parse_expected_rate, parse_threshold
+from commbench.spec.text import counted, note, printable
+from commbench.spec.units import parse_expected_rate, parse_threshold
 from commbench.store.output import prepare_folder
 
 if TYPE_CHECKING:

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 
 from scipy.cluster.hierarchy import DisjointSet
 
-from commbench.analysis.findings import Finding, listed
+from commbench.analysis.findings import Finding
 from commbench.analysis.pairs import End
+from commbench.spec.text import few
 
 SUSPECT_HOST = "suspect-host"
 Ends = tuple[End, End]
@@ -29,7 +30,7 @@ def culprits(tested: set[Ends], bad: set[Ends]) -> Iterator[Finding]:
     hosts = list(dict.fromkeys(end.host for end in sorted(_ends(between), key=lambda e: e.order)))
     if len(between) >= 4 and len(hosts) >= 4:
         roots = dict.fromkeys(groups[host] for host in hosts)
-        named = (listed([host for host in hosts if groups[host] == root]) for root in roots)
+        named = (few((host for host in hosts if groups[host] == root), 6) for root in roots)
         yield Finding(
             "split-network",
             tuple(hosts),

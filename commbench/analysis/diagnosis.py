@@ -18,15 +18,7 @@ from commbench.analysis.findings import (
     run_name,
     wrong_results,
 )
-from commbench.analysis.pairs import (
-    SLOW_SHARE,
-    Pair,
-    PairSet,
-    Share,
-    clusters,
-    pair_sets,
-    pairs_of,
-)
+from commbench.analysis.pairs import SLOW_SHARE, Pair, PairSet, Share, clusters, pair_sets, pairs_of
 from commbench.spec.collectives import PAIRS
 from commbench.spec.results import Run
 from commbench.spec.units import significant

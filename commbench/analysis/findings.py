@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from commbench.analysis.summary import summarize_run
 from commbench.spec.results import Run
 from commbench.spec.roster import differences
-from commbench.spec.units import counted, format_bytes, format_seconds
+from commbench.spec.text import counted, few
+from commbench.spec.units import format_bytes, format_seconds
 from commbench.spec.variables import meant_to_agree
 
 _VERSIONS = ("commbench", "torch", "nccl", "cuda", "mpi", "jax")
@@ -68,15 +69,10 @@ def mismatch(
     ranked = sorted(hosts_by_value.items(), key=lambda item: -len(set(item[1])))
     has_majority = len(set(ranked[0][1])) > len(set(ranked[1][1]))
     odd = dict.fromkeys(host for _, hosts in ranked[has_majority:] for host in hosts)
-    parts = (f"{value} on {listed(hosts)}" for value, hosts in ranked)
+    parts = (f"{value} on {few(hosts, 6)}" for value, hosts in ranked)
     message = f"Hosts differ in {name} {where}: {'; '.join(parts)}."
     remedy = "Give all hosts the same software, devices and settings, and measure again."
     return Finding("mismatch", tuple(odd), message, remedy, run_ids=run_ids)
-
-
-def listed(names: list[str], most: int = 6) -> str:
-    distinct = list(dict.fromkeys(names))
-    return ", ".join(distinct[:most]) + f" and {len(distinct) - most} more" * (len(distinct) > most)
 
 
 def late_ranks(run: Run) -> Iterator[Finding]:

@@ -13,11 +13,11 @@ import typer
 from commbench import api
 from commbench.cli import flags
 from commbench.cli.results import EXIT_FINDING, export
-from commbench.render.text import wrapped
 from commbench.spec.backends import RING_COLLECTIVES
 from commbench.spec.collectives import BARRIER, COLLECTIVES, PAIRS
 from commbench.spec.errors import Interruption, RunError, choose
 from commbench.spec.plan import DDP_STEP, EMBEDDING_STEP, FSDP_STEP, PS_STEP, STEP_3D, TUNE
+from commbench.spec.text import wrapped
 
 if TYPE_CHECKING:
     from commbench.session.conduct import Job

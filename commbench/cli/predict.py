@@ -11,8 +11,8 @@ from commbench import api
 from commbench.cli import flags
 from commbench.cli.flags import flag
 from commbench.cli.results import print_as
-from commbench.render.text import printable
 from commbench.spec.errors import choose
+from commbench.spec.text import printable
 
 _MODEL, _LAYOUT, _CLUSTER = "The model", "The layout (what is left out is searched)", "The cluster"
 _PLOTS = f"{api.DEFAULT_FOLDER}/plots"

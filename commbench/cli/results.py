@@ -11,9 +11,9 @@ import typer
 from commbench import api
 from commbench.cli import flags
 from commbench.render.export import EXPORTERS, Row
-from commbench.render.text import note, printable, wrapped
 from commbench.spec.errors import UsageError, choose
-from commbench.spec.units import counted, parse_threshold
+from commbench.spec.text import counted, note, printable, wrapped
+from commbench.spec.units import parse_threshold
 
 if TYPE_CHECKING:
     from commbench.spec.results import Run

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from commbench.spec.errors import Interruption, RunError
 from commbench.spec.events import Crashed, Exited, Lost, Signalled, Standing, Trouble
-from commbench.spec.units import rank_list
+from commbench.spec.text import rank_list
 
 Name = Callable[[int], str]
 

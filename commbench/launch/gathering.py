@@ -17,7 +17,7 @@ from commbench.spec.events import EVENT, Hello, Signalled
 from commbench.spec.launcher import LOOPBACK, Launcher
 from commbench.spec.machine import allow_many_files
 from commbench.spec.orders import ORDER, End, Ping
-from commbench.spec.units import rank_list
+from commbench.spec.text import rank_list
 
 ACCEPT_EVERY_S = 0.02
 # Whatever sends more than this before it has said who it is, is no rank.

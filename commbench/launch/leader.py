@@ -22,6 +22,7 @@ from commbench.spec.orders import ORDER, Dismiss, End, Order, Ping, Start, Store
 from commbench.spec.plan import World
 from commbench.spec.requests import Request
 from commbench.spec.roster import Roster, is_loopback
+from commbench.spec.text import encodable
 
 # Pings are few, because each wakes a process that may share its core with a worker.
 PINGS_A_TIMEOUT = 4
@@ -145,6 +146,6 @@ def _ending(error: BaseException) -> End:
 
 
 def _tell(board: Switchboard, channels: Sequence[Channel], end: End) -> None:
-    line = ORDER.dump_json(replace(end, reason=end.reason.encode(errors="replace").decode()))
+    line = ORDER.dump_json(replace(end, reason=encodable(end.reason)))
     for channel in channels:
         board.send(channel, line)

@@ -20,6 +20,7 @@ from commbench.spec.backends import MPI
 from commbench.spec.events import EVENT, Crashed, Event, Exited
 from commbench.spec.orders import ORDER, Order, Start, StoreAddress
 from commbench.spec.roster import INTERFACE_VARIABLE
+from commbench.spec.text import decode
 from commbench.spec.variables import THREAD_VARIABLES
 
 # -P: a user's own torch.py or random.py in this folder must not be imported.
@@ -69,7 +70,7 @@ class Child:
     def output_tail(self) -> str:
         file = self._output.fileno()
         start = max(os.fstat(file).st_size - OUTPUT_TAIL_BYTES, 0)
-        return os.pread(file, OUTPUT_TAIL_BYTES, start).decode(errors="replace").strip()
+        return decode(os.pread(file, OUTPUT_TAIL_BYTES, start)).strip()
 
 
 def spawn_worker(start: Start, board: Switchboard, verbose: bool) -> Worker:

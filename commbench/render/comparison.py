@@ -8,18 +8,17 @@ from collections.abc import Hashable, Iterator, Sequence
 from commbench.analysis.comparison import ASSUMED_SPREAD, Comparison
 from commbench.analysis.launches import case_time
 from commbench.analysis.matching import SETTINGS, Entry, Matching
-from commbench.render.text import wrapped
 from commbench.render.wording import (
     cap_name,
     chunk_name,
     chunk_title,
     env_name,
-    few,
     run_troubles,
     settings_name,
 )
 from commbench.spec.results import Run
-from commbench.spec.units import counted, format_bytes, format_seconds
+from commbench.spec.text import counted, few, wrapped
+from commbench.spec.units import format_bytes, format_seconds
 from commbench.spec.variables import meant_to_agree
 
 MAX_LISTED = 20

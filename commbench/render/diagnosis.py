@@ -8,8 +8,7 @@ from dataclasses import dataclass
 
 from commbench.analysis.diagnosis import FAILED_PAIR, SLOW_PAIR, Diagnosis
 from commbench.analysis.findings import Finding
-from commbench.render.text import wrapped
-from commbench.spec.units import counted
+from commbench.spec.text import counted, wrapped
 
 MAX_ADVICE_LISTED = 8
 _CAUSES = {"suspect-host", "split-network"}

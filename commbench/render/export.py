@@ -8,8 +8,8 @@ import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 
-from commbench.render.text import printable
 from commbench.spec.plan import STRATEGY_SETTINGS
+from commbench.spec.text import printable
 
 Row = Mapping[str, object]
 

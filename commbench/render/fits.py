@@ -8,9 +8,9 @@ from typing import Any
 
 from commbench.analysis.prediction.fit import Fit, fit_rows
 from commbench.render.columns import ABSENT
-from commbench.render.text import note_lines, wrapped
-from commbench.render.wording import env_name, few
-from commbench.spec.units import counted, format_bytes, format_seconds, significant
+from commbench.render.wording import env_name
+from commbench.spec.text import counted, few, note_lines, wrapped
+from commbench.spec.units import format_bytes, format_seconds, significant
 
 _ROW = "{:<14} {:>21} {:>9} {:>9} {:>10} {:>5} {:>6}"
 _SCOPES = {"intra-node": "Within a node", "inter-node": "Across nodes", "unknown": "Hosts unknown"}

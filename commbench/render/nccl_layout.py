@@ -8,9 +8,9 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
 from commbench.analysis.summary import Summary, summarize_run
-from commbench.render.text import printable
 from commbench.spec.collectives import DTYPES, KNOWN_COLLECTIVES, NCCL_TESTS_NAMES
 from commbench.spec.results import Run
+from commbench.spec.text import printable
 
 _START = "{:>12}  {:>12}  {:>8}  {:>6}  {:>6}"
 _HALF = "  {:>7}  {:>6}  {:>6}  {:>6}"

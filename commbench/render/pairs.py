@@ -6,10 +6,10 @@ import statistics
 
 from commbench.analysis.pairs import Pair, PairSet, pair_sets, shares_cores
 from commbench.render.columns import ABSENT, time_interval
-from commbench.render.text import printable, wrapped
 from commbench.spec.pairing import RANKS
 from commbench.spec.results import Run
-from commbench.spec.units import counted, format_bytes, format_seconds, significant
+from commbench.spec.text import counted, printable, wrapped
+from commbench.spec.units import format_bytes, format_seconds, significant
 
 MAX_LISTED = 28
 

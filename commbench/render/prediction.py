@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from commbench.analysis.prediction.footprint import USABLE_SHARE
 from commbench.analysis.prediction.iteration import Iteration
 from commbench.analysis.prediction.planning import Forecast, Prediction
-from commbench.render.text import note_lines, wrapped
-from commbench.render.wording import few
 from commbench.spec.layouts import Training
-from commbench.spec.units import GIB, counted, format_rate, format_seconds, significant
+from commbench.spec.text import counted, few, note_lines, wrapped
+from commbench.spec.units import GIB, format_rate, format_seconds, significant
 
 MAX_LISTED = 12
 PARTS = {

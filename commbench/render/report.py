@@ -19,7 +19,6 @@ from commbench.render.columns import time_interval
 from commbench.render.diagnosis import conclusion, sections
 from commbench.render.footnotes import row_footnotes
 from commbench.render.plots.figures import build_figures, pictures
-from commbench.render.text import printable
 from commbench.render.verdict import Verdict, verdicts
 from commbench.render.wording import (
     chunk_name,
@@ -30,7 +29,8 @@ from commbench.render.wording import (
 )
 from commbench.spec.plan import Case
 from commbench.spec.results import Run
-from commbench.spec.units import format_bytes, format_seconds, rank_list, significant
+from commbench.spec.text import printable, rank_list
+from commbench.spec.units import format_bytes, format_seconds, significant
 
 # With more runs than this, each one's tables start folded.
 MAX_OPEN_RUNS = 3

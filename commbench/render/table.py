@@ -12,24 +12,12 @@ from commbench.analysis.summary import Summary, summarize_sweep
 from commbench.render.columns import Column, tables_for
 from commbench.render.footnotes import row_footnotes
 from commbench.render.pairs import pair_lines
-from commbench.render.text import note_lines, wrapped
 from commbench.render.verdict import verdicts
-from commbench.render.wording import (
-    cap_name,
-    few,
-    run_header,
-    run_troubles,
-    settings_name,
-)
+from commbench.render.wording import cap_name, run_header, run_troubles, settings_name
 from commbench.spec.plan import Case
 from commbench.spec.results import CaseResult, Run
-from commbench.spec.units import (
-    NATIVE,
-    format_bytes,
-    format_seconds,
-    rank_list,
-    significant,
-)
+from commbench.spec.text import few, note_lines, rank_list, wrapped
+from commbench.spec.units import NATIVE, format_bytes, format_seconds, significant
 
 
 def run_lines(run: Run) -> list[str]:

@@ -19,7 +19,8 @@ from commbench.render.wording import (
 from commbench.spec.backends import RING
 from commbench.spec.plan import TUNE, Case
 from commbench.spec.results import CaseResult, Run
-from commbench.spec.units import NATIVE, counted, format_bytes, format_seconds
+from commbench.spec.text import counted
+from commbench.spec.units import NATIVE, format_bytes, format_seconds
 
 # An unproven gain of this share is mentioned, so that noise does not pass for "no difference".
 GAIN_WORTH_A_LOOK, TUNING_GAIN_WORTH_A_LOOK = 0.1, 0.03

@@ -11,7 +11,8 @@ from commbench.spec.collectives import BARRIER
 from commbench.spec.knobs import PLAIN
 from commbench.spec.plan import EMBEDDING_STEP, FSDP_STEP, STEP_3D, TUNE, Case
 from commbench.spec.results import Run
-from commbench.spec.units import KIB, counted, format_bytes
+from commbench.spec.text import counted, few
+from commbench.spec.units import KIB, format_bytes
 
 
 def link_name(case: Case) -> str:
@@ -199,11 +200,6 @@ def run_header(run: Run) -> list[str]:
         * (run.sampling.launches > 1),
         *([f"With {env_name(run.env)}"] if run.env else []),
     ]
-
-
-def few(names: Sequence[str], most: int = 3) -> str:
-    distinct = list(dict.fromkeys(names))
-    return ", ".join(distinct[:most]) + (", ..." if len(distinct) > most else "")
 
 
 def _placement(run: Run) -> str:

@@ -11,7 +11,7 @@ from commbench.spec.errors import UsageError
 from commbench.spec.plan import Plan
 from commbench.spec.requests import Request
 from commbench.spec.roster import ranks_by
-from commbench.spec.units import rank_list
+from commbench.spec.text import rank_list
 
 MAX_LISTED = 6
 

@@ -9,13 +9,12 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, TextIO
 
-from commbench.render.text import note, printable
 from commbench.session.venue import Venue, open_venue
 from commbench.spec.errors import RunError
 from commbench.spec.machine import user_path
 from commbench.spec.plan import Plan
 from commbench.spec.requests import Request
-from commbench.spec.units import counted
+from commbench.spec.text import counted, note, printable
 from commbench.store.output import prepare_folder
 
 if TYPE_CHECKING:

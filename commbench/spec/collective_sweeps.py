@@ -22,15 +22,7 @@ from commbench.spec.options import CollectiveOptions
 from commbench.spec.pairing import LATENCY_BYTES, parse_between, round_count
 from commbench.spec.plan import Case, Chunk, World
 from commbench.spec.rank_groups import parse_groups, rank_groups
-from commbench.spec.units import (
-    KIB,
-    MIB,
-    NATIVE,
-    Listed,
-    format_bytes,
-    parse_compute,
-    parse_sizes,
-)
+from commbench.spec.units import KIB, MIB, NATIVE, Listed, format_bytes, parse_compute, parse_sizes
 
 DEFAULT_SIZES = "1M..256M"
 DEFAULT_OVERLAP_SIZES = "64M"

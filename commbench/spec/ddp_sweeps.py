@@ -13,7 +13,8 @@ from commbench.spec.models import ModelProfile
 from commbench.spec.options import DdpOptions
 from commbench.spec.plan import DEFAULT_BUCKET_BYTES, TUNE, Case, Chunk
 from commbench.spec.step_request import StepRequest
-from commbench.spec.units import KIB, NATIVE, counted
+from commbench.spec.text import counted
+from commbench.spec.units import KIB, NATIVE
 
 
 class DdpRequest(StepRequest[DdpOptions]):

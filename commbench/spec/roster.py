@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from commbench.spec.errors import UsageError
 from commbench.spec.machine import Machine
-from commbench.spec.units import counted, rank_list
+from commbench.spec.text import counted, rank_list
 
 INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
 

@@ -15,7 +15,8 @@ from commbench.spec.models import RECOMMENDER, ModelProfile, Recommender, Transf
 from commbench.spec.options import EmbeddingOptions, FsdpOptions, Options3d, ServerOptions
 from commbench.spec.plan import Case
 from commbench.spec.step_request import Kind, StepRequest
-from commbench.spec.units import KIB, counted, format_bytes
+from commbench.spec.text import counted
+from commbench.spec.units import KIB, format_bytes
 from commbench.spec.world import rough_speeds
 
 LEAST_TORCH = (2, 11)

@@ -24,6 +24,7 @@ from commbench.spec.requests import (
     swept_options,
 )
 from commbench.spec.suite_file import find_suite
+from commbench.spec.text import decode
 from commbench.spec.toml_file import read_toml
 from commbench.spec.variables import recordable
 
@@ -75,7 +76,7 @@ def load_suite(given: str | os.PathLike[str], overrides: Mapping[str, Any]) -> S
     _check_used(top, benchmarks, shown)
     for name in flags.keys() - {name for one in benchmarks for name in option_names(one)}:
         raise UsageError(f"{flag_of(name)} applies to no benchmark of {shown}.")
-    return Suite(os.fsencode(path.stem).decode(errors="replace"), tuple(requests))
+    return Suite(decode(os.fsencode(path.stem)), tuple(requests))
 
 
 def _checked_keys(table: Mapping[str, Any], special: list[str], where: str) -> Table:

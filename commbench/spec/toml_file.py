@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import re
 import tomllib
 from pathlib import Path
 from typing import Any
 
 from commbench.spec.errors import UsageError
+from commbench.spec.text import decode
 
 MAX_FILE_BYTES = 2**20
 
@@ -22,8 +22,7 @@ def read_toml(path: Path, kind: str) -> dict[str, Any]:
     if len(data) > MAX_FILE_BYTES:
         raise UsageError(f"{path} is larger than a {kind}'s limit of 1 MiB.")
     try:
-        # This tells the Unicode encodings apart for any text that starts in ASCII, marked or not.
-        text = data.decode(json.detect_encoding(data))
+        text = decode(data, errors="strict")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{path}, line {line}: this is not UTF-8 text; save it as such.") from None

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
-from itertools import groupby, islice
+from itertools import islice
 
 from commbench.spec.errors import UsageError
 
@@ -202,17 +202,3 @@ def significant(value: float, digits: int = 3) -> str:
         return "0"
     magnitude = math.floor(math.log10(abs(float(f"{value:.{digits}g}"))))
     return f"{value:.{max(digits - 1 - magnitude, 0)}f}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("" if count == 1 else "s")
-
-
-def rank_list(ranks: Iterable[int], most: int = 8) -> str:
-    """As in "rank 3" or "ranks 0-3, 8"."""
-    ordered = sorted(ranks)
-    runs = groupby(enumerate(ordered), key=lambda pair: pair[1] - pair[0])
-    stretches = ([rank for _, rank in run] for _, run in runs)
-    parts = [f"{one[0]}-{one[-1]}" if len(one) > 1 else str(one[0]) for one in stretches]
-    listed = ", ".join(parts[:most]) + ", ..." * (len(parts) > most)
-    return f"rank{'s' * (len(ordered) > 1)} {listed}"

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 
 from commbench.spec.errors import UsageError
+from commbench.spec.text import encodable
 
 # Results get passed around, so only settings that shape performance are recorded.
 _RECORDED = re.compile(
@@ -24,7 +25,7 @@ THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 
 def recordable(variables: Mapping[str, str]) -> dict[str, str]:
     return {
-        name: value.encode(errors="replace").decode()
+        name: encodable(value)
         for name, value in sorted(variables.items())
         if not _SECRET.search(name)
     }

@@ -11,7 +11,8 @@ from commbench.spec.machine import Machine
 from commbench.spec.options import RunOptions
 from commbench.spec.plan import World
 from commbench.spec.roster import Roster
-from commbench.spec.units import NATIVE, counted, parse_links, rank_list
+from commbench.spec.text import counted, rank_list
+from commbench.spec.units import NATIVE, parse_links
 
 MAX_LOCAL_RANKS = 256
 DEFAULT_EMULATED_LINK = "2.5gbit"

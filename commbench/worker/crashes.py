@@ -9,6 +9,7 @@ from pathlib import Path
 
 from commbench.spec.errors import UsageError
 from commbench.spec.events import Crashed
+from commbench.spec.text import encodable
 
 _OURS = str(Path(__file__).parents[1]) + "/"
 _LIBRARIES = tuple(sysconfig.get_path(name) + "/" for name in ("stdlib", "purelib", "platlib"))
@@ -35,7 +36,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def explain(error: BaseException, only_model_ran: bool) -> Crashed:
     if isinstance(error, UsageError):
-        return Crashed(_as_text(str(error)), "")
+        return Crashed(encodable(str(error)), "")
     report = traceback.TracebackException.from_exception(error)
     files = [frame.filename for frame in report.stack]
     after_ours = max((i + 1 for i, file in enumerate(files) if file.startswith(_OURS)), default=0)
@@ -55,9 +56,4 @@ def explain(error: BaseException, only_model_ran: bool) -> Crashed:
     if is_out_of_memory(error):
         line = f"out of memory. Use smaller --sizes or a smaller --batch. {name}: {error}"
     lost_peer = bool(_LOST_PEER.search(str(error)))
-    return Crashed(_as_text(next(advice, line)), _as_text("".join(report.format())), lost_peer)
-
-
-def _as_text(text: str) -> str:
-    """JSON has no place for the stray bytes that a file's name can bring."""
-    return text.encode(errors="replace").decode()
+    return Crashed(encodable(next(advice, line)), encodable("".join(report.format())), lost_peer)

@@ -15,7 +15,6 @@ from commbench.render.wording import (
     batch_name,
     cap_name,
     env_name,
-    few,
     groups_name,
     knob_names,
     placement_name,
@@ -23,7 +22,8 @@ from commbench.render.wording import (
 )
 from commbench.spec.plan import Case
 from commbench.spec.results import Run
-from commbench.spec.units import NATIVE, counted, format_bytes
+from commbench.spec.text import counted, few
+from commbench.spec.units import NATIVE, format_bytes
 from commbench.spec.variables import THREAD_VARIABLES, meant_to_agree
 
 

@@ -13,9 +13,9 @@ from matplotlib.patches import Patch, Rectangle
 
 from commbench.analysis.pairs import Pair, PairSet
 from commbench.render.plots.style import FIGURE_WIDTH_INCHES, heading
-from commbench.render.text import printable
 from commbench.spec.collectives import PAIRS
-from commbench.spec.units import counted, format_bytes, significant
+from commbench.spec.text import counted, printable
+from commbench.spec.units import format_bytes, significant
 
 MAX_NAMED_ENDS = 48
 _ALARM = "#D55E00"

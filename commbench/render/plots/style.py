@@ -15,7 +15,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, NullLocator
 
 from commbench.render.plots.curves import Curve, Point, name_curves
-from commbench.render.text import printable
+from commbench.spec.text import printable
 from commbench.spec.units import format_bytes, format_rate
 
 # Okabe and Ito's colours, which stay apart under colour blindness.

@@ -16,7 +16,8 @@ from commbench.render.plots.curves import Curve, name_curves
 from commbench.render.plots.style import heading, time_unit
 from commbench.render.wording import cap_name
 from commbench.spec.results import CaseResult
-from commbench.spec.units import counted, format_seconds
+from commbench.spec.text import counted
+from commbench.spec.units import format_seconds
 
 _TAIL, _TRANSFER = "exposed tail", "a bucket, from leaving to arriving"
 _FILLS = {

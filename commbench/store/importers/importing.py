@@ -13,6 +13,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from commbench.spec.results import Run
+from commbench.spec.text import decode
 from commbench.store.importers.log_text import LogError, NoLogError, check_size, read_text
 from commbench.store.importers.logged import Hints
 from commbench.store.importers.runs import Reading, read_log
@@ -125,7 +126,7 @@ def _read(path: Path, hints: Hints) -> Reading:
     with path.open("rb") as file:
         status = os.fstat(file.fileno())
         check_size(status.st_size)
-        name = os.fsencode(path.name).decode(errors="replace")
+        name = decode(os.fsencode(path.name))
         return read_log(read_text(file), name, datetime.fromtimestamp(status.st_mtime, UTC), hints)
 
 

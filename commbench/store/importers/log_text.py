@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import gzip
 import io
 import re
@@ -10,6 +9,7 @@ import zlib
 from collections.abc import Sequence
 from typing import IO
 
+from commbench.spec.text import decode
 from commbench.spec.units import MIB, format_bytes
 
 MAX_LOG_BYTES = 256 * MIB
@@ -42,14 +42,7 @@ def read_text(source: IO[bytes]) -> str:
     data = _bounded(source)
     if data.startswith(b"\x1f\x8b"):
         data = _bounded(gzip.GzipFile(fileobj=io.BytesIO(data)))
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    else:
-        # Without a mark, UTF-16 shows by the zero in each of its first characters.
-        zeros = {(b"\0" * 4, False): "utf-16-be", (b"\0" * 4, True): "utf-16-le"}
-        found = (zeros.get((data[odd:8:2], odd)) for odd in (False, True))
-        encoding = next(filter(None, found), "utf-8-sig")
-    return data.decode(encoding, errors="replace")
+    return decode(data)
 
 
 def _bounded(source: IO[bytes] | gzip.GzipFile) -> bytes:

@@ -12,7 +12,8 @@ from typing import Any
 from commbench.spec.backends import ALGOS
 from commbench.spec.collectives import DTYPE_SPELLINGS, KNOWN_COLLECTIVES, MODES, NCCL_TESTS_NAMES
 from commbench.spec.errors import UsageError
-from commbench.spec.units import counted, link_bit_s
+from commbench.spec.text import counted
+from commbench.spec.units import link_bit_s
 from commbench.store.importers.log_text import LogError
 from commbench.store.importers.logged import (
     NUMBER,

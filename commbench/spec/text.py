@@ -1,0 +1,75 @@
+"""Decodes users' files, and formats text for people. Nothing here interprets markup."""
+
+from __future__ import annotations
+
+import json
+import sys
+import textwrap
+import unicodedata
+from collections.abc import Iterable
+from itertools import groupby
+
+WIDTH = 80
+
+
+def decode(data: bytes, errors: str = "replace") -> str:
+    """UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
+    return data.decode(json.detect_encoding(data), errors)
+
+
+def encodable(text: str) -> str:
+    """Replaces the invalid bytes that file names and variables can hold, which JSON cannot."""
+    return text.encode(errors="replace").decode()
+
+
+def printable(text: str) -> str:
+    """`text` with control characters escaped, so that it cannot control a terminal."""
+    return "".join(ascii(char)[1:-1] if _is_control(char) else char for char in text)
+
+
+def _is_control(char: str) -> bool:
+    reorders = unicodedata.bidirectional(char) in ("LRO", "RLO", "LRE", "RLE", "LRI", "RLI")
+    return reorders or unicodedata.category(char) in ("Cc", "Cs", "Zl", "Zp")
+
+
+def wrapped(text: str, indent: str = "") -> list[str]:
+    return textwrap.wrap(
+        printable(text),
+        WIDTH,
+        subsequent_indent=indent,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def note_lines(text: str) -> list[str]:
+    return wrapped(f"Note: {text}", indent="      ")
+
+
+def note(text: str) -> None:
+    print(*note_lines(text), sep="\n", file=sys.stderr)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+def joined(*parts: object) -> str:
+    """The parts that are not empty, None or False, separated by commas."""
+    return ", ".join(str(part) for part in parts if part)
+
+
+def few(names: Iterable[str], most: int = 3, separator: str = ", ") -> str:
+    """The first distinct names, and how many more there are."""
+    distinct = list(dict.fromkeys(names))
+    listed = separator.join(distinct[:most])
+    return f"{listed} and {len(distinct) - most} more" if len(distinct) > most else listed
+
+
+def rank_list(ranks: Iterable[int]) -> str:
+    """As in "rank 3" or "ranks 0-3, 8"."""
+    ordered = sorted(ranks)
+    runs = groupby(enumerate(ordered), key=lambda pair: pair[1] - pair[0])
+    ranges = ([rank for _, rank in run] for _, run in runs)
+    listed = few((f"{one[0]}-{one[-1]}" if len(one) > 1 else str(one[0]) for one in ranges), 8)
+    return f"ranks {listed}" if len(ordered) > 1 else f"rank {listed}"
