@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 from observing import Figure, observe
 
-from commbench.spec.plan import Case, Sampling, World
-from commbench.spec.results import LATE, CaseResult, RankInfo, Run
+from commbench.core.plan import Case, Sampling, World
+from commbench.core.results import LATE, CaseResult, RankInfo, Run
 from commbench.store.parquet import write_run
 
 RANKS = 1024

@@ -9,9 +9,9 @@ import json
 import sys
 import time
 
-from commbench.spec.orders import Start
-from commbench.spec.plan import Case, Sampling, World
-from commbench.spec.roster import local_seat
+from commbench.core.plan import Case, Sampling, World
+from commbench.core.roster import local_seat
+from commbench.launch.orders import Start
 from commbench.worker.placement import place_rank
 
 BLOCK = 10
@@ -25,8 +25,8 @@ def main(folder: str, rank: int, *sizes: int) -> None:
     import torch
     import torch.distributed as dist
 
+    from commbench.benchmarks.collectives.workload import CollectiveBenchmark
     from commbench.worker.clock import HostClock
-    from commbench.worker.collective_benchmark import CollectiveBenchmark
     from commbench.worker.loop import TimingLoop
     from commbench.worker.peers import join
 

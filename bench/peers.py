@@ -19,7 +19,7 @@ import numpy as np
 from observing import TIMEOUT_S, Figure, measured_rows, observe
 
 import commbench
-from commbench.spec.units import KIB, MIB, format_bytes
+from commbench.core.units import KIB, MIB, format_bytes
 
 TURNS = 5
 _HERE = Path(__file__).parent

@@ -15,10 +15,10 @@ from pathlib import Path
 import numpy as np
 from scipy.optimize import least_squares
 
-from commbench.analysis.prediction.iteration import predict_iteration
-from commbench.analysis.prediction.network import DescribedNetwork
-from commbench.spec.cluster import VALIDATED, Cluster, load_cluster
-from commbench.spec.layouts import Layout, Training
+from commbench.prediction.cluster import VALIDATED, Cluster, load_cluster
+from commbench.prediction.iteration import predict_iteration
+from commbench.prediction.layouts import Layout, Training
+from commbench.prediction.network import DescribedNetwork
 
 TABLE_1, TABLE_2, KORTHIKANTI, SINGLE_NODE = "Table 1", "Table 2", "Korthikanti", "single node"
 # Each constant's start and bounds.

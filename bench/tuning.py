@@ -12,12 +12,12 @@ from observing import Figure, observe
 
 import commbench
 from commbench.analysis.choice import choose_chunk, median_s, time_saved
-from commbench.analysis.costs import typical_forward_s
 from commbench.analysis.overlap import slowest
-from commbench.analysis.search import CapSearch
-from commbench.analysis.simulation import STEP_COSTS
-from commbench.spec.plan import Chunk
-from commbench.spec.results import CaseResult, Run
+from commbench.benchmarks.tune.costs import typical_forward_s
+from commbench.benchmarks.tune.search import CapSearch
+from commbench.benchmarks.tune.simulation import STEP_COSTS
+from commbench.core.plan import Chunk
+from commbench.core.results import CaseResult, Run
 
 MODELS = {"60m": "60m", "resnet50": "resnet50", "distilgpt2": "hf:distilbert/distilgpt2"}
 LINKS = ("1gbit", "2.5gbit")

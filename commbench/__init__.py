@@ -19,7 +19,7 @@ from commbench.api import (
     run_suite,
     summarize,
 )
-from commbench.spec.errors import RunError, UsageError
+from commbench.core.errors import RunError, UsageError
 
 __all__ = [
     "RunError",

@@ -15,11 +15,11 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO, TypeAlias
 
-from commbench.spec.collectives import NCCL_TESTS_NAMES, PEER_SPELLINGS
-from commbench.spec.errors import UsageError, check_label, check_range, choose
-from commbench.spec.machine import user_path
-from commbench.spec.text import counted, note, printable
-from commbench.spec.units import parse_expected_rate, parse_threshold
+from commbench.core.collectives import NCCL_TESTS_NAMES, PEER_SPELLINGS
+from commbench.core.errors import UsageError, check_label, check_range, choose
+from commbench.core.machine import user_path
+from commbench.core.text import counted, note, printable
+from commbench.core.units import parse_expected_rate, parse_threshold
 from commbench.store.output import prepare_folder
 
 if TYPE_CHECKING:
@@ -27,12 +27,12 @@ if TYPE_CHECKING:
 
     from commbench.analysis.comparison import Comparison
     from commbench.analysis.matching import Matching
-    from commbench.analysis.prediction.planning import Forecast
+    from commbench.core.plan import Plan
+    from commbench.core.results import Run
+    from commbench.importers.importing import Imported
+    from commbench.planning.requests import Request
+    from commbench.prediction.forecast import Forecast
     from commbench.session.conduct import Job
-    from commbench.spec.plan import Plan
-    from commbench.spec.requests import Request
-    from commbench.spec.results import Run
-    from commbench.store.importers.importing import Imported
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Results: TypeAlias = "Run | PathLike | Iterable[Run | PathLike]"
@@ -93,15 +93,15 @@ def run_suite(
 def suite_job(
     suite: PathLike, resume: bool, out: PathLike, launcher: str | None, options: dict[str, Any]
 ) -> Job:
+    from commbench.planning.suites import load_suite
     from commbench.session.conduct import Job
-    from commbench.spec.suites import load_suite
 
     loaded = load_suite(suite, options)
     return Job(loaded.requests, out, launcher, loaded.name, resume)
 
 
 def _single(benchmark: str, options: dict[str, Any]) -> Request:
-    from commbench.spec.requests import make_requests
+    from commbench.planning.requests import make_requests
 
     request, *more = make_requests(benchmark, options)
     if more:
@@ -149,7 +149,7 @@ def import_what_can_be(
     if collective is not None:
         collective = choose("--collective", collective, NCCL_TESTS_NAMES, PEER_SPELLINGS)
     check_label(label or "")
-    from commbench.store.importers import importing, logged
+    from commbench.importers import importing, logged
 
     check_range("--ranks", ranks, 1, logged.MAX_RANKS)
     paths = list(map(user_path, [logs] if isinstance(logs, str | os.PathLike) else logs))
@@ -173,7 +173,7 @@ def load(results: Results = DEFAULT_FOLDER, expect: str | None = None) -> list[R
     changes: dict[str, Any] = (
         {} if expect is None else {"expect_bit_s": parse_expected_rate(expect)}
     )
-    from commbench.spec.results import Run
+    from commbench.core.results import Run
     from commbench.store.folders import load_runs
 
     items = _listed(results)
@@ -232,7 +232,8 @@ def diagnose(results: Results = DEFAULT_FOLDER, expect: str | None = None) -> pd
     """One row a finding, with the keys of `diagnose --format json` as columns."""
     import pandas as pd
 
-    from commbench.analysis import diagnosis, findings
+    from commbench.analysis import findings
+    from commbench.diagnosis import faults as diagnosis
 
     found = diagnosis.diagnose(load(results, expect)).findings
     return pd.DataFrame(list(map(vars, found)), columns=[f.name for f in fields(findings.Finding)])
@@ -248,8 +249,8 @@ def report(
     if target.suffix.lower() not in (".html", ".htm"):
         target /= "report.html"
     prepare_folder(target.parent)
-    from commbench.analysis import diagnosis
-    from commbench.render.report import report_html
+    from commbench.diagnosis import faults as diagnosis
+    from commbench.diagnosis.report import report_html
 
     page = report_html(diagnosis.diagnose(runs), note)
     with _writing_in(target.parent):
@@ -261,8 +262,8 @@ def fit(results: Results = DEFAULT_FOLDER) -> pd.DataFrame:
     """Each collective's latency and bandwidth, as `predict --from` prints them with no model."""
     import pandas as pd
 
-    from commbench.analysis.prediction.fit import fit_rows
-    from commbench.session.predicting import fits_of
+    from commbench.prediction.fit import fit_rows
+    from commbench.prediction.options import fits_of
 
     return pd.DataFrame(fit_rows(fits_of(load(results))))
 
@@ -271,14 +272,14 @@ def predict(results: Results | None = None, **options: Any) -> pd.DataFrame:
     """One row a predicted layout. `options` are the command's flags, and `results` its --from."""
     import pandas as pd
 
-    from commbench.analysis.prediction.planning import prediction_rows
+    from commbench.prediction.forecast import prediction_rows
 
     return pd.DataFrame(prediction_rows(forecast(results, options)))
 
 
 def forecast(results: Results | None, options: dict[str, Any]) -> Forecast:
-    from commbench.session.predicting import PredictOptions, make_forecast
-    from commbench.spec.options import read_options
+    from commbench.core.options import read_options
+    from commbench.prediction.options import PredictOptions, make_forecast
 
     measured = None if results is None else partial(load, results)
     return make_forecast(read_options(PredictOptions, options), measured)
@@ -286,8 +287,8 @@ def forecast(results: Results | None, options: dict[str, Any]) -> Forecast:
 
 def draw_forecast(made: Forecast, out: PathLike, image: str) -> Path:
     folder = prepare_folder(out)
+    from commbench.prediction.plots import forecast_figure
     from commbench.render.plots.figures import write_figures
-    from commbench.render.plots.forecast import forecast_figure
 
     with _writing_in(folder):
         (path,) = write_figures(
@@ -353,7 +354,7 @@ def _writing_in(folder: Path) -> Iterator[None]:
 
 
 def _listed(results: Results) -> list[Run | PathLike]:
-    from commbench.spec.results import Run
+    from commbench.core.results import Run
 
     # A DataFrame is iterable too, but would pass its column names off as paths.
     several = isinstance(results, Iterable) and not hasattr(results, "columns")

@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import settings
 
-from commbench.spec.machine import probe_machine
+from commbench.core.machine import probe_machine
 from driving import Started
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)

@@ -14,7 +14,7 @@ import pytest
 
 from commbench import api
 from commbench.analysis.summary import summary_rows
-from commbench.spec.machine import probe_machine
+from commbench.core.machine import probe_machine
 
 TIMEOUT_S = 180
 # The tests may themselves run inside a job.

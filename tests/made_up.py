@@ -6,10 +6,10 @@ from datetime import UTC, datetime, timedelta
 
 import numpy as np
 
-from commbench.spec.plan import Case, Sampling, World
-from commbench.spec.results import CaseResult, Facts, RankInfo, Run
-from commbench.store.importers.logged import Hints
-from commbench.store.importers.runs import read_log
+from commbench.core.plan import Case, Sampling, World
+from commbench.core.results import CaseResult, Facts, RankInfo, Run
+from commbench.importers.logged import Hints
+from commbench.importers.runs import read_log
 
 MIB = 2**20
 _numbers = itertools.count()

@@ -8,7 +8,7 @@ import numpy as np
 
 from commbench.analysis.overlap import slowest
 from commbench.analysis.statistics import median
-from commbench.spec.results import LATE, CaseResult
+from commbench.core.results import LATE, CaseResult
 
 # A barrier lets ranks go a message's latency apart, which is no fault of theirs.
 LEAST_LATE_S = 1e-3

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from commbench.analysis.choice import chunk_sweeps
 from commbench.analysis.launches import pooled
-from commbench.spec.results import CaseResult, Run
+from commbench.core.results import CaseResult, Run
 
 
 def reported_sweeps(run: Run) -> list[list[CaseResult]]:

@@ -12,8 +12,8 @@ import numpy as np
 from commbench.analysis.launches import case_time
 from commbench.analysis.overlap import exposed_by_round, slowest
 from commbench.analysis.statistics import Estimate, trimmed_mean
-from commbench.spec.plan import Case
-from commbench.spec.results import CaseResult, Floats
+from commbench.core.plan import Case
+from commbench.core.results import CaseResult, Floats
 
 # Noise can leave any gap unproven, but a median this far above the best's is not called a tie.
 TIE_RATIO = 1.25

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from commbench.analysis.summary import summarize_run
-from commbench.spec.results import Run
-from commbench.spec.roster import differences
-from commbench.spec.text import counted, few
-from commbench.spec.units import format_bytes, format_seconds
-from commbench.spec.variables import meant_to_agree
+from commbench.core.results import Run
+from commbench.core.roster import differences
+from commbench.core.text import counted, few
+from commbench.core.units import format_bytes, format_seconds
+from commbench.core.variables import meant_to_agree
 
 _VERSIONS = ("commbench", "torch", "nccl", "cuda", "mpi", "jax")
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from commbench.analysis.overlap import slowest
 from commbench.analysis.statistics import ERROR_RATE, Estimate, Scatter, median, scatter
-from commbench.spec.plan import Case
-from commbench.spec.results import CaseResult
+from commbench.core.plan import Case
+from commbench.core.results import CaseResult
 
 _NORMAL_95 = 1.96
 

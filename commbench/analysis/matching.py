@@ -7,11 +7,11 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 from commbench.analysis.by_group import reported_sweeps
-from commbench.spec.errors import choose
-from commbench.spec.knobs import PLAIN
-from commbench.spec.plan import STRATEGY_SETTINGS
-from commbench.spec.results import CaseResult, Run
-from commbench.spec.units import Listed, split_list
+from commbench.core.errors import choose
+from commbench.core.knobs import PLAIN
+from commbench.core.plan import STRATEGY_SETTINGS
+from commbench.core.results import CaseResult, Run
+from commbench.core.units import Listed, split_list
 
 _OF_CASE = (
     *("benchmark", "link", "algo", "mode", "dtype", "op", "root", "groups", "compute"),

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from commbench.analysis.timeline import step_timelines
-from commbench.spec.results import Floats, Span
+from commbench.core.results import Floats, Span
 
 # An interval wider than this cannot tell a quarter hidden from three quarters hidden.
 WIDE_OVERLAP_INTERVAL = 0.5

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from commbench.spec.results import Floats
+from commbench.core.results import Floats
 
 ERROR_RATE = 0.05
 MIN_PAIRS = 5

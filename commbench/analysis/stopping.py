@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from commbench.analysis.overlap import overlap_by_round, slowest
 from commbench.analysis.statistics import median
-from commbench.spec.results import Floats
+from commbench.core.results import Floats
 
 # Half-widths of the 95% intervals: a share of the time, and points of overlap.
 TIME_PRECISION = 0.02

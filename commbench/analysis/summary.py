@@ -21,11 +21,11 @@ from commbench.analysis.overlap import (
     slowest,
     timeline_overlap,
 )
-from commbench.analysis.pipeline import bubble_by_round, idle_by_round
 from commbench.analysis.statistics import median
-from commbench.spec.knobs import awaits_each_bucket
-from commbench.spec.plan import TUNE, Case
-from commbench.spec.results import PIPELINE_PHASES, SILENT, CaseResult, Run
+from commbench.benchmarks.three_d.summary import bubble_by_round, idle_by_round
+from commbench.core.knobs import awaits_each_bucket
+from commbench.core.plan import TUNE, Case
+from commbench.core.results import PIPELINE_PHASES, SILENT, CaseResult, Run
 
 PHASES = ("forward_s", "backward_s", "optimizer_s")
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from commbench.spec.results import TRANSFER_SPAN, Span
+from commbench.core.results import TRANSFER_SPAN, Span
 
 
 @dataclass(frozen=True)

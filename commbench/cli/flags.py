@@ -6,10 +6,10 @@ from typing import Annotated, Any
 
 import typer
 
-from commbench.spec.collectives import DTYPES, OPS
-from commbench.spec.knobs import OPTIMIZER_STATES, SCHEDULES
-from commbench.spec.models import MODELS, OTHER_FORMS
-from commbench.spec.suite_file import shipped_suites
+from commbench.core.collectives import DTYPES, OPS
+from commbench.core.knobs import OPTIMIZER_STATES, SCHEDULES
+from commbench.core.models import MODELS, OTHER_FORMS
+from commbench.planning.suite_file import shipped_suites
 
 FORMATS = ("table", "json", "csv", "markdown")
 _KNOBS = "DDP's other settings (ddp-step sweeps a list)"

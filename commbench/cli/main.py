@@ -14,12 +14,12 @@ import typer
 
 from commbench.cli import measure, predict, results
 from commbench.cli.streams import ignore_closed_readers
-from commbench.spec.collectives import COLLECTIVES, PEER_SPELLINGS
-from commbench.spec.errors import ExplainedError, RunError, UsageError, flag_of
-from commbench.spec.knobs import SWITCHES
-from commbench.spec.launcher import find_launcher
-from commbench.spec.plan import DDP_STEP, EMBEDDING_STEP, FSDP_STEP, PS_STEP, STEP_3D, TUNE
-from commbench.spec.text import printable
+from commbench.core.collectives import COLLECTIVES, PEER_SPELLINGS
+from commbench.core.errors import ExplainedError, RunError, UsageError, flag_of
+from commbench.core.knobs import SWITCHES
+from commbench.core.plan import DDP_STEP, EMBEDDING_STEP, FSDP_STEP, PS_STEP, STEP_3D, TUNE
+from commbench.core.text import printable
+from commbench.launch.launcher import find_launcher
 
 EXIT_USAGE, EXIT_FAILED, EXIT_INTERRUPTED = 2, 3, 130
 RANK_0_FIRST_S = 2.5

@@ -13,11 +13,11 @@ import typer
 from commbench import api
 from commbench.cli import flags
 from commbench.cli.results import EXIT_FINDING, export
-from commbench.spec.backends import RING_COLLECTIVES
-from commbench.spec.collectives import BARRIER, COLLECTIVES, PAIRS
-from commbench.spec.errors import Interruption, RunError, choose
-from commbench.spec.plan import DDP_STEP, EMBEDDING_STEP, FSDP_STEP, PS_STEP, STEP_3D, TUNE
-from commbench.spec.text import wrapped
+from commbench.core.backends import RING_COLLECTIVES
+from commbench.core.collectives import BARRIER, COLLECTIVES, PAIRS
+from commbench.core.errors import Interruption, RunError, choose
+from commbench.core.plan import DDP_STEP, EMBEDDING_STEP, FSDP_STEP, PS_STEP, STEP_3D, TUNE
+from commbench.core.text import wrapped
 
 if TYPE_CHECKING:
     from commbench.session.conduct import Job
@@ -133,8 +133,8 @@ def collective_flags(benchmark: str) -> tuple[Flag, ...]:
 
 def measuring_command(benchmark: str, declared: tuple[Flag, ...]) -> Callable[..., None]:
     def make_job(out: str, launcher: str | None, **options: Any) -> Job:
+        from commbench.planning.requests import make_requests
         from commbench.session.conduct import Job
-        from commbench.spec.requests import make_requests
 
         return Job(make_requests(benchmark, options), out, launcher)
 

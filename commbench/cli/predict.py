@@ -11,8 +11,8 @@ from commbench import api
 from commbench.cli import flags
 from commbench.cli.flags import flag
 from commbench.cli.results import print_as
-from commbench.spec.errors import choose
-from commbench.spec.text import printable
+from commbench.core.errors import choose
+from commbench.core.text import printable
 
 _MODEL, _LAYOUT, _CLUSTER = "The model", "The layout (what is left out is searched)", "The cluster"
 _PLOTS = f"{api.DEFAULT_FOLDER}/plots"
@@ -78,12 +78,12 @@ def predict(
         _show_fits(results, output_format)
         return
     made = api.forecast(results or None, options)
-    from commbench.analysis.prediction.planning import prediction_rows
-    from commbench.render.prediction import forecast_lines
+    from commbench.prediction.forecast import prediction_rows
+    from commbench.prediction.tables import forecast_lines
 
     lines = forecast_lines(made)
     if curves := list(dict.fromkeys(fit for one in made.shown() for fit in one.curves)):
-        from commbench.render.fits import fit_lines
+        from commbench.prediction.fit_table import fit_lines
 
         lines += ["", "The measured curves that were used:", *fit_lines(curves)]
     print_as(lines, prediction_rows(made), output_format)
@@ -92,9 +92,9 @@ def predict(
 
 
 def _show_fits(results: list[str], output_format: str) -> None:
-    from commbench.analysis.prediction.fit import fit_rows
-    from commbench.render.fits import fit_lines
-    from commbench.session.predicting import fits_of
+    from commbench.prediction.fit import fit_rows
+    from commbench.prediction.fit_table import fit_lines
+    from commbench.prediction.options import fits_of
 
     fits = fits_of(api.load(results))
     print_as(fit_lines(fits), fit_rows(fits), output_format)

@@ -10,13 +10,13 @@ import typer
 
 from commbench import api
 from commbench.cli import flags
+from commbench.core.errors import UsageError, choose
+from commbench.core.text import counted, note, printable, wrapped
+from commbench.core.units import parse_threshold
 from commbench.render.export import EXPORTERS, Row
-from commbench.spec.errors import UsageError, choose
-from commbench.spec.text import counted, note, printable, wrapped
-from commbench.spec.units import parse_threshold
 
 if TYPE_CHECKING:
-    from commbench.spec.results import Run
+    from commbench.core.results import Run
 
 EXIT_FINDING = 1
 NCCL_TESTS = "nccl-tests"
@@ -41,7 +41,7 @@ def show(
 
 def _print_as_nccl_tests(runs: Sequence[Run]) -> None:
     from commbench.analysis.summary import summarize_run
-    from commbench.render.nccl_layout import layout_lines, tests_of
+    from commbench.benchmarks.collectives.nccl_format import layout_lines, tests_of
 
     tests = [(run, rows) for run in runs for rows in tests_of(run)]
     room = "that layout holds only whole messages of its own collectives, timed with no compute"
@@ -95,8 +95,8 @@ def diagnose(
     """Say which links and hosts are bad, and what to try. Exits 1 on a fault."""
     output_format = choose("--format", output_format, flags.FORMATS)
     runs = api.load(paths or api.DEFAULT_FOLDER, expect)
-    from commbench.analysis import diagnosis
-    from commbench.render.diagnosis import diagnosis_lines
+    from commbench.diagnosis import faults as diagnosis
+    from commbench.diagnosis.text import diagnosis_lines
 
     found = diagnosis.diagnose(runs)
     print_as(diagnosis_lines(found), list(map(vars, found.findings)), output_format)

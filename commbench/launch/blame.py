@@ -5,9 +5,9 @@ from __future__ import annotations
 import signal
 from collections.abc import Callable, Mapping, Sequence
 
-from commbench.spec.errors import Interruption, RunError
-from commbench.spec.events import Crashed, Exited, Lost, Signalled, Standing, Trouble
-from commbench.spec.text import rank_list
+from commbench.core.errors import Interruption, RunError
+from commbench.core.text import rank_list
+from commbench.launch.events import Crashed, Exited, Lost, Signalled, Standing, Trouble
 
 Name = Callable[[int], str]
 

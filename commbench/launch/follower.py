@@ -11,19 +11,19 @@ from dataclasses import replace
 
 from pydantic import ValidationError
 
+from commbench.core.errors import ExplainedError, Interruption, RunError, UsageError
+from commbench.core.models import known_shape, model_spelling
+from commbench.core.plan import Plan
+from commbench.core.roster import is_loopback
 from commbench.launch.alarm import WakeUpAlarm
+from commbench.launch.events import EVENT, Crashed, Event, Hello, Lost, Pong, Signalled
+from commbench.launch.launcher import Launcher
 from commbench.launch.leader import WAKE_MARGIN_S
 from commbench.launch.member import describe_member, own_address
+from commbench.launch.orders import ORDER, Assign, Dismiss, End, Order, Ping, Start, StoreAddress
 from commbench.launch.site import Heard, Site, open_board
 from commbench.launch.switchboard import Channel, Switchboard
-from commbench.spec.errors import ExplainedError, Interruption, RunError, UsageError
-from commbench.spec.events import EVENT, Crashed, Event, Hello, Lost, Pong, Signalled
-from commbench.spec.launcher import Launcher
-from commbench.spec.models import known_shape, model_spelling
-from commbench.spec.orders import ORDER, Assign, Dismiss, End, Order, Ping, Start, StoreAddress
-from commbench.spec.plan import Plan
-from commbench.spec.requests import Request
-from commbench.spec.roster import is_loopback
+from commbench.planning.requests import Request
 
 CONNECT_WAIT_S, RETRY_PAUSE_S = 2.0, 0.1
 # Rank 0 knows more, so it gets to speak first: after a silence, and after a signal.

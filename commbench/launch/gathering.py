@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 
 from pydantic import ValidationError
 
+from commbench.core.errors import Interruption, RunError, UsageError
+from commbench.core.machine import allow_many_files
+from commbench.core.text import rank_list
+from commbench.launch.events import EVENT, Hello, Signalled
+from commbench.launch.launcher import LOOPBACK, Launcher
+from commbench.launch.orders import ORDER, End, Ping
 from commbench.launch.site import TICK_S
 from commbench.launch.switchboard import Channel, Switchboard
-from commbench.spec.errors import Interruption, RunError, UsageError
-from commbench.spec.events import EVENT, Hello, Signalled
-from commbench.spec.launcher import LOOPBACK, Launcher
-from commbench.spec.machine import allow_many_files
-from commbench.spec.orders import ORDER, End, Ping
-from commbench.spec.text import rank_list
 
 ACCEPT_EVERY_S = 0.02
 # Whatever sends more than this before it has said who it is, is no rank.

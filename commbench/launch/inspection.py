@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from commbench.core.errors import RunError, UsageError
+from commbench.core.models import ModelProfile
+from commbench.core.plan import Inspection
+from commbench.launch.events import Inspected, Report
 from commbench.launch.site import Site
 from commbench.launch.watch import carry_out
-from commbench.spec.errors import RunError, UsageError
-from commbench.spec.events import Inspected, Report
-from commbench.spec.models import ModelProfile
-from commbench.spec.plan import Inspection
 
 
 def inspect_model(site: Site, inspection: Inspection, env: dict[str, str]) -> ModelProfile:

@@ -10,19 +10,19 @@ from dataclasses import replace
 
 from pydantic import ValidationError
 
+from commbench.core.errors import ExplainedError, UsageError
+from commbench.core.plan import World
+from commbench.core.roster import Roster, is_loopback
+from commbench.core.text import encodable
 from commbench.launch.alarm import WakeUpAlarm
+from commbench.launch.events import EVENT, Lost, Pong
 from commbench.launch.gathering import Gathering, listen
+from commbench.launch.launcher import LOOPBACK, Launcher
 from commbench.launch.member import describe_member, own_address
+from commbench.launch.orders import ORDER, Dismiss, End, Order, Ping, Start, StoreAddress
 from commbench.launch.site import TICK_S, Heard, Site, open_board
 from commbench.launch.switchboard import Channel, Switchboard
-from commbench.spec.errors import ExplainedError, UsageError
-from commbench.spec.events import EVENT, Lost, Pong
-from commbench.spec.launcher import LOOPBACK, Launcher
-from commbench.spec.orders import ORDER, Dismiss, End, Order, Ping, Start, StoreAddress
-from commbench.spec.plan import World
-from commbench.spec.requests import Request
-from commbench.spec.roster import Roster, is_loopback
-from commbench.spec.text import encodable
+from commbench.planning.requests import Request
 
 # Pings are few, because each wakes a process that may share its core with a worker.
 PINGS_A_TIMEOUT = 4

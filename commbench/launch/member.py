@@ -10,8 +10,8 @@ from pathlib import Path
 
 import psutil
 
-from commbench.spec.machine import allowed_cores, gpu_ids, probe_machine
-from commbench.spec.roster import INTERFACE_VARIABLE, Member
+from commbench.core.machine import allowed_cores, gpu_ids, probe_machine
+from commbench.core.roster import INTERFACE_VARIABLE, Member
 
 
 def describe_member(used_address: str) -> Member:

@@ -7,11 +7,11 @@ import socket
 import time
 from collections.abc import Sequence
 
+from commbench.core.backends import find_mpiexec
+from commbench.core.errors import RunError
+from commbench.launch.orders import Start
 from commbench.launch.process import WORKER_COMMAND, Child, Worker, worker_environment
 from commbench.launch.switchboard import Switchboard
-from commbench.spec.backends import find_mpiexec
-from commbench.spec.errors import RunError
-from commbench.spec.orders import Start
 
 LOOK_EVERY_S = 0.1
 # With these, mpiexec would spread the ranks over a job's hosts, or take itself for a rank.

@@ -15,13 +15,13 @@ from pathlib import Path
 
 import psutil
 
+from commbench.core.backends import MPI
+from commbench.core.roster import INTERFACE_VARIABLE
+from commbench.core.text import decode
+from commbench.core.variables import THREAD_VARIABLES
+from commbench.launch.events import EVENT, Crashed, Event, Exited
+from commbench.launch.orders import ORDER, Order, Start, StoreAddress
 from commbench.launch.switchboard import Switchboard
-from commbench.spec.backends import MPI
-from commbench.spec.events import EVENT, Crashed, Event, Exited
-from commbench.spec.orders import ORDER, Order, Start, StoreAddress
-from commbench.spec.roster import INTERFACE_VARIABLE
-from commbench.spec.text import decode
-from commbench.spec.variables import THREAD_VARIABLES
 
 # -P: a user's own torch.py or random.py in this folder must not be imported.
 WORKER_COMMAND = (sys.executable, "-P", "-m", "commbench.worker")

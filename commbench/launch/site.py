@@ -9,17 +9,17 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from commbench.core.backends import MPI
+from commbench.core.errors import RunError
+from commbench.core.machine import gpu_ids
+from commbench.core.plan import World
+from commbench.core.roster import local_seat
+from commbench.launch.events import Event, Lost, Signalled, Standing
+from commbench.launch.launcher import Launcher
 from commbench.launch.mpiexec import spawn_mpi_workers
+from commbench.launch.orders import Ask, Order, Start
 from commbench.launch.process import Worker, spawn_worker
 from commbench.launch.switchboard import Channel, Switchboard
-from commbench.spec.backends import MPI
-from commbench.spec.errors import RunError
-from commbench.spec.events import Event, Lost, Signalled, Standing
-from commbench.spec.launcher import Launcher
-from commbench.spec.machine import gpu_ids
-from commbench.spec.orders import Ask, Order, Start
-from commbench.spec.plan import World
-from commbench.spec.roster import local_seat
 
 TICK_S = 1.0
 

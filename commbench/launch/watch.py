@@ -5,12 +5,12 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
+from commbench.core.models import known_shape
+from commbench.core.plan import Inspection, Plan
 from commbench.launch.blame import failure, hang
+from commbench.launch.events import Crashed, Done, Progress, Report, Standing, Trouble
+from commbench.launch.orders import Ask, Assign
 from commbench.launch.site import Heard, Site
-from commbench.spec.events import Crashed, Done, Progress, Report, Standing, Trouble
-from commbench.spec.models import known_shape
-from commbench.spec.orders import Ask, Assign
-from commbench.spec.plan import Inspection, Plan
 
 # One trouble brings others. Waiting a moment shows which is the cause.
 AFTERMATH_S = 0.2

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from functools import partial
 
 from commbench.analysis.summary import Summary
+from commbench.core.collectives import BARRIER
+from commbench.core.plan import TUNE, Case
+from commbench.core.units import format_bytes, format_seconds, significant
 from commbench.render.wording import chunk_name, chunk_title
-from commbench.spec.collectives import BARRIER
-from commbench.spec.plan import TUNE, Case
-from commbench.spec.units import format_bytes, format_seconds, significant
 
 ABSENT = "-"
 

@@ -8,6 +8,10 @@ from collections.abc import Hashable, Iterator, Sequence
 from commbench.analysis.comparison import ASSUMED_SPREAD, Comparison
 from commbench.analysis.launches import case_time
 from commbench.analysis.matching import SETTINGS, Entry, Matching
+from commbench.core.results import Run
+from commbench.core.text import counted, few, wrapped
+from commbench.core.units import format_bytes, format_seconds
+from commbench.core.variables import meant_to_agree
 from commbench.render.wording import (
     cap_name,
     chunk_name,
@@ -16,10 +20,6 @@ from commbench.render.wording import (
     run_troubles,
     settings_name,
 )
-from commbench.spec.results import Run
-from commbench.spec.text import counted, few, wrapped
-from commbench.spec.units import format_bytes, format_seconds
-from commbench.spec.variables import meant_to_agree
 
 MAX_LISTED = 20
 _ROW = "{:>9} {:>9} {:>8} {:>8} {:>7} {:>15}  {}"

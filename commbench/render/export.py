@@ -8,8 +8,8 @@ import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 
-from commbench.spec.plan import STRATEGY_SETTINGS
-from commbench.spec.text import printable
+from commbench.core.plan import STRATEGY_SETTINGS
+from commbench.core.text import printable
 
 Row = Mapping[str, object]
 

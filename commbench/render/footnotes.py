@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 from commbench.analysis.overlap import WIDE_OVERLAP_INTERVAL
 from commbench.analysis.summary import Summary
-from commbench.spec.knobs import awaits_each_bucket
-from commbench.spec.plan import FSDP_STEP, MIN_ROUNDS, TUNE, Case
-from commbench.spec.results import IMPORTED
-from commbench.spec.units import MIB, format_rate
+from commbench.core.knobs import awaits_each_bucket
+from commbench.core.plan import FSDP_STEP, MIN_ROUNDS, TUNE, Case
+from commbench.core.results import IMPORTED
+from commbench.core.units import MIB, format_rate
 
 # How far from an emulated rate a transfer may land before the table says so.
 RATE_EXCESS, RATE_SHORTFALL = 1.05, 0.9

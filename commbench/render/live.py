@@ -8,13 +8,13 @@ from typing import TextIO
 
 from commbench.analysis.by_group import reported_sweeps
 from commbench.analysis.findings import mismatches
+from commbench.core.plan import Case, Plan
+from commbench.core.results import Run
+from commbench.core.text import note_lines, printable
+from commbench.launch.events import Finished, Joined, Progress, Report, Started
 from commbench.render.progress import ProgressDisplay
 from commbench.render.table import Tables, closing_lines, header_lines
 from commbench.render.wording import group_name
-from commbench.spec.events import Finished, Joined, Progress, Report, Started
-from commbench.spec.plan import Case, Plan
-from commbench.spec.results import Run
-from commbench.spec.text import note_lines, printable
 
 
 class LiveReport:

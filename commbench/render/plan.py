@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import asdict
 
+from commbench.core.memory import rank_memory_bytes
+from commbench.core.plan import TUNE, TUNE_PICKS, Plan
+from commbench.core.text import counted, note_lines, wrapped
+from commbench.core.units import NATIVE, format_bytes
+from commbench.core.variables import recordable
+from commbench.planning.reuse import batches
 from commbench.render.export import Row
 from commbench.render.wording import chunk_name, chunk_title, groups_name, knob_names
-from commbench.spec.memory import rank_memory_bytes
-from commbench.spec.plan import TUNE, TUNE_PICKS, Plan
-from commbench.spec.reuse import batches
-from commbench.spec.text import counted, note_lines, wrapped
-from commbench.spec.units import NATIVE, format_bytes
-from commbench.spec.variables import recordable
 
 _ROW = "{:<20} {:>10} {:>11} {:>14}"
 

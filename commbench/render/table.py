@@ -9,15 +9,15 @@ from commbench.analysis.by_group import reported_sweeps
 from commbench.analysis.choice import took_turns
 from commbench.analysis.findings import late_ranks, mismatches
 from commbench.analysis.summary import Summary, summarize_sweep
+from commbench.benchmarks.pairs.summary import pair_lines
+from commbench.core.plan import Case
+from commbench.core.results import CaseResult, Run
+from commbench.core.text import few, note_lines, rank_list, wrapped
+from commbench.core.units import NATIVE, format_bytes, format_seconds, significant
 from commbench.render.columns import Column, tables_for
 from commbench.render.footnotes import row_footnotes
-from commbench.render.pairs import pair_lines
 from commbench.render.verdict import verdicts
 from commbench.render.wording import cap_name, run_header, run_troubles, settings_name
-from commbench.spec.plan import Case
-from commbench.spec.results import CaseResult, Run
-from commbench.spec.text import few, note_lines, rank_list, wrapped
-from commbench.spec.units import NATIVE, format_bytes, format_seconds, significant
 
 
 def run_lines(run: Run) -> list[str]:

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from commbench.analysis.timeline import StepTimeline, step_timelines
+from commbench.core.results import CaseResult, Run
 from commbench.render.wording import cap_name, knob_names, link_name
-from commbench.spec.results import CaseResult, Run
 
 TraceEvent = dict[str, Any]
 # Steps were timed apart. They are laid end to end, with this share of a step between them.

@@ -8,6 +8,11 @@ from dataclasses import dataclass, replace
 from commbench.analysis.choice import Choice, choose_chunk, chunk_sweeps, median_s
 from commbench.analysis.launches import pooled
 from commbench.analysis.statistics import MIN_PAIRS, Estimate
+from commbench.core.backends import RING
+from commbench.core.plan import TUNE, Case
+from commbench.core.results import CaseResult, Run
+from commbench.core.text import counted
+from commbench.core.units import NATIVE, format_bytes, format_seconds
 from commbench.render.wording import (
     cap_name,
     chunk_name,
@@ -16,11 +21,6 @@ from commbench.render.wording import (
     link_name,
     megabytes,
 )
-from commbench.spec.backends import RING
-from commbench.spec.plan import TUNE, Case
-from commbench.spec.results import CaseResult, Run
-from commbench.spec.text import counted
-from commbench.spec.units import NATIVE, format_bytes, format_seconds
 
 # An unproven gain of this share is mentioned, so that noise does not pass for "no difference".
 GAIN_WORTH_A_LOOK, TUNING_GAIN_WORTH_A_LOOK = 0.1, 0.03

@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from commbench.spec.collectives import BARRIER
-from commbench.spec.knobs import PLAIN
-from commbench.spec.plan import EMBEDDING_STEP, FSDP_STEP, STEP_3D, TUNE, Case
-from commbench.spec.results import Run
-from commbench.spec.text import counted, few
-from commbench.spec.units import KIB, format_bytes
+from commbench.core.collectives import BARRIER
+from commbench.core.knobs import PLAIN
+from commbench.core.plan import EMBEDDING_STEP, FSDP_STEP, STEP_3D, TUNE, Case
+from commbench.core.results import Run
+from commbench.core.text import counted, few
+from commbench.core.units import KIB, format_bytes
 
 
 def link_name(case: Case) -> str:

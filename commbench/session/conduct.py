@@ -9,16 +9,16 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, TextIO
 
+from commbench.core.errors import RunError
+from commbench.core.machine import user_path
+from commbench.core.plan import Plan
+from commbench.core.text import counted, note, printable
+from commbench.planning.requests import Request
 from commbench.session.venue import Venue, open_venue
-from commbench.spec.errors import RunError
-from commbench.spec.machine import user_path
-from commbench.spec.plan import Plan
-from commbench.spec.requests import Request
-from commbench.spec.text import counted, note, printable
 from commbench.store.output import prepare_folder
 
 if TYPE_CHECKING:
-    from commbench.spec.results import Run
+    from commbench.core.results import Run
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,8 @@ def _plans(
     if job.suite is None:
         return plans, []
 
-    from commbench.session.resuming import finished_part, latest_pass, what_is_left
-    from commbench.spec.results import new_id
+    from commbench.core.results import new_id
+    from commbench.planning.resuming import finished_part, latest_pass, what_is_left
     from commbench.store.folders import own_runs
 
     folder = user_path(job.out)

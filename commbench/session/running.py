@@ -8,15 +8,15 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import TextIO
 
+from commbench.core.errors import RunError
+from commbench.core.plan import Plan
+from commbench.core.results import CaseResult, Outcome, Run, new_id
+from commbench.core.variables import recordable
+from commbench.launch.events import Finished, Joined, Report, Started
 from commbench.launch.site import Site
 from commbench.launch.watch import carry_out
+from commbench.planning.reuse import batches
 from commbench.render.live import LiveReport
-from commbench.spec.errors import RunError
-from commbench.spec.events import Finished, Joined, Report, Started
-from commbench.spec.plan import Plan
-from commbench.spec.results import CaseResult, Outcome, Run, new_id
-from commbench.spec.reuse import batches
-from commbench.spec.variables import recordable
 from commbench.store.recorder import Recorder
 
 

@@ -7,18 +7,18 @@ from contextlib import ExitStack, contextmanager
 from functools import cache, cached_property
 from typing import TYPE_CHECKING
 
-from commbench.session.agreement import check_agreement
-from commbench.spec.backends import MPI
-from commbench.spec.errors import RunError, UsageError
-from commbench.spec.launcher import find_launcher
-from commbench.spec.machine import probe_machine
-from commbench.spec.models import ModelProfile
-from commbench.spec.plan import Inspection, Plan
-from commbench.spec.planner import check_timeout, make_plan
-from commbench.spec.requests import Request, blaming
-from commbench.spec.reuse import batches
-from commbench.spec.roster import differences
-from commbench.spec.variables import check_suite_variables
+from commbench.core.backends import MPI
+from commbench.core.errors import RunError, UsageError
+from commbench.core.machine import probe_machine
+from commbench.core.models import ModelProfile
+from commbench.core.plan import Inspection, Plan
+from commbench.core.roster import differences
+from commbench.core.variables import check_suite_variables
+from commbench.launch.agreement import check_agreement
+from commbench.launch.launcher import find_launcher
+from commbench.planning.planner import check_timeout, make_plan
+from commbench.planning.requests import Request, blaming
+from commbench.planning.reuse import batches
 
 if TYPE_CHECKING:
     from commbench.launch.leader import LeaderSite

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from commbench.spec.errors import UsageError
-from commbench.spec.results import Run
+from commbench.core.errors import UsageError
+from commbench.core.results import Run
 from commbench.store.journal import read_journal
 from commbench.store.parquet import read_run
 from commbench.store.validation import UnreadableError

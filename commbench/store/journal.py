@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from commbench.spec.results import CaseResult, Run
+from commbench.core.results import CaseResult, Run
 from commbench.store.validation import (
     FORMAT_VERSION,
     RUN,

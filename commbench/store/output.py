@@ -6,8 +6,8 @@ import os
 import tempfile
 from pathlib import Path
 
-from commbench.spec.errors import UsageError
-from commbench.spec.machine import user_path
+from commbench.core.errors import UsageError
+from commbench.core.machine import user_path
 
 
 def prepare_folder(out: str | os.PathLike[str]) -> Path:

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from commbench.spec.results import IMPORTED, PREDICTED, CaseResult, Run
+from commbench.core.results import IMPORTED, PREDICTED, CaseResult, Run
 from commbench.store import schema
 from commbench.store.validation import (
     FORMAT_VERSION,

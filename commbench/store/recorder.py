@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from commbench.spec.errors import RunError
-from commbench.spec.results import CaseResult, Outcome, Run
+from commbench.core.errors import RunError
+from commbench.core.results import CaseResult, Outcome, Run
 from commbench.store.journal import append_results, start_journal
 
 

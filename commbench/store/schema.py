@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pyarrow as pa
 
-from commbench.spec.plan import STRATEGY_SETTINGS
+from commbench.core.plan import STRATEGY_SETTINGS
 
 _TEXT, _WHOLE, _REAL = pa.string(), pa.int64(), pa.float64()
 _SAMPLES = pa.list_(_REAL)

@@ -8,12 +8,12 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from commbench.spec.collectives import BARRIER, KNOWN_COLLECTIVES, PAIRS
-from commbench.spec.knobs import PLAIN, power_sgd_rank
-from commbench.spec.pairing import HOSTS, RANKS
-from commbench.spec.plan import STEP_BENCHMARKS, STRATEGY_SETTINGS
-from commbench.spec.results import PIPELINE_PHASES, SILENT, CaseResult, Run
-from commbench.spec.units import link_bit_s
+from commbench.benchmarks.pairs.spec import HOSTS, RANKS
+from commbench.core.collectives import BARRIER, KNOWN_COLLECTIVES, PAIRS
+from commbench.core.knobs import PLAIN, power_sgd_rank
+from commbench.core.plan import STEP_BENCHMARKS, STRATEGY_SETTINGS
+from commbench.core.results import PIPELINE_PHASES, SILENT, CaseResult, Run
+from commbench.core.units import link_bit_s
 
 FORMAT_VERSION = 5
 RUN = TypeAdapter(Run)

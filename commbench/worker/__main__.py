@@ -14,14 +14,14 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
-from commbench.spec.machine import allow_many_files
-from commbench.spec.orders import ORDER, Assign, Start
-from commbench.spec.plan import Inspection, Plan
+from commbench.core.machine import allow_many_files
+from commbench.core.plan import Inspection, Plan
+from commbench.launch.orders import ORDER, Assign, Start
 from commbench.worker.placement import place_rank
 from commbench.worker.position import position
 
 if TYPE_CHECKING:
-    from commbench.spec.events import Event
+    from commbench.launch.events import Event
 
 IMPORT_REPORT_S = 0.5
 FINISH_WAIT_S = 2.0
@@ -49,7 +49,7 @@ class _Parent:
         return start
 
     def emit(self, event: Event) -> None:
-        from commbench.spec.events import EVENT
+        from commbench.launch.events import EVENT
 
         line = EVENT.dump_json(event) + b"\n"
         with self._sending:
@@ -57,7 +57,7 @@ class _Parent:
 
     def listen(self) -> NoReturn:
         """The connection closes when the parent ends, however it ends."""
-        from commbench.spec.events import Standing
+        from commbench.launch.events import Standing
 
         with contextlib.suppress(OSError, ValueError):
             for line in self._lines:
@@ -97,7 +97,7 @@ def main() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     allow_many_files()
 
-    from commbench.spec.events import Done, Importing, Progress
+    from commbench.launch.events import Done, Importing, Progress
     from commbench.worker.crashes import explain
 
     listener = threading.Thread(target=parent.listen, daemon=True)

@@ -7,9 +7,9 @@ import sysconfig
 import traceback
 from pathlib import Path
 
-from commbench.spec.errors import UsageError
-from commbench.spec.events import Crashed
-from commbench.spec.text import encodable
+from commbench.core.errors import UsageError
+from commbench.core.text import encodable
+from commbench.launch.events import Crashed
 
 _OURS = str(Path(__file__).parents[1]) + "/"
 _LIBRARIES = tuple(sysconfig.get_path(name) + "/" for name in ("stdlib", "purelib", "platlib"))

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import torch
 
-from commbench.spec.backends import JAX
-from commbench.spec.results import RankInfo
-from commbench.spec.roster import INTERFACE_VARIABLE
-from commbench.spec.variables import shaping_performance
+from commbench.core.backends import JAX
+from commbench.core.results import RankInfo
+from commbench.core.roster import INTERFACE_VARIABLE
+from commbench.core.variables import shaping_performance
 from commbench.worker.peers import Peers
 from commbench.worker.placement import current_placement
 

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from commbench.spec.results import Floats
-from commbench.spec.roster import ranks_by
+from commbench.core.results import Floats
+from commbench.core.roster import ranks_by
 from commbench.worker.peers import Peers
 
 EXCHANGES = 8

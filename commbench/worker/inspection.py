@@ -11,11 +11,11 @@ import psutil
 import torch
 from torch.utils._pytree import tree_leaves
 
-from commbench.spec.errors import UsageError
-from commbench.spec.events import Event, Inspected, Progress
-from commbench.spec.models import ModelProfile
-from commbench.spec.plan import Inspection
-from commbench.spec.units import format_bytes
+from commbench.core.errors import UsageError
+from commbench.core.models import ModelProfile
+from commbench.core.plan import Inspection
+from commbench.core.units import format_bytes
+from commbench.launch.events import Event, Inspected, Progress
 from commbench.worker.clock import clock_for
 from commbench.worker.models import load_trainable
 from commbench.worker.models.layers import layers_of, sharding_obstacle, weight_bytes

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 
 import psutil
 
-from commbench.spec.machine import set_pacing_rate
-from commbench.spec.units import link_bit_s
+from commbench.core.machine import set_pacing_rate
+from commbench.core.units import link_bit_s
 from commbench.worker.peers import Peers
 
 

@@ -14,8 +14,8 @@ from functools import cache, partial
 import numpy as np
 
 from commbench.analysis.stopping import more_rounds
-from commbench.spec.plan import MIN_ROUNDS, Sampling
-from commbench.spec.results import SILENT
+from commbench.core.plan import MIN_ROUNDS, Sampling
+from commbench.core.results import SILENT
 from commbench.worker.clock import Clock, Marks
 from commbench.worker.peers import Peers
 from commbench.worker.workload import Action, Workload

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from commbench.spec.backends import EXTRAS, MPI
-from commbench.spec.launcher import LOOPBACK
-from commbench.spec.orders import Start
-from commbench.spec.rank_groups import rank_groups
-from commbench.spec.roster import Seat
+from commbench.core.backends import EXTRAS, MPI
+from commbench.core.rank_groups import rank_groups
+from commbench.core.roster import Seat
+from commbench.launch.launcher import LOOPBACK
+from commbench.launch.orders import Start
 from commbench.worker.position import count_calls_of, pass_milestone
 from commbench.worker.stacks.stack import Stack, Team
 from commbench.worker.stacks.torch_stack import TorchStack

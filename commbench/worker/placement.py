@@ -7,8 +7,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from commbench.spec.plan import World
-from commbench.spec.roster import Seat
+from commbench.core.plan import World
+from commbench.core.roster import Seat
 
 
 def place_rank(seat: Seat, world: World) -> None:

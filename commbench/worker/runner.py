@@ -12,28 +12,28 @@ from typing import TypeVar
 import numpy as np
 from pydantic import TypeAdapter
 
-from commbench.analysis.simulation import StepCosts
-from commbench.spec.collectives import BARRIER
-from commbench.spec.events import Event, Finished, Joined, Progress, Started
-from commbench.spec.memory import rank_memory_bytes
-from commbench.spec.plan import TUNE, Case, Group, Plan
-from commbench.spec.results import LATE, CaseResult, RankInfo, Span, Status
-from commbench.spec.units import format_bytes
-from commbench.worker.barrier_benchmark import BarrierBenchmark
+from commbench.benchmarks.barrier.workload import BarrierBenchmark
+from commbench.benchmarks.collectives.workload import CollectiveBenchmark
+from commbench.benchmarks.ddp.workload import DdpBenchmark
+from commbench.benchmarks.pairs.workload import pair_benchmark
+from commbench.benchmarks.tune.profiling import CostProbe
+from commbench.benchmarks.tune.simulation import StepCosts
+from commbench.benchmarks.tune.workload import pick_cases, with_predictions
+from commbench.core.collectives import BARRIER
+from commbench.core.memory import rank_memory_bytes
+from commbench.core.plan import TUNE, Case, Group, Plan
+from commbench.core.results import LATE, CaseResult, RankInfo, Span, Status
+from commbench.core.units import format_bytes
+from commbench.launch.events import Event, Finished, Joined, Progress, Started
 from commbench.worker.clock import clock_for
-from commbench.worker.collective_benchmark import CollectiveBenchmark
 from commbench.worker.crashes import is_out_of_memory
 from commbench.worker.environment import describe_rank
 from commbench.worker.headroom import free_bytes, release_freed_memory
 from commbench.worker.host_clocks import HostClocks
 from commbench.worker.link import on_link
 from commbench.worker.loop import Measured, Report, TimingLoop
-from commbench.worker.pair_benchmark import pair_benchmark
 from commbench.worker.peers import Peers
 from commbench.worker.steal import StealMeter
-from commbench.worker.steps.ddp import DdpBenchmark
-from commbench.worker.steps.ddp_costs import CostProbe
-from commbench.worker.tuning import pick_cases, with_predictions
 from commbench.worker.workload import Benchmark, Workload
 
 # The share of a group's time that is taken to pass before sampling, and after it.
@@ -53,7 +53,7 @@ def run_plan(plan: Plan, peers: Peers, emit: Callable[[Event], None]) -> None:
 def _benchmark_for(case: Case) -> Callable[[Sequence[Case], Peers], Benchmark]:
     if case.is_strategy:
         # These take a second to import, and need a newer torch than the rest.
-        from commbench.worker.steps.strategy_benchmark import StrategyBenchmark
+        from commbench.benchmarks.strategies.workload import StrategyBenchmark
 
         return StrategyBenchmark
     if case.is_ddp:

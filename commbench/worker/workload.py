@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from commbench.spec.results import Facts
+from commbench.core.results import Facts
 
 
 @dataclass(frozen=True, eq=False)

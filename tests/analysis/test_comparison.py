@@ -6,8 +6,8 @@ from made_up_logs import nccl_log
 
 from commbench import UsageError, api
 from commbench.analysis.summary import summary_rows
+from commbench.core.plan import Sampling
 from commbench.render.comparison import conclusion_lines, side_lines, table_lines
-from commbench.spec.plan import Sampling
 from driving import flat
 from made_up import MIB, imported, result, run
 

@@ -8,12 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from made_up_logs import SIZES, nccl_log
 
-from commbench.analysis.diagnosis import diagnose
 from commbench.analysis.matching import match
-from commbench.render.diagnosis import diagnosis_lines
-from commbench.spec.pairing import round_count, round_pairs
-from commbench.store.importers.logged import Hints
-from commbench.store.importers.runs import read_log
+from commbench.benchmarks.pairs.spec import round_count, round_pairs
+from commbench.diagnosis.faults import diagnose
+from commbench.diagnosis.text import diagnosis_lines
+from commbench.importers.logged import Hints
+from commbench.importers.runs import read_log
 from driving import flat
 from made_up import MIB, result, run
 

@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 from made_up_logs import nccl_log
 
 import commbench
-from commbench.analysis.prediction.fit import CostCurve
-from commbench.analysis.prediction.footprint import activation_bytes, state_bytes
-from commbench.analysis.prediction.iteration import predict_iteration
-from commbench.analysis.prediction.network import DescribedNetwork, Spread
-from commbench.spec.cluster import load_cluster
-from commbench.spec.errors import UsageError
-from commbench.spec.layouts import Layout, Training
+from commbench.core.errors import UsageError
+from commbench.prediction.cluster import load_cluster
+from commbench.prediction.fit import CostCurve
+from commbench.prediction.iteration import predict_iteration
+from commbench.prediction.layouts import Layout, Training
+from commbench.prediction.memory import activation_bytes, state_bytes
+from commbench.prediction.network import DescribedNetwork, Spread
 from made_up import imported
 
 A100 = load_cluster("a100")

@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from commbench.analysis.buckets import Gradient
-from commbench.analysis.costs import Loaded, Passes, fit_costs
-from commbench.analysis.search import CapSearch
-from commbench.analysis.simulation import CostCurve, StepCosts, predict_step_s
-from commbench.spec.plan import TUNE_PICKS, Case
+from commbench.benchmarks.ddp.buckets import Gradient
+from commbench.benchmarks.tune.costs import Loaded, Passes, fit_costs
+from commbench.benchmarks.tune.search import CapSearch
+from commbench.benchmarks.tune.simulation import CostCurve, StepCosts, predict_step_s
+from commbench.core.plan import TUNE_PICKS, Case
 
 MIB = 2**20
 APART, JOINED = ((0,), (1,)), ((0, 1),)

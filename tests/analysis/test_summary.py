@@ -4,8 +4,8 @@ import pytest
 from commbench.analysis.choice import choose_chunk
 from commbench.analysis.overlap import timeline_overlap
 from commbench.analysis.summary import summary_rows
+from commbench.core.results import Span
 from commbench.render.verdict import verdict_of
-from commbench.spec.results import Span
 from made_up import MIB, result, run, step
 
 

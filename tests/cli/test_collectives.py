@@ -159,7 +159,7 @@ def test_a_barrier_that_holds_nobody_is_wrong(tmp_path):
     # Rank 1 is held back until rank 0 has looked, so that no load can hide the fault.
     fault = f"""
         import pathlib, time
-        from commbench.worker import barrier_benchmark
+        from commbench.benchmarks.barrier import workload as barrier_benchmark
         looked = pathlib.Path({str(tmp_path / "looked")!r})
         verify = barrier_benchmark.BarrierBenchmark._verify
         def watched(self):

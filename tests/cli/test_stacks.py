@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from commbench.spec.backends import RING_COLLECTIVES, find_mpiexec
+from commbench.core.backends import RING_COLLECTIVES, find_mpiexec
 from driving import (
     COMMBENCH,
     ENDLESS,

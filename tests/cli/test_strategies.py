@@ -6,9 +6,9 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from torch.nn.utils import parameters_to_vector
 
 import commbench as api
-from commbench.spec.models import MODELS, Recommender
+from commbench.benchmarks.embedding.model import Dlrm, random_samples
+from commbench.core.models import MODELS, Recommender
 from commbench.worker.models import build_model, loss_of, random_batch
-from commbench.worker.models.recommender import Dlrm, random_samples
 from driving import commbench, flat, in_ranks, needs_pacing, rows_of, suite_of
 
 RANKS, SEQ, RATE = 8, 8, 0.05
@@ -17,7 +17,8 @@ RECOMMENDER = Recommender(tables=11, rows=50, dim=8)
 # After each case, every rank saves how many steps it learned from, its weights, and the next loss.
 WATCH = """
     import dataclasses, itertools
-    from commbench.worker.steps import strategy_benchmark, training
+    from commbench.benchmarks.ddp import training
+    from commbench.benchmarks.strategies import workload as strategy_benchmark
     training.LEARNING_RATE = {rate}
     numbers, make = itertools.count(), strategy_benchmark.StrategyBenchmark._workload
     def watched(self, strategy, *more):
@@ -179,7 +180,7 @@ def side_by_side(tmp_path_factory):
     """Each strategy on an emulated link, and then each with a fault that bfloat16 sets off."""
     folder = tmp_path_factory.mktemp("two")
     fault = """
-        from commbench.worker.steps import strategy_benchmark as benchmark
+        from commbench.benchmarks.strategies import workload as benchmark
         connect, send = benchmark.StrategyBenchmark.connect, dist.isend
         def own_part(output, input, *more, **keywords):
             output.copy_(input.chunk(2)[dist.get_rank()])

@@ -3,7 +3,7 @@ import signal
 import pytest
 
 from commbench.launch.blame import failure, hang
-from commbench.spec.events import Crashed, Exited, Lost, Signalled, Standing
+from commbench.launch.events import Crashed, Exited, Lost, Signalled, Standing
 
 name = "Rank {}".format
 LOST_PEER = Crashed("Connection closed by peer", "", lost_peer=True)

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from commbench.analysis.summary import summary_rows
+from commbench.core.results import Span
 from commbench.render.plots.figures import build_figures
 from commbench.render.table import run_lines
-from commbench.spec.results import Span
 from commbench.store.parquet import read_run, write_run
 from made_up import MIB, run, step
 

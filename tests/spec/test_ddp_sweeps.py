@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from commbench.spec.errors import UsageError
-from commbench.spec.machine import Machine
-from commbench.spec.models import MODELS, ModelProfile, known_shape, model_name
-from commbench.spec.plan import Case
-from commbench.spec.planner import make_plan
-from commbench.spec.requests import Request
+from commbench.core.errors import UsageError
+from commbench.core.machine import Machine
+from commbench.core.models import MODELS, ModelProfile, known_shape, model_name
+from commbench.core.plan import Case
+from commbench.planning.planner import make_plan
+from commbench.planning.requests import Request
 
 MIB = 2**20
 MACHINE = Machine(2, 2**34, gpus=0, torch_has_cuda=False, can_pace=True, can_pin=True)

@@ -1,7 +1,7 @@
 import pytest
 
-from commbench.spec.errors import UsageError
-from commbench.spec.launcher import DERIVED_PORTS, find_launcher, first_host
+from commbench.core.errors import UsageError
+from commbench.launch.launcher import DERIVED_PORTS, find_launcher, first_host
 
 
 def variables(text):

@@ -5,11 +5,11 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from commbench.spec.collectives import COLLECTIVES, DTYPES
-from commbench.spec.errors import UsageError
-from commbench.spec.machine import Machine
-from commbench.spec.planner import make_plan
-from commbench.spec.requests import Request
+from commbench.core.collectives import COLLECTIVES, DTYPES
+from commbench.core.errors import UsageError
+from commbench.core.machine import Machine
+from commbench.planning.planner import make_plan
+from commbench.planning.requests import Request
 
 M = 2**20
 LINUX = Machine(

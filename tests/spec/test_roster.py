@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from commbench.spec.errors import UsageError
-from commbench.spec.machine import Machine
-from commbench.spec.planner import make_plan
-from commbench.spec.rank_groups import rank_groups
-from commbench.spec.requests import Request
-from commbench.spec.roster import Member, Roster, differences
+from commbench.core.errors import UsageError
+from commbench.core.machine import Machine
+from commbench.core.rank_groups import rank_groups
+from commbench.core.roster import Member, Roster, differences
+from commbench.planning.planner import make_plan
+from commbench.planning.requests import Request
 
 
 def member(host, gpus="", cores=(0, 1, 2, 3), **more):

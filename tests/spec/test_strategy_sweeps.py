@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from commbench.core.errors import UsageError
+from commbench.core.machine import Machine
+from commbench.core.models import ModelProfile
+from commbench.planning.planner import make_plan
+from commbench.planning.requests import make_requests
 from commbench.render.wording import batch_name
-from commbench.spec.errors import UsageError
-from commbench.spec.machine import Machine
-from commbench.spec.models import ModelProfile
-from commbench.spec.planner import make_plan
-from commbench.spec.requests import make_requests
 
 MACHINE = Machine(2, 2**34, gpus=0, torch_has_cuda=False, can_pace=True, can_pin=True)
 MIXED = ModelProfile(900, 800, "bfloat16+float32", 3, None, 10, 0.001)

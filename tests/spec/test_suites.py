@@ -5,15 +5,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from commbench.session.resuming import finished_part, latest_pass, what_is_left
-from commbench.spec.errors import UsageError
-from commbench.spec.machine import Machine
-from commbench.spec.planner import make_plan
-from commbench.spec.requests import blaming
-from commbench.spec.results import CaseResult
-from commbench.spec.reuse import batches
-from commbench.spec.suite_file import shipped_suites
-from commbench.spec.suites import load_suite
+from commbench.core.errors import UsageError
+from commbench.core.machine import Machine
+from commbench.core.results import CaseResult
+from commbench.planning.planner import make_plan
+from commbench.planning.requests import blaming
+from commbench.planning.resuming import finished_part, latest_pass, what_is_left
+from commbench.planning.reuse import batches
+from commbench.planning.suite_file import shipped_suites
+from commbench.planning.suites import load_suite
 from made_up import result, run
 
 MACHINE = Machine(2, 2**36, gpus=0, torch_has_cuda=False, can_pace=True, can_pin=True)

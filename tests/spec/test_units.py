@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from commbench.spec import units
-from commbench.spec.errors import UsageError
+from commbench.core import units
+from commbench.core.errors import UsageError
 
 K, M, G = 2**10, 2**20, 2**30
 

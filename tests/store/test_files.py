@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from commbench.analysis.summary import summary_rows
+from commbench.core.errors import RunError, UsageError
+from commbench.core.results import CaseResult, Span
 from commbench.render.table import run_lines
-from commbench.spec.errors import RunError, UsageError
-from commbench.spec.results import CaseResult, Span
 from commbench.store import parquet
 from commbench.store.folders import load_runs
 from commbench.store.journal import append_results, read_journal, start_journal

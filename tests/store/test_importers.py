@@ -8,16 +8,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from made_up_logs import SIZES, nccl_log, osu_log, time_us
 
-from commbench.analysis.diagnosis import diagnose
 from commbench.analysis.summary import summary_rows
-from commbench.render.nccl_layout import layout_lines
-from commbench.render.nccl_layout import tests_of as laid_out
+from commbench.benchmarks.collectives.nccl_format import layout_lines
+from commbench.benchmarks.collectives.nccl_format import tests_of as laid_out
+from commbench.core.collectives import NCCL_TESTS_NAMES
+from commbench.diagnosis.faults import diagnose
+from commbench.importers import log_text
+from commbench.importers.log_text import LogError, read_text
+from commbench.importers.logged import Hints
+from commbench.importers.runs import read_log
 from commbench.render.table import run_lines
-from commbench.spec.collectives import NCCL_TESTS_NAMES
-from commbench.store.importers import log_text
-from commbench.store.importers.log_text import LogError, read_text
-from commbench.store.importers.logged import Hints
-from commbench.store.importers.runs import read_log
 from commbench.store.parquet import read_run, write_run
 from made_up import result, run
 

@@ -6,16 +6,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import own_models
-from commbench.analysis.pipeline import bubble_by_round
-from commbench.spec.plan import Case
+from commbench.benchmarks.fsdp.workload import FullySharded
+from commbench.benchmarks.parameter_server.workload import in_ready_order
+from commbench.benchmarks.steps.live_memory import peak_bytes
+from commbench.benchmarks.strategies.reference import Reference
+from commbench.benchmarks.strategies.transfers import Recording, Silence
+from commbench.benchmarks.three_d.summary import bubble_by_round
+from commbench.core.plan import Case
 from commbench.worker.models import load_trainable
 from commbench.worker.models.layers import sharding_obstacle
 from commbench.worker.peers import Peers
-from commbench.worker.steps.fsdp import FullySharded
-from commbench.worker.steps.live_memory import peak_bytes
-from commbench.worker.steps.parameter_server import in_ready_order
-from commbench.worker.steps.reference import Reference
-from commbench.worker.steps.transfers import Recording, Silence
 
 CPU = torch.device("cpu")
 

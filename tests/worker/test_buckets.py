@@ -8,15 +8,15 @@ import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from commbench.analysis.buckets import bucket_layout, wire_messages
-from commbench.spec.knobs import PLAIN
-from commbench.spec.machine import torch_has_uneven_caps
-from commbench.spec.plan import Case
+from commbench.benchmarks.ddp import training
+from commbench.benchmarks.ddp.buckets import bucket_layout, wire_messages
+from commbench.benchmarks.ddp.hooks import reduction
+from commbench.benchmarks.ddp.workload import Wrapped
+from commbench.core.knobs import PLAIN
+from commbench.core.machine import torch_has_uneven_caps
+from commbench.core.plan import Case
 from commbench.worker.models.trainable import Trainable
 from commbench.worker.peers import Peers
-from commbench.worker.steps import training
-from commbench.worker.steps.ddp import Wrapped
-from commbench.worker.steps.hooks import reduction
 
 MIB = 2**20
 CASE = Case("tune", "native", 2**40, "", model="made up", precision="float32", **PLAIN)

@@ -5,8 +5,8 @@ import sys
 import pytest
 import torch
 
-from commbench.spec.errors import UsageError
-from commbench.spec.plan import Inspection
+from commbench.core.errors import UsageError
+from commbench.core.plan import Inspection
 from commbench.worker.crashes import explain
 from commbench.worker.inspection import inspect_model
 from commbench.worker.peers import Peers

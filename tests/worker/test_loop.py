@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from commbench.spec.plan import Sampling
+from commbench.core.plan import Sampling
 from commbench.worker.loop import TimingLoop
 from commbench.worker.workload import Action, Workload
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from commbench.spec.models import MODELS
+from commbench.core.models import MODELS
 from commbench.worker.models import build_model, loss_of, random_batch
 
 PARAMS = {

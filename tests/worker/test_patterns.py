@@ -5,9 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from commbench.spec.collectives import DTYPES, OPS
-from commbench.worker.compute import share_out
-from commbench.worker.patterns import PERIOD, CheckData
+from commbench.benchmarks.collectives.compute import share_out
+from commbench.benchmarks.collectives.patterns import PERIOD, CheckData
+from commbench.core.collectives import DTYPES, OPS
 
 CPU = torch.device("cpu")
 STEP = {"sum": torch.add, "prod": torch.mul, "min": torch.minimum, "max": torch.maximum}

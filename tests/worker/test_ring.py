@@ -8,11 +8,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from commbench.spec.backends import RING_COLLECTIVES
-from commbench.spec.collectives import OPS
-from commbench.spec.plan import Case
-from commbench.worker.collectives import Transfer
-from commbench.worker.ring import ring, run_rings
+from commbench.benchmarks.collectives.buffers import Transfer
+from commbench.benchmarks.collectives.ring import ring, run_rings
+from commbench.core.backends import RING_COLLECTIVES
+from commbench.core.collectives import OPS
+from commbench.core.plan import Case
 
 DEADLOCK_S = 30
 

@@ -8,10 +8,10 @@ from typing import Literal
 
 import numpy as np
 
+from commbench.core.collectives import BARRIER
+from commbench.core.plan import DDP_STEP
+from commbench.core.results import Run
 from commbench.render.plots.curves import Curve, Point, curve_traits
-from commbench.spec.collectives import BARRIER
-from commbench.spec.plan import DDP_STEP
-from commbench.spec.results import Run
 
 # Of a sweep's message sizes, so many are drawn.
 MAX_SIZES = 4

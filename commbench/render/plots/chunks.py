@@ -12,6 +12,7 @@ from matplotlib.figure import SubFigure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
+from commbench.core.plan import Case
 from commbench.render.plots.curves import Curve, Point
 from commbench.render.plots.style import (
     Figures,
@@ -23,7 +24,6 @@ from commbench.render.plots.style import (
     time_figures,
     zero_place,
 )
-from commbench.spec.plan import Case
 
 _BEST = "best"
 _UNPROVEN = "best, but no proven gain over the {}"

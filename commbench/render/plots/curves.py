@@ -9,8 +9,13 @@ from typing import Literal
 
 from commbench.analysis.by_group import reported_sweeps
 from commbench.analysis.choice import Choice, choose_chunk
-from commbench.analysis.pairs import host_family
 from commbench.analysis.summary import Summary, summarize_sweep
+from commbench.benchmarks.pairs.analysis import host_family
+from commbench.core.plan import Case
+from commbench.core.results import Run
+from commbench.core.text import counted, few
+from commbench.core.units import NATIVE, format_bytes
+from commbench.core.variables import THREAD_VARIABLES, meant_to_agree
 from commbench.render.wording import (
     batch_name,
     cap_name,
@@ -20,11 +25,6 @@ from commbench.render.wording import (
     placement_name,
     type_name,
 )
-from commbench.spec.plan import Case
-from commbench.spec.results import Run
-from commbench.spec.text import counted, few
-from commbench.spec.units import NATIVE, format_bytes
-from commbench.spec.variables import THREAD_VARIABLES, meant_to_agree
 
 
 @dataclass(frozen=True)

@@ -11,21 +11,21 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure, SubFigure
 
-from commbench.analysis.pairs import pair_sets
+from commbench.benchmarks.collectives.plots import draw_sizes
+from commbench.benchmarks.ddp.timeline_plot import draw_timeline, timelines_of
+from commbench.benchmarks.pairs.analysis import pair_sets
+from commbench.benchmarks.pairs.plots import matrix_figure
+from commbench.benchmarks.strategies.plots import draw_strategies, strategy_panels
+from commbench.benchmarks.three_d.plots import draw_pipelines, pipelines_of
+from commbench.benchmarks.tune.plots import draw_tuning
+from commbench.core.plan import DDP_STEP, FSDP_STEP, PS_STEP, TUNE
+from commbench.core.results import Run
 from commbench.render.plots.across import batch_curves, scaling_curves
 from commbench.render.plots.chunks import draw_chunk_time, draw_overlap
 from commbench.render.plots.curves import Curve, chunk_curves, latest_of_identical, size_curves
-from commbench.render.plots.matrix import matrix_figure
-from commbench.render.plots.pipeline import draw_pipelines, pipelines_of
 from commbench.render.plots.scaling import draw_batches, draw_scaling
-from commbench.render.plots.sizes import draw_sizes
-from commbench.render.plots.strategies import draw_strategies, strategy_panels
 from commbench.render.plots.style import COLOURS, FIGURE_WIDTH_INCHES, RC
-from commbench.render.plots.timeline import draw_timeline, timelines_of
-from commbench.render.plots.tuning import draw_tuning
 from commbench.render.wording import run_troubles
-from commbench.spec.plan import DDP_STEP, FSDP_STEP, PS_STEP, TUNE
-from commbench.spec.results import Run
 
 Draw = Callable[[SubFigure, Sequence[Curve]], None]
 Note = Callable[[str], None]

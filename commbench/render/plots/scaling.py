@@ -11,6 +11,7 @@ from matplotlib.figure import SubFigure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import NullLocator, PercentFormatter
 
+from commbench.core.results import Run
 from commbench.render.plots.across import place
 from commbench.render.plots.curves import Curve, Point
 from commbench.render.plots.style import (
@@ -23,7 +24,6 @@ from commbench.render.plots.style import (
     time_axis,
     time_figures,
 )
-from commbench.spec.results import Run
 
 _PARTS: dict[str, dict[str, Any]] = {
     "compute_s": {"label": "compute alone", "linestyle": "-.", "linewidth": 1},

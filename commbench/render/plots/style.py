@@ -14,9 +14,9 @@ from matplotlib.figure import SubFigure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, NullLocator
 
+from commbench.core.text import printable
+from commbench.core.units import format_bytes, format_rate
 from commbench.render.plots.curves import Curve, Point, name_curves
-from commbench.spec.text import printable
-from commbench.spec.units import format_bytes, format_rate
 
 # Okabe and Ito's colours, which stay apart under colour blindness.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#7F7F7F")

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import nn
 
-from commbench.spec.models import (
+from commbench.core.models import (
     HUGGING_FACE,
     IMAGE_CLASSES,
     IMAGE_PIXELS,

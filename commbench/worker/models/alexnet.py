@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import nn
 
-from commbench.spec.models import IMAGE_CLASSES
+from commbench.core.models import IMAGE_CLASSES
 
 # Output channels, kernel, stride, padding, and whether pooling follows.
 _CONVOLUTIONS = (

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import nn
 
-from commbench.spec.models import Transformer
+from commbench.core.models import Transformer
 
 
 class Block(nn.Module):

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from commbench.spec.errors import UsageError, check_range
-from commbench.spec.models import IMAGE_PIXELS
+from commbench.core.errors import UsageError, check_range
+from commbench.core.models import IMAGE_PIXELS
 from commbench.worker.models.trainable import Trainable, own_loss
 
 CPU_BATCH, CPU_SEQ = 1, 128

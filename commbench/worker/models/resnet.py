@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from commbench.spec.models import IMAGE_CLASSES
+from commbench.core.models import IMAGE_CLASSES
 
 
 def _normed_conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Sequential:

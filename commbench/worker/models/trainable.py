@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from commbench.spec.errors import UsageError
+from commbench.core.errors import UsageError
 
 
 @dataclass(frozen=True, eq=False)

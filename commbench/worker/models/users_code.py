@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from commbench.spec.errors import UsageError
-from commbench.spec.machine import user_path
+from commbench.core.errors import UsageError
+from commbench.core.machine import user_path
 from commbench.worker.models.trainable import Trainable, own_loss, tensors_in
 
 

@@ -15,9 +15,9 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from torch.utils.dlpack import from_dlpack
 
-from commbench.spec.plan import Case
-from commbench.spec.roster import INTERFACE_VARIABLE
-from commbench.worker.collectives import Transfer
+from commbench.benchmarks.collectives.buffers import Transfer
+from commbench.core.plan import Case
+from commbench.core.roster import INTERFACE_VARIABLE
 from commbench.worker.stacks.stack import Call, Handle, Team
 from commbench.worker.stacks.torch_stack import TorchStack
 

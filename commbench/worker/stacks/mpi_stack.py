@@ -9,11 +9,11 @@ from typing import Any
 import mpi4py
 import torch
 
-from commbench.spec.backends import MPI_LIBRARY_ADVICE
-from commbench.spec.collectives import EXCHANGES
-from commbench.spec.errors import UsageError
-from commbench.spec.plan import Case
-from commbench.worker.collectives import Transfer
+from commbench.benchmarks.collectives.buffers import Transfer
+from commbench.core.backends import MPI_LIBRARY_ADVICE
+from commbench.core.collectives import EXCHANGES
+from commbench.core.errors import UsageError
+from commbench.core.plan import Case
 from commbench.worker.stacks.stack import Call, Handle, Handles, Team
 
 # Each also has a form that does not block, as Iallreduce.

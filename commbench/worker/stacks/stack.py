@@ -8,8 +8,8 @@ from typing import Any, Protocol
 
 import torch
 
-from commbench.spec.plan import Case
-from commbench.worker.collectives import Transfer
+from commbench.benchmarks.collectives.buffers import Transfer
+from commbench.core.plan import Case
 
 
 class Handle(Protocol):

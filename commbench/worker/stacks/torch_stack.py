@@ -11,9 +11,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from commbench.spec.collectives import EXCHANGES
-from commbench.spec.plan import Case
-from commbench.worker.collectives import Transfer
+from commbench.benchmarks.collectives.buffers import Transfer
+from commbench.core.collectives import EXCHANGES
+from commbench.core.plan import Case
 from commbench.worker.position import count_calls_of
 from commbench.worker.stacks.stack import Call, Handle, Handles, Team
 

@@ -1,0 +1,47 @@
+"""The workload of a barrier, which has no data to allocate or to check."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from commbench.core.plan import Case
+from commbench.worker.peers import Peers
+from commbench.worker.workload import Action, Stopwatch, Workload
+
+# Long enough for a barrier that holds nobody to let a rank through.
+CHECK_DELAY_S = 0.05
+
+_checks = itertools.count()
+
+
+class BarrierBenchmark:
+    def __init__(self, cases: Sequence[Case], peers: Peers) -> None:
+        (self._case,) = cases
+        self._peers = peers
+        self._team = peers.team(self._case.groups)
+
+    def connect(self, progress: Callable[[float], None]) -> None:
+        pass
+
+    def workloads(self, stopwatch: Stopwatch) -> list[Workload]:
+        barrier = partial(self._peers.stack.barrier, self._team.group)
+        action = Action(barrier, repeats=self._case.ops_per_sample, marked=False)
+        return [Workload(action, self._verify)]
+
+    def _verify(self) -> str | None:
+        """Ranks sign in through the store, the last one late. None may leave before all have."""
+        store, team = self._peers.store, self._team
+        assert store is not None
+        key = f"commbench/barrier/{next(_checks)}/{team.members[0]}"
+        self._peers.share(None)
+        if team.rank == team.size - 1:
+            time.sleep(CHECK_DELAY_S)
+        store.add(key, 1)
+        self._peers.stack.barrier(team.group)
+        arrived = store.add(key, 0)
+        if arrived == team.size:
+            return None
+        return f"left the barrier when only {arrived} of {team.size} ranks had come"

@@ -1,0 +1,1 @@
+"""The collectives that move data: all-reduce, broadcast and the others."""

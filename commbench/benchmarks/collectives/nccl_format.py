@@ -1,0 +1,92 @@
+"""Runs in the layout of nccl-tests, for scripts that read its logs."""
+
+from __future__ import annotations
+
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+
+from commbench.analysis.summary import Summary, summarize_run
+from commbench.core.collectives import DTYPES, KNOWN_COLLECTIVES, NCCL_TESTS_NAMES
+from commbench.core.results import Run
+from commbench.core.text import printable
+
+_START = "{:>12}  {:>12}  {:>8}  {:>6}  {:>6}"
+_HALF = "  {:>7}  {:>6}  {:>6}  {:>6}"
+_TYPES = {"float32": "float", "float64": "double", "float16": "half"}
+
+
+def tests_of(run: Run) -> list[list[Summary]]:
+    """The layout has room for whole messages of its own collectives, timed with no compute."""
+    tests: dict[Hashable, list[Summary]] = defaultdict(list)
+    for row in summarize_run(run):
+        is_plain = row.chunking == "none" and not row.compute and row.status != "skipped"
+        has_type = row.dtype in DTYPES or row.status != "ok"
+        if row.benchmark in NCCL_TESTS_NAMES and is_plain and has_type:
+            tests[row.benchmark, row.link, row.algo, row.groups, row.group_index].append(row)
+    return list(tests.values())
+
+
+def layout_lines(run: Run, rows: Sequence[Summary]) -> Iterator[str]:
+    first, program = rows[0], f"{NCCL_TESTS_NAMES[rows[0].benchmark]}_perf"
+    ranks = first.group_ranks or range(len(run.ranks))
+    timed = [row for row in rows if row.time_s]
+    sizes = [row.size_bytes for row in timed] or [0]
+    keys = ("run_id", "source", "backend", "device", "link", "algo", "mode", "statistic")
+    yield f"# Collective test starting: {program}"
+    yield "# commbench: " + " ".join(f"{key}={_word(getattr(first, key))}" for key in keys)
+    yield (
+        f"# nThread 1 nGpus 1 minBytes {min(sizes)} maxBytes {max(sizes)} "
+        f"validation: {int(bool(first.checked))}"
+    )
+    if first.in_place is None:
+        yield "# One placement was timed, and both halves of a row repeat it."
+    yield from ("#", "# Using devices")
+    for place, rank in enumerate(run.ranks[number] for number in ranks):
+        index = re.search(r":([0-9]+)\)$", rank.device_name)
+        group = place // (first.group_size or len(ranks))
+        yield (
+            f"#  Rank {place:2} Group {group:2} Pid {0:6} on {_word(rank.host):>10} "
+            f"device {index[1] if index else 0:>2} [0x00] {printable(rank.device_model)}"
+        )
+    yield from ("#", f"#{'out-of-place':>74}{'in-place':>31}")
+    names, units = ("size", "count", "type", "redop", "root"), ("(B)", "(elements)", "", "", "")
+    yield "#" + _START.format(*names)[1:] + 2 * _HALF.format("time", "algbw", "busbw", "#wrong")
+    yield "#" + _START.format(*units)[1:] + 2 * _HALF.format("(us)", "(GB/s)", "(GB/s)", "")
+    yield from _row_lines(timed, first.group_size or len(ranks))
+    for row in rows:
+        if row.status != "ok":
+            text = printable(f"{row.status} at {row.size_bytes} bytes: {row.reason}")
+            yield f"# {text}" if row.status == "wrong" else f" .. Test failure: {text}"
+    # As there, a test that did not end has no last lines.
+    if all(row.status != "failed" for row in rows) and (run.outcome == "complete" or run.log):
+        wrong = sum(row.status == "wrong" for row in rows)
+        yield f"# Out of bounds values : {wrong} {'FAILED' if wrong else 'OK'}"
+        rates = [row.busbw_gb_s or 0 for row in timed]
+        yield f"# Avg bus bandwidth    : {statistics.fmean(rates or [0]):g} "
+        yield from ("#", f"# Collective test concluded: {program}")
+    yield ""
+
+
+def _row_lines(timed: Sequence[Summary], ranks: int) -> Iterator[str]:
+    by_case = defaultdict(list)
+    for row in timed:
+        by_case[row.size_bytes, str(row.dtype), row.op, row.root].append(row)
+    for (size_bytes, dtype, op, root), halves in by_case.items():
+        parts = ranks if KNOWN_COLLECTIVES[halves[0].benchmark].sharded else 1
+        count = size_bytes // DTYPES[dtype].size_bytes // parts
+        start = size_bytes, count, _TYPES.get(dtype, dtype), _word(op or "none")
+        both = halves * 2 if halves[0].in_place is None else halves
+        yield _START.format(*start, -1 if root is None else root) + "".join(map(_half, both))
+
+
+def _half(row: Summary) -> str:
+    time_us = 1e6 * (row.time_s or 0)
+    digits = 0 if time_us >= 1e5 else 1 if time_us >= 1e4 else 2
+    rates = (f"{rate or 0:.2f}" for rate in (row.algbw_gb_s, row.busbw_gb_s))
+    return _HALF.format(f"{time_us:.{digits}f}", *rates, 0 if row.checked else "N/A")
+
+
+def _word(text: str) -> str:
+    return "_".join(printable(text).split()) or "unknown"

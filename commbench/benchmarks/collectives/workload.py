@@ -1,0 +1,162 @@
+"""Workloads for one message size of a collective: whole or in chunks, alone or beside compute."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+from commbench.benchmarks.collectives.buffers import TRANSFERS, Chunk, Transfer, offset_of
+from commbench.benchmarks.collectives.compute import MatrixWork, share_out
+from commbench.benchmarks.collectives.patterns import CheckData
+from commbench.benchmarks.collectives.ring import ring, run_rings
+from commbench.core.backends import RING, second_buffer_bytes
+from commbench.core.plan import Case
+from commbench.core.results import Facts
+from commbench.worker.clock import Marks
+from commbench.worker.peers import Peers
+from commbench.worker.stacks.stack import Call, Team
+from commbench.worker.workload import Action, Stopwatch, Workload
+
+Send = Callable[[], object]
+
+
+class CollectiveBenchmark:
+    def __init__(self, cases: Sequence[Case], peers: Peers, team: Team | None = None) -> None:
+        case = cases[0]
+        self._cases = cases
+        self._peers = peers
+        self._team = team = team or peers.team(case.groups)
+        self._data = CheckData(str(case.dtype), case.op, team.size, peers.device, team.members[0])
+        self._mine = self._data.sent_by(team.rank)
+        dtype = getattr(torch, self._data.dtype)
+        self._full, self._second = (
+            torch.zeros(size_bytes // dtype.itemsize, dtype=dtype, device=peers.device)
+            for size_bytes in (
+                case.size_bytes,
+                second_buffer_bytes(case, peers.size, peers.backend),
+            )
+        )
+        reduces_by_ring = case.op and any(one.algo == RING for one in cases)
+        self._scratch = torch.empty_like(self._full) if reduces_by_ring else self._full
+        # The last case's, since a ring comes last, and may work in place where the others do not.
+        (self._whole,) = self._transfers(cases[-1].unchunked())
+        self._write_whole = self._writer(self._whole)
+
+    def connect(self, progress: Callable[[float], None]) -> None:
+        pass
+
+    def workloads(self, stopwatch: Stopwatch) -> list[Workload]:
+        self._load_timed_data()
+        amount = self._cases[0].compute
+        if amount is None:
+            return [self._alone(case) for case in self._cases]
+        work = MatrixWork(self._peers.device)
+        send_whole = _sending(self._calls(self._cases[0], [self._whole]))
+        whole = Action(send_whole, self._load_timed_data, marked=False)
+        write = Action(self._write_whole, marked=False)
+        products = work.calibrate(amount, whole, write, stopwatch)
+        return [self._beside_compute(case, work, products) for case in self._cases]
+
+    def _alone(self, case: Case) -> Workload:
+        transfers = self._transfers(case)
+        calls = [] if case.algo == RING else self._calls(case, transfers)
+        send = _sending(calls) if calls else self._sending_by_ring(case, transfers)
+
+        def write_and_send() -> None:
+            self._write_whole()
+            for call in calls:
+                call.load()
+            send()
+            for call in calls:
+                call.fetch()
+
+        return Workload(
+            Action(send, repeats=case.ops_per_sample, marked=False),
+            verify=partial(self._verify, transfers, write_and_send),
+        )
+
+    def _beside_compute(self, case: Case, work: MatrixWork, products: int) -> Workload:
+        transfers = self._transfers(case)
+        calls = self._calls(case, transfers)
+        shares = share_out(products, [len(transfer.result) for transfer in transfers])
+        writers = list(map(self._writer, transfers))
+
+        def produce(marks: Marks | None = None, *, send: bool) -> None:
+            pending = []
+            for call, share, write in zip(calls, shares, writers, strict=True):
+                work.run(share)
+                write()
+                if send:
+                    pending.append(call.start())
+            for handle in pending:
+                handle.wait()
+
+        repeats = case.ops_per_sample
+        return Workload(
+            Action(partial(produce, send=True), repeats=repeats),
+            verify=partial(self._verify, transfers, partial(produce, send=True)),
+            compute_only=Action(partial(produce, send=False), repeats=repeats),
+            comm_only=Action(_sending(calls), self._load_timed_data, repeats, marked=False),
+            facts=Facts(compute_flop=float(products * work.product_flop)),
+        )
+
+    def _chunks(self, buffer: torch.Tensor, case: Case) -> Sequence[torch.Tensor]:
+        """A buffer cut at the places that match the full one's."""
+        length = case.nominal_chunk_bytes // self._full.element_size()
+        if not len(buffer):
+            return (buffer,) * -(-len(self._full) // length)
+        return tuple(buffer.split(length * len(buffer) // len(self._full)))
+
+    def _transfers(self, case: Case) -> list[Transfer]:
+        fulls, seconds = self._chunks(self._full, case), self._chunks(self._second, case)
+        return [
+            TRANSFERS[case.benchmark](Chunk(full, second, case, self._team.rank, self._data))
+            for full, second in zip(fulls, seconds, strict=True)
+        ]
+
+    def _calls(self, case: Case, transfers: Sequence[Transfer]) -> list[Call]:
+        calls = [self._peers.stack.call(case, transfer, self._team) for transfer in transfers]
+        for call in calls:
+            call.load()
+        return calls
+
+    def _sending_by_ring(self, case: Case, transfers: Sequence[Transfer]) -> Send:
+        team = self._team
+        exchange = partial(self._peers.stack.exchange, team)
+        chunks = list(zip(transfers, self._chunks(self._scratch, case), strict=True))
+        return lambda: run_rings((ring(case, *c, team.rank, team.size) for c in chunks), exchange)
+
+    def _writer(self, transfer: Transfer) -> Callable[[], None]:
+        return self._mine.writer(transfer.source, offset_of(transfer.source))
+
+    def _load_timed_data(self) -> None:
+        if self._cases[0].op and self._whole.source is self._whole.result:
+            # Reduced in place again and again, only zeros neither overflow nor fade away.
+            self._full.zero_()
+        else:
+            self._write_whole()
+
+    def _verify(self, transfers: list[Transfer], write_and_send: Callable[[], None]) -> str | None:
+        # No right result holds a zero, so whatever fails to arrive shows.
+        for buffer in (self._full, self._second):
+            if not self._whole.source.is_set_to(buffer):
+                buffer.zero_()
+        write_and_send()
+        for transfer in transfers:
+            for found, pattern, offset in transfer.expected():
+                if problem := pattern.mismatch(found, offset):
+                    return problem
+        return None
+
+
+def _sending(calls: Sequence[Call]) -> Send:
+    if len(calls) == 1:
+        return calls[0].run
+
+    def start_all_then_wait() -> None:
+        for handle in [call.start() for call in calls]:
+            handle.wait()
+
+    return start_all_then_wait

@@ -1,0 +1,104 @@
+"""DDP's rule for putting gradients into buckets, and what each bucket then sends."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from commbench.core.knobs import power_sgd_rank
+from commbench.core.plan import DEFAULT_BUCKET_BYTES, DEFAULT_FIRST_BUCKET_BYTES, Case
+
+_CAST_TO = {"fp16": "float16", "bf16": "bfloat16"}
+# PowerSGD sends a tensor whole unless it shrinks by more than this.
+POWER_SGD_LEAST_SAVING = 2
+
+# The positions, among all gradients, of each bucket's own.
+Layout = tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True)
+class Gradient:
+    shape: tuple[int, ...]
+    dtype: str
+    element_bytes: int
+
+    @cached_property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @cached_property
+    def size_bytes(self) -> int:
+        return self.elements * self.element_bytes
+
+
+def bucket_layout(gradients: Sequence[Gradient], case: Case) -> Layout:
+    """The buckets of `case`, in the order in which they are sent.
+
+    `gradients` are in the order in which DDP sends them when each has its own bucket: as they
+    become ready; or, where it searches for unused parameters, the reverse of the model's order.
+    """
+    positions = range(len(gradients))
+    if case.find_unused and not case.static_graph:
+        # DDP then keeps its first buckets, filled in the model's order and sent in reverse.
+        buckets = sorted(_fill(gradients, positions[::-1], _limits(case)), key=max)
+    else:
+        buckets = _fill(gradients, positions, _limits(case))
+    return tuple(map(tuple, buckets))
+
+
+def layout_bytes(gradients: Sequence[Gradient], layout: Layout) -> tuple[int, ...]:
+    return tuple(sum(gradients[position].size_bytes for position in bucket) for bucket in layout)
+
+
+def _limits(case: Case) -> Sequence[int]:
+    if case.chunking == "default":
+        return DEFAULT_FIRST_BUCKET_BYTES, DEFAULT_BUCKET_BYTES
+    if case.chunking == "none":
+        return (case.size_bytes + 1,)
+    # A cap of 0 is passed as one byte.
+    return [max(cap, 1) for cap in case.uneven_bytes or (case.nominal_chunk_bytes,)]
+
+
+def _fill(gradients: Sequence[Gradient], order: range, limits: Sequence[int]) -> list[list[int]]:
+    """A bucket closes once it reaches its limit. Each type has its own, and the last repeats."""
+    closed: list[list[int]] = []
+    filling: dict[str, list[int]] = {}
+    held_bytes: Counter[str] = Counter()
+    count: Counter[str] = Counter()
+    last = len(limits) - 1
+    for position in order:
+        dtype = gradients[position].dtype
+        filling.setdefault(dtype, []).append(position)
+        held_bytes[dtype] += gradients[position].size_bytes
+        if held_bytes[dtype] >= limits[min(count[dtype], last)]:
+            closed.append(filling[dtype])
+            filling[dtype], held_bytes[dtype] = [], 0
+            count[dtype] += 1
+    # What is left over comes out of a hash table, which yields the type seen last first.
+    return closed + [bucket for bucket in reversed(filling.values()) if bucket]
+
+
+def wire_messages(bucket: Sequence[Gradient], compress: str | None) -> list[Gradient]:
+    """The tensors that are all-reduced for one bucket."""
+    dtype, element_bytes = bucket[0].dtype, bucket[0].element_bytes
+    if compress in _CAST_TO:
+        dtype, element_bytes = _CAST_TO[compress], 2
+    rank = power_sgd_rank(compress)
+    lengths = _low_rank_lengths(bucket, rank) if rank else [sum(one.elements for one in bucket)]
+    return [Gradient((length,), dtype, element_bytes) for length in lengths]
+
+
+def _low_rank_lengths(bucket: Sequence[Gradient], most_rank: int) -> list[int]:
+    """PowerSGD's three messages: the tensors sent whole, the left factors, the right factors."""
+    whole = left = right = 0
+    for gradient in bucket:
+        rows, columns = math.prod(gradient.shape[:1]), math.prod(gradient.shape[1:])
+        rank = min(rows, columns, most_rank)
+        if POWER_SGD_LEAST_SAVING * (rows + columns) * rank < gradient.elements:
+            left, right = left + rows * rank, right + columns * rank
+        else:
+            whole += gradient.elements
+    return [whole, left, right]

@@ -1,0 +1,76 @@
+"""DDP's communication hooks: PyTorch's own compressions, and a mark around each transfer."""
+
+# No `from __future__ import annotations` here: DDP checks a hook's annotations as objects.
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from commbench.core.knobs import awaits_each_bucket, power_sgd_rank
+from commbench.core.results import TRANSFER_SPAN
+from commbench.worker.clock import Marks
+
+Reduced = torch.futures.Future[torch.Tensor]
+# Averages one bucket over the ranks. DDP holds it from C++, where no collector sees a cycle, so
+# it must not refer to its wrapper: the model and all its buckets would never be freed.
+Reduce = Callable[[dist.GradBucket], Reduced]
+
+# The steps that PowerSGD sends whole, so that DDP has settled its buckets before it starts.
+POWER_SGD_PLAIN_STEPS = 2
+_HOOKS: dict[str, Callable[[Any, dist.GradBucket], Reduced]] = {
+    "none": default_hooks.allreduce_hook,
+    "fp16": default_hooks.fp16_compress_hook,
+    "bf16": default_hooks.bf16_compress_hook,
+}
+
+
+def reduction(compress: str, backend: str, group: dist.ProcessGroup | None = None) -> Reduce:
+    rank = power_sgd_rank(compress)
+    if rank is None:
+        return partial(_HOOKS[compress], group)
+    state = powerSGD_hook.PowerSGDState(group, rank, start_powerSGD_iter=POWER_SGD_PLAIN_STEPS)
+    reduce = partial(powerSGD_hook.powerSGD_hook, state)
+    return awaited(reduce) if awaits_each_bucket(compress, backend) else reduce
+
+
+def awaited(reduce: Reduce) -> Reduce:
+    def reduce_and_wait(bucket: dist.GradBucket) -> Reduced:
+        future = reduce(bucket)
+        future.wait()
+        return future
+
+    return reduce_and_wait
+
+
+def register(wrapper: DistributedDataParallel, reduce: Reduce) -> None:
+    # DDP refuses its bf16 hook on CPU builds by the function's name, though Gloo has the type.
+    def hook(state: None, bucket: dist.GradBucket) -> Reduced:
+        return reduce(bucket)
+
+    wrapper.register_comm_hook(None, hook)
+
+
+class Traced:
+    """A reduction that leaves a span for each bucket, while it has `marks`."""
+
+    def __init__(self, reduce: Reduce) -> None:
+        self._reduce = reduce
+        self.marks: Marks | None = None
+        self.was_called = False
+
+    def __call__(self, bucket: dist.GradBucket) -> Reduced:
+        self.was_called = True
+        if self.marks is None:
+            return self._reduce(bucket)
+        end_span = self.marks.begin(TRANSFER_SPAN)
+
+        def arrived(future: Reduced) -> torch.Tensor:
+            end_span()
+            return future.value()
+
+        return self._reduce(bucket).then(arrived)

@@ -1,0 +1,97 @@
+"""One step from start to end: its phases, each bucket's transfer, and the exposed tail."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Sequence
+
+from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
+from matplotlib.figure import SubFigure
+from matplotlib.patches import Patch
+
+from commbench.analysis.choice import median_s
+from commbench.analysis.timeline import StepTimeline, typical_step
+from commbench.core.results import CaseResult
+from commbench.core.text import counted
+from commbench.core.units import format_seconds
+from commbench.render.plots.curves import Curve, name_curves
+from commbench.render.plots.style import heading, time_unit
+from commbench.render.wording import cap_name
+
+_TAIL, _TRANSFER = "exposed tail", "a bucket, from leaving to arriving"
+_FILLS = {
+    "forward": "#56B4E9",
+    "backward": "#0072B2",
+    _TAIL: "#D55E00",
+    "optimizer": "#7F7F7F",
+    _TRANSFER: "#009E73",
+}
+# Heights within a setting's row of 1.
+_PHASES_TOP, _PHASES_HEIGHT, _TRANSFERS_HEIGHT = 0.06, 0.2, 0.6
+
+
+def timelines_of(curve: Curve) -> list[tuple[CaseResult, StepTimeline]]:
+    """What is worth comparing: the default, the best, and a single bucket."""
+    if curve.choice is None:
+        return []
+    candidates = curve.choice.candidates
+    single = [one for one in candidates if len(one.facts.bucket_bytes or ()) == 1]
+    wanted = [curve.choice.baseline, curve.choice.best, *single[:1], *candidates]
+    # One for each layout, since caps that give the same buckets give the same picture.
+    distinct: dict[object, CaseResult] = {}
+    for result in filter(None, wanted):
+        distinct.setdefault(result.facts.bucket_bytes, result)
+    steps = ((result, typical_step(result.timelines)) for result in distinct.values())
+    return [(result, step) for result, step in steps if step][:3]
+
+
+def draw_timeline(panel: SubFigure, curves: Sequence[Curve]) -> None:
+    (curve,) = curves
+    shown = timelines_of(curve)
+    end_s = max(step.end_s for _, step in shown)
+    unit, scale = time_unit(end_s)
+    axes = panel.subplots()
+    for row, (_, step) in enumerate(shown):
+        _draw_step(axes, row, step, scale)
+    axes.set_yticks([row + 0.45 for row in range(len(shown))])
+    axes.set_yticklabels([_label(curve, result, step) for result, step in shown])
+    axes.tick_params(axis="y", length=0)
+    axes.grid(visible=False, axis="y")
+    axes.set(xlim=(0, 1.01 * end_s / scale), ylim=(len(shown), 0))
+    axes.set_xlabel(f"Time from the step's start ({unit})")
+    common, (link,) = name_curves(curves)
+    remark = "One step each, timed with a hook on its slowest rank; it may differ from the median."
+    heading(panel, "Timeline of a step", f"{link}, {common}. {remark}")
+    keys = [Patch(color=colour, label=name) for name, colour in _FILLS.items()]
+    panel.legend(handles=keys, loc="outside lower center", ncols=len(keys))
+
+
+def _draw_step(axes: Axes, row: int, step: StepTimeline, scale: float) -> None:
+    def draw(name: str, boxes: Sequence[tuple[float, float, float, float]]) -> None:
+        corners = [
+            [(a / scale, top), (b / scale, top), (b / scale, top + high), (a / scale, top + high)]
+            for a, b, top, high in boxes
+        ]
+        axes.add_collection(PolyCollection(corners, color=_FILLS[name], linewidth=0.3))
+
+    top = row + _PHASES_TOP
+    for name in ("forward", "backward", "optimizer"):
+        spans = [span for span in step.phases if span.name == name]
+        draw(name, [(span.start_s, span.end_s, top, _PHASES_HEIGHT) for span in spans])
+    draw(_TAIL, [(*step.tail_s, top, _PHASES_HEIGHT)])
+    top += _PHASES_HEIGHT + 0.04
+    pitch = min(_TRANSFERS_HEIGHT / len(step.transfers), _PHASES_HEIGHT / 2)
+    stairs = enumerate(step.transfers)
+    draw(_TRANSFER, [(one.start_s, one.end_s, top + n * pitch, 0.75 * pitch) for n, one in stairs])
+
+
+def _label(curve: Curve, result: CaseResult, step: StepTimeline) -> str:
+    proven = curve.choice and curve.choice.beats_baseline and result is curve.choice.best
+    name = cap_name(result.case) + (" (best)" if proven else "")
+    start_s, end_s = step.tail_s
+    return (
+        f"{textwrap.fill(name.replace('/', ', '), 26, max_lines=2, placeholder=' ...')}\n"
+        f"{counted(len(step.transfers), 'bucket')}, tail {format_seconds(end_s - start_s)}\n"
+        f"median step {format_seconds(median_s(result))}"
+    )

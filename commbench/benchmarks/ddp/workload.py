@@ -1,0 +1,182 @@
+"""A training step under PyTorch's DistributedDataParallel, for each bucket cap."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from commbench.benchmarks.ddp.buckets import Gradient, wire_messages
+from commbench.benchmarks.ddp.hooks import (
+    POWER_SGD_PLAIN_STEPS,
+    Reduce,
+    Traced,
+    reduction,
+    register,
+)
+from commbench.benchmarks.ddp.training import Trainer
+from commbench.benchmarks.steps.live_memory import peak_bytes
+from commbench.benchmarks.steps.replicas import replica_problem
+from commbench.core.knobs import power_sgd_rank
+from commbench.core.plan import DDP_STEP, Case
+from commbench.core.results import Facts, Traffic
+from commbench.worker.clock import Marks
+from commbench.worker.headroom import release_freed_memory
+from commbench.worker.peers import Peers
+from commbench.worker.workload import Action, Stopwatch, Workload
+
+# Any type can be laid over a buffer of bytes at a multiple of this.
+ALIGNMENT_BYTES = 16
+
+
+class Wrapped:
+    """The trainer's model under DDP with one case's buckets, settled and ready to time."""
+
+    def __init__(self, trainer: Trainer, case: Case, reduce: Reduce | None, learn: bool) -> None:
+        self._trainer = trainer
+        self._learn = learn
+        self.ddp = trainer.wrap(case)
+        if reduce is not None:
+            register(self.ddp, reduce)
+        # The first step shows the order in which gradients get ready (with a static graph, the
+        # second), and the next one uses the buckets that DDP then builds.
+        steps = 3 if case.static_graph else 2
+        if power_sgd_rank(case.compress):
+            steps = max(steps, POWER_SGD_PLAIN_STEPS + 1)
+        for _ in range(steps):
+            # A static graph cannot begin under no_sync.
+            trainer.step(self.ddp, learn=learn, passes=1)
+        self._views = [weight.grad for weight in trainer.trained] if case.bucket_view else None
+
+    def buckets(self) -> list[list[Gradient]]:
+        """The buckets that DDP really uses, in the order in which it sends them."""
+        settled = self.ddp.reducer._get_zeros_like_grad_buckets()
+        return [list(map(_gradient_of, bucket.parameters())) for bucket in settled]
+
+    def peak_bytes(self, device: torch.device) -> int:
+        self._take_over_gradients()
+        return peak_bytes(partial(self._trainer.step, self.ddp, learn=self._learn), device)
+
+    def step(self, sync: bool = True, before: Callable[[Marks], None] | None = None) -> Action:
+        def run(marks: Marks) -> None:
+            if before:
+                before(marks)
+            self._trainer.step(self.ddp, marks, sync=sync, learn=self._learn)
+
+        return Action(run, self._take_over_gradients)
+
+    def _take_over_gradients(self) -> None:
+        """As if the step before had been this wrapper's too, and not another cap's."""
+        if self._views is not None:
+            for weight, view in zip(self._trainer.trained, self._views, strict=True):
+                if view is not None:
+                    weight.grad = view
+
+
+@dataclass(frozen=True)
+class _Cap:
+    case: Case
+    wrapped: Wrapped
+    hook: Traced
+    # What it hands to all-reduce.
+    messages: list[Gradient]
+    facts: Facts
+
+
+class DdpBenchmark:
+    def __init__(self, cases: Sequence[Case], peers: Peers) -> None:
+        self._cases = cases
+        self._peers = peers
+        self._trainer = Trainer(cases[0], peers)
+        self._caps: list[_Cap] = []
+        weights = list(self._trainer.model.parameters())
+        # Each tensor can become three of PowerSGD's messages.
+        room_bytes = sum(weight.nbytes + 3 * ALIGNMENT_BYTES for weight in weights)
+        self._scratch = torch.empty(room_bytes, dtype=torch.uint8, device=peers.device)
+
+    def connect(self, progress: Callable[[float], None]) -> None:
+        for case in self._cases:
+            self._caps.append(self._settle(case))
+            progress(len(self._caps) / len(self._cases))
+        # Reading a layout copies its buckets for a moment, so these pages are touched only now.
+        self._scratch.zero_()
+
+    def workloads(self, stopwatch: Stopwatch) -> list[Workload]:
+        weights, overlap = self._trainer.model.named_parameters(), self._cases[0].measures_overlap
+        # With communication off the cap plays no part, so one action serves them all.
+        compute_only = self._caps[0].wrapped.step(sync=False)
+        # Like the constructor's own, each broadcast gets fresh memory for its flat copy.
+        extras = {"broadcast_s": Action(self._broadcast_state, release_freed_memory)}
+        replicas = cache(partial(replica_problem, list(weights), self._peers))
+        return [
+            Workload(
+                cap.wrapped.step(),
+                partial(self._problem, cap.hook, replicas),
+                compute_only if overlap else None,
+                Action(partial(reduce_all, self._carve(cap.messages))) if overlap else None,
+                extras if overlap else {},
+                instrument=partial(_instrument, cap),
+                facts=cap.facts,
+            )
+            for cap in self._caps
+        ]
+
+    def _settle(self, case: Case) -> _Cap:
+        peers, hook = self._peers, Traced(reduction(str(case.compress), self._peers.backend))
+        # A hook has a cost of its own, so a step that needs none is timed with none.
+        wrapped = Wrapped(self._trainer, case, hook if case.compressed else None, learn=True)
+        buckets = wrapped.buckets()
+        messages = [one for bucket in buckets for one in wire_messages(bucket, case.compress)]
+        wire_bytes = sum(one.size_bytes for one in messages)
+        sent_bytes = round(wire_bytes * case.bus_factor(peers.size))
+        facts = Facts(
+            params=sum(weight.numel() for weight in self._trainer.model.parameters()),
+            bucket_bytes=tuple(sum(one.size_bytes for one in bucket) for bucket in buckets),
+            wire_bytes=wire_bytes,
+            traffic=(Traffic("allreduce", len(messages), sent_bytes),),
+        )
+        if case.benchmark == DDP_STEP:
+            facts = replace(
+                facts, memory_bytes=tuple(peers.share(wrapped.peak_bytes(peers.device)))
+            )
+        return _Cap(case, wrapped, hook, messages, facts)
+
+    def _problem(self, hook: Traced, replicas: Callable[[], str | None]) -> str | None:
+        if any(self._peers.share(replicas())):
+            return replicas()
+        return None if hook.was_called else "DDP sent no gradients"
+
+    def _carve(self, wanted: Sequence[Gradient]) -> list[torch.Tensor]:
+        """Tensors of zeros with these sizes and types, side by side in the scratch buffer."""
+        tensors, offset = [], 0
+        for one in wanted:
+            room = self._scratch[offset : offset + one.size_bytes]
+            tensors.append(room.view(getattr(torch, one.dtype)))
+            offset += -(-one.size_bytes // ALIGNMENT_BYTES) * ALIGNMENT_BYTES
+        return tensors
+
+    def _broadcast_state(self, marks: Marks) -> None:
+        """The call with which DDP's constructor hands out rank 0's parameters and buffers."""
+        ddp, model = self._caps[0].wrapped.ddp, self._trainer.model
+        # Sending the parameters themselves would repair replicas that differ, before the check.
+        tensors = [*self._carve(list(map(_gradient_of, model.parameters()))), *model.buffers()]
+        dist._broadcast_coalesced(ddp.process_group, tensors, ddp.broadcast_bucket_size, 0)
+
+
+def _instrument(cap: _Cap) -> Action:
+    if not cap.case.compressed:
+        register(cap.wrapped.ddp, cap.hook)
+    return cap.wrapped.step(before=partial(setattr, cap.hook, "marks"))
+
+
+def _gradient_of(weight: nn.Parameter | torch.Tensor) -> Gradient:
+    return Gradient(tuple(weight.shape), str(weight.dtype).removeprefix("torch."), weight.itemsize)
+
+
+def reduce_all(tensors: Sequence[torch.Tensor], marks: Marks) -> None:
+    for handle in [dist.all_reduce(tensor, async_op=True) for tensor in tensors]:
+        handle.wait()

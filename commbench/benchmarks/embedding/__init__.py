@@ -1,0 +1,1 @@
+"""A recommender's training step with sharded embedding tables."""

@@ -1,0 +1,165 @@
+"""A recommender's step as in HugeCTR: tables split over the ranks, the dense network under DDP.
+
+As there, every rank's reader has the row numbers of the whole global batch, so only pooled
+vectors and their gradients travel.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from commbench.benchmarks.embedding.model import Dlrm, random_samples
+from commbench.benchmarks.strategies.strategy import (
+    EndPhase,
+    Gradients,
+    Strategy,
+    with_first_weights,
+)
+from commbench.core.models import Recommender
+from commbench.core.plan import Case
+from commbench.worker.models.trainable import Trainable, autocast
+from commbench.worker.peers import Peers
+from commbench.worker.stacks.torch_stack import function_for
+
+
+class _ByTable:
+    """A rank has whole tables. It pools every sample in them, and sends each to its rank."""
+
+    def __init__(self, shape: Recommender, ids: torch.Tensor, peers: Peers) -> None:
+        parts = torch.arange(shape.tables).tensor_split(peers.size)
+        self._counts = list(map(len, parts))
+        first, self._own_count = int(parts[peers.rank][0]), self._counts[peers.rank]
+        self.owned = (slice(first, first + self._own_count),)
+        self._ids = ids[:, self.owned[0]].contiguous()
+        self._starts = torch.arange(self._own_count, device=ids.device)[:, None] * shape.rows
+        self._batch = len(ids) // peers.size
+        self._of_own_tables = [self._batch * self._own_count] * peers.size
+        self._of_own_samples = [self._batch * count for count in self._counts]
+
+    def pool(self, rows: torch.Tensor) -> torch.Tensor:
+        bags = (self._ids + self._starts).flatten(0, 1)
+        return nn.functional.embedding_bag(bags, rows, mode="sum", sparse=True)
+
+    def spread(self, pooled: torch.Tensor) -> torch.Tensor:
+        mine = _all_to_all(pooled, self._of_own_tables, self._of_own_samples)
+        parts = mine.split(self._of_own_samples)
+        return torch.cat([part.unflatten(0, (self._batch, -1)) for part in parts], dim=1)
+
+    def collect(self, gradient: torch.Tensor) -> torch.Tensor:
+        parts = torch.cat([part.flatten(0, 1) for part in gradient.split(self._counts, dim=1)])
+        return _all_to_all(parts, self._of_own_samples, self._of_own_tables)
+
+
+def _all_to_all(sent: torch.Tensor, to_each: list[int], from_each: list[int]) -> torch.Tensor:
+    received = sent.new_empty(sum(from_each), sent.shape[1])
+    dist.all_to_all_single(received, sent, from_each, to_each)
+    return received
+
+
+class _ByRow:
+    """A rank has every n-th row of every table. Its sums are partial, and are added on the way."""
+
+    def __init__(self, shape: Recommender, ids: torch.Tensor, peers: Peers) -> None:
+        self.owned = slice(None), slice(peers.rank, None, peers.size)
+        self._ids, self._rank, self._ranks = ids, peers.rank, peers.size
+        own_rows = len(range(shape.rows)[self.owned[1]])
+        self._starts = torch.arange(shape.tables, device=ids.device)[:, None] * own_rows
+
+    def pool(self, rows: torch.Tensor) -> torch.Tensor:
+        is_own = self._ids % self._ranks == self._rank
+        places = (self._ids // self._ranks + self._starts)[is_own]
+        counts = is_own.sum(dim=2).flatten()
+        offsets = counts.cumsum(0) - counts
+        return nn.functional.embedding_bag(places, rows, offsets, mode="sum", sparse=True)
+
+    def spread(self, pooled: torch.Tensor) -> torch.Tensor:
+        mine = pooled.new_empty(len(pooled) // self._ranks, pooled.shape[1])
+        function_for("reduce-scatter")(mine, pooled)
+        return mine.view(-1, len(self._starts), pooled.shape[1])
+
+    def collect(self, gradient: torch.Tensor) -> torch.Tensor:
+        mine = gradient.flatten(0, 1).contiguous()
+        everyones = mine.new_empty(len(mine) * self._ranks, mine.shape[1])
+        function_for("allgather")(everyones, mine)
+        return everyones
+
+
+class _Exchange(torch.autograd.Function):
+    """As a part of the backward pass, it runs while DDP's buckets are on their way."""
+
+    @staticmethod
+    def forward(context: Any, pooled: torch.Tensor, sharding: _ByTable | _ByRow) -> torch.Tensor:
+        context.sharding = sharding
+        return sharding.spread(pooled)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        # The loss is a mean over the ranks, as DDP takes it to be.
+        return context.sharding.collect(gradient / dist.get_world_size()), None
+
+
+class ShardedEmbeddings(Strategy):
+    # DDP rebuilds its buckets in the second.
+    settling_steps = 1
+
+    def __init__(self, case: Case, peers: Peers) -> None:
+        super().__init__(case, peers)
+        whole = self.load_whole(case, peers)
+        assert isinstance(whole.model, Dlrm)
+        self._features, self._loss_fn = whole.args[0], whole.loss_fn
+        ids = torch.cat([_samples(case, rank)[1] for rank in range(peers.size)]).to(peers.device)
+        by = _ByTable if case.sharding == "table" else _ByRow
+        self._sharding = by(_shape(case), ids, peers)
+        self._rows = nn.Parameter(self._own_part(whole.model.tables.detach()).clone())
+        dense = whole.model.dense
+        self._dense = dense if case.forward_only else DistributedDataParallel(dense)
+        self._tables_name = f"rank {peers.rank}'s part of the tables"
+        self.train({self._tables_name: self._rows, **dict(dense.named_parameters("dense"))})
+
+    @classmethod
+    def load_whole(cls, case: Case, peers: Peers) -> Trainable:
+        torch.manual_seed(0)
+        features, ids, clicks = _samples(case, peers.rank)
+        loss = partial(
+            nn.functional.binary_cross_entropy_with_logits, target=clicks.to(peers.device)
+        )
+        made = Trainable(Dlrm(_shape(case)), (features, ids), {}, loss, len(ids), None)
+        return with_first_weights(made.on(peers.device))
+
+    def find_gradients(self, end_phase: EndPhase) -> torch.Tensor:
+        trains = not self.case.forward_only
+        with torch.set_grad_enabled(trains):
+            pooled = _Exchange.apply(self._sharding.pool(self._rows), self._sharding)  # type: ignore[no-untyped-call]
+            with autocast(self.peers.device.type, str(self.case.precision)):
+                loss = self._loss_fn(self._dense(self._features, pooled))
+        end_phase("forward")
+        if trains:
+            loss.backward()
+            end_phase("backward")
+        return loss.detach()
+
+    def update(self, learn: bool, end_phase: EndPhase) -> None:
+        if not self.case.forward_only:
+            super().update(learn, end_phase)
+
+    def gradients(self, right: Mapping[str, torch.Tensor]) -> Gradients:
+        own = {self._tables_name: self._own_part(right["tables"])} if right else {}
+        return super().gradients({**right, **own})
+
+    def _own_part(self, tables: torch.Tensor) -> torch.Tensor:
+        return tables[self._sharding.owned].flatten(0, 1)
+
+
+def _shape(case: Case) -> Recommender:
+    return Recommender(case.tables or 1, case.rows or 1, case.dim or 1)
+
+
+def _samples(case: Case, rank: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    return random_samples(_shape(case), case.batch or 1, case.lookups or 1, rank)

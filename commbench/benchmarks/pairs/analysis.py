@@ -1,0 +1,253 @@
+"""Gathers results between two hosts or two ranks, and holds each pair against the others."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+from scipy.cluster.hierarchy import DisjointSet
+
+from commbench.analysis.summary import Summary, summarize_run
+from commbench.benchmarks.pairs.spec import LATENCY_BYTES, RANKS
+from commbench.core.collectives import BARRIER, PAIRS
+from commbench.core.results import Run
+from commbench.core.units import KIB
+
+# Healthy pairs of one cluster lie within a fifth of each other; a lost lane or rail halves a link.
+SLOW_SHARE = 0.7
+# Smaller messages say little of bandwidth.
+LEAST_JUDGED_BYTES = 256 * KIB
+# Among so few pairs, a bad host is in half of them or more.
+FEW_PAIRS = 6
+
+
+@dataclass(frozen=True)
+class End:
+    host: str
+    # Set where ranks are paired, and not hosts.
+    rank: int | None = None
+
+    @property
+    def name(self) -> str:
+        return self.host if self.rank is None else f"rank {self.rank} ({self.host})"
+
+    @property
+    def order(self) -> tuple[int, str]:
+        """node2 comes before node10."""
+        return self.rank or 0, re.sub("[0-9]+", lambda digits: digits[0].zfill(20), self.host)
+
+
+@dataclass(frozen=True, eq=False)
+class Pair:
+    """One test between two ends, in the latest run that has it."""
+
+    ends: tuple[End, End]
+    run: Run
+    rows: list[Summary] = field(default_factory=list)
+    # The further runs of its log, and the tests that it has taken the place of.
+    repeats: list[Run] = field(default_factory=list)
+    earlier: list[Pair] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return " and ".join(end.name for end in self.ends)
+
+    @property
+    def hosts(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(end.host for end in self.ends))
+
+    @property
+    def failure(self) -> str | None:
+        return next((row.reason for row in self.rows if row.status == "failed"), None)
+
+    @property
+    def is_wrong(self) -> bool:
+        return any(row.status == "wrong" for row in self.rows)
+
+    @property
+    def latency(self) -> Summary | None:
+        small = (row for row in self.rows if row.time_s and row.size_bytes <= LATENCY_BYTES)
+        return min(small, key=lambda row: row.size_bytes, default=None)
+
+    @property
+    def latency_s(self) -> float | None:
+        return self.latency.time_s if self.latency else None
+
+    @property
+    def largest(self) -> list[Summary]:
+        """The rows that say what its bandwidth is: down to a quarter of its largest size."""
+        return _largest(row for row in self.rows if row.size_bytes > LATENCY_BYTES)
+
+    @property
+    def busbw_gb_s(self) -> float | None:
+        rates = [row.busbw_gb_s or 0 for row in self.largest]
+        return float(np.median(rates)) if rates else None
+
+
+@dataclass(frozen=True)
+class Share:
+    share: float
+    is_slow: bool
+    # What it is a share of: the rate of --expect, or the other pairs'.
+    usual_gb_s: float
+    is_expected: bool
+
+
+@dataclass(frozen=True, eq=False)
+class PairSet:
+    """The pairs of one cluster that ran one test."""
+
+    pairs: Sequence[Pair]
+
+    @property
+    def first(self) -> Summary:
+        return self.pairs[0].rows[0]
+
+    @cached_property
+    def ends(self) -> list[End]:
+        return sorted({end for pair in self.pairs for end in pair.ends}, key=lambda end: end.order)
+
+    @cached_property
+    def shares(self) -> dict[Pair, Share]:
+        """Of the pairs that have something to be held against."""
+        alike: dict[Hashable, dict[Pair, float]] = defaultdict(dict)
+        for pair in self.pairs:
+            for row in pair.rows:
+                if row.busbw_gb_s and row.size_bytes >= LEAST_JUDGED_BYTES:
+                    alike[_point(pair, row)][pair] = row.busbw_gb_s
+        usual = {
+            key: _usual(list(rates.values())) for key, rates in alike.items() if len(rates) > 1
+        }
+        found = {}
+        for pair in self.pairs:
+            with_peers = (row for row in pair.rows if _point(pair, row) in usual)
+            peers = [(row, usual[_point(pair, row)]) for row in _largest(with_peers)]
+            expected = [
+                (row, row.expect_bit_s / 8e9)
+                for row in pair.largest
+                if row.expect_bit_s and row.size_bytes >= LEAST_JUDGED_BYTES
+            ]
+            shares = [_share(expected, True), None if shares_cores(pair) else _share(peers, False)]
+            if known := list(filter(None, shares)):
+                found[pair] = max(known, key=lambda share: share.is_slow)
+        return found
+
+    @cached_property
+    def shortfalls(self) -> dict[Pair, Share]:
+        return {pair: share for pair, share in self.shares.items() if share.is_slow}
+
+
+def _largest(rows: Iterable[Summary]) -> list[Summary]:
+    timed = [row for row in rows if row.busbw_gb_s]
+    most = max((row.size_bytes for row in timed), default=0)
+    return [row for row in timed if 4 * row.size_bytes >= most]
+
+
+def shares_cores(pair: Pair) -> bool:
+    """Then its speed over loopback is that of the scheduler."""
+    run = pair.run
+    if len(pair.hosts) > 1 or run.world.device != "cpu" or pair.rows[0].emulated:
+        return False
+    cores = [core for one in run.ranks if one.host in pair.hosts for core in one.cores or ()]
+    return not run.world.pin or len(set(cores)) < len(cores)
+
+
+def _point(pair: Pair, row: Summary) -> Hashable:
+    return len(pair.hosts), row.size_bytes, row.dtype, row.op, row.in_place
+
+
+def _usual(rates: Sequence[float]) -> float:
+    """What a healthy pair reaches, even if most pairs are not."""
+    if len(rates) <= FEW_PAIRS:
+        return max(rates)
+    upper, second = float(np.quantile(rates, 0.75)), sorted(rates)[-2]
+    return second if upper < SLOW_SHARE * second else upper
+
+
+def _share(rows: Sequence[tuple[Summary, float]], is_expected: bool) -> Share | None:
+    if not rows:
+        return None
+    shares = np.array([(row.busbw_gb_s or 0) / usual for row, usual in rows])
+    # At the quick end of its interval, so that noise accuses no pair.
+    doubts = [(row.time_s or 0) / (row.time_lo_s or row.time_s or 1) for row, _ in rows]
+    is_slow = bool(np.median(shares * doubts) < SLOW_SHARE)
+    usual_gb_s = float(np.median([usual for _, usual in rows]))
+    return Share(float(np.median(shares)), is_slow, usual_gb_s, is_expected)
+
+
+def pair_sets(runs: Iterable[Run]) -> list[PairSet]:
+    by_test: dict[Hashable, dict[tuple[End, End], Pair]] = defaultdict(dict)
+    for run in sorted(runs, key=lambda run: run.started_at):
+        for (test, ends), pair in pairs_of(run).items():
+            by_test[test][ends] = _after(by_test[test].get(ends), pair)
+    return [PairSet(part) for pairs in by_test.values() for part in clusters(list(pairs.values()))]
+
+
+def _after(old: Pair | None, new: Pair) -> Pair:
+    """A later test takes an earlier one's place, as far as it tests as much."""
+    if old is None:
+        return new
+    seconds = (new.run.started_at - old.run.started_at).total_seconds()
+    if new.run.log and new.run.log == old.run.log and seconds < 0.001:
+        return replace(old, rows=old.rows + new.rows, repeats=[*old.repeats, new.run])
+    judged = [row for row in old.largest if row.size_bytes >= LEAST_JUDGED_BYTES]
+    if any(row.size_bytes >= LEAST_JUDGED_BYTES for row in new.rows) or new.failure:
+        judged = []
+    return replace(new, rows=new.rows + judged, earlier=[*old.earlier, old])
+
+
+def pairs_of(run: Run) -> dict[tuple[Hashable, tuple[End, End]], Pair]:
+    found: dict[tuple[Hashable, tuple[End, End]], Pair] = {}
+    has_pairs = run.has_pairs
+    for row in summarize_run(run) if has_pairs or len(run.hosts) == 2 else ():
+        if row.benchmark == PAIRS:
+            by_rank = row.between == RANKS
+            ends = [End(run.ranks[n].host, n if by_rank else None) for n in row.group_ranks or ()]
+        elif (
+            row.model
+            or row.compute
+            or row.group_size
+            or row.chunk_bytes
+            or row.benchmark == BARRIER
+        ):
+            continue
+        else:
+            ends = list(map(End, run.hosts))
+        first, second = sorted(ends, key=lambda end: end.order)
+        test = (
+            *(row.benchmark, row.between, row.link, row.backend, row.device, row.algo),
+            *(row.statistic, row.group_size or row.world_size, tuple(run.env.items())),
+            # Rank 1 of one job is not rank 1 of another.
+            tuple(rank.host for rank in run.ranks) if row.between == RANKS else None,
+            None if has_pairs else row.mode,
+        )
+        found.setdefault((test, (first, second)), Pair((first, second), run)).rows.append(row)
+    return found
+
+
+def host_family(host: str, number: str = "") -> str:
+    """The hosts of one cluster differ in their numbers alone."""
+    return re.sub("[0-9]+", number, host)
+
+
+def clusters(pairs: Sequence[Pair]) -> Iterator[list[Pair]]:
+    """Hosts that were never paired, even through others, may be of different clusters.
+
+    But a round or two of tests leave hosts in small trees, and like ones of those stay together.
+    """
+    linked = DisjointSet(host for pair in pairs for host in pair.hosts)
+    for pair in pairs:
+        linked.merge(pair.hosts[0], pair.hosts[-1])
+    tested = {(pair.hosts, linked[pair.hosts[0]]) for pair in pairs}
+    links = Counter(root for _, root in tested)
+    parts: dict[Hashable, list[Pair]] = defaultdict(list)
+    for pair in sorted(pairs, key=lambda pair: [end.order for end in pair.ends]):
+        root = linked[pair.hosts[0]]
+        is_tree = links[root] < linked.subset_size(root)
+        family = pair.run.ranks[0].device_model, host_family(pair.hosts[0])
+        parts[family if is_tree else root].append(pair)
+    return iter(parts.values())

@@ -1,0 +1,256 @@
+"""Synchronous training with parameter servers (Li et al. 2014), over sends and receives.
+
+The parameters lie in one flat buffer, in the order in which their gradients get ready. It is cut
+into chunks, which the servers own in turn. A worker pushes each chunk's gradients once they are
+all there. Its server sums them, updates the chunk and sends it back, while the backward pass of
+the earlier layers still runs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from commbench.benchmarks.ddp.training import optimizers
+from commbench.benchmarks.strategies.strategy import EndPhase, Gradients, Strategy
+from commbench.benchmarks.strategies.transfers import Silence
+from commbench.core.plan import Case
+from commbench.core.roster import ranks_by
+from commbench.worker.models.trainable import Trainable
+from commbench.worker.peers import Peers
+from commbench.worker.stacks.stack import Team
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    span: slice
+    server: int
+
+
+@dataclass(frozen=True)
+class _Links:
+    # Each direction has its own connections: NCCL would make a pull wait for later pushes.
+    push: Any
+    pull: Any
+    # The workers that sum their gradients before the first of them pushes; by default, one.
+    host: Team
+    pushers: Sequence[int]
+
+
+class _Worker:
+    def __init__(
+        self,
+        weights: Sequence[nn.Parameter],
+        flat: torch.Tensor,
+        chunks: Sequence[_Chunk],
+        links: _Links,
+    ) -> None:
+        self._weights, self._flat, self._chunks, self._links = weights, flat, chunks, links
+        self._gradients = torch.zeros_like(flat)
+        sizes = [weight.numel() for weight in weights]
+        self._ends = [0, *accumulate(sizes)]
+        self._slots = self._gradients.split(sizes)
+        for index, (weight, values) in enumerate(zip(weights, flat.split(sizes), strict=True)):
+            # A layer whose gradient is ready needs its weight no more, so a pull may overwrite it.
+            weight.data = values.view_as(weight)
+            weight.register_post_accumulate_grad_hook(partial(self._take_gradient, index))
+        self._begin()
+
+    def _begin(self) -> None:
+        # Set for one step, in which a chunk's first value stands for it, and nothing comes back.
+        self.is_silent = False
+        self._is_ready = [False] * len(self._weights)
+        self._ready_count = 0
+        self._pushes: list[Any] = []
+        self._pulls: list[Any] = []
+
+    def _take_gradient(self, index: int, weight: torch.Tensor) -> None:
+        assert weight.grad is not None
+        self._slots[index].view_as(weight).copy_(weight.grad)
+        weight.grad, self._is_ready[index] = None, True
+        while self._ready_count < len(self._weights) and self._is_ready[self._ready_count]:
+            self._ready_count += 1
+        self._push(self._ends[self._ready_count])
+
+    def _push(self, ready_values: int) -> None:
+        """Chunks leave in order, so that all ranks' calls match."""
+        links, chunks = self._links, self._chunks
+        while len(self._pulls) < len(chunks):
+            chunk = chunks[len(self._pulls)]
+            if chunk.span.stop > ready_values:
+                return
+            gradients, pull = self._gradients[chunk.span], None
+            if links.host.size > 1 and not self.is_silent:
+                dist.reduce(gradients, links.host.members[0], group=links.host.group)
+            if links.host.rank == 0 and self.is_silent:
+                self._pushes.append(dist.isend(gradients[:1], chunk.server, links.push))
+            elif links.host.rank == 0:
+                self._pushes.append(dist.isend(gradients, chunk.server, links.push))
+                pull = dist.irecv(self._flat[chunk.span], chunk.server, links.pull)
+            self._pulls.append(pull)
+
+    def zero_unused(self) -> None:
+        for slot, is_ready in zip(self._slots, self._is_ready, strict=True):
+            if not is_ready:
+                slot.zero_()
+
+    def finish(self) -> None:
+        self._push(len(self._flat))
+        host = self._links.host
+        for chunk, pull in zip(self._chunks, self._pulls, strict=True):
+            if pull is not None:
+                pull.wait()
+            if host.size > 1 and not self.is_silent:
+                dist.broadcast(self._flat[chunk.span], host.members[0], host.group)
+        for push in self._pushes:
+            push.wait()
+        self._begin()
+
+
+class _Server:
+    def __init__(
+        self, case: Case, flat: torch.Tensor, chunks: Sequence[_Chunk], links: _Links, workers: int
+    ) -> None:
+        self._links, self._workers = links, workers
+        self.shards = [flat[chunk.span].clone() for chunk in chunks]
+        self.inboxes = [[torch.zeros_like(one) for _ in links.pushers] for one in self.shards]
+        self._optimizers = [optimizers(str(case.optimizer), [[shard]]) for shard in self.shards]
+        for shard, inbox in zip(self.shards, self.inboxes, strict=True):
+            shard.grad = inbox[0]
+
+    def serve(self, *, updates: bool = True, is_silent: bool = False) -> None:
+        """Even with communication off, an update waits until its gradients are there."""
+        links, sends = self._links, []
+        arrivals = [
+            [
+                dist.irecv(part[:1] if is_silent else part, rank, links.push)
+                for part, rank in zip(inbox, links.pushers, strict=True)
+            ]
+            for inbox in self.inboxes
+        ]
+        for index, shard in enumerate(self.shards):
+            for arrival in filter(None, arrivals[index]):
+                arrival.wait()
+            if updates:
+                self._update(index, learn=not is_silent)
+            if not is_silent:
+                sends += [dist.isend(shard, rank, links.pull) for rank in links.pushers]
+        for send in filter(None, sends):
+            send.wait()
+
+    def _update(self, index: int, learn: bool) -> None:
+        total, *others = self.inboxes[index]
+        for other in others:
+            total.add_(other)
+        # With nothing received, dividing again and again would end in denormals.
+        total.div_(self._workers if learn else 1)
+        self._optimizers[index][learn].step()
+
+
+class ParameterServer(Strategy):
+    def __init__(self, case: Case, peers: Peers) -> None:
+        super().__init__(case, peers)
+        whole = self.load_whole(case, peers)
+        self.names = peers.share(in_ready_order(whole, str(case.precision)))[0]
+        weights = list(map(whole.model.get_parameter, self.names))
+        flat = torch.cat([weight.detach().flatten() for weight in weights])
+        workers, links = case.replicas(peers.size), _links(case, peers)
+        self._chunks = _chunks(case, flat, range(workers, peers.size))
+        self._role: _Worker | _Server
+        if peers.rank < workers:
+            self._trainable: Trainable = whole
+            self._role = _Worker(weights, flat, self._chunks, links)
+            self._held = [flat[chunk.span] for chunk in self._chunks]
+        else:
+            self._chunks = [chunk for chunk in self._chunks if chunk.server == peers.rank]
+            self._role = _Server(case, flat, self._chunks, links, workers)
+            self._held = self._role.shards
+
+    @classmethod
+    def replica_of(cls, case: Case, peers: Peers) -> int | None:
+        return peers.rank if peers.rank < case.replicas(peers.size) else None
+
+    def step(self, end_phase: EndPhase = lambda name: None, *, learn: bool = True) -> None:
+        self._take_part(learn)
+
+    def find_gradients(self, end_phase: EndPhase) -> torch.Tensor | None:
+        """The whole step: a server updates each chunk as it comes, and keeps its gradient."""
+        return self._take_part(learn=True)
+
+    def update(self, learn: bool, end_phase: EndPhase) -> None:
+        pass
+
+    @contextmanager
+    def silenced(self, silence: Silence) -> Iterator[None]:
+        """It keeps silent by itself, which costs less than a tap."""
+        yield
+
+    def _take_part(self, learn: bool) -> torch.Tensor | None:
+        if isinstance(self._role, _Server):
+            self._role.serve(is_silent=not learn)
+            return None
+        self._role.is_silent = not learn
+        loss = self._trainable.loss(self._trainable.model, str(self.case.precision))
+        loss.backward()
+        self._role.zero_unused()
+        self._role.finish()
+        return loss.detach()
+
+    def gradients(self, right: Mapping[str, torch.Tensor]) -> Gradients:
+        if isinstance(self._role, _Server):
+            flat = torch.cat([right[name].flatten() for name in self.names])
+            for chunk, inbox in zip(self._chunks, self._role.inboxes, strict=True):
+                yield _name_of(chunk), inbox[0], flat[chunk.span]
+
+    def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        return zip(map(_name_of, self._chunks), self._held, strict=True)
+
+    def transfers_alone(self) -> Callable[[], None]:
+        role = self._role
+        return partial(role.serve, updates=False) if isinstance(role, _Server) else role.finish
+
+
+def in_ready_order(whole: Trainable, precision: str) -> list[str]:
+    """As one backward pass shows it. Parameters that it leaves unused come last."""
+    trained = {name: one for name, one in whole.model.named_parameters() if one.requires_grad}
+    ready: list[str] = []
+
+    def note(name: str, weight: torch.Tensor) -> None:
+        ready.append(name)
+        weight.grad = None
+
+    hooks = [one.register_post_accumulate_grad_hook(partial(note, n)) for n, one in trained.items()]
+    whole.loss(whole.model, precision).backward()
+    for hook in hooks:
+        hook.remove()
+    return list(dict.fromkeys([*ready, *trained]))
+
+
+def _name_of(chunk: _Chunk) -> str:
+    return f"values {chunk.span.start} to {chunk.span.stop}"
+
+
+def _chunks(case: Case, flat: torch.Tensor, servers: Sequence[int]) -> list[_Chunk]:
+    length = -(-len(flat) // len(servers))
+    if case.chunk_bytes:
+        length = max(case.chunk_bytes // flat.itemsize, 1)
+    edges = pairwise([*range(0, len(flat), length), len(flat)])
+    return [_Chunk(slice(*edge), servers[n % len(servers)]) for n, edge in enumerate(edges)]
+
+
+def _links(case: Case, peers: Peers) -> _Links:
+    workers, everyone = case.replicas(peers.size), [list(range(peers.size))]
+    push, pull = (peers.team_among(everyone, purpose).group for purpose in ("push", "pull"))
+    if not case.host_sum:
+        return _Links(push, pull, Team([peers.rank], 0, None), range(workers))
+    hosts = list(ranks_by(peers.hosts[:workers]).values())
+    team = peers.team_among([*hosts, list(range(workers, peers.size))])
+    return _Links(push, pull, team, [ranks[0] for ranks in hosts])

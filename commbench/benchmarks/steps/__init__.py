@@ -1,0 +1,1 @@
+"""What all training-step benchmarks share."""

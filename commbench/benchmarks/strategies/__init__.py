@@ -1,0 +1,1 @@
+"""What the parallelism strategies other than DDP share."""

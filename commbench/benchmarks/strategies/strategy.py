@@ -1,0 +1,112 @@
+"""What a way of splitting a step must offer to be checked and timed."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from commbench.benchmarks.ddp.training import optimizers
+from commbench.benchmarks.strategies.transfers import Silence
+from commbench.core.plan import Case
+from commbench.worker.models import load_trainable
+from commbench.worker.models.trainable import Trainable
+from commbench.worker.peers import Peers
+
+# Ends a phase of the step, and gives its name.
+EndPhase = Callable[[str], None]
+# A tensor's name, this rank's gradient for it or for a part of it, and what that should be.
+Gradients = Iterator[tuple[str, torch.Tensor, torch.Tensor]]
+
+
+class Strategy(ABC):
+    """One case on one rank. Every method is called by all ranks together."""
+
+    # Steps after the first that still differ from the rest.
+    settling_steps = 0
+
+    def __init__(self, case: Case, peers: Peers) -> None:
+        self.case = case
+        self.peers = peers
+        self._weights: dict[str, nn.Parameter] = {}
+
+    @classmethod
+    def replica_of(cls, case: Case, peers: Peers) -> int | None:
+        """Which part of the global batch a rank works on, if any."""
+        return peers.rank
+
+    @classmethod
+    def load_whole(cls, case: Case, peers: Peers) -> Trainable:
+        """The plain model with rank 0's weights, and this rank's batch."""
+        replica = cls.replica_of(case, peers) or 0
+        whole = load_trainable(str(case.model), case.batch, case.seq, replica, peers.device)
+        return with_first_weights(whole)
+
+    @classmethod
+    def plain_loss(cls, case: Case, whole: Trainable) -> torch.Tensor:
+        """The loss on one device, at the precision that this strategy computes in."""
+        return whole.loss(whole.model, str(case.precision))
+
+    @abstractmethod
+    def find_gradients(self, end_phase: EndPhase) -> torch.Tensor | None:
+        """The forward and backward passes. Returns the loss, on a rank that knows it."""
+
+    def train(self, weights: Mapping[str, nn.Parameter]) -> None:
+        """Names the weights that this rank updates, as the whole model names them."""
+        self._weights = dict(weights)
+        # An optimizer's fused calls take tensors of one mesh only.
+        by_mesh = defaultdict(list)
+        for weight in weights.values():
+            if weight.requires_grad:
+                by_mesh[getattr(weight, "device_mesh", None)].append(weight)
+        self._optimizers = optimizers(str(self.case.optimizer), list(by_mesh.values()))
+
+    def update(self, learn: bool, end_phase: EndPhase) -> None:
+        self._optimizers[learn].step()
+        self._optimizers[learn].zero_grad()
+        end_phase("optimizer")
+
+    def step(self, end_phase: EndPhase = lambda name: None, *, learn: bool = True) -> None:
+        self.find_gradients(end_phase)
+        self.update(learn, end_phase)
+
+    @contextmanager
+    def silenced(self, silence: Silence) -> Iterator[None]:
+        """Around a step that does not learn. Its gradients may be NaN, and 0 x NaN is not 0."""
+        weights = [weight.detach() for weight in self._weights.values()]
+        kept = [weight.clone() for weight in weights]
+        with silence.holding():
+            yield
+        for weight, values in zip(weights, kept, strict=True):
+            weight.copy_(values)
+
+    def gradients(self, right: Mapping[str, torch.Tensor]) -> Gradients:
+        """Called between `find_gradients` and `update`, with the whole model's gradients."""
+        for name, weight in self._weights.items():
+            if name in right:
+                found = torch.zeros_like(weight) if weight.grad is None else weight.grad
+                yield name, self._whole(found), right[name]
+
+    def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Ranks that give the same name must hold the same values."""
+        return ((name, self._whole(weight)) for name, weight in self._weights.items())
+
+    def transfers_alone(self) -> Callable[[], None] | None:
+        """For a step whose transfers cannot simply be made one after the other."""
+        return None
+
+    def _whole(self, tensor: torch.Tensor) -> torch.Tensor:
+        tensor = tensor.detach().to(self.peers.device)
+        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def with_first_weights(whole: Trainable) -> Trainable:
+    for tensor in (*whole.model.parameters(), *whole.model.buffers()):
+        dist.broadcast(tensor.detach(), 0)
+    return whole

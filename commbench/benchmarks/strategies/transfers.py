@@ -1,0 +1,190 @@
+"""Counts, repeats or switches off the transfers of a step, whoever starts them.
+
+FSDP, DTensor, pipelining and DDP all end in the operators of torch's `c10d` library. While a
+tap is in place, those come here first. The step that is timed runs with no tap.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
+from torch.utils._pytree import tree_map_only
+
+from commbench.core.collectives import COLLECTIVES
+from commbench.core.results import Traffic
+
+SEND, RECEIVE = "send", "receive"
+_OPERATORS = {
+    "allreduce_": "allreduce",
+    "allreduce_coalesced_": "allreduce",
+    "broadcast_": "broadcast",
+    "reduce_": "reduce",
+    "_allgather_base_": "allgather",
+    "allgather_into_tensor_coalesced_": "allgather",
+    "_reduce_scatter_base_": "reduce-scatter",
+    "reduce_scatter_tensor_coalesced_": "reduce-scatter",
+    "alltoall_base_": "alltoall",
+    "send": SEND,
+    "recv_": RECEIVE,
+}
+# No strategy calls these. A model that does must not have its transfers pass uncounted.
+_UNKNOWN = ("allgather_", "allgather_coalesced_", "reduce_scatter_", "alltoall_", "gather_")
+# Every call passes this key, and torch has no kernel of its own there for these operators.
+_KEY = torch._C.DispatchKey.BackendSelect
+_KEYS_AFTER = torch._C._dispatch_keyset_full_after(_KEY)
+
+
+@dataclass(frozen=True)
+class _Call:
+    collective: str
+    operator: Any
+    keys: Any
+    arguments: tuple[Any, ...]
+
+    def proceed(self, *first: Any) -> Any:
+        """Makes the real call, with `first` in place of its first arguments."""
+        arguments = (*first, *self.arguments[len(first) :])
+        return self.operator.redispatch(self.keys & _KEYS_AFTER, *arguments)
+
+    def tensors(self, place: int) -> list[torch.Tensor]:
+        found = self.arguments[place]
+        return found if isinstance(found, list) else [found]
+
+    def sent_bytes(self) -> int:
+        has_output = self.collective in ("allgather", "reduce-scatter", "alltoall")
+        group = dist.ProcessGroup.unbox(self.arguments[1 + has_output])
+        full = self.tensors(int(self.collective in ("reduce-scatter", "alltoall")))
+        size_bytes = sum(tensor.nbytes for tensor in full)
+        if self.collective in (SEND, RECEIVE):
+            return size_bytes * (self.collective == SEND)
+        if self.collective == "broadcast":
+            return size_bytes * (self.arguments[2] == group.rank() and group.size() > 1)
+        if self.collective == "reduce":
+            return size_bytes * int(self.arguments[3] != group.rank())
+        if self.collective == "alltoall" and (splits := self.arguments[4]):
+            return size_bytes - int(size_bytes * splits[group.rank()] // sum(splits))
+        return round(size_bytes * COLLECTIVES[self.collective].bus_factor(group.size()))
+
+
+@contextmanager
+def _tap(handle: Callable[[_Call], Any]) -> Iterator[None]:
+    def kernel(name: str, keys: Any, *arguments: Any) -> Any:
+        if name in _UNKNOWN:
+            raise RuntimeError(f"the model calls {name} itself, which commbench cannot count")
+        operator = getattr(torch.ops.c10d, name).default
+        return handle(_Call(_OPERATORS[name], operator, keys, arguments))
+
+    with torch.library._scoped_library("c10d", "IMPL") as library:
+        for name in (*_OPERATORS, *_UNKNOWN):
+            library.impl(name, partial(kernel, name), _KEY.name, with_keyset=True)
+        yield
+
+
+@dataclass(frozen=True)
+class _Room:
+    """Where a call had a tensor."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+
+class Recording:
+    """The transfers of one step on this rank."""
+
+    def __init__(self) -> None:
+        self._calls: Counter[str] = Counter()
+        self._sent_bytes: Counter[str] = Counter()
+        self._script: list[tuple[Any, Sequence[Any]]] = []
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        with _tap(self._note):
+            yield
+
+    def traffic(self) -> tuple[Traffic, ...]:
+        named = sorted(self._calls.keys() - {RECEIVE})
+        return tuple(Traffic(name, self._calls[name], self._sent_bytes[name]) for name in named)
+
+    def replay(self) -> Callable[[], None]:
+        """The same collectives on zeros, each after the one before. Not for sends and receives."""
+
+        @cache
+        def zeros(place: int, room: _Room) -> torch.Tensor:
+            return torch.zeros(room.shape, dtype=room.dtype, device=room.device)
+
+        calls = [
+            partial(
+                operator,
+                *(tree_map_only(_Room, partial(zeros, n), one) for n, one in enumerate(arguments)),
+            )
+            for operator, arguments in self._script
+        ]
+
+        def run() -> None:
+            for call in calls:
+                result = call()
+                # NCCL gives no work for a call that was made to block.
+                if work := dist.Work.unbox(result[-1] if isinstance(result, tuple) else result):
+                    work.wait()
+
+        return run
+
+    def _note(self, call: _Call) -> Any:
+        self._calls[call.collective] += 1
+        self._sent_bytes[call.collective] += call.sent_bytes()
+        rooms = tree_map_only(
+            torch.Tensor, lambda one: _Room(one.shape, one.dtype, one.device), call.arguments
+        )
+        self._script.append((call.operator, rooms))
+        return call.proceed()
+
+
+class Silence:
+    """Runs a step with nothing sent. What it computes then is wrong, but costs the same."""
+
+    def __init__(self) -> None:
+        self._noise: dict[torch.dtype, torch.Tensor] = {}
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        with _tap(self._stand_in):
+            yield
+
+    def _stand_in(self, call: _Call) -> Any:
+        outputs = call.tensors(0)
+        if call.collective in (SEND, RECEIVE):
+            # One value still travels, so that a rank waits for the work that it depends on.
+            token = outputs[0].detach().as_strided((1,), (1,))
+            return call.proceed([token if call.collective == SEND else torch.empty_like(token)])
+        # Fresh memory may hold NaNs or denormals, which compute at another speed, and filling it
+        # would count as compute. So outputs are laid over memory that has fit values already.
+        with torch.no_grad():
+            if call.collective == "reduce-scatter":
+                for output, source in zip(outputs, call.tensors(1), strict=True):
+                    _lay_over(output, source)
+            elif call.collective in ("allgather", "alltoall"):
+                for output in outputs:
+                    _lay_over(output, self._noise_for(output))
+        done: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
+        done.set_result(outputs)
+        work = _create_work_from_future(done).boxed()
+        return (call.arguments[0], work) if len(call.operator._schema.returns) == 2 else work
+
+    def _noise_for(self, output: torch.Tensor) -> torch.Tensor:
+        noise = self._noise.get(output.dtype)
+        if noise is None or noise.numel() < output.numel():
+            noise = self._noise[output.dtype] = torch.empty_like(output).normal_(std=0.02)
+        return noise
+
+
+def _lay_over(tensor: torch.Tensor, source: torch.Tensor) -> None:
+    tensor.set_(source.untyped_storage(), source.storage_offset(), tensor.shape, tensor.stride())

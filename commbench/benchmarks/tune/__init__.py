@@ -1,0 +1,1 @@
+"""Finds DDP's best bucket size by simulation, and confirms it by measurement."""

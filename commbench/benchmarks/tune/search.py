@@ -1,0 +1,119 @@
+"""Searches bucket caps, even and uneven, for the shortest predicted step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import cache, cached_property, partial
+
+from commbench.benchmarks.ddp.buckets import Layout, bucket_layout, layout_bytes
+from commbench.benchmarks.tune.simulation import StepCosts, predict_step_s
+from commbench.core.plan import TUNE_PICKS, Case, Chunk
+from commbench.core.units import KIB, MIB
+
+MAX_UNEVEN_CAPS = 8
+# A longer list of caps, or one more move of the search, must gain this share of the step.
+WORTHWHILE = 0.001
+# A pick with about as many buckets as another would tell nothing new.
+DISTINCT_RATIO = 1.5
+CURVE_POWERS = 12
+
+
+class CapSearch:
+    def __init__(self, case: Case, costs: StepCosts) -> None:
+        self._case = case
+        self._gradients = costs.gradients
+        self._predict = cache(partial(predict_step_s, costs))
+        self._layouts: dict[Chunk, Layout] = {}
+
+    def layout(self, cap: Chunk) -> Layout:
+        if cap not in self._layouts:
+            self._layouts[cap] = bucket_layout(self._gradients, self._case.chunked(cap))
+        return self._layouts[cap]
+
+    def bucket_bytes(self, cap: Chunk) -> tuple[int, ...]:
+        return layout_bytes(self._gradients, self.layout(cap))
+
+    def predicted_s(self, cap: Chunk) -> float:
+        return self._predict(self.layout(cap))
+
+    def curve(self) -> list[int]:
+        """The caps whose predictions are kept: 0, and powers of two up to a single bucket."""
+        top = self._case.size_bytes.bit_length()
+        return [0, *(1 << power for power in range(max(top + 1 - CURVE_POWERS, 1), top + 1))]
+
+    def picks(self, timed: Sequence[Chunk], uneven: bool) -> list[Chunk]:
+        """The caps most worth timing beside `timed`, best first. Each gives buckets of its own."""
+        ranked = sorted(self._even_caps.values(), key=self.predicted_s)
+        found = [ranked[0], *(self._best_uneven(ranked[0]) if uneven else [])]
+        taken = {self.layout(cap) for cap in timed}
+        picks = [cap for cap in found if self.layout(cap) not in taken]
+        # In case the simulation misjudges small or large buckets, the rest lie elsewhere.
+        counts = [len(self.layout(cap)) for cap in (ranked[0], *timed)]
+        for cap in ranked:
+            count = len(self.layout(cap))
+            apart = all(max(count / other, other / count) >= DISTINCT_RATIO for other in counts)
+            if apart and len(picks) < TUNE_PICKS:
+                picks.append(cap)
+                counts.append(count)
+        return picks
+
+    @cached_property
+    def _even_caps(self) -> dict[Layout, int]:
+        """Every layout that a cap of two significant digits gives, under its plainest cap."""
+        caps = [0, *(cap for cap in _round_caps() if cap <= 2 * self._case.size_bytes + KIB)]
+        plainest: dict[Layout, int] = {}
+        for cap in caps:
+            plainest.setdefault(self.layout(cap), cap)
+        return plainest
+
+    def _best_uneven(self, best_even: int) -> list[Chunk]:
+        """Improves a few starting lists, one cap at a time, until no change helps."""
+        total = self._case.size_bytes
+        starts: list[tuple[int, ...]] = [(max(best_even, KIB),) * 2, (MIB, 25 * MIB)]
+        starts += [
+            tuple(_rounded(share * total) for share in shares)
+            for shares in (
+                (0.01, 0.02, 0.04, 0.08, 0.16, 0.2),
+                (0.03, 0.1, 0.2, 0.25, 0.2, 0.1, 0.05),
+            )
+        ]
+        best = min(map(self._climb, starts), key=self._burdened_s)
+        return [best] if self._burdened_s(best) < math.inf else []
+
+    def _climb(self, caps: tuple[int, ...]) -> tuple[int, ...]:
+        while True:
+            better = min(_neighbours(caps), key=self._burdened_s)
+            if self._burdened_s(better) >= self._burdened_s(caps) * (1 - WORTHWHILE / 10):
+                return caps
+            caps = better
+
+    def _burdened_s(self, caps: tuple[int, ...]) -> float:
+        # A list that gives some even cap's buckets is no find.
+        if len(caps) == 1 or self.layout(caps) in self._even_caps:
+            return math.inf
+        return self.predicted_s(caps) * (1 + WORTHWHILE * len(caps))
+
+
+def _round_caps() -> Iterator[int]:
+    """0.001 to 99,000 MiB. Whole numbers come first, and one digit before two."""
+    for digits in (range(10, 100, 10), range(10, 100)):
+        for power in (*range(-1, 4), -2, -3, -4):
+            yield from (int(round(value * 10.0**power, 4) * MIB) for value in digits)
+
+
+def _rounded(cap_bytes: float) -> int:
+    return int(max(float(f"{cap_bytes / MIB:.2g}"), 0.001) * MIB)
+
+
+def _neighbours(caps: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
+    for index, cap in enumerate(caps):
+        before, after = caps[:index], caps[index + 1 :]
+        for factor in (0.25, 0.5, 0.75, 1.33, 2, 4):
+            yield (*before, _rounded(cap * factor), *after)
+        if len(caps) > 1:
+            yield (*before, *after)
+        if len(caps) < MAX_UNEVEN_CAPS:
+            for factor in (0.25, 1):
+                yield (*before, _rounded(cap * factor), cap, *after)
+            yield (*before, cap, _rounded(cap / 4), *after)

@@ -1,0 +1,1 @@
+"""The records and declarations that all other packages share. Nothing here imports torch."""

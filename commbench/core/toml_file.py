@@ -1,0 +1,40 @@
+"""Reads a TOML file however an editor saved it."""
+
+from __future__ import annotations
+
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from commbench.core.errors import UsageError
+from commbench.core.text import decode
+
+MAX_FILE_BYTES = 2**20
+
+
+def read_toml(path: Path, kind: str) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise UsageError(f"{path} is larger than a {kind}'s limit of 1 MiB.")
+    try:
+        text = decode(data, errors="strict")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}, line {line}: this is not UTF-8 text; save it as such.") from None
+    try:
+        return tomllib.loads(re.sub("\r+\n?", "\n", text))
+    except (tomllib.TOMLDecodeError, ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML: {error}.{_quoted(text, error)}") from None
+
+
+def _quoted(text: str, error: Exception) -> str:
+    found = re.search(r"line (\d+)", str(error))
+    lines = re.split("\r+\n?|\n", text.rstrip())
+    line = lines[min(int(found[1]), len(lines)) - 1 if found else -1].strip()[:80]
+    bare = re.fullmatch(r"[\w-]+\s*=\s*[^\s\"'\[{].*", line)
+    return f" That line is: {line}" + ' (text needs straight "quotes")' * bool(bare)

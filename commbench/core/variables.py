@@ -1,0 +1,50 @@
+"""Which environment variables are recorded, compared between ranks, or left to commbench."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+from commbench.core.errors import UsageError
+from commbench.core.text import encodable
+
+# Results get passed around, so only settings that shape performance are recorded.
+_RECORDED = re.compile(
+    r"(NCCL|TORCH_NCCL|GLOO|TORCH_GLOO)_\w+|(OMP|MKL)_NUM_THREADS|CUDA_VISIBLE_DEVICES"
+    r"|OMPI_MCA_(btl|coll|pml|mtl)\w*|I_MPI_(ADJUST_\w+|FABRICS)|(UCX|FI)_\w+|XLA_FLAGS"
+    r"|CUDA_DEVICE_MAX_CONNECTIONS|CUDA_LAUNCH_BLOCKING|TORCH_DISTRIBUTED_DEBUG"
+)
+# InfiniBand's PKEY is a partition's number.
+_SECRET = re.compile("(?<!_P)KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH", re.IGNORECASE)
+# These rightly differ from rank to rank; and torchrun sets the last of its own accord.
+_PER_RANK = re.compile(
+    r"CUDA_VISIBLE_DEVICES|GLOO_SOCKET_IFNAME|NCCL_HOSTID|\w+_FILE|TORCH_NCCL_ASYNC_ERROR_HANDLING"
+)
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
+
+
+def recordable(variables: Mapping[str, str]) -> dict[str, str]:
+    return {
+        name: encodable(value)
+        for name, value in sorted(variables.items())
+        if not _SECRET.search(name)
+    }
+
+
+def shaping_performance(variables: Mapping[str, str]) -> dict[str, str]:
+    return {name: text for name, text in recordable(variables).items() if _RECORDED.fullmatch(name)}
+
+
+def meant_to_agree(variables: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in variables.items() if not _PER_RANK.fullmatch(name)}
+
+
+def check_suite_variables(variables: Mapping[str, str], local: bool) -> None:
+    """Refuses those that the plan rests on, or that would take a local run off loopback."""
+    for name in variables:
+        if name in THREAD_VARIABLES:
+            raise UsageError(f"env.{name}: the key threads sets this.")
+        if name == "CUDA_VISIBLE_DEVICES":
+            raise UsageError(f"env.{name}: set this in the shell, since it decides the ranks.")
+        if local and name.endswith("_SOCKET_IFNAME"):
+            raise UsageError(f"env.{name}: local ranks always use loopback; this needs a launcher.")

@@ -1,0 +1,1 @@
+"""Finds faults in a cluster from its results, and writes the HTML report."""

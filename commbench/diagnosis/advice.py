@@ -1,0 +1,119 @@
+"""Findings that are no fault of the cluster, but that a user can gain from."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from functools import partial
+
+from commbench.analysis.findings import Finding, run_name
+from commbench.analysis.summary import Summary, summarize_run
+from commbench.core.collectives import PAIRS
+from commbench.core.results import Run
+from commbench.core.units import KIB, format_bytes, format_seconds, significant
+
+DIP_SHARE = 0.75
+SLOWER_RATIO = 1.15
+# Below this, times are latency and steps between protocols are small change.
+LEAST_ADVISED_BYTES = 64 * KIB
+# All-reduce gives the result of each of these, or of its kind, and more.
+_LESSER = ("reduce-scatter", "allgather", "reduce", "broadcast")
+_advice = partial(Finding, fault=False)
+
+
+def advice(runs: Sequence[Run]) -> Iterator[Finding]:
+    for run in runs:
+        yield from _dips(run)
+        yield from _chunk_gains(run)
+    yield from _slower_collectives(runs)
+
+
+def _whole_messages(run: Run) -> Iterator[Summary]:
+    for row in summarize_run(run):
+        is_plain = row.chunking == "none" and row.benchmark != PAIRS
+        # A log's figure is a mean of many rounds; ours needs enough of them for an interval.
+        is_firm = run.is_imported or row.time_lo_s
+        if is_plain and is_firm and row.busbw_gb_s and row.size_bytes >= LEAST_ADVISED_BYTES:
+            yield row
+
+
+def _least_s(row: Summary) -> float:
+    return row.time_lo_s or row.time_s or 0.0
+
+
+def _most_s(row: Summary) -> float:
+    return row.time_hi_s or row.time_s or 0.0
+
+
+def _dips(run: Run) -> Iterator[Finding]:
+    curves: dict[Hashable, dict[int, list[Summary]]] = defaultdict(lambda: defaultdict(list))
+    for row in _whole_messages(run):
+        curve = row.benchmark, row.link, row.algo, row.dtype, row.op, row.groups, row.group_index
+        curves[curve][row.size_bytes].append(row)
+    for by_size in curves.values():
+        # Of a log's two placements the quicker counts, so one stray figure makes no dip.
+        rows = [min(by_size[size], key=_least_s) for size in sorted(by_size)]
+        dipped, peak = [], rows[0]
+        for row in rows:
+            if row.size_bytes / _least_s(row) < DIP_SHARE * peak.size_bytes / _most_s(peak):
+                dipped.append((row, peak))
+            peak = max(peak, row, key=lambda one: one.size_bytes / _most_s(one))
+        if dipped:
+            low, before = min(dipped, key=lambda two: _rate(two[0]) / _rate(two[1]))
+            sizes = dict.fromkeys(format_bytes(dipped[end][0].size_bytes) for end in (0, -1))
+            yield _advice(
+                "bandwidth-dip",
+                tuple(run.hosts),
+                f"{low.benchmark} in {run_name(run)} dips at {' to '.join(sizes)}: "
+                f"{significant(_rate(low))} GB/s at {format_bytes(low.size_bytes)}, after "
+                f"{significant(_rate(before))} GB/s at {format_bytes(before.size_bytes)}.",
+                "Keep buckets and chunks off those sizes. With NCCL, try other values of "
+                "NCCL_PROTO and NCCL_ALGO; on CPUs, a message may have outgrown a cache.",
+                run_ids=(run.run_id,),
+            )
+
+
+def _rate(row: Summary) -> float:
+    return row.busbw_gb_s or 0.0
+
+
+def _chunk_gains(run: Run) -> Iterator[Finding]:
+    for row in summarize_run(run):
+        if row.chunk_bytes and row.busbw_gb_s and row.gain and (row.gain_lo or 0) > 0:
+            yield _advice(
+                "chunking-gain",
+                tuple(run.hosts),
+                f"{row.benchmark} of {format_bytes(row.size_bytes)} in {run_name(run)} takes "
+                f"{row.gain:.0%} less time in chunks of {format_bytes(row.chunk_bytes)} "
+                "than whole.",
+                "Cut such messages into chunks of that size, start them all, and then wait.",
+                run_ids=(run.run_id,),
+            )
+
+
+def _slower_collectives(runs: Sequence[Run]) -> Iterator[Finding]:
+    alike: dict[Hashable, dict[str, dict[int, tuple[Run, Summary]]]] = defaultdict(dict)
+    for run in runs:
+        for row in _whole_messages(run):
+            setting = (
+                *(tuple(run.hosts) or run.run_id, run.ranks[0].device_model, run.world),
+                *(tuple(run.env.items()), row.link),
+                *(row.mode, row.statistic, row.dtype, row.groups, row.group_size, row.group_index),
+            )
+            if row.algo == "native" and not row.in_place:
+                alike[setting].setdefault(row.benchmark, {})[row.size_bytes] = run, row
+    for by_name in alike.values():
+        for name in _LESSER:
+            if shared := by_name.get(name, {}).keys() & by_name.get("allreduce", {}).keys():
+                (run, row), (other, full) = (by_name[n][max(shared)] for n in (name, "allreduce"))
+                if _least_s(row) > SLOWER_RATIO * _most_s(full):
+                    yield _advice(
+                        "slow-collective",
+                        tuple(run.hosts),
+                        f"{name} of {format_bytes(row.size_bytes)} in {run_name(run)} takes "
+                        f"{format_seconds(row.time_s or 0)}, and allreduce, which does more, "
+                        f"{format_seconds(full.time_s or 0)}.",
+                        "The library's algorithm for it is poor here. Try --algo ring, or use "
+                        "all-reduce in its place.",
+                        run_ids=tuple(dict.fromkeys((run.run_id, other.run_id))),
+                    )

@@ -1,0 +1,172 @@
+"""Finds what is wrong with a cluster, from all results on it."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+
+from commbench.analysis.findings import (
+    Finding,
+    failed_run,
+    late_ranks,
+    mismatch,
+    mismatch_findings,
+    run_name,
+    wrong_results,
+)
+from commbench.benchmarks.pairs.analysis import (
+    SLOW_SHARE,
+    Pair,
+    PairSet,
+    Share,
+    clusters,
+    pair_sets,
+    pairs_of,
+)
+from commbench.core.collectives import PAIRS
+from commbench.core.results import Run
+from commbench.core.units import significant
+from commbench.diagnosis.advice import advice
+from commbench.diagnosis.suspects import SUSPECT_HOST, Ends, culprits
+
+SLOW_PAIR, FAILED_PAIR = "slow-pair", "failed-pair"
+# A host that has run since may have been upgraded.
+STALE_AFTER = timedelta(hours=12)
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    runs: Sequence[Run]
+    sets: Sequence[PairSet]
+    # Faults first.
+    findings: Sequence[Finding]
+
+    @property
+    def faults(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.fault]
+
+    def recurring(self, kind: str) -> list[tuple[str, int]]:
+        """Hosts in several findings of a kind that no suspect explains, and in how many."""
+        suspects = {one.hosts[0] for one in self.findings if one.kind == SUSPECT_HOST}
+        of_kind = (one for one in self.findings if one.kind == kind and len(one.hosts) > 1)
+        between_hosts = (one for one in of_kind if not suspects & set(one.hosts))
+        counts = Counter(host for one in between_hosts for host in one.hosts)
+        return [(host, count) for host, count in counts.most_common() if count > 1]
+
+
+def diagnose(runs: Sequence[Run]) -> Diagnosis:
+    sets = pair_sets(runs)
+    pairs = [pair for one in sets for pair in one.pairs]
+    slow: dict[Ends, tuple[Pair, Share]] = {}
+    shortfalls = (item for one in sets for item in one.shortfalls.items())
+    # A pair that is slow in several tests is named once, for the worst.
+    for pair, shortfall in sorted(shortfalls, key=lambda item: item[1].share):
+        slow.setdefault(pair.ends, (pair, shortfall))
+    failed = {pair.ends: pair for pair in pairs if pair.failure and _failed_alone(pair)}
+    # Those of a pair that was tested again are outdated.
+    latest = {run for pair in pairs for run in (pair.run, *pair.repeats)}
+    current = [run for run in runs if run in latest or not (run.is_imported and pairs_of(run))]
+    bad = {*slow, *failed, *(pair.ends for pair in pairs if pair.is_wrong and _failed_alone(pair))}
+    explained = {run for pair in pairs if pair.ends in bad for run in (pair.run, *pair.repeats)}
+    findings = [
+        *culprits({pair.ends for pair in pairs}, bad),
+        *(finding for run in current for finding in wrong_results(run)),
+        *map(_failed_pair, failed.values()),
+        *(failed_run(run) for run in _latest_failures(current, failed)),
+        *(_slow_pair(*slow[ends]) for ends in sorted(slow, key=lambda e: (e[0].order, e[1].order))),
+        *(finding for run in current for finding in late_ranks(run)),
+        *(finding for run in current for finding in mismatch_findings(run)),
+        *_version_mismatches(pairs),
+        *filter(None, map(_changed, pairs)),
+        *advice([run for run in current if run not in explained]),
+    ]
+    return Diagnosis(runs, sets, sorted(findings, key=lambda finding: not finding.fault))
+
+
+def _failed_alone(pair: Pair) -> bool:
+    """When a round of `pairs` fails, all its pairs end, whichever was the cause."""
+    return pair.rows[0].benchmark != PAIRS or len(pair.run.hosts) == len(pair.hosts) == 2
+
+
+def _latest_failures(runs: Sequence[Run], failed: dict[Ends, Pair]) -> Iterator[Run]:
+    """The failed runs that no failed pair stands for, and that were not repeated since."""
+    latest = {(tuple(run.hosts), len(run.ranks), run.command, run.label): run for run in runs}
+    told = {pair.hosts for pair in failed.values()}
+    for run in latest.values():
+        if run.outcome == "failed" and not told & {tuple(run.hosts), tuple(run.hosts[::-1])}:
+            yield run
+
+
+def _slow_pair(pair: Pair, shortfall: Share) -> Finding:
+    whose = "expected" if shortfall.is_expected else "that other pairs reach"
+    test = pair.rows[0].benchmark
+    return Finding(
+        SLOW_PAIR,
+        pair.hosts,
+        f"{pair.name} reach {significant(pair.busbw_gb_s or 0)} GB/s"
+        f"{f' in {test}' * (test != PAIRS)}: {shortfall.share:.0%} of the "
+        f"{significant(shortfall.usual_gb_s)} GB/s {whose}.",
+        "Test each again while nothing else runs. If it stays slow, check the cables, port rates "
+        "and error counters on its path, and which network card each end used.",
+        run_ids=(pair.run.run_id,),
+    )
+
+
+def _failed_pair(pair: Pair) -> Finding:
+    return Finding(
+        FAILED_PAIR,
+        pair.hosts,
+        f"{pair.name} failed in {pair.rows[0].benchmark}: {str(pair.failure).rstrip('.')} "
+        f"({run_name(pair.run)}).",
+        "Test each again, with NCCL_DEBUG=INFO where NCCL is used, and read both hosts' kernel "
+        "logs for link and device errors. A log also stops short when its job runs out of time.",
+        run_ids=(pair.run.run_id,),
+    )
+
+
+def _changed(pair: Pair) -> Finding | None:
+    """If a test that was set aside disagrees with the latest: the link may come and go."""
+
+    def state(one: Pair) -> str:
+        if one.failure or one.is_wrong:
+            return "failed" if one.failure else "gave a wrong result"
+        return f"reached {significant(one.busbw_gb_s)} GB/s" if one.busbw_gb_s else "passed"
+
+    def differs(old: Pair) -> bool:
+        if (bool(old.failure), old.is_wrong) != (bool(pair.failure), pair.is_wrong):
+            return True
+        sizes = [{row.size_bytes for row in one.largest} for one in (old, pair)]
+        low, high = sorted(one.busbw_gb_s or 0 for one in (old, pair))
+        return sizes[0] == sizes[1] and low < SLOW_SHARE * high
+
+    if (old := next(filter(differs, reversed(pair.earlier)), None)) is None:
+        return None
+    return Finding(
+        "changed-pair",
+        pair.hosts,
+        f"{pair.name} {state(old)} in {run_name(old.run)}, and {state(pair)} in "
+        f"{run_name(pair.run)}, which is later and counts.",
+        "If nothing was repaired between them, the link comes and goes. A log is as late as its "
+        "file was when imported, so copy logs with their times (cp -p).",
+        fault=False,
+        run_ids=(old.run.run_id, pair.run.run_id),
+    )
+
+
+def _version_mismatches(pairs: Sequence[Pair]) -> Iterator[Finding]:
+    """Between logs, each of which has the library's version on its first host."""
+    for cluster in clusters([pair for pair in pairs if pair.run.is_imported]):
+        runs = sorted({pair.run for pair in cluster}, key=lambda run: run.started_at)
+        for library in ("nccl", "rccl"):
+            told = (run for run in runs if library in run.ranks[0].versions)
+            latest = {run.ranks[0].host: run for run in told if run.ranks[0].host}
+            by_version = defaultdict(list)
+            last_seen = {host: run.started_at for run in runs for host in run.hosts}
+            for host, run in latest.items():
+                if last_seen[host] - run.started_at < STALE_AFTER:
+                    by_version[run.ranks[0].versions[library]].append(host)
+            if len(by_version) > 1:
+                run_ids = tuple(run.run_id for run in latest.values())
+                yield mismatch(library, by_version, "by their latest logs", run_ids)

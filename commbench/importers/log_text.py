@@ -1,0 +1,98 @@
+"""Reads a log's bytes into lines, however it was saved, and takes launchers' marks off them."""
+
+from __future__ import annotations
+
+import gzip
+import io
+import re
+import zlib
+from collections.abc import Sequence
+from typing import IO
+
+from commbench.core.text import decode
+from commbench.core.units import MIB, format_bytes
+
+MAX_LOG_BYTES = 256 * MIB
+MAX_LINE_LENGTH = 1000
+_COLOUR = re.compile(r"\x1b(?:\[[0-9;?]{0,40}[A-Za-z]|\(B)")
+# Open MPI tags each piece that a rank flushes, so also in the middle of a line.
+_MPI_TAG = re.compile(
+    r"(?:[A-Z][a-z]{2} [A-Z][a-z]{2} [ 0-9][0-9] [0-9:]{8} [0-9]{4})?"
+    r"(?:\[[^\[\]\s,]{1,80},[0-9]{1,9}\])?<std(?:out|err)>:"
+)
+_OPENING = re.compile("nThread|OSU ")
+Lines = Sequence[tuple[int, str]]
+
+
+class LogError(Exception):
+    """Why a log, or a test in it, cannot be imported."""
+
+
+class NoLogError(LogError):
+    def __init__(self) -> None:
+        super().__init__("it is no log of nccl-tests, rccl-tests or OSU's collective benchmarks")
+
+
+def check_size(size_bytes: int) -> None:
+    if size_bytes > MAX_LOG_BYTES:
+        raise LogError(f"it is larger than the limit of {format_bytes(MAX_LOG_BYTES)} a log")
+
+
+def read_text(source: IO[bytes]) -> str:
+    data = _bounded(source)
+    if data.startswith(b"\x1f\x8b"):
+        data = _bounded(gzip.GzipFile(fileobj=io.BytesIO(data)))
+    return decode(data)
+
+
+def _bounded(source: IO[bytes] | gzip.GzipFile) -> bytes:
+    data = bytearray()
+    try:
+        while len(data) <= MAX_LOG_BYTES and (piece := source.read1(MIB)):  # type: ignore[union-attr]
+            data += piece
+    except EOFError:
+        # A compressed log that was cut off is a log that was cut off.
+        pass
+    except (gzip.BadGzipFile, zlib.error) as error:
+        raise LogError(f"its compression is damaged ({error})") from None
+    check_size(len(data))
+    return bytes(data)
+
+
+def streams_of(text: str) -> list[Lines]:
+    """Numbered lines. Where pdsh or the like mixed several programs' output, each one's apart."""
+    text = _COLOUR.sub("", text).replace("\ufeff", "").replace("\xa0", " ")
+    text = _MPI_TAG.sub("", text) if "<std" in text else text
+    cut = (line[:MAX_LINE_LENGTH] for line in re.split(r"\r*\n|\r", text))
+    lines = list(enumerate(cut, start=1))
+    comments = [found for _, line in lines if (found := comment_of(line))]
+    openers = {prefix for prefix, words in comments if _OPENING.match(words)}
+    # A time stamp differs from line to line, so most stamps open nothing.
+    if len(openers) < 2 or "" in openers or not all(prefix in openers for prefix, _ in comments):
+        return [lines]
+    streams: dict[str, list[tuple[int, str]]] = {prefix: [] for prefix in sorted(openers)}
+    lengths = sorted(set(map(len, openers)), reverse=True)
+    for number, line in lines:
+        if prefix := next((line[:n] for n in lengths if line[:n] in streams), None):
+            streams[prefix].append((number, line))
+    return list(streams.values())
+
+
+def comment_of(line: str) -> tuple[str, str] | None:
+    """What a launcher or a logger put before a line's #, and what follows that."""
+    found = re.search(r"#(?=\s|$)", line) if "#" in line else None
+    return found and (line[: found.start()], line[found.end() :].strip())
+
+
+def without_prefix(line: str, like: str) -> str:
+    """Takes off as many words as stood before the table's heading, whatever they say here."""
+    if not (words := like.split()):
+        return line
+    if re.fullmatch(r"\[[0-9]+\] ", like):
+        # Intel's launcher too marks each piece that is flushed.
+        return line.replace(like, " ")
+    if like[-1].isspace():
+        return " ".join(line.split()[len(words) :])
+    rest = " ".join(line.split()[len(words) - 1 :])
+    # The last word touches the line. It ends as it did before, and has that character as often.
+    return rest.split(like[-1], words[-1].count(like[-1]))[-1]

@@ -1,0 +1,97 @@
+"""One test as a log tells it, before what it leaves out is filled in."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+from commbench.core.plan import Case
+from commbench.core.results import CaseResult, Facts, Status
+from commbench.core.units import NATIVE
+from commbench.importers.log_text import LogError
+
+MAX_RANKS = 2**17
+CUT_OFF = "the log stops short"
+# Bounded, so that no number is too large to store or to compute with.
+WHOLE = r"[0-9]{1,16}"
+NUMBER = r"[0-9]{1,16}(?:\.[0-9]{0,16})?(?:e[+-]?[0-9]{1,2})?"
+_FAILURE = re.compile(
+    r"(?:\S{1,80}(?: pid [0-9]+)?: )?Test (?:\w+ )?(?:failure|timeout).*|Segmentation fault.*"
+    r"|BAD TERMINATION.*|MPI_ABORT was invoked.*|Fatal error in .*"
+    r"|(?:srun|slurmstepd\S*): error: .*|(?:mpirun|mpiexec|prterun) (?:noticed|detected) that .*"
+)
+_FAILURE_WORDS = re.compile("Test |fault|TERMIN|ABORT|error|that")
+
+
+def failure_in(line: str) -> str | None:
+    found = _FAILURE_WORDS.search(line) and _FAILURE.search(line)
+    return found[0].strip() if found else None
+
+
+@dataclass(frozen=True)
+class Hints:
+    """From the command line, for logs that do not say."""
+
+    collective: str | None = None
+    ranks: int | None = None
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What the tests of one run share."""
+
+    backend: str
+    device: str
+    statistic: str
+    # Each rank's host and device; empty where the log names none.
+    places: tuple[tuple[str, str], ...]
+    versions: tuple[tuple[str, str], ...]
+
+
+@dataclass
+class LoggedTest:
+    setting: Setting
+    # The tool's command, as far as the log gives it.
+    command: str
+    results: list[CaseResult] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    # What tells two runs of a test apart even if they printed no figures.
+    pids: tuple[str, ...] = ()
+
+    def add_troubles(self, whole: Case, failure: str | None, unread: Sequence[str]) -> None:
+        """A line that cannot be read is recorded, but is no fault of the cluster."""
+        if unread := list(dict.fromkeys(unread)):
+            reason = "; ".join(unread[:4]) + f"; and {len(unread) - 4} more" * (len(unread) > 4)
+            self.add(whole, "skipped", reason)
+            self.notes.append(f"left out: {reason}")
+        if failure:
+            self.add(whole, "failed", failure)
+
+    def add(self, case: Case, status: Status, reason: str | None = None, **facts: Any) -> None:
+        self.results.append(
+            CaseResult(case, len(self.results), status, reason, facts=Facts(**facts))
+        )
+
+
+# The logs of a cluster repeat a few cases, and a case is large.
+@lru_cache(maxsize=4096)
+def logged_case(collective: str, size_bytes: int, dtype: str | None, **settings: Any) -> Case:
+    link = settings.pop("link", NATIVE)
+    return Case(collective, link, size_bytes, dtype, requested_bytes=size_bytes or None, **settings)
+
+
+def places_of(
+    listed: dict[int, tuple[str, str]], hints: Hints, notes: list[str]
+) -> tuple[tuple[str, str], ...]:
+    """`listed` has the ranks that the log names, if it names any."""
+    count = max(listed) + 1 if listed else hints.ranks
+    if count is None:
+        raise LogError("it does not say how many ranks ran; give --ranks")
+    if count > MAX_RANKS:
+        raise LogError(f"it names more than the limit of {MAX_RANKS:,} ranks")
+    if hints.ranks not in (None, count):
+        notes.append(f"it lists {count} ranks, so --ranks is not used")
+    return tuple(listed.get(rank, ("", "")) for rank in range(count))

@@ -1,0 +1,265 @@
+"""Reads the tests in a log of nccl-tests or rccl-tests."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from commbench.core.backends import ALGOS
+from commbench.core.collectives import DTYPE_SPELLINGS, KNOWN_COLLECTIVES, MODES, NCCL_TESTS_NAMES
+from commbench.core.errors import UsageError
+from commbench.core.text import counted
+from commbench.core.units import link_bit_s
+from commbench.importers.log_text import LogError
+from commbench.importers.logged import (
+    NUMBER,
+    WHOLE,
+    Hints,
+    LoggedTest,
+    Setting,
+    logged_case,
+    places_of,
+)
+from commbench.importers.nccl_table import Table
+
+STATISTIC = "mean-over-ranks"
+_FLAGS = {
+    "minBytes": "-b",
+    "maxBytes": "-e",
+    "nThread": "-t",
+    "nGpus": "-g",
+    "warmup iters": "-w",
+    "iters": "-n",
+    "agg iters": "-m",
+    "validation": "-c",
+    "graph": "-G",
+}
+_SETTING = re.compile(rf"({'|'.join(_FLAGS)}|step)s?:? ({WHOLE})(\(factor\))?")
+_NUMBER, _WHOLE = re.compile(NUMBER), re.compile(WHOLE)
+_UNITS_S = {"(us)": 1e-6, "(ms)": 1e-3}
+
+
+@dataclass(frozen=True)
+class _Figure:
+    """One half of a row."""
+
+    line: int
+    size_bytes: int
+    dtype: str
+    op: str | None
+    root: int | None
+    in_place: bool | None
+    time_s: float
+    # How many values were wrong; None where the log has no such count.
+    wrong: float | None
+    checked: bool
+    # Whether the row counts the elements of one rank's part, and not those of the whole.
+    is_sharded: bool
+    # The range in which the printed bus bandwidth puts its collective's factor.
+    factors: tuple[float, float]
+
+    def allows(self, collective: str, ranks: int) -> bool:
+        return self.factors[0] <= KNOWN_COLLECTIVES[collective].bus_factor(ranks) <= self.factors[1]
+
+
+def read_test(table: Table, hints: Hints) -> LoggedTest:
+    if "cputime" in table.columns:
+        raise LogError("it gives the time of the calls on the CPU; run it again without -C")
+    figures, problems = _figures(table)
+    notes: list[str] = []
+    setting = _setting(table, hints, bool(figures), notes)
+    groups = Counter(rank["group"] for rank in table.ranks.values())
+    ranks = max(groups.values()) if len(groups) > 1 else len(setting.places)
+    collective = _collective(table, figures, ranks, hints, notes)
+    numbers = {found[1]: found for found in _SETTING.finditer(table.said.get("settings", ""))}
+    test = LoggedTest(setting, _command(collective, numbers), notes=notes)
+    test.pids = tuple(rank["pid"] for rank in table.ranks.values())
+    origin = _origin(table)
+    case = partial(
+        logged_case,
+        collective,
+        link=origin.get("link", "native"),
+        mode=origin.get("mode", "back-to-back"),
+        algo=origin.get("algo", "native"),
+        group_size=ranks if len(groups) > 1 else None,
+    )
+    kind = KNOWN_COLLECTIVES[collective]
+    if figures and not any(one.allows(collective, ranks) for one in figures[-2:]):
+        raise LogError(f"its bus bandwidths are not those of {collective} on {ranks} ranks")
+    for one in figures:
+        if not one.allows(collective, ranks):
+            problems.append(f"the figures in line {one.line} do not agree with each other")
+            continue
+        op, root = one.op if kind.reduces else None, one.root if kind.rooted else None
+        settled = case(one.size_bytes, one.dtype, op=op, root=root, in_place=one.in_place)
+        reason = f"the log counts {one.wrong:,.0f} wrong values" if one.wrong else None
+        status: Any = "wrong" if one.wrong else "ok"
+        test.add(settled, status, reason, reported_s=one.time_s, checked=one.checked)
+    if "wrong" in table.said and not any(one.wrong for one in figures):
+        reason = f"the log counts {table.said['wrong']} values out of bounds, but not where"
+        test.add(case(0, None), "wrong", reason)
+    test.add_troubles(case(0, None), table.failure, problems)
+    return test
+
+
+def _figures(table: Table) -> tuple[list[_Figure], list[str]]:
+    figures: list[_Figure] = []
+    problems = []
+    placements = [name == "in-place" for name in table.said.get("placements", "").split()]
+    wanted = table.columns.count("time")
+    if len(placements) != wanted:
+        placements = [False, True] if wanted == 2 else []
+    units = table.said.get("units", "")
+    unit_s = next((scale for unit, scale in _UNITS_S.items() if unit in units), None)
+    if units and table.rows and unit_s is None:
+        raise LogError(f"its times are in no known unit: {' '.join(units.split())}")
+    # The first release headed its sizes "bytes", and gave milliseconds without saying so.
+    unit_s = unit_s or (1e-3 if table.said.get("heading", "").startswith("bytes") else 1e-6)
+    for line, words in table.rows:
+        if words[0] == "0":
+            continue
+        halves = enumerate(table.cells(words))
+        read = [
+            _figure(line, cells, placements[n] if placements else None, unit_s)
+            for n, cells in halves
+        ]
+        figures += filter(None, read)
+        is_last = line == table.rows[-1][0] and not table.is_finished
+        if (len(read) < wanted or None in read) and not is_last:
+            problems.append(f"line {line} is no whole row")
+    return figures, problems
+
+
+def _figure(
+    line: int, cells: dict[str, str], in_place: bool | None, unit_s: float
+) -> _Figure | None:
+    size, count, time, busbw = (cells.get(name, "") for name in ("size", "count", "time", "busbw"))
+    check, root = cells.get("#wrong", cells.get("error", "")), cells.get("root", "-1")
+    if not all(map(_WHOLE.fullmatch, (size, count, root.removeprefix("-")))) or "type" not in cells:
+        return None
+    if not all(map(_NUMBER.fullmatch, (time, busbw))) or not (float(time) and int(size)):
+        return None
+    if check != "N/A" and not _NUMBER.fullmatch(check) and check not in ("nan", "inf", "-nan"):
+        return None
+    (short, long), (low, high) = map(_rounded_from, (time, busbw))
+    scale = unit_s * 1e9 / int(size)
+    dtype = DTYPE_SPELLINGS.get(cells["type"], cells["type"])
+    bits = re.search("[0-9]{1,2}", dtype)
+    return _Figure(
+        line,
+        int(size),
+        dtype,
+        None if cells.get("redop", "none") == "none" else cells["redop"],
+        None if root.startswith("-") else int(root),
+        in_place,
+        float(time) * unit_s,
+        float(check) if "#wrong" in cells and check != "N/A" else None,
+        check != "N/A",
+        int(size) * 8 > int(count) * int(bits[0] if bits else 64),
+        (0.998 * low * short * scale, 1.002 * high * long * scale),
+    )
+
+
+def _rounded_from(text: str) -> tuple[float, float]:
+    digits, _, exponent = text.partition("e")
+    half = 0.5 * 10.0 ** (int(exponent or 0) - len(digits.partition(".")[2]))
+    return float(text) - half, float(text) + half
+
+
+def _setting(table: Table, hints: Hints, has_figures: bool, notes: list[str]) -> Setting:
+    said, origin = table.said, _origin(table)
+    models = " ".join({rank["model"] for rank in table.ranks.values()})
+    is_amd = said.get("tool") == "rccl-tests" or "rccl" in said or "AMD" in models
+    library, device = ("rccl", "rocm") if is_amd else ("nccl", "cuda")
+    device = origin.get("device", device)
+    listed = {
+        number: (rank["host"], f"{rank['model'].strip()} ({device}:{rank['device']})".strip())
+        for number, rank in table.ranks.items()
+    }
+    if not (listed or hints.ranks or has_figures):
+        # It ended before naming its ranks. With no figures, their number changes nothing.
+        listed = {0: ("", "")}
+    versions = {f"{library}-tests": said.get("version"), library: said.get(library)}
+    if (code := said.get("library", "")).isdecimal() and len(code) == 5:
+        versions[library] = f"{code[0]}.{int(code[1:3])}.{int(code[3:])}"
+    return Setting(
+        origin.get("backend", library),
+        device,
+        origin.get("statistic", STATISTIC),
+        places_of(listed, hints, notes),
+        tuple((name, version) for name, version in versions.items() if version),
+    )
+
+
+def _origin(table: Table) -> dict[str, str]:
+    """What `show --format nccl-tests` says of how a run differs from one of nccl-tests."""
+    origin = dict(re.findall(r"(\w+)=(\S+)", table.said.get("origin", "")))
+    try:
+        link_bit_s(origin.get("link", "native"))
+    except UsageError:
+        raise LogError(f"it names no known link: {origin['link']}") from None
+    for name, known in (("mode", MODES), ("algo", ALGOS)):
+        if origin.get(name, known[0]) not in known:
+            raise LogError(f"it names no known {name}: {origin[name]}")
+    return origin
+
+
+def _collective(
+    table: Table, figures: Sequence[_Figure], ranks: int, hints: Hints, notes: list[str]
+) -> str:
+    if program := table.said.get("name"):
+        name = program.rpartition("/")[2].partition("_perf")[0]
+        found = [ours for ours, theirs in NCCL_TESTS_NAMES.items() if theirs == name]
+        if not found:
+            raise LogError(f"commbench has no collective like {program}")
+    else:
+        found = list(_candidates(table, figures, ranks))
+    if len(found) == 1:
+        if hints.collective not in (None, found[0]):
+            notes.append(f"it shows {found[0]}, so --collective is not used")
+        return found[0]
+    if hints.collective in found:
+        return str(hints.collective)
+    if not found:
+        raise LogError(
+            f"its figures fit no collective that commbench has, on {counted(ranks, 'rank')}"
+        )
+    could_be = f"it could be {', '.join(found[:-1])} or {found[-1]}"
+    if hints.collective:
+        raise LogError(f"it does not fit --collective {hints.collective}: {could_be}")
+    failed = f"; it failed: {table.failure}" * bool(table.failure)
+    raise LogError(f"it does not name its collective, and {could_be}; give --collective{failed}")
+
+
+def _candidates(table: Table, figures: Sequence[_Figure], ranks: int) -> Iterator[str]:
+    columns, first = table.columns, figures[0] if figures else None
+    is_old = "error" in columns
+    # Of the in-place results, the newer versions check all but all-to-all's and send/receive's.
+    checks = {one.in_place: one.checked for one in figures}
+    unchecked = not checks[True] if checks.get(False) and True in checks and not is_old else None
+    for name in NCCL_TESTS_NAMES:
+        kind = KNOWN_COLLECTIVES[name]
+        fits = [unchecked in (None, name in ("alltoall", "sendrecv"))]
+        if is_old:
+            fits += [("redop" in columns) == (kind.reduces or name == "alltoall")]
+            fits += [("root" in columns) == kind.rooted]
+        if first:
+            # The newer send/receive prints a reduction that it does not make.
+            fits += [bool(first.op) == kind.reduces or (name == "sendrecv" and not is_old)]
+            fits += [(first.root is not None) == kind.rooted]
+            fits += [first.is_sharded == kind.sharded or ranks == 1]
+            largest = max(figures, key=lambda one: one.size_bytes)
+            fits += [largest.allows(name, ranks)]
+        if all(fits):
+            yield name
+
+
+def _command(collective: str, numbers: dict[str, re.Match[str]]) -> str:
+    words = [f"{flag} {numbers[name][2]}" for name, flag in _FLAGS.items() if name in numbers]
+    if step := numbers.get("step"):
+        words.insert(2, f"{'-f' if step[3] else '-i'} {step[2]}")
+    return " ".join([f"{NCCL_TESTS_NAMES[collective]}_perf", *words])

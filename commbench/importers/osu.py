@@ -1,0 +1,138 @@
+"""Reads the tests in a log of OSU's collective benchmarks."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from commbench.core.collectives import BARRIER, KNOWN_COLLECTIVES
+from commbench.importers.log_text import Lines, LogError, comment_of, without_prefix
+from commbench.importers.logged import (
+    CUT_OFF,
+    WHOLE,
+    Hints,
+    LoggedTest,
+    Setting,
+    failure_in,
+    logged_case,
+    places_of,
+)
+
+STATISTIC = "mean-over-ranks"
+_TITLE = re.compile(
+    r"OSU (?P<library>MPI|NCCL)(?:-(?P<device>\S+))? (?P<nonblocking>Non-blocking )?"
+    r"(?P<name>.*?)(?: Latency)? Test(?: v(?P<version>\S+))?"
+)
+# Intel MPI lists the ranks when I_MPI_DEBUG is set.
+_RANK = re.compile(rf"MPI startup\(\):\s+(?:(Rank)\s+Pid|({WHOLE})\s+{WHOLE}\s+(\S+))")
+_COLUMN = re.compile(r"Size|Iterations|Validation|[A-Z][\w. ]*\((?:us|%)\)")
+_TIMES = ("Pure Comm.(us)", "Avg Latency(us)")
+# OSU prints two decimals, so fewer mean that the line was cut.
+_TIME = re.compile(r"[0-9]{1,16}\.[0-9]{2,9}")
+_ROW = re.compile(r"\s*[0-9][0-9.]*(?:\s+(?:[0-9][0-9.]*|Pass|Fail))*\s*")
+_FIGURE = re.compile(r"\s{3}[0-9]+\.[0-9]{2}(?![0-9])")
+_OF_NCCL = re.compile(r"[0-9]\s+[0-9]+\s+[a-z]")
+_USUAL_END = "1048576"
+# Our name and the program's.
+_COLLECTIVES = {
+    "All-to-All Personalized Exchange": ("alltoall", "alltoall"),
+    "All-to-All": ("alltoall", "alltoall"),
+    "Broadcast": ("broadcast", "bcast"),
+    "Reduce_scatter": ("reduce-scatter", "reduce_scatter"),
+    "Reduce_scatter_block": ("reduce-scatter", "reduce_scatter_block"),
+    **{
+        name: (name.lower(), name.lower())
+        for name in ("Allreduce", "Allgather", "Reduce", "Gather", "Scatter", "Barrier")
+    },
+}
+_DTYPES = {"MPI_CHAR": "int8", "MPI_INT": "int32", "MPI_FLOAT": "float32"}
+
+
+@dataclass
+class Table:
+    """One test, as text."""
+
+    line: int
+    title: re.Match[str]
+    hosts: dict[int, str]
+    # Each row's line number and cells by name, with the type that the log last named.
+    rows: list[tuple[int, dict[str, str]]] = field(default_factory=list)
+    failure: str | None = None
+
+
+def tables_in(lines: Lines) -> Iterator[Table]:
+    table, prefix, dtype = None, "", ""
+    hosts: dict[int, str] = {}
+    columns: list[str] = []
+    for number, line in lines:
+        if found := _RANK.search(line):
+            hosts = {} if found[1] else hosts | {int(found[2]): found[3]}
+        elif comment := comment_of(line):
+            if title := _TITLE.match(comment[1]):
+                yield from filter(None, [table])
+                table, hosts, columns, dtype = Table(number, title, hosts), {}, [], ""
+            elif comment[1].startswith("Datatype:"):
+                dtype = comment[1].removeprefix("Datatype:").strip(" .")
+            elif "(us)" in comment[1] and comment[1].startswith(("Size", "Avg", "Overall")):
+                prefix, columns = comment[0], _COLUMN.findall(comment[1])
+        elif table and (failure := failure_in(line)):
+            # After its usual largest size, a launcher's complaint is about a later step.
+            if not (table.rows and table.rows[-1][1].get("Size") == _USUAL_END):
+                table.failure = table.failure or failure
+        elif table and columns and (cells := _cells(without_prefix(line, prefix), columns)):
+            table.rows.append((number, cells | {"type": dtype}))
+    yield from filter(None, [table])
+
+
+def _cells(line: str, columns: Sequence[str]) -> dict[str, str] | None:
+    """Of a line that is a row, or that may have been one. Other output can touch either end."""
+    start = _ROW.match(line)
+    words = start[0].split() if start else []
+    if len(words) == len(columns):
+        return dict(zip(columns, words, strict=True)) | {"whole": "yes"}
+    is_torn = (start and start.end() == len(line)) or (
+        _FIGURE.search(line) and not _OF_NCCL.search(line)
+    )
+    return {"whole": ""} if is_torn else None
+
+
+def read_test(table: Table, hints: Hints) -> LoggedTest:
+    title, notes = table.title, list[str]()
+    if title["name"] not in _COLLECTIVES:
+        raise LogError(f"commbench has no collective like that of the {title[0]}")
+    collective, program = _COLLECTIVES[title["name"]]
+    if hints.collective not in (None, collective):
+        notes.append(f"it shows {collective}, so --collective is not used")
+    places = places_of({rank: (host, "") for rank, host in table.hosts.items()}, hints, notes)
+    backend = title["library"].lower()
+    device = (title["device"] or ("cuda" if backend == "nccl" else "cpu")).lower()
+    versions = (("osu", title["version"]),) if title["version"] else ()
+    command = f"osu_{'nccl_' * (backend == 'nccl')}{'i' * bool(title['nonblocking'])}{program}"
+    test = LoggedTest(Setting(backend, device, STATISTIC, places, versions), command, notes=notes)
+    kind = KNOWN_COLLECTIVES[collective]
+    algo = "non-blocking" if title["nonblocking"] else "native"
+    case = partial(logged_case, collective, algo=algo, op="sum" if kind.reduces else None)
+    # Where each rank has a part, OSU gives that part's size; but for reduce-scatter, the whole's.
+    parts = len(places) if kind.sharded and not kind.reduces else 1
+    unread, is_cut = [], True
+    for line, cells in table.rows:
+        size = "0" if collective == BARRIER else cells.get("Size", "")
+        time = next((cells[name] for name in _TIMES if name in cells), "")
+        is_cut = not (
+            cells["whole"] and re.fullmatch("[0-9]{1,13}", size) and _TIME.fullmatch(time)
+        )
+        if is_cut:
+            unread.append(f"line {line} is no whole row")
+        elif int(size) or collective == BARRIER:
+            settled = case(int(size) * parts, _DTYPES.get(cells["type"]))
+            if cells.get("Validation") == "Fail":
+                test.add(settled, "wrong", "its validation failed", checked=True)
+            elif not float(time):
+                test.add(settled, "skipped", "its time is printed as zero")
+            else:
+                test.add(settled, "ok", reported_s=float(time) / 1e6, checked="Validation" in cells)
+    failure = table.failure or (CUT_OFF if is_cut else None)
+    test.add_troubles(case(0, None), failure, unread[: len(unread) - is_cut])
+    return test

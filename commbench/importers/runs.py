@@ -1,0 +1,120 @@
+"""Makes runs of a log's tests."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from functools import partial
+
+from commbench.core.plan import Case, Sampling, World
+from commbench.core.results import IMPORTED, CaseResult, RankInfo, Run
+from commbench.importers import nccl_table, nccl_tests, osu
+from commbench.importers.log_text import LogError, NoLogError, streams_of
+from commbench.importers.logged import Hints, LoggedTest, Setting
+from commbench.importers.run_ids import run_id
+
+# A file has a row for each rank of each case.
+MAX_ROWS = 5_000_000
+_OF_NCCL = re.compile("busbw|nThread|ccl-tests|Collective.test")
+Part = tuple[LoggedTest, CaseResult]
+
+
+@dataclass
+class Reading:
+    runs: list[Run] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    # Of the tests that could not be imported, why not.
+    problems: list[str] = field(default_factory=list)
+
+
+def read_log(text: str, name: str, written_at: datetime, hints: Hints) -> Reading:
+    readers = list(_readers(text, hints))
+    if not readers:
+        raise NoLogError
+    reading, tests = Reading(), []
+    for line, read in readers:
+        where = f"the test at line {line}: " * (len(readers) > 1)
+        try:
+            tests.append(read())
+            reading.notes += tests[-1].notes
+            if not tests[-1].results:
+                reading.notes.append(f"{where}it has no row of a size above 0")
+        except LogError as error:
+            reading.problems.append(f"{where}{error}")
+    unnamed = [test.command for test in tests if not test.setting.places[0][0]]
+    if hints.ranks and len(set(unnamed)) < len(unnamed):
+        reading.notes.append(
+            f"it repeats a test, and each repeat is taken to have {hints.ranks} ranks; if they "
+            "differed, import them apart"
+        )
+    if sum(len(test.results) * len(test.setting.places) for test in tests) > MAX_ROWS:
+        raise LogError(f"its ranks times its results pass the limit of {MAX_ROWS:,}; split it")
+    for (setting, repeat), parts in _by_run(tests).items():
+        reading.runs.append(_run(setting, repeat, parts, name, written_at))
+    return reading
+
+
+def _readers(text: str, hints: Hints) -> Iterator[tuple[int, Callable[[], LoggedTest]]]:
+    of_nccl, of_osu = _OF_NCCL.search(text), "OSU" in text
+    for lines in streams_of(text) if of_nccl or of_osu else ():
+        for table in nccl_table.tables_in(lines if of_nccl else []):
+            yield table.line, partial(nccl_tests.read_test, table, hints)
+        for other in osu.tables_in(lines if of_osu else []):
+            yield other.line, partial(osu.read_test, other, hints)
+
+
+def _by_run(tests: Sequence[LoggedTest]) -> dict[tuple[Setting, int], list[Part]]:
+    """A run has one set of ranks, and each case once: a case's repeat goes to a further run."""
+    runs: dict[tuple[Setting, int], list[Part]] = defaultdict(list)
+    seen: dict[Setting, Counter[Case | str]] = defaultdict(Counter)
+    for test in tests:
+        counts, parts = seen[test.setting], defaultdict(list)
+        # A failure belongs with the rows of its own test, though its case may be the first such.
+        first = max([counts[test.command], *(counts[one.case] for one in test.results)])
+        counts[test.command] = first + 1
+        for result in test.results:
+            # The entries that have no size differ in their status.
+            repeat = max(counts[result.case], first) if result.case.size_bytes else first
+            counts[result.case] = repeat + 1
+            parts[repeat].append((test, result))
+        for repeat, part in parts.items():
+            runs[test.setting, repeat] += part
+    return runs
+
+
+def _run(
+    setting: Setting,
+    repeat: int,
+    parts: Sequence[Part],
+    name: str,
+    written_at: datetime,
+) -> Run:
+    results = tuple(result for _, result in parts)
+    failures = [result.reason for result in results if result.status == "failed"]
+    tests = {id(test): test for test, _ in parts}.values()
+    return Run(
+        run_id=run_id(setting, repeat, tests, results),
+        # Keeps a log's repeats in their order.
+        started_at=written_at + timedelta(microseconds=repeat),
+        label=None,
+        command="; ".join(dict.fromkeys(test.command for test in tests)),
+        world=World(setting.backend, setting.device, len(setting.places), False, 1),
+        sampling=Sampling(None, None, 0.0),
+        planned_cases=len(results),
+        ranks=tuple(
+            # The versions are those that rank 0 printed.
+            RankInfo(
+                rank, host, device, None, None, None, {} if rank else dict(setting.versions), {}
+            )
+            for rank, (host, device) in enumerate(setting.places)
+        ),
+        results=results,
+        outcome="failed" if failures else "complete",
+        outcome_reason=next(iter(failures), None),
+        source=IMPORTED,
+        statistic=setting.statistic,
+        log=name,
+    )

@@ -1,0 +1,63 @@
+"""Checks that every rank of a launcher's job was asked to measure the same."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from itertools import zip_longest
+
+from commbench.core.errors import UsageError
+from commbench.core.plan import Plan
+from commbench.core.roster import ranks_by
+from commbench.core.text import rank_list
+from commbench.planning.requests import Request
+
+MAX_LISTED = 6
+
+
+def check_agreement(by_rank: Sequence[Sequence[Request]], plan: Callable[[Request], Plan]) -> None:
+    """Two spellings of one plan agree."""
+    variants = ranks_by(
+        json.dumps([asdict(replace(request, origin=None)) for request in requests], sort_keys=True)
+        for requests in by_rank
+    )
+    ours, odd_ranks, lines = by_rank[0], [], []
+    for ranks in variants.values():
+        pairs = zip_longest(ours, by_rank[ranks[0]])
+        if odd := next((pair for pair in pairs if not _agree(*pair, plan)), None):
+            odd_ranks += ranks
+            lines += [f"rank 0: {_command(odd[0])}", f"{rank_list(ranks)}: {_command(odd[1])}"]
+    if odd_ranks:
+        raise UsageError(
+            f"The plan of {rank_list(odd_ranks)} differs from rank 0's. Give every rank the same "
+            "command.",
+            "\n".join(list(dict.fromkeys(lines))[:MAX_LISTED]),
+        )
+
+
+def _agree(ours: Request | None, theirs: Request | None, plan: Callable[[Request], Plan]) -> bool:
+    if ours is None or theirs is None:
+        return False
+    if replace(theirs, origin=ours.origin) == ours:
+        return True
+    # Planning builds the model, and no rank runs code that only another rank has named.
+    if (theirs.env, theirs.options.get("model")) != (ours.env, ours.options.get("model")):
+        return False
+    own = plan(ours)
+    try:
+        other = plan(theirs)
+    except UsageError:
+        return False
+    return _measuring(own) == _measuring(other)
+
+
+def _measuring(plan: Plan) -> object:
+    return plan.world, plan.cases, plan.sampling.counts
+
+
+def _command(request: Request | None) -> str:
+    try:
+        return request.command if request else "nothing more"
+    except UsageError:
+        return "options that this release of commbench lacks"

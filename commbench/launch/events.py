@@ -1,0 +1,135 @@
+"""What ranks tell whoever leads the run: one JSON line an event."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import Field, TypeAdapter
+
+from commbench.core.models import ModelProfile
+from commbench.core.plan import Case
+from commbench.core.results import CaseResult, RankInfo
+from commbench.core.roster import Member
+from commbench.planning.requests import Request
+
+
+@dataclass(frozen=True)
+class Joined:
+    ranks: tuple[RankInfo, ...]
+    kind: Literal["joined"] = "joined"
+
+
+@dataclass(frozen=True)
+class Started:
+    group: int
+    cases: tuple[Case, ...]
+    kind: Literal["started"] = "started"
+
+
+@dataclass(frozen=True)
+class Progress:
+    phase: str
+    # The share of the whole run that is done.
+    done: float
+    kind: Literal["progress"] = "progress"
+
+
+@dataclass(frozen=True)
+class Finished:
+    results: tuple[CaseResult, ...]
+    kind: Literal["finished"] = "finished"
+
+
+@dataclass(frozen=True)
+class Inspected:
+    model: ModelProfile
+    kind: Literal["inspected"] = "inspected"
+
+
+@dataclass(frozen=True)
+class Importing:
+    """The worker has come to another module. From a shared file system, torch takes minutes."""
+
+    kind: Literal["importing"] = "importing"
+
+
+@dataclass(frozen=True)
+class Done:
+    """The worker is ready for another task."""
+
+    kind: Literal["done"] = "done"
+
+
+@dataclass(frozen=True)
+class Standing:
+    """The answer to Ask. Of ranks that wait for each other, the lowest position holds them up."""
+
+    position: tuple[int, int] = (0, 0)
+    stopped: bool = False
+    kind: Literal["standing"] = "standing"
+
+
+@dataclass(frozen=True)
+class Crashed:
+    message: str
+    traceback: str
+    # Whether it only saw a connection break, as every rank does when another dies.
+    lost_peer: bool = False
+    kind: Literal["crashed"] = "crashed"
+
+
+@dataclass(frozen=True)
+class Exited:
+    # Absent for a worker that is no child of ours.
+    code: int | None
+    output: str
+    kind: Literal["exited"] = "exited"
+
+
+@dataclass(frozen=True)
+class Signalled:
+    name: str
+    kind: Literal["signalled"] = "signalled"
+
+
+@dataclass(frozen=True)
+class Lost:
+    """Contact with `rank` is gone. `how` continues a sentence about it."""
+
+    rank: int
+    how: str
+    why: str
+    kind: Literal["lost"] = "lost"
+
+    @classmethod
+    def dead(cls, rank: int) -> Lost:
+        return cls(rank, "died", "its process ended without a word")
+
+    @classmethod
+    def silent(cls, rank: int) -> Lost:
+        return cls(rank, "fell silent", "it is stopped, its host is down, or the link to it is cut")
+
+
+@dataclass(frozen=True)
+class Hello:
+    """A launcher's rank joins rank 0."""
+
+    job: str
+    rank: int
+    size: int
+    member: Member
+    requests: tuple[Request, ...]
+    kind: Literal["hello"] = "hello"
+
+
+@dataclass(frozen=True)
+class Pong:
+    kind: Literal["pong"] = "pong"
+
+
+# Any of these ends a run.
+Trouble = Crashed | Exited | Signalled | Lost
+Report = Joined | Started | Progress | Finished | Inspected
+Event = Report | Importing | Done | Standing | Trouble | Hello | Pong
+EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="kind")])

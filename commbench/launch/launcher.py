@@ -1,0 +1,224 @@
+"""Tells from the environment whether torchrun, mpirun or srun started this process as a rank."""
+
+from __future__ import annotations
+
+import os
+import re
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from commbench.core.errors import UsageError, check_range, choose
+
+LOOPBACK = "127.0.0.1"
+# Below the ports that the kernel hands out, and below torchrun's 29400 and 29500.
+DERIVED_PORTS = range(20000, 29000)
+# Slurm numbers its batch and interactive steps from the top of the range.
+_SLURM_OWN_STEPS = 0xFFFFFFF0
+
+Environment = Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Launcher:
+    """This rank's place in its job, and where rank 0 waits for the others."""
+
+    name: str
+    rank: int
+    size: int
+    # Whether no lower rank shares this one's host; also true where the launcher does not say.
+    first_on_host: bool
+    # Keeps out the ranks of another job that came to the same port.
+    job: str
+    # Tried in turn.
+    addresses: tuple[str, ...]
+    port: int
+    loopback_only: bool
+
+    @property
+    def merges_output(self) -> bool:
+        return self.name in ("srun", "mpirun")
+
+    def setting(self, variable: str) -> str:
+        """How this launcher's user sets MASTER_ADDR or MASTER_PORT."""
+        if self.name == "torchrun":
+            flag = variable.lower().replace("_", "-")
+            return f"torchrun --{flag}, or --rdzv-endpoint with c10d"
+        return f"mpirun -x {variable}=..." if self.name == "mpirun" else f"export {variable}=..."
+
+    def check_ranks(self, asked: int | None) -> None:
+        if asked is not None and asked != self.size:
+            raise UsageError(
+                f"--ranks {asked} is at odds with {self._described}, which started {self.size}. "
+                "Leave --ranks out, or add --launcher none to start local ranks from this process."
+            )
+        if asked is None and self.size == 1:
+            more = _MORE_RANKS.get(self.name, "raise WORLD_SIZE")
+            raise UsageError(
+                f"This job has a single rank, says {self._described}, so nothing would be sent. "
+                f"To start more, {more}. --ranks 1 runs it as it is, and --launcher none "
+                "starts local ranks."
+            )
+
+    @property
+    def _described(self) -> str:
+        return "the launcher that set WORLD_SIZE" if self.name == "env" else self.name
+
+
+_MORE_RANKS = {
+    "torchrun": "raise --nproc-per-node, or give every node the same --nnodes and --master-addr",
+    "srun": "use --ntasks or --ntasks-per-node",
+    "mpirun": "use -np",
+}
+
+
+def find_launcher(choice: str | None, environment: Environment = os.environ) -> Launcher | None:
+    """All of it comes from one launcher: the innermost, where they are nested."""
+    name = choose("--launcher", choice or "auto", ("auto", "none", *_READERS))
+    if name == "none":
+        return None
+    readers = _READERS.values() if name == "auto" else [_READERS[name]]
+    launcher = next(filter(None, (read(environment) for read in readers)), None)
+    if launcher is None and name != "auto":
+        raise UsageError(f"--launcher {name}: its variables are not set for this process.")
+    return launcher
+
+
+def _torchrun(environment: Environment) -> Launcher | None:
+    if "TORCHELASTIC_RUN_ID" not in environment:
+        return None
+    rank, size = _place(environment, "RANK", "WORLD_SIZE")
+    port = _port(environment)
+    if environment.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        # torchrun itself listens there.
+        port = _derived_port(str(port))
+    one_host = environment.get("LOCAL_WORLD_SIZE") == str(size)
+    address = LOOPBACK if one_host else _required(environment, "MASTER_ADDR")
+    first = environment.get("LOCAL_RANK", "0") == "0"
+    return Launcher("torchrun", rank, size, first, "", (address,), port, one_host)
+
+
+def _open_mpi(environment: Environment) -> Launcher | None:
+    if "OMPI_COMM_WORLD_RANK" not in environment:
+        return None
+    place = _place(environment, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")
+    # Open MPI 4 says where mpirun runs, which is usually rank 0's host too.
+    found = re.search(r"tcp://([0-9.,]+):", environment.get("OMPI_MCA_orte_hnp_uri", ""))
+    return _without_master(
+        environment,
+        "mpirun",
+        place,
+        local_rank=environment.get("OMPI_COMM_WORLD_LOCAL_RANK"),
+        job=environment.get("PMIX_NAMESPACE", ""),
+        one_host=environment.get("OMPI_COMM_WORLD_LOCAL_SIZE") == str(place[1]),
+        guesses=tuple(found[1].split(",")) if found else (),
+    )
+
+
+def _hydra(environment: Environment) -> Launcher | None:
+    """The mpirun of MPICH and Intel MPI. srun can set PMI_RANK too, but not MPI_LOCALRANKID."""
+    if not {"PMI_RANK", "MPI_LOCALRANKID"} <= environment.keys():
+        return None
+    place = _place(environment, "PMI_RANK", "PMI_SIZE")
+    one_host = environment.get("MPI_LOCALNRANKS") == str(place[1])
+    # It names no job; but ranks on one host were started by the same process.
+    job = f"{os.getppid()}" if one_host and "MASTER_PORT" not in environment else ""
+    local_rank = environment["MPI_LOCALRANKID"]
+    return _without_master(environment, "mpirun", place, local_rank, job, one_host, ())
+
+
+def _slurm(environment: Environment) -> Launcher | None:
+    # A batch script and an interactive shell have SLURM_PROCID too, but are not ranks.
+    step = environment.get("SLURM_STEP_ID", environment.get("SLURM_STEPID", ""))
+    if not step.isdecimal() or int(step) >= _SLURM_OWN_STEPS or "SLURM_PTY_PORT" in environment:
+        return None
+    tasks = "SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in environment else "SLURM_NTASKS"
+    nodes = environment.get("SLURM_STEP_NODELIST", environment.get("SLURM_NODELIST"))
+    return _without_master(
+        environment,
+        "srun",
+        _place(environment, "SLURM_PROCID", tasks),
+        local_rank=environment.get("SLURM_LOCALID"),
+        job=f"{environment.get('SLURM_JOB_ID')}.{step}",
+        one_host=environment.get("SLURM_STEP_NUM_NODES") == "1",
+        guesses=(first_host(nodes),) if nodes else (),
+    )
+
+
+def _plain(environment: Environment) -> Launcher | None:
+    """torch.distributed's own variables, as Kubernetes operators and shell loops set them."""
+    if not {"RANK", "WORLD_SIZE"} <= environment.keys():
+        return None
+    rank, size = _place(environment, "RANK", "WORLD_SIZE")
+    address = _required(environment, "MASTER_ADDR")
+    first = environment.get("LOCAL_RANK", "0") == "0"
+    return Launcher("env", rank, size, first, "", (address,), _port(environment), _is_own(address))
+
+
+# Innermost first: srun may start mpirun's daemons, and either may start torchrun.
+_READERS: dict[str, Callable[[Environment], Launcher | None]] = {
+    "torchrun": _torchrun,
+    "mpirun": lambda environment: _open_mpi(environment) or _hydra(environment),
+    "srun": _slurm,
+    "env": _plain,
+}
+
+
+def _without_master(
+    environment: Environment,
+    name: str,
+    place: tuple[int, int],
+    local_rank: str | None,
+    job: str,
+    one_host: bool,
+    guesses: tuple[str, ...],
+) -> Launcher:
+    """For launchers that name no meeting point of their own; the user's variables may."""
+    given = environment.get("MASTER_ADDR")
+    addresses = (given,) if given else (LOOPBACK,) if one_host else guesses
+    if not addresses:
+        raise UsageError(
+            f"{name} does not say where rank 0 runs. Set MASTER_ADDR to its host for every rank."
+        )
+    port = _port(environment) if environment.get("MASTER_PORT") else _derived_port(job)
+    first = local_rank in (None, "0")
+    return Launcher(name, *place, first, job, addresses, port, one_host and _is_own(addresses[0]))
+
+
+def first_host(node_list: str) -> str:
+    """Of a Slurm node list such as gpu[03-07,12],login2."""
+    return re.sub(r"\[([0-9]+)[^\]]*\]", r"\1", node_list).partition(",")[0]
+
+
+def _is_own(address: str) -> bool:
+    return address in (LOOPBACK, "localhost")
+
+
+def _derived_port(job: str) -> int:
+    return DERIVED_PORTS[zlib.crc32(os.fsencode(job)) % len(DERIVED_PORTS)]
+
+
+def _port(environment: Environment) -> int:
+    return _number(environment, "MASTER_PORT", 1, 65535)
+
+
+def _place(environment: Environment, rank_name: str, size_name: str) -> tuple[int, int]:
+    size = _number(environment, size_name, 1, 10**6)
+    return _number(environment, rank_name, 0, size - 1), size
+
+
+def _number(environment: Environment, name: str, least: int, most: int) -> int:
+    text = _required(environment, name)
+    if not re.fullmatch("[0-9]{1,18}", text):
+        raise UsageError(f"The variable {name} must be a whole number, not {text!r}.")
+    check_range(f"The variable {name}", int(text), least, most)
+    return int(text)
+
+
+def _required(environment: Environment, name: str) -> str:
+    if not (text := environment.get(name, "").strip()):
+        raise UsageError(
+            f"A launcher's variables are set, but {name} is not. Set it, or add --launcher none "
+            "to start local ranks."
+        )
+    return text

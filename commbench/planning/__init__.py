@@ -1,0 +1,1 @@
+"""Turns flags and suites into plans."""

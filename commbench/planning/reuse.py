@@ -1,0 +1,30 @@
+"""Which plans can run on the same ranks, one after the other."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from commbench.core.models import RECOMMENDER, known_shape
+from commbench.core.plan import Plan
+
+
+def batches(plans: Sequence[Plan]) -> list[list[Plan]]:
+    """Each plan joins the first batch whose ranks would serve it as well as new ones."""
+    found: list[list[Plan]] = []
+    for plan in plans:
+        if batch := next((batch for batch in found if _can_follow(plan, batch[-1])), None):
+            batch.append(plan)
+        else:
+            found.append([plan])
+    return found
+
+
+def _can_follow(plan: Plan, last: Plan) -> bool:
+    settings = [(one.world, one.env, one.sampling.timeout_s, one.is_retry) for one in (plan, last)]
+    # A socket that has been paced keeps part of that state.
+    stays_paced = last.cases[-1].emulated and not all(case.emulated for case in plan.cases)
+    # A user's code may have changed anything in the process.
+    model = last.cases[0].model
+    ran_users_code = model not in (None, RECOMMENDER) and known_shape(str(model)) is None
+    launched_once = plan.sampling.launches == last.sampling.launches == 1
+    return settings[0] == settings[1] and launched_once and not stays_paced and not ran_users_code

@@ -1,0 +1,176 @@
+"""Expands a suite into requests: its lists become a matrix of runs."""
+
+from __future__ import annotations
+
+import difflib
+import itertools
+import math
+import os
+import re
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from commbench.core.collectives import COLLECTIVES
+from commbench.core.errors import UsageError, flag_of
+from commbench.core.knobs import SWITCHES
+from commbench.core.plan import STEP_BENCHMARKS
+from commbench.core.text import decode
+from commbench.core.toml_file import read_toml
+from commbench.core.variables import recordable
+from commbench.planning.requests import (
+    Request,
+    benchmark_name,
+    blaming,
+    make_requests,
+    option_names,
+    swept_options,
+)
+from commbench.planning.suite_file import find_suite
+
+MAX_RUNS = 1000
+_OPTIONS = list(
+    dict.fromkeys(name for one in (*COLLECTIVES, *STEP_BENCHMARKS) for name in option_names(one))
+)
+_COMMAND_LINE_ONLY = ("out", "format", "dry_run", "resume", "verbose", "trace", "launcher")
+_TAKE_TRUE = ("pin", "overlap", *SWITCHES)
+
+Table = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Suite:
+    name: str
+    requests: tuple[Request, ...]
+
+
+def load_suite(given: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Suite:
+    """`overrides` take the place of the file's own settings, wherever they apply."""
+    path = find_suite(given)
+    shown = str(given)
+    top = _checked_keys(read_toml(path, "suite"), ["description", "benchmark", "env"], shown)
+    top.pop("description", None)
+    entries = top.pop("benchmark", [])
+    entries = [entries] if isinstance(entries, dict) else entries
+    if (
+        not isinstance(entries, list)
+        or not entries
+        or not all(isinstance(e, dict) for e in entries)
+    ):
+        raise UsageError(
+            f"{shown}: benchmark: a suite needs one or more [[benchmark]] tables, each with a line "
+            'such as name = "allreduce".'
+        )
+    shared_env = _variables(top.pop("env", {}), shown)
+    given_flags = {name: value for name, value in overrides.items() if value is not None}
+    flags = _checked_keys(given_flags, [], "Options")
+    requests: list[Request] = []
+    for number, entry in enumerate(entries, start=1):
+        where = f"{shown}, benchmark {number}"
+        own = _checked_keys(entry, ["name", "env"], where)
+        env = shared_env | _variables(own.pop("env", {}), where)
+        for benchmark in _benchmarks(own, where):
+            options = {k: v for k, v in (top | own | flags).items() if k in option_names(benchmark)}
+            requests += _matrix(benchmark, options, env, f"{where} ({benchmark})", len(requests))
+    benchmarks = {request.benchmark for request in requests}
+    _check_used(top, benchmarks, shown)
+    for name in flags.keys() - {name for one in benchmarks for name in option_names(one)}:
+        raise UsageError(f"{flag_of(name)} applies to no benchmark of {shown}.")
+    return Suite(decode(os.fsencode(path.stem)), tuple(requests))
+
+
+def _checked_keys(table: Mapping[str, Any], special: list[str], where: str) -> Table:
+    """The table with its keys spelled as options are. A key may be written as its flag is."""
+    known = [*special, *_OPTIONS]
+    checked: Table = {}
+    for key, value in table.items():
+        name = key.lower().removeprefix("--").replace("-", "_")
+        if name not in known:
+            raise UsageError(f"{where}: unknown key {key!r}. {_hint(key, name, known)}")
+        if name in checked:
+            raise UsageError(f"{where}: the key {name} is given twice.")
+        values = _values(value, name, where) if name in _OPTIONS else []
+        if name not in _TAKE_TRUE and any(isinstance(item, bool) for item in values):
+            raise UsageError(f"{where}: {name}: true and false mean nothing here.")
+        checked[name] = value
+    return checked
+
+
+def _hint(key: str, name: str, known: list[str]) -> str:
+    if name in _COMMAND_LINE_ONLY:
+        return f"Give {flag_of(name)} on the command line."
+    if key.isupper() and "_" in key:
+        return f"For a variable, write env.{key}."
+    if nearest := difflib.get_close_matches(name, known, n=2):
+        # The second only where it is nearly as likely.
+        close = difflib.get_close_matches(name, nearest[1:], cutoff=0.75)
+        return f"Did you mean {' or '.join([nearest[0], *close])}?"
+    return f"Known keys: {', '.join(known)}."
+
+
+def _values(value: Any, key: str, where: str) -> list[Any]:
+    if value == []:
+        raise UsageError(f"{where}: {key}: the list is empty.")
+    values = value if isinstance(value, list) else [value]
+    return list({repr(item): item for item in values}.values())
+
+
+def _axis(value: Any, key: str, where: str) -> list[Any]:
+    """Commas make a list too, as in a flag; but a label or a model may hold some of its own."""
+    listed = isinstance(value, str) and key not in ("label", "model")
+    return _values(value.split(",") if listed else value, key, where)
+
+
+def _benchmarks(own: Table, where: str) -> list[str]:
+    if "name" not in own:
+        raise UsageError(f'{where}: the key name is missing, as in name = "allreduce".')
+    names = _values(own.pop("name"), "name", where)
+    benchmarks = list(dict.fromkeys(benchmark_name(name, f"{where}: name") for name in names))
+    _check_used(own, benchmarks, where)
+    return benchmarks
+
+
+def _check_used(options: Table, benchmarks: Collection[str], where: str) -> None:
+    for name in options:
+        if not any(name in option_names(benchmark) for benchmark in benchmarks):
+            listed = " or ".join(sorted(benchmarks))
+            raise UsageError(f"{where}: the key {name} does not apply to {listed}.")
+
+
+def _variables(table: Any, where: str) -> dict[str, list[str]]:
+    if not isinstance(table, dict):
+        raise UsageError(f'{where}: env must be a table, as in env.NCCL_ALGO = ["Ring", "Tree"].')
+    variables = {}
+    for name, given in table.items():
+        if not re.fullmatch("[A-Za-z_][A-Za-z0-9_]*", name):
+            raise UsageError(f"{where}: env: {name!r} is no name for a variable.")
+        values = _values(given, f"env.{name}", where)
+        if not all(isinstance(one, str | int | float) and "\0" not in str(one) for one in values):
+            raise UsageError(f"{where}: env.{name} must be text, a number, or a list of them.")
+        if len(values) > 1 and not recordable({name: ""}):
+            raise UsageError(
+                f"{where}: env.{name} looks like a secret, which is not recorded, so runs with "
+                "different values could not be told apart."
+            )
+        variables[name] = [str(int(one) if isinstance(one, bool) else one) for one in values]
+    return variables
+
+
+def _matrix(
+    benchmark: str, options: Table, env: Mapping[str, list[str]], where: str, runs_so_far: int
+) -> list[Request]:
+    swept = swept_options(benchmark)
+    axes = {k: [v] if k in swept else _axis(v, k, where) for k, v in options.items()}
+    if runs_so_far + math.prod(map(len, (*axes.values(), *env.values()))) > MAX_RUNS:
+        raise UsageError(f"{where}: its lists make too many runs; a suite's limit is {MAX_RUNS}.")
+    with blaming(where):
+        return [
+            replace(request, env=variables, origin=where)
+            for variables in _combinations(env)
+            for settings in _combinations(axes)
+            for request in make_requests(benchmark, settings)
+        ]
+
+
+def _combinations(axes: Mapping[str, list[Any]]) -> Iterator[Table]:
+    return (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))

@@ -1,0 +1,1 @@
+"""Predicts a training step's time from a cluster's description and measured collectives."""

@@ -1,0 +1,101 @@
+"""Reads the description of a cluster that `predict` works from."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, fields
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from commbench.core.errors import UsageError, choose
+from commbench.core.machine import user_path
+from commbench.core.toml_file import read_toml
+from commbench.core.units import parse_rate
+
+# The one whose predictions have been held against real runs.
+VALIDATED = "a100"
+_SHIPPED = Path(__file__).parent / "clusters"
+_HARDWARE = (
+    "gpus_per_node",
+    "peak_tflops",
+    "memory_gib",
+    "memory_rate",
+    "intra_node",
+    "inter_node",
+)
+_RATES = ("memory_rate", "intra_node", "inter_node", "card_rate")
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """Fields have the names of the file's keys. Rates are in bytes a second."""
+
+    name: str
+    gpus_per_node: int
+    peak_tflops: float
+    memory_gib: float
+    memory_rate: float
+    intra_node: float
+    inter_node: float
+    card_rate: float
+    matmul_efficiency: float
+    idle_outputs: float
+    memory_efficiency: float
+    layer_launch_us: float
+    collective_launch_us: float
+    speed_spread: float
+    intra_node_efficiency: float
+    intra_node_latency_us: float
+    inter_node_efficiency: float
+    inter_node_latency_us: float
+
+
+_KEYS = [field.name for field in fields(Cluster)[1:]]
+
+
+@cache
+def shipped_clusters() -> tuple[str, ...]:
+    return tuple(sorted(path.stem for path in _SHIPPED.glob("*.toml")))
+
+
+def load_cluster(given: str | os.PathLike[str]) -> Cluster:
+    name = str(given)
+    if name.lower() in shipped_clusters():
+        return Cluster(name.lower(), **_settings(_SHIPPED / f"{name.lower()}.toml"))
+    if not os.path.lexists(path := user_path(given)):
+        raise UsageError(
+            f"--cluster: there is no file {name}. The shipped clusters are "
+            f"{', '.join(shipped_clusters())}."
+        )
+    return Cluster(name if os.sep in name or path.suffix else f"./{name}", **_settings(path))
+
+
+def _settings(path: Path) -> dict[str, Any]:
+    own = {}
+    for key, value in read_toml(path, "cluster").items():
+        name = choose(f"{path}: key", key.replace("-", "_"), ("description", "base", *_KEYS))
+        if name in own:
+            raise UsageError(f"{path}: the key {name} is given twice.")
+        own[name] = _checked(f"{path}: {name}", name, value) if name in _KEYS else value
+    own.pop("description", None)
+    if "base" not in own and (missing := [key for key in _HARDWARE if key not in own]):
+        raise UsageError(
+            f'{path}: {", ".join(missing)} must be given, or taken over with base = "{VALIDATED}".'
+        )
+    base = choose(f"{path}: base", str(own.pop("base", VALIDATED)), shipped_clusters())
+    return own if len(own) == len(_KEYS) else _settings(_SHIPPED / f"{base}.toml") | own
+
+
+def _checked(where: str, name: str, value: Any) -> float:
+    if name in _RATES:
+        return parse_rate(where, str(value)) / 8
+    kinds = (int,) if name == "gpus_per_node" else (int, float)
+    least, most = (1.0, 1e5) if name in _HARDWARE else (0.0, 1e9)
+    if name.endswith("efficiency"):
+        least, most = 0.001, 1.0
+    most = 1.0 if name == "speed_spread" else most
+    if type(value) not in kinds or not least <= value <= most:
+        kind = "a whole number" if name == "gpus_per_node" else "a number"
+        raise UsageError(f"{where} must be {kind} between {least:g} and {most:g}, not {value!r}.")
+    return value  # type: ignore[no-any-return]

@@ -1,0 +1,172 @@
+"""Fits each collective's time against its size, from measured or imported results."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy.optimize import isotonic_regression
+
+from commbench.analysis.summary import Summary, summarize_run
+from commbench.benchmarks.pairs.analysis import host_family
+from commbench.benchmarks.pairs.spec import LATENCY_BYTES
+from commbench.core.collectives import KNOWN_COLLECTIVES, PAIRS
+from commbench.core.results import Floats, Run
+
+# A curve that gained more than this over its last doubling has not reached its peak.
+STILL_RISING = 1.05
+MAX_LEFT_OUT = 64
+
+
+@dataclass(frozen=True, eq=False)
+class CostCurve:
+    """A line of its own between any two sizes, so that it follows a library's steps."""
+
+    sizes: Floats
+    times_s: Floats
+
+    @classmethod
+    def through(cls, sizes: Floats, times_s: Floats) -> CostCurve:
+        """Where a larger message was quicker, the two are averaged."""
+        return cls(sizes, np.exp(isotonic_regression(np.log(times_s)).x))
+
+    @cached_property
+    def latency_s(self) -> float:
+        """At the smallest size; if that is large, where the line through the first three starts."""
+        if self.sizes[0] <= LATENCY_BYTES:
+            return float(self.times_s[0])
+        if len(self.sizes) == 1:
+            return 0.0
+        start_s = np.polyfit(self.sizes[:3], self.times_s[:3], 1, w=1 / self.times_s[:3])[1]
+        return float(np.clip(start_s, 0, self.times_s[0]))
+
+    def time_s(self, size_bytes: float) -> float:
+        """Beyond the largest size, at that size's bandwidth."""
+        if size_bytes > self.sizes[-1]:
+            return float(self.times_s[-1] * size_bytes / self.sizes[-1])
+        return float(np.interp(size_bytes, [0, *self.sizes], [self.latency_s, *self.times_s]))
+
+    @property
+    def peak_bytes_s(self) -> float:
+        return float((self.sizes / self.times_s).max())
+
+    @property
+    def is_still_rising(self) -> bool:
+        size = self.sizes[-1]
+        at_end, before = size / self.time_s(size), size / 2 / self.time_s(size / 2)
+        return len(self.sizes) == 1 or bool(at_end >= self.peak_bytes_s > STILL_RISING * before)
+
+    @property
+    def half_size_bytes(self) -> float | None:
+        """The least size that reaches half the peak."""
+        if not self.latency_s:
+            return None
+        sizes, times_s = np.r_[0, self.sizes], np.r_[self.latency_s, self.times_s]
+        ahead = sizes - times_s * self.peak_bytes_s / 2
+        end = int(np.argmax(ahead >= 0))
+        return float(np.interp(0, ahead[end - 1 : end + 1], sizes[end - 1 : end + 1]))
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    collective: str
+    ranks: int
+    # Of one group; None where a log does not name them.
+    hosts: int | None
+    # The first of the results behind it, for their settings.
+    run: Run
+    row: Summary
+    runs: int
+    sizes: Floats
+    # At each size, the median over runs and placements.
+    times_s: Floats
+
+    @cached_property
+    def curve(self) -> CostCurve:
+        return CostCurve.through(self.sizes, self.times_s)
+
+    @property
+    def bus_factor(self) -> float:
+        return KNOWN_COLLECTIVES[self.collective].bus_factor(self.ranks)
+
+    @property
+    def scope(self) -> str:
+        return "unknown" if self.hosts is None else "inter-node" if self.hosts > 1 else "intra-node"
+
+    def left_out_errors(self) -> list[float]:
+        """Of each size but the two ends, predicted by a fit without it."""
+        inner, errors = range(1, len(self.sizes) - 1), []
+        for index in inner[:: math.ceil(len(inner) / MAX_LEFT_OUT) or 1]:
+            rest = CostCurve.through(*(np.delete(one, index) for one in (self.sizes, self.times_s)))
+            errors.append(abs(rest.time_s(self.sizes[index]) / self.times_s[index] - 1))
+        return errors
+
+
+def fit_collectives(runs: Iterable[Run]) -> list[Fit]:
+    """One for each collective, number of ranks and hosts, and setting."""
+    alike: dict[Hashable, list[tuple[Run, Summary]]] = defaultdict(list)
+    for run in runs:
+        family = frozenset(map(host_family, run.hosts))
+        for row in summarize_run(run):
+            if row.busbw_gb_s and row.chunking == "none":
+                shape = row.benchmark, row.group_size or row.world_size, _hosts(row), row.groups
+                how = row.link, row.backend, row.algo, run.ranks[0].device_model, run.label
+                alike[shape, how, family, tuple(run.env.items())].append((run, row))
+    return sorted(map(_fit, alike.values()), key=lambda fit: (fit.scope != "intra-node", fit.ranks))
+
+
+def _hosts(row: Summary) -> int | None:
+    if row.group_hosts:
+        return len(row.group_hosts)
+    # A log with split groups does not say where each lay, unless all are on one host.
+    return None if row.group_size and row.hosts != 1 else row.hosts
+
+
+def _fit(found: Sequence[tuple[Run, Summary]]) -> Fit:
+    by_size = defaultdict(list)
+    for _, row in found:
+        by_size[row.size_bytes].append(row.time_s or 0)
+    sizes, (run, row) = sorted(by_size), found[0]
+    return Fit(
+        "sendrecv" if row.benchmark == PAIRS else row.benchmark,
+        row.group_size or row.world_size,
+        _hosts(row),
+        run,
+        row,
+        len({run for run, _ in found}),
+        np.array(sizes, dtype=float),
+        np.array([np.median(by_size[size]) for size in sizes]),
+    )
+
+
+def fit_rows(fits: Iterable[Fit]) -> list[dict[str, Any]]:
+    """The keys of `predict --from RESULTS --format json`, with no model."""
+    return [
+        {
+            "benchmark": fit.collective,
+            "scope": fit.scope,
+            "world_size": fit.ranks,
+            "hosts": fit.hosts,
+            **{
+                key: getattr(fit.row, key) for key in ("label", "backend", "link", "algo", "groups")
+            },
+            "device_name": fit.run.ranks[0].device_model or None,
+            "runs": fit.runs,
+            "sizes": len(fit.sizes),
+            "least_bytes": int(fit.sizes[0]),
+            "most_bytes": int(fit.sizes[-1]),
+            "latency_s": fit.curve.latency_s or None,
+            "latency_extrapolated": bool(fit.sizes[0] > LATENCY_BYTES),
+            "peak_busbw_gb_s": fit.curve.peak_bytes_s * fit.bus_factor / 1e9,
+            "still_rising": fit.curve.is_still_rising,
+            "half_size_bytes": (half := fit.curve.half_size_bytes) and round(half),
+            "error": float(np.median(errors)) if (errors := fit.left_out_errors()) else None,
+            "worst_error": float(max(errors)) if errors else None,
+        }
+        for fit in fits
+    ]

@@ -1,1 +1,0 @@
-"""What to measure, and the records that the other packages exchange."""

@@ -1,1 +1,0 @@
-"""Training steps, one file a strategy."""
