@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 from observing import Figure, observe
 
-from commbench.core.plan import Case, Sampling, World
+from commbench.benchmarks.collectives.case import CollectiveCase
+from commbench.core.plan import Sampling, World
 from commbench.core.results import LATE, CaseResult, RankInfo, Run
 from commbench.store.parquet import write_run
 
@@ -50,7 +51,9 @@ def _write(folder: Path, cases: int, rounds: int) -> None:
     )
     results = tuple(
         CaseResult(
-            Case("allreduce", "native", (index + 1) << 20, "float32", op="sum"),
+            CollectiveCase(
+                benchmark="allreduce", size_bytes=(index + 1) << 20, dtype="float32", op="sum"
+            ),
             index,
             "ok",
             samples={

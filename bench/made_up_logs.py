@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from commbench.core.collectives import KNOWN_COLLECTIVES, NCCL_TESTS_NAMES
+from commbench.benchmarks.collectives.table import COLLECTIVES, NCCL_TESTS_NAMES
 
 SIZES = tuple(2**power for power in range(21, 31))
 LATENCY_US = 20.0
@@ -25,7 +25,7 @@ def nccl_log(
 
     In place, each size takes a microsecond longer.
     """
-    kind, ranks, is_old = KNOWN_COLLECTIVES[collective], len(hosts), layout == "old"
+    kind, ranks, is_old = COLLECTIVES[collective], len(hosts), layout == "old"
     op = "sum" if kind.reduces or (collective == "sendrecv" and not is_old) else "none"
     shared = {"type": "float", "redop": op, "root": "0" if kind.rooted else "-1"}
     if is_old:

@@ -9,7 +9,8 @@ import json
 import sys
 import time
 
-from commbench.core.plan import Case, Sampling, World
+from commbench.benchmarks.collectives.case import CollectiveCase
+from commbench.core.plan import Sampling, World
 from commbench.core.roster import local_seat
 from commbench.launch.orders import Start
 from commbench.worker.placement import place_rank
@@ -25,17 +26,19 @@ def main(folder: str, rank: int, *sizes: int) -> None:
     import torch
     import torch.distributed as dist
 
-    from commbench.benchmarks.collectives.workload import CollectiveBenchmark
-    from commbench.worker.clock import HostClock
+    from commbench.benchmarks.collectives.workload import CollectiveWorkloads
+    from commbench.worker.device import device_of
     from commbench.worker.loop import TimingLoop
     from commbench.worker.peers import join
 
     peers = join(Start(world, rank, seat, {}, 60, folder))
-    loop = TimingLoop(peers, HostClock(), Sampling(BLOCK, 0, 60), lambda phase, done: None)
+    loop = TimingLoop(
+        peers, device_of(peers.device), Sampling(BLOCK, 0, 60), lambda phase, done: None
+    )
     medians_s = {}
     for size in sizes:
-        case = Case("allreduce", "native", size, "float32", op="sum")
-        workloads = CollectiveBenchmark([case], peers).workloads(loop.typical_s)
+        case = CollectiveCase(benchmark="allreduce", size_bytes=size, dtype="float32", op="sum")
+        workloads = CollectiveWorkloads([case], peers).build(loop.typical_s)
         data, ends_at = torch.zeros(size // 4), time.monotonic() + SECONDS_A_SIZE
         ours: list[float] = []
         bare: list[float] = []

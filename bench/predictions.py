@@ -12,7 +12,8 @@ from observing import COMMBENCH, TIMEOUT_S, Figure, observe
 from published import KORTHIKANTI, SINGLE_NODE, TABLE_1, TABLE_2, published_runs
 
 import commbench
-from commbench.prediction.cluster import VALIDATED, load_cluster
+from commbench.prediction.cluster import load_cluster
+from commbench.prediction.options import VALIDATED
 
 GPT_3 = {"layers": 96, "hidden": 12288, "heads": 96}
 

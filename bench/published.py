@@ -15,10 +15,11 @@ from pathlib import Path
 import numpy as np
 from scipy.optimize import least_squares
 
-from commbench.prediction.cluster import VALIDATED, Cluster, load_cluster
+from commbench.prediction.cluster import Cluster, load_cluster
 from commbench.prediction.iteration import predict_iteration
 from commbench.prediction.layouts import Layout, Training
 from commbench.prediction.network import DescribedNetwork
+from commbench.prediction.options import VALIDATED
 
 TABLE_1, TABLE_2, KORTHIKANTI, SINGLE_NODE = "Table 1", "Table 2", "Korthikanti", "single node"
 # Each constant's start and bounds.

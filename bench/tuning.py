@@ -11,12 +11,14 @@ import numpy as np
 from observing import Figure, observe
 
 import commbench
-from commbench.analysis.choice import choose_chunk, median_s, time_saved
+from commbench.analysis.choice import choose_best, median_s, time_saved
 from commbench.analysis.overlap import slowest
+from commbench.benchmarks.ddp.spec import DdpCase
 from commbench.benchmarks.tune.costs import typical_forward_s
 from commbench.benchmarks.tune.search import CapSearch
 from commbench.benchmarks.tune.simulation import STEP_COSTS
-from commbench.core.plan import Chunk
+from commbench.benchmarks.tune.spec import TuneFacts
+from commbench.core.case import Chunk
 from commbench.core.results import CaseResult, Run
 
 MODELS = {"60m": "60m", "resnet50": "resnet50", "distilgpt2": "hf:distilbert/distilgpt2"}
@@ -31,7 +33,7 @@ def tuning(name: str, link: str, folder: Path) -> Iterator[Figure]:
         return observe(words, folder).seconds, commbench.load(folder / out)[0]
 
     tune_s, tuned = run("tune")
-    choice = choose_chunk(tuned.results)
+    choice = choose_best(tuned.results)
     assert choice and choice.recommended and choice.baseline
     recommended = choice.recommended.case.chunk
     # A recommendation that is not among the twelve takes turns with them, and its share of the
@@ -49,10 +51,11 @@ def tuning(name: str, link: str, folder: Path) -> Iterator[Figure]:
 
 def _predictions(default: CaseResult, swept: Sequence[CaseResult]) -> Iterator[Figure]:
     """tune's costs were measured before the sweep, so none of its caps took part in the fit."""
+    assert isinstance(default.facts, TuneFacts) and isinstance(default.case, DdpCase)
     costs = STEP_COSTS.validate_json(default.facts.step_costs or "")
     forward_s = typical_forward_s(swept)
     adjusted = CapSearch(default.case, costs.with_forward_s(forward_s))
-    wrong = sum(adjusted.bucket_bytes(one.case.chunk) != one.facts.bucket_bytes for one in swept)
+    wrong = sum(adjusted.bucket_bytes(one.case.chunk) != one.facts.transfer_bytes for one in swept)
     yield Figure("  layouts that differ from PyTorch's", wrong, "", most=0)
 
     def error(search: CapSearch) -> float:
@@ -89,7 +92,7 @@ def _uneven_gain(timed: Sequence[CaseResult]) -> Iterator[Figure]:
     gain = time_saved(even, uneven, comparisons=1)
     assert gain and uneven.facts.predicted_s and even.facts.predicted_s
     remark = (
-        f"{uneven.case.bucket_cap_mb} against {even.case.bucket_cap_mb}, "
+        f"{uneven.case.variant_name} vs. {even.case.variant_name}, "
         f"interval {gain.lo:.1%} to {gain.hi:.1%}, "
         f"predicted {1 - uneven.facts.predicted_s / even.facts.predicted_s:.1%}"
     )

@@ -20,10 +20,12 @@ from commbench.api import (
     summarize,
 )
 from commbench.core.errors import RunError, UsageError
+from commbench.core.version import __version__
 
 __all__ = [
     "RunError",
     "UsageError",
+    "__version__",
     "compare",
     "diagnose",
     "fit",

@@ -15,11 +15,13 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO, TypeAlias
 
-from commbench.core.collectives import NCCL_TESTS_NAMES, PEER_SPELLINGS
-from commbench.core.errors import UsageError, check_label, check_range, choose
+from commbench.benchmarks.collectives.table import NCCL_TESTS_NAMES
+from commbench.core.errors import UsageError, check_range, choose
 from commbench.core.machine import user_path
+from commbench.core.plan import EXPECT, LABEL
+from commbench.core.registry import benchmark_aliases
 from commbench.core.text import counted, note, printable
-from commbench.core.units import parse_expected_rate, parse_threshold
+from commbench.core.units import parse_threshold
 from commbench.store.output import prepare_folder
 
 if TYPE_CHECKING:
@@ -32,7 +34,7 @@ if TYPE_CHECKING:
     from commbench.importers.importing import Imported
     from commbench.planning.requests import Request
     from commbench.prediction.forecast import Forecast
-    from commbench.session.conduct import Job
+    from commbench.runner import Job
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Results: TypeAlias = "Run | PathLike | Iterable[Run | PathLike]"
@@ -44,7 +46,7 @@ IMAGES = ("png", "svg", "pdf")
 
 def plan(benchmark: str, **options: Any) -> Plan:
     """Check a request for local ranks. Measures nothing, but builds a user's model once."""
-    from commbench.session.conduct import Job, dry_run
+    from commbench.runner import Job, dry_run
 
     plans = dry_run(Job([_single(benchmark, options)], DEFAULT_FOLDER, "none"))
     assert plans
@@ -69,9 +71,9 @@ def run(
     this, and all but rank 0 get None.
     Raises UsageError before anything starts, and RunError if the run breaks off.
     """
-    from commbench.session.conduct import Job
+    from commbench.runner import Job
 
-    runs = carry_out(Job([_single(benchmark, options)], out, launcher), show, verbose, trace)
+    runs = run_job(Job([_single(benchmark, options)], out, launcher), show, verbose, trace)
     return runs[0] if runs else None
 
 
@@ -87,14 +89,14 @@ def run_suite(
     **options: Any,
 ) -> list[Run]:
     """Like `run`, for a suite's file or a shipped suite's name. `options` override its own."""
-    return carry_out(suite_job(suite, resume, out, launcher, options), show, verbose, trace) or []
+    return run_job(suite_job(suite, resume, out, launcher, options), show, verbose, trace) or []
 
 
 def suite_job(
     suite: PathLike, resume: bool, out: PathLike, launcher: str | None, options: dict[str, Any]
 ) -> Job:
     from commbench.planning.suites import load_suite
-    from commbench.session.conduct import Job
+    from commbench.runner import Job
 
     loaded = load_suite(suite, options)
     return Job(loaded.requests, out, launcher, loaded.name, resume)
@@ -109,10 +111,10 @@ def _single(benchmark: str, options: dict[str, Any]) -> Request:
     return request
 
 
-def carry_out(job: Job, show: bool | TextIO, verbose: bool, trace: bool) -> list[Run] | None:
-    from commbench.session.conduct import conduct
+def run_job(job: Job, show: bool | TextIO, verbose: bool, trace: bool) -> list[Run] | None:
+    from commbench import runner
 
-    runs = conduct(job, sys.stdout if show is True else show or None, verbose)
+    runs = runner.run_job(job, sys.stdout if show is True else show or None, verbose)
     if runs and not show:
         note_troubles(runs)
     if runs and trace:
@@ -134,12 +136,12 @@ def import_logs(
     `collective` and `ranks` serve the logs that do not say. If some cannot be imported, this
     stores the others and raises UsageError.
     """
-    imported = import_what_can_be(logs, out, collective, ranks, label)
-    check_import(imported)
+    imported = import_readable(logs, out, collective, ranks, label)
+    imported.check()
     return imported.runs
 
 
-def import_what_can_be(
+def import_readable(
     logs: PathLike | Iterable[PathLike],
     out: PathLike,
     collective: str | None,
@@ -147,32 +149,19 @@ def import_what_can_be(
     label: str | None,
 ) -> Imported:
     if collective is not None:
-        collective = choose("--collective", collective, NCCL_TESTS_NAMES, PEER_SPELLINGS)
-    check_label(label or "")
+        collective = choose("--collective", collective, NCCL_TESTS_NAMES, benchmark_aliases())
+    label = LABEL.parse("label", label)
     from commbench.importers import importing, logged
 
     check_range("--ranks", ranks, 1, logged.MAX_RANKS)
     paths = list(map(user_path, [logs] if isinstance(logs, str | os.PathLike) else logs))
     hints = logged.Hints(collective, ranks)
-    return importing.import_logs(paths, prepare_folder(out), hints, label or None, note)
-
-
-def check_import(imported: Imported) -> None:
-    problems = imported.problems
-    if len(problems) == 1:
-        raise UsageError(f"Cannot import {problems[0]}.")
-    if problems:
-        details = "\n".join(f"Cannot import {problem}." for problem in problems)
-        raise UsageError(f"{len(problems)} logs or tests were not imported; see above.", details)
-    if not imported.runs:
-        raise UsageError("Found no log with results.")
+    return importing.import_logs(paths, prepare_folder(out), hints, label, note)
 
 
 def load(results: Results = DEFAULT_FOLDER, expect: str | None = None) -> list[Run]:
     """The runs in result files and folders, oldest first. `expect` replaces their expected rate."""
-    changes: dict[str, Any] = (
-        {} if expect is None else {"expect_bit_s": parse_expected_rate(expect)}
-    )
+    rate_bit_s = EXPECT.parse("expect", expect)
     from commbench.core.results import Run
     from commbench.store.folders import load_runs
 
@@ -180,16 +169,16 @@ def load(results: Results = DEFAULT_FOLDER, expect: str | None = None) -> list[R
     paths = [user_path(item) for item in items if not isinstance(item, Run)]
     given = [item for item in items if isinstance(item, Run)]
     runs = [*given, *(load_runs(paths, note) if paths else ())]
-    return [replace(one, **changes) for one in runs] if changes else runs
+    return [replace(one, expect_bit_s=rate_bit_s) for one in runs] if rate_bit_s else runs
 
 
 def summarize(results: Results = DEFAULT_FOLDER) -> pd.DataFrame:
     """One row a case, with the keys of `--format json` as columns."""
     import pandas as pd
 
-    from commbench.analysis.summary import SUMMARY_KEYS, summary_rows
+    from commbench.analysis.summary import summary_keys, summary_rows
 
-    return pd.DataFrame(summary_rows(load(results)), columns=list(SUMMARY_KEYS))
+    return pd.DataFrame(summary_rows(load(results)), columns=list(summary_keys()))
 
 
 def compare(
@@ -209,7 +198,7 @@ def compare(
 def match_and_compare(
     base: Results, new: Results | None, across: str | Iterable[str] | None, threshold: str | float
 ) -> tuple[Matching, list[Comparison]]:
-    share = parse_threshold(threshold)
+    share = parse_threshold("--threshold", threshold)
     if new is None and not across:
         raise UsageError("Give NEW too, or --across to compare the settings within one result.")
 
@@ -262,10 +251,9 @@ def fit(results: Results = DEFAULT_FOLDER) -> pd.DataFrame:
     """Each collective's latency and bandwidth, as `predict --from` prints them with no model."""
     import pandas as pd
 
-    from commbench.prediction.fit import fit_rows
-    from commbench.prediction.options import fits_of
+    from commbench.prediction.fit import fit_collectives, fit_rows
 
-    return pd.DataFrame(fit_rows(fits_of(load(results))))
+    return pd.DataFrame(fit_rows(fit_collectives(load(results))))
 
 
 def predict(results: Results | None = None, **options: Any) -> pd.DataFrame:
@@ -278,11 +266,10 @@ def predict(results: Results | None = None, **options: Any) -> pd.DataFrame:
 
 
 def forecast(results: Results | None, options: dict[str, Any]) -> Forecast:
-    from commbench.core.options import read_options
-    from commbench.prediction.options import PredictOptions, make_forecast
+    from commbench.prediction.predicting import make_forecast
 
     measured = None if results is None else partial(load, results)
-    return make_forecast(read_options(PredictOptions, options), measured)
+    return make_forecast(options, measured)
 
 
 def draw_forecast(made: Forecast, out: PathLike, image: str) -> Path:
@@ -368,7 +355,7 @@ def _listed(results: Results) -> list[Run | PathLike]:
 
 
 def note_troubles(runs: Iterable[Run]) -> None:
-    from commbench.render.wording import run_troubles
+    from commbench.render.run_header import run_troubles
 
     for one in runs:
         for trouble in run_troubles(one):

@@ -11,7 +11,7 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         machine = probe_machine()
-        if not (machine.gpus and machine.torch_has_cuda):
+        if not (machine.gpus and machine.torch_has_gpu):
             pytest.skip("needs a CUDA GPU and a CUDA build of torch")
 
 

@@ -6,8 +6,9 @@ from datetime import UTC, datetime, timedelta
 
 import numpy as np
 
-from commbench.core.plan import Case, Sampling, World
-from commbench.core.results import CaseResult, Facts, RankInfo, Run
+from commbench.core.plan import Sampling, World
+from commbench.core.registry import benchmarks
+from commbench.core.results import CaseResult, RankInfo, Run
 from commbench.importers.logged import Hints
 from commbench.importers.runs import read_log
 
@@ -15,26 +16,34 @@ MIB = 2**20
 _numbers = itertools.count()
 
 
+def case(benchmark="allreduce", size=MIB, dtype="float32", **settings):
+    return benchmarks()[benchmark].case(
+        benchmark=benchmark, size_bytes=size, dtype=dtype, **settings
+    )
+
+
 def result(times, size=MIB, chunk=None, group=0, status="ok", samples=None, **settings):
-    """`times` has a row a rank; a flat list stands for two ranks that agree."""
-    chunking = "fixed" if isinstance(chunk, int) else chunk or "none"
-    case = Case("allreduce", "native", size, "float32", chunking, op="sum")
-    case = replace(case, chunk_bytes=chunk if chunking == "fixed" else None, **settings)
+    """`times` has a row per rank; a flat list stands for two ranks that agree."""
+    defaults = {} if "model" in settings else {"op": "sum"}
+    made = case(size=size, **defaults | settings).chunked("none" if chunk is None else chunk)
     arrays = {}
     for name, values in {"time_s": times, **(samples or {})}.items():
         array = np.array(values, dtype=float)
         arrays[name] = array if array.ndim == 2 else np.array([array, array])
-    return CaseResult(case, group, status, None if status == "ok" else "some cause", arrays)
+    return CaseResult(
+        made, group, status, None if status == "ok" else "some cause", arrays, (), made.facts()
+    )
 
 
 def step(times, cap, compute=None, comm=None, buckets=None, **settings):
     compute = [1.0] * len(times) if compute is None else compute
     samples = {"compute_s": compute, "comm_s": comm or [1.0] * len(times)}
     shape = {"benchmark": "ddp-step", "model": "60m", "batch": 2, "seq": 8, "precision": "float32"}
-    made = result(times, 200 * MIB, cap, samples=samples, op=None, **(shape | settings))
+    made = result(times, 200 * MIB, cap, samples=samples, **(shape | settings))
     length = made.case.nominal_chunk_bytes + 1
     layout = buckets or ((length,) if length > 200 * MIB else (length, 200 * MIB - length))
-    return replace(made, facts=Facts(params=50 * MIB, bucket_bytes=layout))
+    facts = {"bucket_bytes": layout} if made.case.is_ddp else {}
+    return replace(made, facts=replace(made.facts, params=50 * MIB, **facts))
 
 
 def run(*results, **fields):

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from commbench.analysis.choice import chunk_sweeps
+from commbench.analysis.choice import sweeps_of
 from commbench.analysis.launches import pooled
 from commbench.core.results import CaseResult, Run
 
 
 def reported_sweeps(run: Run) -> list[list[CaseResult]]:
-    """The run's chunk sweeps, with one for each group, which holds only its ranks' samples."""
-    return chunk_sweeps(part for result in pooled(run.results) for part in _parts(run, result))
+    """The run's sweeps, with one for each group, which holds only its ranks' samples."""
+    return sweeps_of(part for result in pooled(run.results) for part in _parts(run, result))
 
 
 def _parts(run: Run, result: CaseResult) -> list[CaseResult]:

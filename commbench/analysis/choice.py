@@ -1,4 +1,4 @@
-"""Picks the best chunk size of a sweep, and says how sure the pick is."""
+"""Picks the best case of a sweep, and says how sure the pick is."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 from commbench.analysis.launches import case_time
 from commbench.analysis.overlap import exposed_by_round, slowest
 from commbench.analysis.statistics import Estimate, trimmed_mean
-from commbench.core.plan import Case
+from commbench.core.case import Case
 from commbench.core.results import CaseResult, Floats
 
 # Noise can leave any gap unproven, but a median this far above the best's is not called a tie.
@@ -35,6 +35,10 @@ class Choice:
         return self.gain is not None and self.gain.surely_positive
 
     @property
+    def rounds(self) -> int:
+        return int(self.best.samples["time_s"].shape[1])
+
+    @property
     def rival(self) -> CaseResult | None:
         """What the best has to beat without a baseline: a tie, or else the next quickest."""
         others = [one for one in self.candidates if one is not self.best]
@@ -53,11 +57,11 @@ class Choice:
         return self.best if self.beats_baseline else self.baseline
 
 
-def chunk_sweeps(results: Iterable[CaseResult]) -> list[list[CaseResult]]:
-    """One run's results, gathered by everything but chunking."""
+def sweeps_of(results: Iterable[CaseResult]) -> list[list[CaseResult]]:
+    """One run's results, grouped by everything but the swept axis."""
     sweeps: dict[Case, list[CaseResult]] = defaultdict(list)
     for result in results:
-        sweeps[result.case.unchunked()].append(result)
+        sweeps[result.case.sweep_key()].append(result)
     return list(sweeps.values())
 
 
@@ -65,12 +69,11 @@ def took_turns(sweep: Iterable[CaseResult]) -> bool:
     return len({result.group for result in sweep if result.has_times}) <= 1
 
 
-def choose_chunk(sweep: Sequence[CaseResult]) -> Choice | None:
+def choose_best(sweep: Sequence[CaseResult]) -> Choice | None:
     candidates = tuple(result for result in sweep if result.has_times)
     if not candidates:
         return None
-    untuned = "default" if candidates[0].case.is_step else "none"
-    baseline = next((result for result in candidates if result.case.chunking == untuned), None)
+    baseline = next((result for result in candidates if result.case.is_baseline), None)
 
     # The best of many looks good by luck alone, so the intervals allow for the number compared.
     comparisons = len(candidates) - 1
@@ -106,12 +109,7 @@ def _ties(other: CaseResult, best: CaseResult, comparisons: int) -> bool:
 
 
 def _same_transfers(one: CaseResult, other: CaseResult) -> bool:
-    """Different caps can give one layout; any difference between those is noise."""
-    if one.case.is_strategy:
-        return one is other
-    if one.case.is_step:
-        return one.facts.bucket_bytes == other.facts.bucket_bytes
-    return one.case.nominal_chunk_bytes == other.case.nominal_chunk_bytes
+    return one.case.transfer_key(one.facts) == other.case.transfer_key(other.facts)
 
 
 def time_saved(old: CaseResult, new: CaseResult, comparisons: int) -> Estimate | None:

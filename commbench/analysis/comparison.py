@@ -11,22 +11,15 @@ from typing import Any, Literal
 from commbench.analysis.launches import case_time, launch_times, log_scatter, log_variance
 from commbench.analysis.matching import Entry
 from commbench.analysis.statistics import ERROR_RATE, TRIMMED_SHARE, Estimate, Scatter
-from commbench.analysis.summary import summarize_sweep
+from commbench.analysis.summary import naming_keys, summarize_sweep
 
-Verdict = Literal["faster", "slower", "same", "unclear"]
+Change = Literal["faster", "slower", "same", "unclear"]
 
 # Few launches cannot show how far the next would land. This standard deviation is assumed
 # for the share of the time that an emulated link does not dictate.
 ASSUMED_SPREAD, LEAST_ASSUMED_SPREAD = 0.15, 0.01
 ENOUGH_LAUNCHES = 10
 ADVISED_LAUNCHES = (5, 10, 15, 20, 30, 50, 100)
-
-_NAMING_KEYS = (
-    *("benchmark", "backend", "device", "world_size", "hosts", "link", "emulated", "dtype", "op"),
-    *("root", "algo", "mode", "statistic", "size_bytes", "chunking", "chunk_bytes", "env"),
-    *("groups", "group_index", "compute", "model", "batch", "seq", "precision", "optimizer"),
-    *("accumulate", "compress", "bucket_view", "static_graph", "find_unused", "bucket_cap_mb"),
-)
 
 
 @dataclass(frozen=True)
@@ -35,7 +28,7 @@ class Comparison:
     new: Entry
     # The new time over the base's. Both are absent unless both sides have a time.
     ratio: Estimate | None = None
-    verdict: Verdict | None = None
+    verdict: Change | None = None
     spread_assumed: bool = False
     # For an unclear verdict: the launches a side that would settle it, if a hundred would.
     # A log cannot be given more.
@@ -122,7 +115,7 @@ def _foreseen(launch_variance: float, launches: int) -> Scatter:
     return Scatter(launch_variance / launches, 2 * (kept - 1))
 
 
-def _verdict(change: float, margin: float, limit: float) -> Verdict:
+def _verdict(change: float, margin: float, limit: float) -> Change:
     if abs(change) - margin > limit:
         return "slower" if change > 0 else "faster"
     return "same" if abs(change) + margin <= limit else "unclear"
@@ -130,10 +123,10 @@ def _verdict(change: float, margin: float, limit: float) -> Verdict:
 
 def comparison_rows(comparisons: Sequence[Comparison]) -> list[dict[str, Any]]:
     """The keys of `compare --format json`. Settings are the new side's; see `base_settings`."""
-    rows = []
+    rows, keys = [], naming_keys()
     for one in comparisons:
-        base, new = (vars(summarize_sweep(e.run, [e.result])[0]) for e in (one.base, one.new))
-        row = {key: new[key] for key in _NAMING_KEYS}
+        base, new = (summarize_sweep(e.run, [e.result])[0].as_dict() for e in (one.base, one.new))
+        row = {key: new[key] for key in keys}
         row["base_settings"] = {key: base[key] for key in row if base[key] != new[key]} or None
         for key in ("run_id", "status", "launches", "time_s"):
             row |= {f"base_{key}": base[key], f"new_{key}": new[key]}

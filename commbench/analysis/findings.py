@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import re
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from commbench.analysis.summary import summarize_run
+from commbench.core.device import GPU
+from commbench.core.errors import Failure
 from commbench.core.results import Run
 from commbench.core.roster import differences
 from commbench.core.text import counted, few
 from commbench.core.units import format_bytes, format_seconds
 from commbench.core.variables import meant_to_agree
 
-_VERSIONS = ("commbench", "torch", "nccl", "cuda", "mpi", "jax")
+_VERSIONS = ("commbench", "torch", "nccl", GPU, "mpi", "jax")
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def rank_settings(run: Run) -> list[dict[str, str]]:
         if run.is_imported
         else {name: rank.versions[name] for name in _VERSIONS if name in rank.versions}
         | meant_to_agree(rank.environment)
-        | ({} if run.world.device == "cpu" else {"device": rank.device_model})
+        | ({} if run.world.on_cpu else {"device": rank.device_model})
         for rank in run.ranks
     ]
 
@@ -104,10 +105,10 @@ def wrong_results(run: Run) -> Iterator[Finding]:
             by_benchmark[row.benchmark].append(row)
     for benchmark, rows in by_benchmark.items():
         first = rows[0]
-        at = f" at {format_bytes(first.size_bytes)}" * bool(first.size_bytes and not first.model)
+        at = f" at {format_bytes(first.size_bytes)}" if first.case.requested_bytes else ""
         yield Finding(
             "wrong-result",
-            hosts_named(run, first.reason),
+            _hosts(run, first.result.failure),
             f"{benchmark} gave a wrong result in {counted(len(rows), 'case')} of {run_name(run)}, "
             f"first{at}: {first.reason}.",
             "Train nothing there until it is found. Repeat the test on halves of the hosts, and "
@@ -120,16 +121,13 @@ def failed_run(run: Run) -> Finding:
     reason = (run.outcome_reason or "no cause is recorded").rstrip(".")
     return Finding(
         "failed-run",
-        hosts_named(run, reason),
+        _hosts(run, run.outcome_failure),
         f"A test in {run_name(run)} failed: {reason}.",
         "If a host or a link may be the cause, run commbench pairs on the same hosts.",
         run_ids=(run.run_id,),
     )
 
 
-def hosts_named(run: Run, reason: str | None) -> tuple[str, ...]:
-    """Those that a reason points to, by name or by rank; failing that, all of the run's."""
-    words = set(re.findall(r"[\w.-]*\w", reason or ""))
-    ranks = map(int, re.findall(r"\b[Rr]ank ([0-9]{1,9})", reason or ""))
-    words |= {run.ranks[rank].host for rank in ranks if rank < len(run.ranks)}
-    return tuple([host for host in run.hosts if host in words] or run.hosts)
+def _hosts(run: Run, failure: Failure | None) -> tuple[str, ...]:
+    """Those at fault; if none stands out, all of the run's."""
+    return (failure and failure.hosts) or tuple(run.hosts)

@@ -11,7 +11,7 @@ import numpy as np
 
 from commbench.analysis.overlap import slowest
 from commbench.analysis.statistics import ERROR_RATE, Estimate, Scatter, median, scatter
-from commbench.core.plan import Case
+from commbench.core.case import Case
 from commbench.core.results import CaseResult
 
 _NORMAL_95 = 1.96

@@ -8,31 +8,22 @@ from dataclasses import dataclass
 
 from commbench.analysis.by_group import reported_sweeps
 from commbench.core.errors import choose
-from commbench.core.knobs import PLAIN
-from commbench.core.plan import STRATEGY_SETTINGS
+from commbench.core.plan import World
+from commbench.core.registry import case_settings
 from commbench.core.results import CaseResult, Run
+from commbench.core.settings import settings_of
 from commbench.core.units import Listed, split_list
 
-_OF_CASE = (
-    *("benchmark", "link", "algo", "mode", "dtype", "op", "root", "groups", "compute"),
-    *("in_place", "between", "pair_round"),
-    *("model", "batch", "seq", "precision", *PLAIN, *STRATEGY_SETTINGS),
-)
-_OF_WORLD = ("backend", "device", "world_size", "pin", "threads")
+_OF_CASE = {name: one for name, one in case_settings().items() if one.compared}
+_OF_WORLD = {name: one for name, one in settings_of(World).items() if one.compared}
 # What `--across` takes.
 SETTINGS = (*_OF_CASE, *_OF_WORLD, "hosts", "statistic", "env", "chunks")
-_SPELLINGS = {"ranks": "world_size", "chunk_bytes": "chunks", "chunking": "chunks"}
-# What changes along with a setting, and so cannot be asked to match.
-_FOLLOWERS = {
-    "backend": ("device", "pin"),
-    "device": ("backend", "pin"),
-    "benchmark": ("op", "root", *STRATEGY_SETTINGS, *(PLAIN.keys() - {"optimizer"})),
-    # Another tool's log says nothing of these, or says it of its own.
+_ALIASES = {"ranks": "world_size", "chunk_bytes": "chunks", "chunking": "chunks"}
+# What changes along with a setting, and so cannot be required to match.
+_FOLLOWERS = {name: one.frees for name, one in (_OF_CASE | _OF_WORLD).items()} | {
+    "benchmark": ("size_bytes", *(name for name, one in _OF_CASE.items() if not one.shared)),
+    # Another tool's log does not give these, or gives its own.
     "statistic": ("in_place", "pin", "threads"),
-    "layers_per_group": ("chunks",),
-    "schedule": ("interleave",),
-    "world_size": ("hosts",),
-    "model": ("dtype", "seq"),
 }
 
 
@@ -68,15 +59,11 @@ class Entry:
         """Equal for cases that are alike in all but those settings."""
         free = _freed_by(across)
         case = self.result.case
-        size: int | None = case.size_bytes
-        if free & {"world_size", "dtype", "benchmark", "groups", "model"}:
-            # These decide how a size is rounded.
-            size = case.requested_bytes
+        # Some settings decide how a size is rounded.
+        size = case.requested_bytes if "size_bytes" in free else case.size_bytes
         fixed = (value for name, value in self.settings().items() if name not in free)
-        group = (
-            None if "groups" in free else (case.group_index, not case.groups and case.group_size)
-        )
-        return size, group, self.place, *fixed
+        group = case.group_index, None if case.is_grouped else case.group_size
+        return size, None if "group_index" in free else group, self.place, *fixed
 
 
 @dataclass(frozen=True)
@@ -90,7 +77,7 @@ class Matching:
 
 def read_across(listed: Listed | None) -> list[str]:
     items = split_list("--across", listed) if listed else []
-    return [choose("--across", item.replace("-", "_"), SETTINGS, _SPELLINGS) for item in items]
+    return [choose("--across", item.replace("-", "_"), SETTINGS, _ALIASES) for item in items]
 
 
 def match(base_runs: Sequence[Run], new_runs: Sequence[Run], across: Sequence[str]) -> Matching:

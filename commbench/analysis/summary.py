@@ -1,343 +1,356 @@
-"""One row of figures a case, derived from the raw samples."""
+"""One row of results per case, derived from the raw samples. docs/results.md defines the keys."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields
-from typing import Any
-from weakref import WeakKeyDictionary
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache, cached_property
+from typing import Any, ClassVar
 
 import numpy as np
 
-from commbench.analysis.arrival import arrival
+from commbench.analysis.arrival import Arrival, arrival
 from commbench.analysis.by_group import reported_sweeps
-from commbench.analysis.choice import Choice, choose_chunk
-from commbench.analysis.launches import case_time
+from commbench.analysis.choice import Choice, choose_best, sweeps_of
+from commbench.analysis.launches import case_time, pooled
 from commbench.analysis.overlap import (
     WIDE_OVERLAP_INTERVAL,
     exposed_by_round,
     overlap_by_round,
     slowest,
-    timeline_overlap,
 )
-from commbench.analysis.statistics import median
-from commbench.benchmarks.three_d.summary import bubble_by_round, idle_by_round
-from commbench.core.knobs import awaits_each_bucket
-from commbench.core.plan import TUNE, Case
-from commbench.core.results import PIPELINE_PHASES, SILENT, CaseResult, Run
+from commbench.analysis.statistics import Estimate, median
+from commbench.analysis.verdict import Verdict
+from commbench.core.case import Case, Facts
+from commbench.core.metric import Metric, Shown, metrics_of, recorded
+from commbench.core.plan import World
+from commbench.core.registry import benchmarks, case_settings
+from commbench.core.results import CaseResult, Run
+from commbench.core.settings import settings_of
+from commbench.core.table import ABSENT, Column
+from commbench.core.text import wrapped
+from commbench.core.units import format_seconds
 
-PHASES = ("forward_s", "backward_s", "optimizer_s")
+Columns = Sequence[Column[Any]]
 
 
-@dataclass(frozen=True, kw_only=True)
+def seconds(title: str, shown: Shown = Shown.JSON, width: int = 7) -> Metric:
+    return Metric(title, width, format_seconds, shown)
+
+
+def case_key() -> Metric:
+    """A metric that says which case a row is of, as a setting does."""
+    return Metric(shown=Shown.MARKDOWN, timed=False, names_case=True)
+
+
+def _time_interval(row: Summary) -> str | None:
+    if row.time_lo_s is None:
+        return None
+    below, above = 1 - row.time_lo_s / row.time_s, row.time_hi_s / row.time_s - 1
+    digits = 1 if max(below, above) < 0.0995 else 0
+    return f"-{below:.{digits}%}/+{above:.{digits}%}"
+
+
+def _overlap_interval(row: Summary) -> str | None:
+    return None if row.overlap_lo is None else f"{100 * row.overlap_lo:z.0f}..{row.overlap_hi:z.0%}"
+
+
+def _overlap(row: Summary) -> str | None:
+    mark = "?" if row.overlap_uncertain else " "
+    return None if row.overlap is None else f"{row.overlap:z.0%}{mark}"
+
+
+# Columns that combine several keys.
+LINK: Column[Summary] = Column("link", 8, lambda row: row.marked(row.link), left=True)
+TIME_INTERVAL = Column("95% CI", 11, _time_interval)
+OVERLAP, OVERLAP_INTERVAL = Column("overlap", 7, _overlap), Column("95% CI", 11, _overlap_interval)
+BEST: Column[Any] = Column(
+    "", 4, lambda row: "best" if row.best else "tie" if row.ties_best else ""
+)
+
+
 class Summary:
-    """The keys of `--format json`, in order. docs/results.md says what each means."""
+    """Each benchmark subclasses it with its own metrics, tables and conclusions.
 
-    benchmark: str
-    run_id: str
-    label: str | None
-    source: str
-    started_at: str
-    run_outcome: str
-    suite: str | None
-    log: str | None
-    launcher: str | None
-    backend: str
-    device: str
-    world_size: int
-    hosts: int | None
-    pin: bool | None
-    threads: int | None
-    env: dict[str, str] | None
-    groups: str | None
-    group_size: int | None
-    group_index: int | None
-    group_ranks: tuple[int, ...] | None
-    group_hosts: tuple[str, ...] | None
-    between: str | None
-    pair_round: int | None
-    link: str
-    emulated: bool
-    dtype: str | None
-    op: str | None
-    root: int | None
-    algo: str
-    mode: str
-    ops_per_sample: int
-    statistic: str
-    size_bytes: int
-    requested_bytes: int | None
-    chunking: str
-    chunk_bytes: int | None
-    chunks: int | None
-    status: str
-    reason: str | None
-    steal_share: float | None
-    launches: int = 0
-    samples: int = 0
-    time_s: float | None = None
-    time_lo_s: float | None = None
-    time_hi_s: float | None = None
-    predicted_s: float | None = None
-    algbw_gb_s: float | None = None
-    busbw_gb_s: float | None = None
-    expect_bit_s: int | None
-    expect_share: float | None = None
-    skew_s: float | None = None
-    transfer_s: float | None = None
-    late_rank: int | None = None
-    late_s: float | None = None
-    model: str | None
-    params: int | None
-    batch: int | None
-    seq: int | None
-    precision: str | None
-    optimizer: str | None
-    accumulate: int | None
-    compress: str | None
-    bucket_view: bool | None
-    static_graph: bool | None
-    find_unused: bool | None
-    global_batch: int | None
-    layers_per_group: int | None
-    zero: int | None
-    shard_size: int | None
-    offload: bool | None
-    recompute: str | None
-    tp: int | None
-    pp: int | None
-    dp: int | None
-    schedule: str | None
-    interleave: int | None
-    microbatches: int | None
-    sequence_parallel: bool | None
-    servers: int | None
-    host_sum: bool | None
-    sharding: str | None
-    tables: int | None
-    rows: int | None
-    dim: int | None
-    lookups: int | None
-    forward_only: bool | None
-    bucket_cap_mb: float | tuple[float, ...] | None
-    buckets: int | None
-    bucket_bytes: tuple[int, ...] | None
-    wire_bytes: int | None
-    sent_bytes: int | None = None
-    sent_by_collective: dict[str, int] | None = None
-    calls_by_collective: dict[str, int] | None = None
-    peak_memory_bytes: int | None = None
-    bubble_s: float | None = None
-    bubble: float | None = None
-    bubble_lo: float | None = None
-    bubble_hi: float | None = None
-    bubble_theory: float | None
-    forward_s: float | None = None
-    backward_s: float | None = None
-    optimizer_s: float | None = None
-    samples_per_s: float | None = None
-    broadcast_s: float | None = None
-    compute: str | None
-    compute_flop: float | None
-    compute_s: float | None = None
-    comm_s: float | None = None
-    exposed_s: float | None = None
-    overlap: float | None = None
-    overlap_lo: float | None = None
-    overlap_hi: float | None = None
-    overlap_uncertain: bool | None = None
-    timeline_overlap: float | None = None
-    absent: dict[str, str] | None = None
-    best: bool | None = None
-    ties_best: bool | None = None
-    gain: float | None = None
-    gain_lo: float | None = None
-    gain_hi: float | None = None
-    recommended: bool | None = None
-    compute_loss: float | None
-    transfer_slowdown: float | None
-    in_place: bool | None
-    checked: bool | None
+    Every setting and metric of every benchmark can be read, and is None where it does not apply.
+    """
+
+    # What the best case is compared with.
+    baseline_name: ClassVar[str] = ""
+    # The traits that a plot names only if its curves differ in them.
+    quiet_traits: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, run: Run, result: CaseResult, choice: Choice | None) -> None:
+        self.run, self.result, self.choice = run, result, choice
+        self.case: Case = result.case
+        self.facts: Facts = result.facts
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in summary_keys():
+            raise AttributeError(name)
+        return self.settings.get(name)
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        unknown = {"pin": None, "threads": None} if self.run.is_imported else {}
+        return self.case.settings | vars(self.run.world) | unknown
+
+    def as_dict(self) -> dict[str, Any]:
+        own = {key: getattr(self, key) for key in metrics_of(type(self))}
+        return summary_keys() | self.settings | own
+
+    run_id = recorded("run.run_id", Shown.MARKDOWN)
+    label = recorded("run.label", Shown.MARKDOWN)
+    source = Metric(shown=Shown.MARKDOWN, timed=False)(lambda row: row.run.source_of(row.result))
+    started_at = Metric(timed=False)(lambda row: row.run.started_at.isoformat(timespec="seconds"))
+    run_outcome = recorded("run.outcome")
+    suite = recorded("run.suite")
+    log = recorded("run.log", Shown.MARKDOWN)
+    hosts = case_key()(lambda row: len(row.run.hosts) or None)
+    env = case_key()(lambda row: row.run.env or None)
+    statistic = Metric(timed=False, names_case=True).of("run.statistic")
+    emulated = case_key().of("case.emulated")
+    status = recorded("result.status", Shown.MARKDOWN)
+    reason = recorded("result.reason", Shown.MARKDOWN)
+    steal_share = recorded("facts.steal_share")
+    expect_bit_s = recorded("run.expect_bit_s")
+
+    @Metric(timed=False)
+    def checked(self) -> bool | None:
+        return self.facts.checked if self.run.is_imported else bool(self.result.samples)
+
+    @Metric(timed=False)
+    def group_ranks(self) -> tuple[int, ...] | None:
+        index = self.case.group_index
+        return None if index is None else tuple(self.run.groups_of(self.case)[index])
+
+    @Metric(shown=Shown.MARKDOWN, timed=False)
+    def group_hosts(self) -> tuple[str, ...] | None:
+        ranks = self.group_ranks or ()
+        return tuple(dict.fromkeys(self.run.ranks[rank].host for rank in ranks)) or None
+
+    @Metric(timed=False)
+    def launches(self) -> int:
+        return len(self.result.launch_rounds) or int(self.result.has_times)
+
+    @Metric("n", 4, lambda count: str(count or ABSENT), Shown.MARKDOWN, timed=False)
+    def samples(self) -> int:
+        result = self.result
+        return result.samples["time_s"].shape[1] if result.has_times and result.samples else 0
+
+    @cached_property
+    def time(self) -> Estimate:
+        return case_time(self.result)
+
+    time_s = seconds("time", Shown.REPORT).of("time.value")
+    time_lo_s = Metric(shown=Shown.MARKDOWN).of("time.lo")
+    time_hi_s = Metric(shown=Shown.MARKDOWN).of("time.hi")
+    predicted_s = Metric("predicted", 7, format_seconds, Shown.REPORT, timed=False).of(
+        "facts.predicted_s"
+    )
+
+    def median_of(self, name: str) -> float | None:
+        samples = self.result.samples
+        return float(np.median(slowest(samples, name))) if name in samples else None
+
+    @property
+    def message(self) -> tuple[int, float] | None:
+        """The size and the time of its transfers alone, if they can be compared with a rate."""
+        return None
+
+    @Metric("expected", 10, "{:.1%}".format, Shown.REPORT)
+    def expect_share(self) -> float | None:
+        if not (self.expect_bit_s and self.message and self.world_size > 1):
+            return None
+        size_bytes, time_s = self.message
+        return float(
+            8 * size_bytes * self.case.bus_factor(self.world_size) / time_s / self.expect_bit_s
+        )
+
+    @cached_property
+    def arrival(self) -> Arrival | None:
+        return arrival(self.result)
+
+    skew_s = Metric().of("arrival.skew_s")
+    # With compute in the time, the rest of it is not transfer time.
+    transfer_s = Metric()(
+        lambda row: None if row.case.measures_overlap else row.arrival and row.arrival.transfer_s
+    )
+    late_s = Metric().of("arrival.late_s")
+
+    @Metric(shown=Shown.MARKDOWN)
+    def late_rank(self) -> int | None:
+        index = self.arrival.late_row if self.arrival else None
+        return index if index is None or not self.group_ranks else int(self.group_ranks[index])
+
+    compute_flop = recorded("facts.compute_flop")
+    compute_s = seconds("compute")(lambda row: row.median_of("compute_s"))
+    comm_s = seconds("comm")(lambda row: row.median_of("comm_s"))
+
+    # The only time that can be negative, so its column is wider.
+    @seconds("exposed", Shown.REPORT, width=8)
+    def exposed_s(self) -> float | None:
+        # A single rank has no communication to hide.
+        if not self.case.measures_exposure or self.world_size == 1:
+            return None
+        return float(np.median(exposed_by_round(self.result.samples)))
+
+    @cached_property
+    def hidden(self) -> Estimate | None:
+        is_measured = self.case.measures_overlap and self.world_size > 1
+        return median(overlap_by_round(self.result.samples)) if is_measured else None
+
+    overlap = Metric("overlap", 7, "{:z.0%}".format, Shown.REPORT).of("hidden.value")
+    overlap_lo = Metric(shown=Shown.MARKDOWN).of("hidden.lo")
+    overlap_hi = Metric(shown=Shown.MARKDOWN).of("hidden.hi")
+    overlap_uncertain = Metric(shown=Shown.MARKDOWN)(
+        lambda row: row.hidden and bool(row.hidden.width > WIDE_OVERLAP_INTERVAL)
+    )
+
+    @cached_property
+    def contest(self) -> Choice | None:
+        return self.choice if self.choice and len(self.choice.candidates) > 1 else None
+
+    @cached_property
+    def saving(self) -> Estimate | None:
+        return self.choice.gain if self.choice and self.best else None
+
+    best = Metric(shown=Shown.MARKDOWN)(lambda row: row.contest and row.result is row.contest.best)
+    ties_best = Metric(shown=Shown.MARKDOWN)(
+        lambda row: row.contest and row.result in row.contest.ties
+    )
+    gain = Metric().of("saving.value")
+    gain_lo = Metric().of("saving.lo")
+    gain_hi = Metric().of("saving.hi")
+
+    @property
+    def status_name(self) -> str:
+        return "WRONG" if self.result.status == "wrong" else self.result.status
+
+    def marked(self, text: str) -> str:
+        return f"{text}*" if self.case.emulated else text
+
+    def naming_columns(self, width: int = 9) -> Columns:
+        """What a row shows even if it has no results."""
+        return LINK, Column(self.case.axis_title, width, lambda row: row.case.variant)
+
+    def tables(self) -> Sequence[Columns]:
+        """The columns of each table, after the naming ones. Each must fit 80 characters."""
+        raise NotImplementedError
+
+    @property
+    def section(self) -> Case:
+        """Consecutive sweeps with the same one continue one table."""
+        return self.case.sweep_key()
+
+    def heading(self) -> list[str]:
+        return wrapped(self.section.title, indent="  ")
+
+    def row_notes(self) -> Iterator[str]:
+        if self.late_rank is not None:
+            late = f"rank {self.late_rank} arrived {format_seconds(self.late_s)} late"
+            transfer_s = self.transfer_s
+            yield f"{late}; the transfer took {format_seconds(transfer_s)}" if transfer_s else late
+
+    @property
+    def sweep_note(self) -> str | None:
+        """What was measured once for the whole sweep."""
+        return None
+
+    def footnotes(self) -> Iterator[str]:
+        """Those that are particular to the benchmark, for a row that was timed."""
+        yield from ()
+
+    @classmethod
+    def closing_lines(cls, run: Run) -> list[str]:
+        """What can be printed only once all sweeps have finished."""
+        return []
+
+    @classmethod
+    def verdicts(cls, choices: Sequence[Choice]) -> list[Verdict]:
+        raise NotImplementedError
+
+    @property
+    def traits(self) -> dict[str, str | None]:
+        """What tells its curve from others in a plot."""
+        case = self.case
+        return {
+            "subject": case.subject if case.size_bytes else None,
+            "variant": case.variant_name if case.size_bytes else None,
+            "link": f"{case.link} (emulated)" if case.emulated else "native link",
+            "group": None if case.group_index is None else f"group {case.group_index}",
+            "shape": None,
+            "dtype": case.dtype,
+            **case.labels,
+        }
+
+    @property
+    def landmark(self) -> tuple[str, str] | None:
+        """The legend entry and the marker of a point that stands out on the swept axis."""
+        return (self.case.variant_name, "o") if self.case.chunking == "none" else None
+
+    def unproven_against(self, choice: Choice) -> str | None:
+        """What the best case has not been shown to beat."""
+        is_proven = choice.beats_baseline or choice.baseline in (None, choice.best)
+        return None if is_proven else self.baseline_name
 
 
-SUMMARY_KEYS = tuple(field.name for field in fields(Summary))
-_KEYS = frozenset(SUMMARY_KEYS)
-_SUMMARIZED: WeakKeyDictionary[Run, list[Summary]] = WeakKeyDictionary()
+@cache
+def summary_type(benchmark: str) -> type[Summary]:
+    kind: type[Summary] = next(benchmarks()[benchmark].modules("summary")).SUMMARY
+    return kind
+
+
+@cache
+def all_metrics() -> dict[str, Metric]:
+    return {k: one for name in benchmarks() for k, one in metrics_of(summary_type(name)).items()}
+
+
+@cache
+def summary_keys() -> dict[str, None]:
+    """The keys of `--format json`, in order."""
+    named = ("benchmark", "run_id", "label", "source")
+    return dict.fromkeys([*named, *settings_of(World), *case_settings(), *all_metrics()])
+
+
+def naming_keys() -> list[str]:
+    """The keys that say which case a row is of."""
+    declared = settings_of(World) | case_settings()
+    keys = {name for name, setting in declared.items() if setting.compared}
+    keys |= {name for name, metric in all_metrics().items() if metric.names_case}
+    keys |= {"size_bytes", "chunking", "chunk_bytes", "group_index"}
+    return [key for key in summary_keys() if key in keys]
+
+
+def markdown_keys() -> list[str]:
+    main = {name for name, metric in all_metrics().items() if metric.shown >= Shown.MARKDOWN}
+    keys = (
+        main | set(naming_keys()) - {"statistic", *settings_of(World)} | {"backend", "world_size"}
+    )
+    return [key for key in summary_keys() if key in keys]
 
 
 def summary_rows(runs: Iterable[Run]) -> list[dict[str, Any]]:
-    return [dict(vars(row)) for run in runs for row in summarize_run(run)]
+    return [row.as_dict() for run in runs for row in summarize_run(run)]
 
 
 def summarize_run(run: Run) -> list[Summary]:
-    """A run never changes, and its tables, plots and findings all ask for this."""
-    if run not in _SUMMARIZED:
-        sweeps = reported_sweeps(run)
-        _SUMMARIZED[run] = [row for sweep in sweeps for row in summarize_sweep(run, sweep)]
-    return _SUMMARIZED[run]
+    return [row for sweep in summarize_sweeps(run) for row in sweep]
+
+
+def summarize_sweeps(run: Run) -> list[list[Summary]]:
+    if Summary not in run.derived:
+        run.derived[Summary] = [summarize_sweep(run, sweep) for sweep in reported_sweeps(run)]
+    return list(run.derived[Summary])
 
 
 def summarize_sweep(run: Run, sweep: Sequence[CaseResult]) -> list[Summary]:
-    choice = choose_chunk(sweep)
-    rows = []
-    for result in sweep:
-        keys = _settings(run, result)
-        # A wrong result's times stay in the file, but are never shown as if they counted.
-        if result.has_times:
-            keys |= _times(run, result) | _overlap(run, result) | _standing(result, choice)
-            keys |= _arrival(result, keys["group_ranks"]) | _expected(run, result, keys)
-            keys |= _accounts(result) | {"absent": _absent(run, result.case) or None}
-        if result.case.benchmark == TUNE:
-            keys["recommended"] = choice is not None and result is choice.recommended
-        rows.append(Summary(**keys))
-    return rows
+    kind, choice = summary_type(sweep[0].case.benchmark), choose_best(sweep)
+    return [kind(run, result, choice) for result in sweep]
 
 
-def _settings(run: Run, result: CaseResult) -> dict[str, Any]:
-    case, buckets = result.case, result.facts.bucket_bytes
-    stored = vars(case) | vars(run.world) | vars(result.facts)
-    group = None if case.group_index is None else tuple(run.groups_of(case)[case.group_index])
-    chunked = not case.is_step and case.size_bytes
-    return {
-        **{key: value for key, value in stored.items() if key in _KEYS},
-        **({"pin": None, "threads": None} if run.is_imported else {}),
-        "log": run.log,
-        "checked": result.facts.checked if run.is_imported else bool(result.samples),
-        "run_id": run.run_id,
-        "label": run.label,
-        "source": run.source_of(result),
-        "started_at": run.started_at.isoformat(timespec="seconds"),
-        "run_outcome": run.outcome,
-        "statistic": run.statistic,
-        "hosts": len(run.hosts) or None,
-        "emulated": case.emulated,
-        "chunks": math.ceil(case.size_bytes / case.nominal_chunk_bytes) if chunked else None,
-        "suite": run.suite,
-        "env": run.env or None,
-        "group_ranks": group,
-        "group_hosts": group and tuple(dict.fromkeys(run.ranks[rank].host for rank in group)),
-        "expect_bit_s": run.expect_bit_s,
-        "status": result.status,
-        "reason": result.reason,
-        "global_batch": case.global_batch(run.world.world_size),
-        "dp": case.replicas(run.world.world_size) if case.is_step else None,
-        "bubble_theory": case.ideal_bubble,
-        "bucket_cap_mb": case.bucket_cap_mb,
-        "buckets": len(buckets) if buckets else None,
-    }
-
-
-def _times(run: Run, result: CaseResult) -> dict[str, Any]:
-    case, samples, ranks = result.case, result.samples, run.world.world_size
-    rounds = samples["time_s"].shape[1] if samples else 0
-    time = case_time(result)
-    keys: dict[str, Any] = {
-        "samples": rounds,
-        "launches": len(result.launch_rounds) or 1,
-        "time_s": time.value,
-        "time_lo_s": time.lo,
-        "time_hi_s": time.hi,
-    }
-    if case.size_bytes and not case.measures_overlap and not case.is_step:
-        # With compute in the time, size over time would be no bandwidth.
-        keys["algbw_gb_s"] = case.size_bytes / time.value / 1e9
-        if ranks > 1:
-            keys["busbw_gb_s"] = keys["algbw_gb_s"] * case.bus_factor(ranks)
-    if global_batch := case.global_batch(ranks):
-        keys["samples_per_s"] = global_batch / time.value
-    if case.is_pipelined:
-        bubble = median(bubble_by_round(samples))
-        keys |= {"bubble": bubble.value, "bubble_lo": bubble.lo, "bubble_hi": bubble.hi}
-        # With communication off, so that it and exposed_s hold no wait twice.
-        silent = {name: samples[SILENT + name] for name in PIPELINE_PHASES}
-        keys["bubble_s"] = float(np.median(idle_by_round(silent)))
-    # The phases are those of each round's slowest rank, so that they belong to the time shown.
-    for phase in PHASES:
-        if phase in samples:
-            slowest_ranks = samples["time_s"].argmax(axis=0), np.arange(rounds)
-            keys[phase] = float(np.median(samples[phase][slowest_ranks]))
-    for name in ("compute_s", "comm_s", "broadcast_s"):
-        if name in samples:
-            keys[name] = float(np.median(slowest(samples, name)))
-    return keys
-
-
-def _overlap(run: Run, result: CaseResult) -> dict[str, Any]:
-    # A single rank has no communication to hide.
-    if not result.case.measures_exposure or run.world.world_size == 1:
-        return {}
-    exposed = {"exposed_s": float(np.median(exposed_by_round(result.samples)))}
-    if not result.case.measures_overlap:
-        return exposed
-    # Where the backward pass waits for each bucket, its spans would pass for overlap.
-    blocked = awaits_each_bucket(result.case.compress, run.world.backend)
-    overlap = median(overlap_by_round(result.samples))
-    return exposed | {
-        "overlap": overlap.value,
-        "overlap_lo": overlap.lo,
-        "overlap_hi": overlap.hi,
-        "overlap_uncertain": bool(overlap.width > WIDE_OVERLAP_INTERVAL),
-        "timeline_overlap": None if blocked else timeline_overlap(result.timelines),
-    }
-
-
-def _accounts(result: CaseResult) -> dict[str, Any]:
-    memory_bytes, traffic = result.facts.memory_bytes, result.facts.traffic
-    keys: dict[str, Any] = {"peak_memory_bytes": max(memory_bytes or (), default=None)}
-    if traffic is None:
-        return keys
-    return keys | {
-        "sent_bytes": sum(one.sent_bytes for one in traffic),
-        "sent_by_collective": {one.collective: one.sent_bytes for one in traffic},
-        "calls_by_collective": {one.collective: one.calls for one in traffic},
-    }
-
-
-def _absent(run: Run, case: Case) -> dict[str, str]:
-    """Why a strategy lacks figures that a DDP step has."""
-    if not case.is_strategy:
-        return {}
-    reasons = {"timeline_overlap": "its transfers are not timed one by one"}
-    if run.world.world_size == 1:
-        reasons |= dict.fromkeys(("exposed_s", "overlap"), "a single rank sends nothing")
-    if case.is_pipelined:
-        reasons |= dict.fromkeys(
-            ("comm_s", "overlap"),
-            "a pipeline's stages send in turn, so no one rank's transfers are what it could hide",
-        )
-    if case.servers:
-        reasons |= dict.fromkeys(PHASES, "servers update while workers are in the backward pass")
-    return reasons
-
-
-def _arrival(result: CaseResult, group_ranks: Sequence[int] | None) -> dict[str, Any]:
-    if (found := arrival(result)) is None:
-        return {}
-    row = found.late_row
-    return {
-        "skew_s": found.skew_s,
-        # With compute in the time, what is left of it is no transfer.
-        "transfer_s": None if result.case.measures_overlap else found.transfer_s,
-        "late_rank": group_ranks[row] if group_ranks and row is not None else row,
-        "late_s": found.late_s,
-    }
-
-
-def _expected(run: Run, result: CaseResult, keys: dict[str, Any]) -> dict[str, Any]:
-    """Bus bandwidth over the expected rate. Beside compute, that of the transfers alone."""
-    case, ranks = result.case, run.world.world_size
-    transfer_s = keys.get("comm_s" if case.measures_overlap or case.is_step else "time_s")
-    sent_bytes = result.facts.wire_bytes or case.size_bytes
-    if not (run.expect_bit_s and transfer_s and sent_bytes and ranks > 1) or case.is_strategy:
-        return {}
-    return {"expect_share": 8 * sent_bytes * case.bus_factor(ranks) / transfer_s / run.expect_bit_s}
-
-
-def _standing(result: CaseResult, choice: Choice | None) -> dict[str, Any]:
-    if choice is None or len(choice.candidates) < 2:
-        return {}
-    keys: dict[str, Any] = {"best": result is choice.best, "ties_best": result in choice.ties}
-    if result is choice.best and choice.gain is not None:
-        keys |= {"gain": choice.gain.value, "gain_lo": choice.gain.lo, "gain_hi": choice.gain.hi}
-    return keys
+def verdicts(run: Run) -> list[Verdict]:
+    by_kind = defaultdict(list)
+    for choice in filter(None, map(choose_best, sweeps_of(pooled(run.results)))):
+        by_kind[summary_type(choice.best.case.benchmark)].append(choice)
+    return [verdict for kind, choices in by_kind.items() for verdict in kind.verdicts(choices)]

@@ -8,17 +8,19 @@ import signal
 import sys
 import time
 import traceback
-from typing import Annotated, NoReturn
+from collections.abc import Container
+from typing import Annotated, Any, NoReturn
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
-from commbench.cli import measure, predict, results
+from commbench.cli import measure, results
+from commbench.cli.command import Command
 from commbench.cli.streams import ignore_closed_readers
-from commbench.core.collectives import COLLECTIVES, PEER_SPELLINGS
-from commbench.core.errors import ExplainedError, RunError, UsageError, flag_of
-from commbench.core.knobs import SWITCHES
-from commbench.core.plan import DDP_STEP, EMBEDDING_STEP, FSDP_STEP, PS_STEP, STEP_3D, TUNE
+from commbench.core.errors import ExplainedError, RunError, UsageError
+from commbench.core.registry import benchmark_aliases, runnable_benchmarks
 from commbench.core.text import printable
+from commbench.core.version import __version__
 from commbench.launch.launcher import find_launcher
 
 EXIT_USAGE, EXIT_FAILED, EXIT_INTERRUPTED = 2, 3, 130
@@ -31,42 +33,41 @@ _ABOUT = """What communication costs in multi-device training, and which chunk s
   commbench ddp-step --model 60m
   commbench plot results/
 """
-_STEP_HELP = {
-    DDP_STEP: "Time a DistributedDataParallel training step over a sweep of bucket caps.",
-    TUNE: "Find the bucket cap for your model: simulate all caps, then time the best few.",
-    FSDP_STEP: "Time a fully sharded (FSDP) step over a sweep of layers a group.",
-    STEP_3D: "Time a step split by tensors, by pipeline stages and by data.",
-    PS_STEP: "Time a step in which workers push gradients to parameter servers.",
-    EMBEDDING_STEP: "Time a recommender's step with its embedding tables split over the ranks.",
-}
-_SUITE_HELP = "Run a suite of benchmarks. Flags take the place of the suite's own settings."
+
+
+def commands() -> dict[str, Command]:
+    measuring = map(measure.benchmark_command, runnable_benchmarks().values())
+    return {one.name: one for one in (*measuring, measure.suite_command(), *results.COMMANDS)}
 
 
 def _print_version(asked: bool) -> None:
     if asked:
-        from importlib import metadata
-
-        print(f"commbench {metadata.version('commbench')}")
+        print(f"commbench {__version__}")
         raise typer.Exit
 
 
-def _root(
-    version: Annotated[
-        bool,
-        typer.Option(
-            "--version",
-            help="Show the version.",
-            metavar="",
-            callback=_print_version,
-            is_eager=True,
-        ),
-    ] = False,
-) -> None:
+_VERSION = typer.Option(
+    "--version", help="Show the version.", metavar="", callback=_print_version, is_eager=True
+)
+
+
+def _root(version: Annotated[bool, _VERSION] = False) -> None:
     pass
 
 
-def build_app() -> typer.Typer:
+class _PlainHelpOption:
+    """Typer would print the type of --help, <bool>, as if it took a value."""
+
+    def get_help_option(self, context: Any) -> Any:
+        option = super().get_help_option(context)  # type: ignore[misc]
+        option.metavar = ""
+        return option
+
+
+def build_app(chosen: Container[str]) -> typer.Typer:
+    """Only the `chosen` commands get their flags, which takes most of the start-up time."""
     app = typer.Typer(
+        cls=type("Group", (_PlainHelpOption, TyperGroup), {}),
         help=_ABOUT,
         callback=_root,
         no_args_is_help=True,
@@ -74,20 +75,10 @@ def build_app() -> typer.Typer:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    measuring = {
-        name: (collective.help, "Collectives", measure.collective_flags(name))
-        for name, collective in COLLECTIVES.items()
-    }
-    for name, text in _STEP_HELP.items():
-        measuring[name] = (text, "Training steps", measure.step_flags(name))
-    for name, (text, panel, own_flags) in measuring.items():
-        command = measure.measuring_command(name, own_flags)
-        app.command(name, help=text, rich_help_panel=panel)(command)
-    app.command("run", help=_SUITE_HELP, rich_help_panel="Suites")(measure.suite_command())
-    for reading in (results.show, results.plot, results.report, results.compare, results.diagnose):
-        app.command(rich_help_panel="Results")(reading)
-    app.command("import", rich_help_panel="Results")(results.import_logs)
-    app.command(rich_help_panel="Results")(predict.predict)
+    kind = type("Command", (_PlainHelpOption, TyperCommand), {})
+    for name, command in commands().items():
+        callback = command.callback() if name in chosen else lambda: None
+        app.command(name, cls=kind, help=command.help, rich_help_panel=command.panel)(callback)
     return app
 
 
@@ -98,8 +89,10 @@ def main() -> NoReturn:
             signal.signal(stop, signal.default_int_handler)
     ignore_closed_readers()
     words = sys.argv[1:]
-    words[:1] = [PEER_SPELLINGS.get(word, word) for word in words[:1]]
-    code = _exit_code(_with_switch_values(words))
+    words[:1] = [benchmark_aliases().get(word, word) for word in words[:1]]
+    if command := commands().get(next(iter(words), "")):
+        words = command.with_switch_values(words)
+    code = _exit_code(words)
     if code == EXIT_INTERRUPTED and not _is_follower():
         print("Interrupted.", file=sys.stderr)
     sys.exit(code)
@@ -112,18 +105,9 @@ def _is_follower() -> bool:
     return False
 
 
-def _with_switch_values(words: list[str]) -> list[str]:
-    """A switch on its own means on. Typer has no option whose value may be left out."""
-    switches = set(map(flag_of, SWITCHES))
-    return [
-        f"{word}=on" if word in switches and following.startswith("-") else word
-        for word, following in zip(words, [*words[1:], "-"], strict=False)
-    ]
-
-
 def _exit_code(words: list[str]) -> int:
     try:
-        build_app()(words, prog_name="commbench")
+        build_app(words)(words, prog_name="commbench")
     except SystemExit as ending:
         return int(ending.code or 0)
     except KeyboardInterrupt:
@@ -131,7 +115,8 @@ def _exit_code(words: list[str]) -> int:
     except UsageError as error:
         # Bad usage hits every rank alike, and a launcher ends the rest once rank 0 has said so.
         with contextlib.suppress(KeyboardInterrupt):
-            time.sleep(RANK_0_FIRST_S * (_is_follower() and not error.is_echo))
+            if _is_follower() and not error.is_echo:
+                time.sleep(RANK_0_FIRST_S)
             _complain(error)
         return EXIT_USAGE
     except RunError as error:

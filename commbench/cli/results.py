@@ -3,151 +3,239 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import typer
 
 from commbench import api
-from commbench.cli import flags
-from commbench.core.errors import UsageError, choose
-from commbench.core.text import counted, note, printable, wrapped
+from commbench.cli.command import (
+    EXIT_FINDING,
+    FORMAT,
+    FORMATS,
+    RESULT_FOLDER,
+    TRACE,
+    Argument,
+    Command,
+)
+from commbench.core.errors import UsageError
+from commbench.core.plan import EXPECT, LABEL
+from commbench.core.settings import OUTPUT, Setting, Values, check_options, integer, one_of
+from commbench.core.text import counted, joined, printable, wrapped
 from commbench.core.units import parse_threshold
-from commbench.render.export import EXPORTERS, Row
+from commbench.prediction.options import OPTIONS as PREDICT_OPTIONS
+from commbench.render.export import Row, exported
 
 if TYPE_CHECKING:
     from commbench.core.results import Run
 
-EXIT_FINDING = 1
 NCCL_TESTS = "nccl-tests"
+PANEL = "Results"
+_COMPARING, _UNSTATED = "What to compare", "For logs that do not state it"
+IMAGE = Setting(Values("NAME"), f"{', '.join(api.IMAGES)}.", "png", OUTPUT)
+_PATHS = {"paths": Argument("RESULTS", "Result files or folders. Default: results.", list[str])}
+_EXPECT_OF_PAIRS = replace(
+    EXPECT,
+    help="A pair under 70% of this rate is slow too, as in 200gbit or 25GB/s.",
+    panel=_COMPARING,
+)
+COMMANDS: list[Command] = []
 
 
-def show(
-    paths: flags.Paths = None,
-    output_format: flags.ShowFormat = "table",
-    expect: flags.Expect = None,
-) -> None:
+def command(
+    name: str, arguments: Mapping[str, Argument], **flags: Setting
+) -> Callable[[Callable[..., None]], None]:
+    """Registers a function, whose docstring becomes the help."""
+    return lambda function: COMMANDS.append(
+        Command(name, function.__doc__ or "", PANEL, function, flags, arguments)
+    )
+
+
+@command(
+    "show",
+    _PATHS,
+    format=Setting(
+        one_of((*FORMATS, NCCL_TESTS)), f"{joined(*FORMATS, NCCL_TESTS)}.", "table", OUTPUT
+    ),
+    expect=EXPECT,
+)
+def _show(paths: list[str] | None, format: str, expect: str | None) -> None:
     """Print stored runs."""
-    output_format = choose("--format", output_format, (*flags.FORMATS, NCCL_TESTS))
     runs = api.load(paths or api.DEFAULT_FOLDER, expect)
-    if output_format != "table":
-        _print_as_nccl_tests(runs) if output_format == NCCL_TESTS else export(runs, output_format)
-        api.note_troubles(runs)
+    if format == "table":
+        from commbench.render.run_tables import run_lines
+
+        print("\n\n\n".join("\n".join(run_lines(run)) for run in runs))
         return
-    from commbench.render.table import run_lines
+    if format == NCCL_TESTS:
+        from commbench.benchmarks.collectives.nccl_format import nccl_tests_lines
 
-    print("\n\n\n".join("\n".join(run_lines(run)) for run in runs))
-
-
-def _print_as_nccl_tests(runs: Sequence[Run]) -> None:
-    from commbench.analysis.summary import summarize_run
-    from commbench.benchmarks.collectives.nccl_format import layout_lines, tests_of
-
-    tests = [(run, rows) for run in runs for rows in tests_of(run)]
-    room = "that layout holds only whole messages of its own collectives, timed with no compute"
-    if not tests:
-        raise UsageError(f"--format {NCCL_TESTS}: nothing to print, since {room}.")
-    for test in tests:
-        print(*layout_lines(*test), sep="\n")
-    if left := sum(len(summarize_run(run)) for run in runs) - sum(len(rows) for _, rows in tests):
-        note(f"Left out {counted(left, 'case')}: {room}.")
+        print(*nccl_tests_lines(runs), sep="\n")
+    else:
+        export(runs, format)
+    api.note_troubles(runs)
 
 
-def plot(
-    paths: flags.Paths = None,
-    out: flags.PlotFolder = None,
-    image: flags.Image = "png",
-    trace: flags.Trace = False,
-) -> None:
-    """Draw overlap against chunk size, bandwidth against size and ranks, and steps' timelines."""
+@command(
+    "plot",
+    _PATHS,
+    out=Setting(
+        Values("FOLDER"), "Where to write. Default: plots/ next to the results.", panel=OUTPUT
+    ),
+    image=IMAGE,
+    trace=TRACE,
+)
+def _plot(paths: list[str] | None, out: str | None, image: str, trace: bool) -> None:
+    """Plot overlap vs. chunk size, bandwidth vs. size and ranks, and the timelines of steps."""
     for path in api.plot(paths or api.DEFAULT_FOLDER, out, image, trace):
         print(printable(str(path)))
 
 
-def compare(
-    base: flags.Base,
-    new: flags.New = None,
-    across: flags.Across = None,
-    threshold: flags.Threshold = api.DEFAULT_THRESHOLD,
-    output_format: flags.Format = "table",
-) -> None:
-    """Say of each case whether it got slower. Exits 1 if one did, or if one broke."""
-    output_format = choose("--format", output_format, flags.FORMATS)
-    matching, comparisons = api.match_and_compare(base, new, across, threshold)
-    from commbench.analysis.comparison import comparison_rows
-    from commbench.render.comparison import conclusion_lines, side_lines, table_lines
-
-    words = [*side_lines(matching), "", *conclusion_lines(comparisons, parse_threshold(threshold))]
-    if output_format == "table":
-        print(*table_lines(comparisons), *words, sep="\n")
-    else:
-        sys.stdout.write(EXPORTERS[output_format](comparison_rows(comparisons)))
-        print(*words, sep="\n", file=sys.stderr)
-    if any(one.is_regression for one in comparisons):
-        raise typer.Exit(EXIT_FINDING)
-
-
-def diagnose(
-    paths: flags.Paths = None,
-    expect: flags.ExpectOfPairs = None,
-    output_format: flags.Format = "table",
-) -> None:
-    """Say which links and hosts are bad, and what to try. Exits 1 on a fault."""
-    output_format = choose("--format", output_format, flags.FORMATS)
-    runs = api.load(paths or api.DEFAULT_FOLDER, expect)
-    from commbench.diagnosis import faults as diagnosis
-    from commbench.diagnosis.text import diagnosis_lines
-
-    found = diagnosis.diagnose(runs)
-    print_as(diagnosis_lines(found), list(map(vars, found.findings)), output_format)
-    if found.faults:
-        raise typer.Exit(EXIT_FINDING)
-
-
-def report(
-    paths: flags.Paths = None, out: flags.ReportFile = None, expect: flags.ExpectOfPairs = None
-) -> None:
+@command(
+    "report",
+    _PATHS,
+    out=Setting(
+        Values("FILE"),
+        "A .html file, or a folder. Default: report.html next to the results.",
+        panel=OUTPUT,
+    ),
+    expect=_EXPECT_OF_PAIRS,
+)
+def _report(paths: list[str] | None, out: str | None, expect: str | None) -> None:
     """Write findings, plots and tables as one HTML file that works offline."""
     print(printable(str(api.report(paths or api.DEFAULT_FOLDER, out, expect))))
 
 
-def import_logs(
-    logs: flags.Logs = None,
-    collective: flags.LogCollective = None,
-    ranks: flags.LogRanks = None,
-    out: flags.ResultFolder = api.DEFAULT_FOLDER,
-    label: flags.Label = None,
-    output_format: flags.Format = "table",
+@command(
+    "compare",
+    {
+        "base": Argument("BASE", "A result file or folder.", is_required=True),
+        "new": Argument(
+            "NEW", "Another. With --across it can be left out, to compare within BASE."
+        ),
+    },
+    across=Setting(
+        Values("KEYS", type=list[str]),
+        "Match cases that differ in these settings: link, backend, algo, mode, ranks, dtype, env "
+        "or any other.",
+        panel=_COMPARING,
+    ),
+    threshold=Setting(
+        Values("PERCENT"),
+        "The smallest change in time that counts.",
+        api.DEFAULT_THRESHOLD,
+        _COMPARING,
+    ),
+    format=FORMAT,
+)
+def _compare(
+    base: str, new: str | None, across: list[str] | None, threshold: str, format: str
 ) -> None:
+    """Report whether each case got slower. Exits 1 if one did, or if one broke."""
+    matching, comparisons = api.match_and_compare(base, new, across, threshold)
+    from commbench.analysis.comparison import comparison_rows
+    from commbench.render.comparison import comparison_lines, conclusion_lines, side_lines
+
+    lines = comparison_lines(comparisons) if format == "table" else []
+    lines += [*side_lines(matching), ""]
+    lines += conclusion_lines(comparisons, parse_threshold("--threshold", threshold))
+    print_as(lines, comparison_rows(comparisons), format)
+    if any(one.is_regression for one in comparisons):
+        raise typer.Exit(EXIT_FINDING)
+
+
+@command("diagnose", _PATHS, expect=_EXPECT_OF_PAIRS, format=FORMAT)
+def _diagnose(paths: list[str] | None, expect: str | None, format: str) -> None:
+    """Report which links and hosts are bad, and what to try. Exits 1 on a fault."""
+    runs = api.load(paths or api.DEFAULT_FOLDER, expect)
+    from commbench.diagnosis.faults import diagnose
+    from commbench.diagnosis.text import diagnosis_lines
+
+    found = diagnose(runs)
+    print_as(diagnosis_lines(found), list(map(vars, found.findings)), format)
+    if found.faults:
+        raise typer.Exit(EXIT_FINDING)
+
+
+@command(
+    "import",
+    {
+        "logs": Argument(
+            "LOG...", "Log files or folders; - or nothing reads standard input.", list[str]
+        )
+    },
+    collective=Setting(
+        Values("NAME"), "The collective, which older nccl-tests do not print.", panel=_UNSTATED
+    ),
+    ranks=Setting(integer(), "The number of ranks, which OSU does not print.", panel=_UNSTATED),
+    out=RESULT_FOLDER,
+    label=LABEL,
+    format=FORMAT,
+)
+def _import(logs: list[str] | None, out: str, format: str, **hints: Any) -> None:
     """Turn logs of nccl-tests, rccl-tests or OSU into results."""
-    output_format = choose("--format", output_format, flags.FORMATS)
     if "-" in (logs := logs or ["-"]) and (sys.stdin is None or sys.stdin.isatty()):
         raise UsageError("Name a log or a folder of logs, or pipe one in.")
-    imported = api.import_what_can_be(logs, out, collective, ranks, label)
+    imported = api.import_readable(logs, out, **hints)
     if runs := imported.runs:
         api.note_troubles(runs)
         rows = sum(result.facts.reported_s is not None for run in runs for result in run.results)
-        known = f" Already there, and left as they were: {counted(imported.known, 'run')}." * bool(
-            imported.known
-        )
         text = (
             f"Imported {counted(imported.logs, 'log')} into {out}: {counted(len(runs), 'run')} "
-            f"with {counted(rows, 'result')}.{known}"
+            f"with {counted(rows, 'result')}."
         )
-        print(*wrapped(text), sep="\n", file=sys.stdout if output_format == "table" else sys.stderr)
-        if output_format != "table":
-            export(runs, output_format)
-    api.check_import(imported)
+        if imported.known:
+            text += f" Already there, and left unchanged: {counted(imported.known, 'run')}."
+        print(*wrapped(text), sep="\n", file=sys.stdout if format == "table" else sys.stderr)
+        if format != "table":
+            export(runs, format)
+    imported.check()
 
 
-def print_as(lines: Sequence[str], rows: Sequence[Row], output_format: str) -> None:
-    """Beside rows for a program, the lines for people go to standard error."""
-    print(*lines, sep="\n", file=sys.stdout if output_format == "table" else sys.stderr)
-    if output_format != "table":
-        sys.stdout.write(EXPORTERS[output_format](rows))
+@command(
+    "predict",
+    {},
+    **PREDICT_OPTIONS,
+    results=Setting(
+        Values("RESULTS", type=list[str]),
+        "Take the network from these results. With no model, show their fitted costs.",
+        panel=PREDICT_OPTIONS["cluster"].panel,
+        option="from",
+    ),
+    out=Setting(
+        Values("FOLDER"), "Where to write the scaling curve.", f"{api.DEFAULT_FOLDER}/plots", OUTPUT
+    ),
+    image=IMAGE,
+    format=FORMAT,
+)
+def _predict(results: list[str] | None, out: str, image: str, format: str, **options: Any) -> None:
+    """Predict a GPT's iteration time on many GPUs, and search for its best layout."""
+    image = api.checked_image(image, out)
+    if results and not check_options(PREDICT_OPTIONS, options):
+        from commbench.prediction.fit import fit_collectives, fit_rows
+        from commbench.prediction.fit_table import fit_lines
+
+        fits = fit_collectives(api.load(results))
+        print_as(fit_lines(fits), fit_rows(fits), format)
+        return
+    made = api.forecast(results or None, options)
+    from commbench.prediction.forecast import prediction_rows
+    from commbench.prediction.tables import forecast_lines
+
+    print_as(forecast_lines(made), prediction_rows(made), format)
+    if len(made.predictions) > 1:
+        print(f"Saved {printable(str(api.draw_forecast(made, out, image)))}", file=sys.stderr)
 
 
-def export(runs: Sequence[Run], output_format: str) -> None:
-    from commbench.analysis.summary import summary_rows
+def print_as(lines: Sequence[str], rows: Sequence[Row], format: str) -> None:
+    """With rows for a program, the lines for people go to standard error."""
+    print(*lines, sep="\n", file=sys.stdout if format == "table" else sys.stderr)
+    if format != "table":
+        sys.stdout.write(exported(rows, format))
 
-    sys.stdout.write(EXPORTERS[output_format](summary_rows(runs)))
+
+def export(runs: Sequence[Run], format: str) -> None:
+    from commbench.analysis.summary import markdown_keys, summary_rows
+
+    sys.stdout.write(exported(summary_rows(runs), format, markdown_keys()))

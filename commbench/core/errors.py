@@ -3,14 +3,45 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal, TypeVar
+
+from commbench.core.text import encodable
 
 if TYPE_CHECKING:
     from commbench.core.results import Run
 
 MAX_LABEL_LENGTH = 200
+
+Number = TypeVar("Number", bound=float | None)
+FailureKind = Literal[
+    "died", "exception", "out-of-memory", "unreachable", "hang", "wrong-result", "other"
+]
+
+
+@dataclass(frozen=True)
+class Failure:
+    """What went wrong, for logic to read. `ranks` and `hosts` are empty if none stands out."""
+
+    kind: FailureKind = "other"
+    ranks: tuple[int, ...] = ()
+    hosts: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, kind: FailureKind, ranks: Sequence[int], hosts: Sequence[str]) -> Failure:
+        """`hosts` has each rank's host."""
+        return cls(kind, tuple(ranks), tuple(dict.fromkeys(hosts[rank] for rank in ranks)))
+
+    @classmethod
+    def from_text(cls, kind: FailureKind, text: str, hosts: Sequence[str]) -> Failure:
+        """For sources that have only a message: other tools' logs, and results before format 6."""
+        numbers = dict.fromkeys(map(int, re.findall(r"\b[Rr]ank ([0-9]{1,9})", text)))
+        ranks = tuple(rank for rank in numbers if rank < len(hosts))
+        named = {*re.findall(r"[\w.-]*\w", text), *(hosts[rank] for rank in ranks)}
+        return cls(kind, ranks, tuple(one for one in dict.fromkeys(hosts) if one and one in named))
 
 
 class ExplainedError(Exception):
@@ -30,14 +61,21 @@ class UsageError(ExplainedError, ValueError):
 
 
 class RunError(ExplainedError, RuntimeError):
-    """A run broke off. `path` holds the cases it had finished, if it got that far.
+    """A run ended early. `path` is the file with the cases that it finished, if there is one.
 
     In a suite or a sweep over ranks, `earlier` holds the runs before it.
     """
 
-    def __init__(self, message: str, details: str = "", path: Path | None = None) -> None:
+    def __init__(
+        self,
+        message: str,
+        details: str = "",
+        path: Path | None = None,
+        failure: Failure | None = None,
+    ) -> None:
         super().__init__(message, details)
         self.path = path
+        self.failure = failure or Failure()
         self.earlier: list[Run] = []
 
 
@@ -58,19 +96,19 @@ def choose(
     raise UsageError(f"{flag}: unknown value {text!r}.{hint} Choose from {', '.join(names)}.")
 
 
-def check_range(flag: str, value: float | None, least: float, most: float) -> None:
+def check_range(flag: str, value: Number, least: float, most: float) -> Number:
     if value is not None and not least <= value <= most:
         raise UsageError(f"{flag} must be between {least:,} and {most:,}, not {value:,}.")
+    return value
 
 
 def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def check_label(label: str) -> None:
+def check_label(flag: str, label: str) -> str | None:
     if len(label) > MAX_LABEL_LENGTH:
-        raise UsageError(f"--label is longer than the limit of {MAX_LABEL_LENGTH} characters.")
-    try:
-        label.encode()
-    except UnicodeEncodeError:
-        raise UsageError("--label is not valid UTF-8 text.") from None
+        raise UsageError(f"{flag} is longer than the limit of {MAX_LABEL_LENGTH} characters.")
+    if encodable(label) != label:
+        raise UsageError(f"{flag} is not valid UTF-8 text.")
+    return label or None

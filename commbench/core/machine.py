@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import importlib.util
 import os
 import re
@@ -14,6 +13,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from commbench.core.device import gpu_ids, is_gpu_build
+
 # Linux's number for the option; Python's socket module does not name it.
 SO_MAX_PACING_RATE = 47
 
@@ -23,7 +24,7 @@ class Machine:
     cores: int
     memory_bytes: int
     gpus: int
-    torch_has_cuda: bool
+    torch_has_gpu: bool
     can_pace: bool
     can_pin: bool
 
@@ -33,7 +34,7 @@ def probe_machine() -> Machine:
         cores=len(allowed_cores()),
         memory_bytes=os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
         gpus=len(gpu_ids()),
-        torch_has_cuda=_torch_has_cuda(),
+        torch_has_gpu=is_gpu_build(torch_source("version.py")),
         can_pace=_can_pace(),
         can_pin=hasattr(os, "sched_setaffinity"),
     )
@@ -77,39 +78,12 @@ def _can_pace() -> bool:
     return True
 
 
-def gpu_ids() -> tuple[str, ...]:
-    """Asks the CUDA driver, which honours CUDA_VISIBLE_DEVICES, for each GPU's UUID."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return ()
-    count = ctypes.c_int()
-    if driver.cuInit(0) != 0 or driver.cuDeviceGetCount(ctypes.byref(count)) != 0:
-        return ()
-    # The newer call tells the partitions of one GPU apart.
-    get_uuid = getattr(driver, "cuDeviceGetUuid_v2", None) or driver.cuDeviceGetUuid
-    ids = []
-    for index in range(count.value):
-        device, uuid = ctypes.c_int(), ctypes.create_string_buffer(16)
-        failed = driver.cuDeviceGet(ctypes.byref(device), index) or get_uuid(uuid, device)
-        ids.append(f"{socket.gethostname()}:{index}" if failed else uuid.raw.hex())
-    return tuple(ids)
-
-
-def _torch_has_cuda() -> bool:
-    return re.search(r"^cuda\b.*=\s*['\"]", _torch_source("version.py"), re.MULTILINE) is not None
-
-
 def torch_release() -> tuple[int, int] | None:
-    found = re.search(r"__version__\b.*=\s*['\"]([0-9]+)\.([0-9]+)", _torch_source("version.py"))
+    found = re.search(r"__version__\b.*=\s*['\"]([0-9]+)\.([0-9]+)", torch_source("version.py"))
     return (int(found[1]), int(found[2])) if found else None
 
 
-def torch_has_uneven_caps() -> bool:
-    return "bucket_cap_mb_list" in _torch_source("nn/parallel/distributed.py")
-
-
-def _torch_source(name: str) -> str:
+def torch_source(name: str) -> str:
     found = importlib.util.find_spec("torch")
     if found is None or found.origin is None:
         return ""

@@ -5,16 +5,12 @@ from __future__ import annotations
 import os
 import re
 from dataclasses import dataclass, replace
-from itertools import pairwise
 
 from commbench.core.errors import UsageError, check_range, choose
 from commbench.core.machine import user_path
 
 IMAGE_PIXELS = 224
 IMAGE_CLASSES = 1000
-RECOMMENDER = "dlrm"
-DENSE_FEATURES = 13
-PRECISIONS = ("float32", "bfloat16", "float16")
 HUGGING_FACE, GPT = "hf:", "gpt:"
 OTHER_FORMS = "file.py:build, package.module:build, hf:NAME or gpt:layers=12,hidden=768,heads=12"
 
@@ -82,32 +78,6 @@ class ImageModel:
 
     def step_flop(self, seq: int | None) -> float:
         return self.image_flop
-
-
-@dataclass(frozen=True)
-class Recommender:
-    """After DLRM (Naumov et al. 2019): tables, two dense networks, and dot products between."""
-
-    tables: int
-    rows: int
-    dim: int
-
-    @property
-    def bottom_widths(self) -> tuple[int, ...]:
-        return DENSE_FEATURES, 512, 256, self.dim
-
-    @property
-    def top_widths(self) -> tuple[int, ...]:
-        return self.dim + self.tables * (self.tables + 1) // 2, 512, 256, 1
-
-    @property
-    def dense_params(self) -> int:
-        networks = (self.bottom_widths, self.top_widths)
-        return sum((a + 1) * b for widths in networks for a, b in pairwise(widths))
-
-    @property
-    def params(self) -> int:
-        return self.dense_params + self.tables * self.rows * self.dim
 
 
 _60M = Transformer(16, 512, 8, 8192, 2048, cpu_batch=1, cpu_seq=128, gpu_batch=8, gpu_seq=1024)

@@ -5,18 +5,20 @@ from __future__ import annotations
 import re
 import secrets
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import PlainSerializer, PlainValidator
+from pydantic import PlainSerializer, PlainValidator, ValidationInfo
 
-from commbench.benchmarks.pairs.spec import round_pairs
-from commbench.core.plan import Case, Sampling, World
-from commbench.core.rank_groups import rank_groups
+from commbench.core.case import Case, Facts
+from commbench.core.errors import Failure
+from commbench.core.plan import Sampling, World
+from commbench.core.settings import Setting, stored, validator
 
 Floats = NDArray[np.float64]
 Status = Literal["ok", "wrong", "skipped", "failed"]
@@ -25,9 +27,6 @@ TRANSFER_SPAN = "transfer"
 PREDICTED, IMPORTED = "predicted", "imported"
 # The samples of how long after the first rank each one began its timed call.
 LATE = "late_s"
-PIPELINE_PHASES = ("forward_s", "backward_s", "idle_s")
-# Comes before the name of a phase of the step with communication off.
-SILENT = "silent_"
 
 
 def _as_samples(value: Any) -> Floats:
@@ -51,39 +50,9 @@ class Span:
     end_s: float
 
 
-@dataclass(frozen=True)
-class Traffic:
-    """One rank's calls of one collective in a step."""
-
-    collective: str
-    calls: int
-    # What leaves the rank if the library's algorithm wastes nothing.
-    sent_bytes: int
-
-
-@dataclass(frozen=True)
-class Facts:
-    """What was found out about a case, beside its times."""
-
-    params: int | None = None
-    bucket_bytes: tuple[int, ...] | None = None
-    compute_flop: float | None = None
-    steal_share: float | None = None
-    wire_bytes: int | None = None
-    # From `tune`: its estimate of the step, and two of the measured costs behind it.
-    predicted_s: float | None = None
-    compute_loss: float | None = None
-    transfer_slowdown: float | None = None
-    # All of those costs, as JSON, on the default's case.
-    step_costs: str | None = None
-    # How far off the comparison of two hosts' clocks may be, in the samples of LATE.
-    clock_error_s: float | None = None
-    # Of a step: each rank's peak of live tensors, and the traffic of the rank that sends most.
-    memory_bytes: tuple[int, ...] | None = None
-    traffic: tuple[Traffic, ...] | None = None
-    # From a log, which has no samples: the time that it printed, and whether its tool checked.
-    reported_s: float | None = None
-    checked: bool | None = None
+def _as_facts(values: Any, info: ValidationInfo) -> Any:
+    case = info.data.get("case")
+    return values if isinstance(values, Facts) or not case else validator(case.facts)(values)
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,10 +65,12 @@ class CaseResult:
     samples: dict[str, Samples] = field(default_factory=dict)
     # One tuple of spans a rank.
     timelines: tuple[tuple[Span, ...], ...] = ()
-    facts: Facts = Facts()
-    launch: int = 0
+    facts: Annotated[Facts, PlainValidator(_as_facts), PlainSerializer(asdict)] = Facts()
+    launch: int = stored(0, since=3)
     # Set once launches have been pooled: how many of the rounds, in order, each one gave.
     launch_rounds: tuple[int, ...] = ()
+    # Set if the status is wrong or failed.
+    failure: Failure | None = stored(since=6)
 
     @property
     def predicted_only(self) -> bool:
@@ -144,12 +115,18 @@ class Run:
     source: str = "measured"
     statistic: str = "median-of-slowest-rank"
     path: Path | None = None
-    env: dict[str, str] = field(default_factory=dict)
-    expect_bit_s: int | None = None
-    suite: str | None = None
-    suite_id: str | None = None
+    env: dict[str, str] = field(default_factory=dict, metadata={Setting: Setting(None, since=3)})
+    expect_bit_s: int | None = stored(since=3)
+    suite: str | None = stored(since=3)
+    suite_id: str | None = stored(since=3)
     # The name of the log that it was imported from.
-    log: str | None = None
+    log: str | None = stored(since=5)
+    outcome_failure: Failure | None = stored(since=6)
+
+    @cached_property
+    def derived(self) -> dict[object, Any]:
+        """A cache for what is calculated from the run, which never changes."""
+        return {}
 
     @property
     def hosts(self) -> list[str]:
@@ -158,7 +135,8 @@ class Run:
 
     @property
     def has_pairs(self) -> bool:
-        return any(result.case.between for result in self.results)
+        """Kept for released programs."""
+        return any(result.case.settings["between"] for result in self.results)
 
     @property
     def is_imported(self) -> bool:
@@ -171,10 +149,7 @@ class Run:
         return {case for case, count in counts.items() if count >= self.sampling.launches}
 
     def groups_of(self, case: Case) -> list[list[int]]:
-        hosts = [rank.host for rank in self.ranks]
-        if case.between:
-            return round_pairs(case.between, case.pair_round or 0, hosts)
-        return rank_groups(case.groups, hosts)
+        return case.rank_groups([rank.host for rank in self.ranks])
 
     def source_of(self, result: CaseResult) -> str:
         return PREDICTED if result.predicted_only else self.source

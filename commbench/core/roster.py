@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ipaddress
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -245,3 +246,8 @@ def differences(settings: Sequence[Mapping[str, str]]) -> list[str]:
             listed = "; ".join(parts[:4]) + "; ..." * (len(parts) > 4)
             sentences.append(f"Ranks differ in {name}: {listed}.")
     return sentences
+
+
+def host_family(host: str, number: str = "") -> str:
+    """The hosts of one cluster differ only in their numbers."""
+    return re.sub("[0-9]+", number, host)

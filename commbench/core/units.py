@@ -1,4 +1,4 @@
-"""Reads and writes sizes, link rates, times and amounts of compute."""
+"""Reads and writes sizes, link rates and times."""
 
 from __future__ import annotations
 
@@ -17,20 +17,10 @@ NATIVE = "native"
 
 Listed = str | int | Iterable[str | int]
 
-_NUMBER = r"([0-9]{1,20}(?:\.[0-9]{1,20})?|\.[0-9]{1,20})"
-_SIZE = re.compile(_NUMBER + r"\s*(?:([kmgt])(?:i?b)?|b)?")
-_RATE = re.compile(_NUMBER + r"\s*([kmgt])(?:bit(?:/s)?|bps)")
-_BYTE_RATE = re.compile(_NUMBER + r"\s*([KMGT])B/s")
-_COMPUTE = re.compile(_NUMBER + r"\s*(x|us|ms|s|[mgt]flop)")
-_COMPUTE_UNITS = {
-    "x": ("ratio", 1.0),
-    "us": ("seconds", 1e-6),
-    "ms": ("seconds", 1e-3),
-    "s": ("seconds", 1.0),
-    "mflop": ("flop", 1e6),
-    "gflop": ("flop", 1e9),
-    "tflop": ("flop", 1e12),
-}
+NUMBER = r"([0-9]{1,20}(?:\.[0-9]{1,20})?|\.[0-9]{1,20})"
+_SIZE = re.compile(NUMBER + r"\s*(?:([kmgt])(?:i?b)?|b)?")
+_RATE = re.compile(NUMBER + r"\s*([kmgt])(?:bit(?:/s)?|bps)")
+_BYTE_RATE = re.compile(NUMBER + r"\s*([KMGT])B/s")
 
 
 def split_list(flag: str, listed: Listed) -> list[str]:
@@ -81,7 +71,7 @@ def expand_sizes(flag: str, item: str) -> list[int]:
 def _walk(flag: str, item: str, first: int, last: int, step: str) -> Iterator[int]:
     if step.startswith("+") and (stride := parse_size(flag, step[1:])):
         yield from range(first, last + 1, stride)
-    elif re.fullmatch("x" + _NUMBER, step) and (factor := Fraction(step[1:])) > 1:
+    elif re.fullmatch("x" + NUMBER, step) and (factor := Fraction(step[1:])) > 1:
         if first == 0:
             raise UsageError(f"{flag}: the range {item!r} multiplies, so it cannot start at 0.")
         size = Fraction(first)
@@ -99,7 +89,7 @@ def parse_sizes(flag: str, listed: Listed) -> list[int]:
     return sorted({size for item in split_list(flag, listed) for size in expand_sizes(flag, item)})
 
 
-def parse_rank_counts(listed: Listed, flag: str = "--ranks") -> list[int]:
+def parse_rank_counts(flag: str, listed: Listed) -> list[int]:
     items = split_list(flag, listed)
     for item in items:
         if not re.fullmatch(r"[0-9]{1,9}(\.\.[0-9]{1,9}(:[x+][0-9]{1,9})?)?", item):
@@ -143,15 +133,11 @@ def parse_rate(flag: str, text: str) -> int:
     return rate
 
 
-def parse_expected_rate(text: str) -> int:
-    return parse_rate("--expect", text)
-
-
-def parse_threshold(given: str | float) -> float:
+def parse_threshold(flag: str, given: str | float) -> float:
     """As a share. 5%, 5 and 0.05 are the same."""
-    match = re.fullmatch(_NUMBER + r"\s*(%?)", str(given).strip())
+    match = re.fullmatch(NUMBER + r"\s*(%?)", str(given).strip())
     if not match:
-        raise UsageError(f"--threshold: {given!r} is not a share of the time. Write it as in 5%.")
+        raise UsageError(f"{flag}: {given!r} is not a percentage. Write it as in 5%.")
     value = float(match[1])
     return value / 100 if match[2] or value >= 1 else value
 
@@ -160,23 +146,11 @@ def format_rate(rate_bit_s: int) -> str:
     return f"{rate_bit_s / 1e9:.10g}gbit" if rate_bit_s >= 1e9 else f"{rate_bit_s / 1e6:.10g}mbit"
 
 
-def parse_links(listed: Listed) -> list[str]:
+def parse_links(flag: str, listed: Listed) -> list[str]:
     """Links under one spelling each. Native is first: a socket that was paced stays changed."""
-    rates = dict.fromkeys(link_bit_s(item) for item in split_list("--link", listed))
+    rates = dict.fromkeys(link_bit_s(item) for item in split_list(flag, listed))
     emulated = [format_rate(rate) for rate in rates if rate is not None]
     return [NATIVE, *emulated] if None in rates else emulated
-
-
-def parse_compute(text: str) -> tuple[str, float]:
-    """An amount of work as ("ratio" | "seconds" | "flop", amount)."""
-    match = _COMPUTE.fullmatch(text)
-    if not match or float(match[1]) == 0:
-        raise UsageError(
-            f"--compute: {text!r} is not an amount of work. Write a time (50ms), a multiple of "
-            "the transfer's time (2x) or a count of operations (4gflop), above zero."
-        )
-    kind, scale = _COMPUTE_UNITS[match[2]]
-    return kind, float(match[1]) * scale
 
 
 def format_bytes(size_bytes: float) -> str:

@@ -5,20 +5,21 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
+from commbench.core.device import GPU_VARIABLES, VISIBLE_GPUS
 from commbench.core.errors import UsageError
 from commbench.core.text import encodable
 
 # Results get passed around, so only settings that shape performance are recorded.
 _RECORDED = re.compile(
-    r"(NCCL|TORCH_NCCL|GLOO|TORCH_GLOO)_\w+|(OMP|MKL)_NUM_THREADS|CUDA_VISIBLE_DEVICES"
+    r"(NCCL|TORCH_NCCL|GLOO|TORCH_GLOO)_\w+|(OMP|MKL)_NUM_THREADS|TORCH_DISTRIBUTED_DEBUG"
     r"|OMPI_MCA_(btl|coll|pml|mtl)\w*|I_MPI_(ADJUST_\w+|FABRICS)|(UCX|FI)_\w+|XLA_FLAGS"
-    r"|CUDA_DEVICE_MAX_CONNECTIONS|CUDA_LAUNCH_BLOCKING|TORCH_DISTRIBUTED_DEBUG"
+    rf"|{'|'.join(GPU_VARIABLES)}"
 )
 # InfiniBand's PKEY is a partition's number.
 _SECRET = re.compile("(?<!_P)KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH", re.IGNORECASE)
 # These rightly differ from rank to rank; and torchrun sets the last of its own accord.
 _PER_RANK = re.compile(
-    r"CUDA_VISIBLE_DEVICES|GLOO_SOCKET_IFNAME|NCCL_HOSTID|\w+_FILE|TORCH_NCCL_ASYNC_ERROR_HANDLING"
+    rf"{VISIBLE_GPUS}|GLOO_SOCKET_IFNAME|NCCL_HOSTID|\w+_FILE|TORCH_NCCL_ASYNC_ERROR_HANDLING"
 )
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 
@@ -44,7 +45,11 @@ def check_suite_variables(variables: Mapping[str, str], local: bool) -> None:
     for name in variables:
         if name in THREAD_VARIABLES:
             raise UsageError(f"env.{name}: the key threads sets this.")
-        if name == "CUDA_VISIBLE_DEVICES":
+        if name == VISIBLE_GPUS:
             raise UsageError(f"env.{name}: set this in the shell, since it decides the ranks.")
         if local and name.endswith("_SOCKET_IFNAME"):
             raise UsageError(f"env.{name}: local ranks always use loopback; this needs a launcher.")
+
+
+def env_name(env: Mapping[str, str]) -> str:
+    return ", ".join(f"{name}={text}" if text else f"{name} unset" for name, text in env.items())

@@ -25,7 +25,6 @@ from commbench.benchmarks.pairs.analysis import (
     pair_sets,
     pairs_of,
 )
-from commbench.core.collectives import PAIRS
 from commbench.core.results import Run
 from commbench.core.units import significant
 from commbench.diagnosis.advice import advice
@@ -87,12 +86,16 @@ def diagnose(runs: Sequence[Run]) -> Diagnosis:
 
 def _failed_alone(pair: Pair) -> bool:
     """When a round of `pairs` fails, all its pairs end, whichever was the cause."""
-    return pair.rows[0].benchmark != PAIRS or len(pair.run.hosts) == len(pair.hosts) == 2
+    return not pair.rows[0].between or len(pair.run.hosts) == len(pair.hosts) == 2
 
 
 def _latest_failures(runs: Sequence[Run], failed: dict[Ends, Pair]) -> Iterator[Run]:
     """The failed runs that no failed pair stands for, and that were not repeated since."""
-    latest = {(tuple(run.hosts), len(run.ranks), run.command, run.label): run for run in runs}
+    # Releases order a command's flags differently.
+    latest = {
+        (tuple(run.hosts), len(run.ranks), frozenset(run.command.split()), run.label): run
+        for run in runs
+    }
     told = {pair.hosts for pair in failed.values()}
     for run in latest.values():
         if run.outcome == "failed" and not told & {tuple(run.hosts), tuple(run.hosts[::-1])}:
@@ -101,12 +104,12 @@ def _latest_failures(runs: Sequence[Run], failed: dict[Ends, Pair]) -> Iterator[
 
 def _slow_pair(pair: Pair, shortfall: Share) -> Finding:
     whose = "expected" if shortfall.is_expected else "that other pairs reach"
-    test = pair.rows[0].benchmark
+    test = "" if pair.rows[0].between else f" in {pair.rows[0].benchmark}"
     return Finding(
         SLOW_PAIR,
         pair.hosts,
         f"{pair.name} reach {significant(pair.busbw_gb_s or 0)} GB/s"
-        f"{f' in {test}' * (test != PAIRS)}: {shortfall.share:.0%} of the "
+        f"{test}: {shortfall.share:.0%} of the "
         f"{significant(shortfall.usual_gb_s)} GB/s {whose}.",
         "Test each again while nothing else runs. If it stays slow, check the cables, port rates "
         "and error counters on its path, and which network card each end used.",

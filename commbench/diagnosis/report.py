@@ -6,31 +6,33 @@ import base64
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from importlib import metadata, resources
+from importlib import resources
 from typing import Any
 
 import jinja2
 
-from commbench.analysis.by_group import reported_sweeps
-from commbench.analysis.summary import Summary, summarize_run
+from commbench.analysis.summary import (
+    BEST,
+    LINK,
+    OVERLAP,
+    TIME_INTERVAL,
+    Summary,
+    all_metrics,
+    summarize_run,
+    verdicts,
+)
+from commbench.analysis.verdict import Verdict
 from commbench.benchmarks.pairs.analysis import PairSet
-from commbench.core.plan import Case
+from commbench.core.metric import Shown
 from commbench.core.results import Run
-from commbench.core.text import printable, rank_list
+from commbench.core.text import joined, printable, rank_list
 from commbench.core.units import format_bytes, format_seconds, significant
+from commbench.core.version import __version__
 from commbench.diagnosis.faults import Diagnosis
 from commbench.diagnosis.text import conclusion, sections
-from commbench.render.columns import time_interval
 from commbench.render.footnotes import row_footnotes
 from commbench.render.plots.figures import build_figures, pictures
-from commbench.render.verdict import Verdict, verdicts
-from commbench.render.wording import (
-    chunk_name,
-    knob_names,
-    placement_name,
-    run_header,
-    run_troubles,
-)
+from commbench.render.run_header import run_header, run_troubles
 
 # With more runs than this, each one's tables start folded.
 MAX_OPEN_RUNS = 3
@@ -57,7 +59,7 @@ def report_html(diagnosis: Diagnosis, note: Callable[[str], None]) -> str:
     )
     source = resources.files("commbench.diagnosis").joinpath("report.html").read_text("utf-8")
     return environment.from_string(source).render(
-        version=metadata.version("commbench"),
+        version=__version__,
         labels=list(dict.fromkeys(run.label for run in runs if run.label)),
         conclusion=conclusion(diagnosis),
         has_faults=bool(diagnosis.faults),
@@ -74,22 +76,13 @@ def report_html(diagnosis: Diagnosis, note: Callable[[str], None]) -> str:
 def _recommendations(runs: Sequence[Run]) -> Iterator[tuple[str, list[Verdict]]]:
     for run in runs:
         if not run.is_imported and (found := verdicts(run)):
-            case = run.results[0].case
-            yield (
-                ", ".join(
-                    filter(
-                        None,
-                        (case.benchmark, case.model, case.compute and "beside compute", run.label),
-                    )
-                ),
-                found,
-            )
+            yield joined(run.results[0].case.name, run.label), found
 
 
 def _table(rows: Sequence[dict[str, Cell | str | None]]) -> Table:
     """Without the columns that no row fills."""
-    titles = [title for title in rows[0] if any(row[title] for row in rows)] if rows else []
-    cells = ([row[title] or "" for title in titles] for row in rows)
+    titles = [title for title in rows[0] if any(row.get(title) for row in rows)] if rows else []
+    cells = ([row.get(title) or "" for title in titles] for row in rows)
     return Table(titles, [[(c, None) if isinstance(c, str) else c for c in row] for row in cells])
 
 
@@ -104,58 +97,48 @@ def _pair_table(found: PairSet) -> tuple[str, Table]:
             "the other": pair.ends[1].name,
             "busbw GB/s": _number(pair.busbw_gb_s, significant),
             "latency": _number(pair.latency_s, format_seconds),
-            "trouble": "failed" if pair.failure else "slow" * (pair in found.shortfalls),
+            "problem": "failed" if pair.failure else "slow" if pair in found.shortfalls else None,
             "log": pair.run.log,
         }
         for pair in sorted(found.pairs, key=lambda one: (not one.failure, one.busbw_gb_s or 0))
     ]
     first = found.first
-    link = f"the emulated {first.link} link" if first.emulated else "the native link"
-    return f"{first.benchmark} on {link}, {len(rows)} pairs", _table(rows)
+    return f"{first.benchmark} on the {first.case.link_name}, {len(rows)} pairs", _table(rows)
 
 
 def _run_part(run: Run) -> dict[str, Any]:
-    cases = [result.case for sweep in reported_sweeps(run) for result in sweep]
-    rows = list(zip(cases, summarize_run(run), strict=True))
+    rows = summarize_run(run)
     title, *header = run_header(run)
     return {
         "title": title,
-        "subject": ", ".join(dict.fromkeys(case.benchmark for case in cases)),
+        "subject": ", ".join(dict.fromkeys(row.benchmark for row in rows)),
         "header": header,
         "troubles": run_troubles(run),
-        "table": _table([_case_cells(*pair) for pair in rows]),
-        "footnotes": list(dict.fromkeys(text for pair in rows for text in row_footnotes(*pair))),
+        "table": _table(list(map(_case_cells, rows))),
+        "footnotes": list(dict.fromkeys(text for row in rows for text in row_footnotes(row))),
         "command": run.command,
         "launcher": "its tool's launcher" if run.is_imported else run.world.launcher,
         "ranks": len(run.ranks),
     }
 
 
-def _case_cells(case: Case, row: Summary) -> dict[str, Cell | str | None]:
-    algo = None if case.algo == "native" else case.algo
-    settings = (case.model, case.dtype, case.op, algo, placement_name(case), *knob_names(case))
-    is_swept = case.is_step or case.chunk_bytes
-    overlap = _number(row.overlap, ("{:z.0%}" + "?" * bool(row.overlap_uncertain)).format)
+def _case_cells(row: Summary) -> dict[str, Cell | str | None]:
+    case, metrics = row.case, all_metrics().values()
     return {
         "benchmark": case.benchmark,
-        "settings": ", ".join(filter(None, settings)),
+        "settings": joined(row.model, case.dtype, *case.labels.values()),
         "ranks": rank_list(row.group_ranks) if row.group_ranks else None,
-        "link": case.link + "*" * case.emulated,
+        "link": LINK.cell(row),
         "size": _number(case.size_bytes or None, format_bytes),
-        "chunk": (chunk_name(case), case.nominal_chunk_bytes) if is_swept else None,
+        case.axis_title: (case.variant, case.nominal_chunk_bytes)
+        if case.variant != "whole"
+        else None,
         "time": _number(row.time_s, format_seconds),
-        "95% CI": (row.time_lo_s and time_interval(row)) or None,
-        "predicted": _number(row.predicted_s, format_seconds),
-        "busbw GB/s": _number(row.busbw_gb_s, significant),
-        "expected": _number(row.expect_share, "{:.1%}".format),
-        "samples/s": _number(row.samples_per_s, significant),
-        "exposed": _number(row.exposed_s, format_seconds),
-        "overlap": overlap,
-        "bubble": _number(row.bubble, "{:.2f}".format),
-        "sent": _number(row.sent_bytes, format_bytes),
-        "peak memory": _number(row.peak_memory_bytes, format_bytes),
-        "standing": "best" if row.best else "tie" if row.ties_best else None,
-        "trouble": None if row.status == "ok" else f"{row.status}: {row.reason}",
+        "95% CI": TIME_INTERVAL.value(row),
+        **{m.title: _number(m.value(row), m.show) for m in metrics if m.shown >= Shown.REPORT},
+        "overlap": _number(row.overlap, lambda _: OVERLAP.cell(row).strip()),
+        "result": BEST.cell(row),
+        "problem": None if row.status == "ok" else f"{row.status}: {row.reason}",
     }
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from commbench.core.errors import UsageError
 from commbench.core.results import Run
 from commbench.core.text import decode
 from commbench.importers.log_text import LogError, NoLogError, check_size, read_text
@@ -33,6 +34,15 @@ class Imported:
     # Of those, how many the folder had already.
     known: int = 0
     problems: list[str] = field(default_factory=list)
+
+    def check(self) -> None:
+        lines = [f"Cannot import {problem}." for problem in self.problems]
+        if len(lines) > 1:
+            raise UsageError(
+                f"{len(lines)} logs or tests were not imported; see above.", "\n".join(lines)
+            )
+        if lines or not self.runs:
+            raise UsageError(lines[0] if lines else "Found no log with results.")
 
 
 def import_logs(

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from commbench.core.plan import Case
-from commbench.core.results import CaseResult, Facts, Status
-from commbench.core.units import NATIVE
-from commbench.importers.log_text import LogError
+from commbench.core.case import Case, Facts
+from commbench.core.errors import Failure
+from commbench.core.registry import benchmarks
+from commbench.core.results import CaseResult, Status
+from commbench.importers.log_text import Lines, LogError
 
 MAX_RANKS = 2**17
 CUT_OFF = "the log stops short"
@@ -71,16 +72,32 @@ class LoggedTest:
             self.add(whole, "failed", failure)
 
     def add(self, case: Case, status: Status, reason: str | None = None, **facts: Any) -> None:
+        failure = Failure("wrong-result") if status == "wrong" else None
+        if status == "failed":
+            hosts = [host for host, _ in self.setting.places]
+            failure = Failure.from_text("other", str(reason), hosts)
+        number = len(self.results)
         self.results.append(
-            CaseResult(case, len(self.results), status, reason, facts=Facts(**facts))
+            CaseResult(case, number, status, reason, facts=Facts(**facts), failure=failure)
         )
 
 
-# The logs of a cluster repeat a few cases, and a case is large.
+@dataclass(frozen=True)
+class Importer:
+    """Reads one tool's logs. A module in `commbench.importers.MODULES` has one as `IMPORTER`."""
+
+    # A quick search that every log of the tool matches.
+    marker: re.Pattern[str]
+    # Splits lines into tables, each of which has the number of its first `line`.
+    tables_in: Callable[[Lines], Iterable[Any]]
+    read_test: Callable[[Any, Hints], LoggedTest]
+
+
+# The logs of a cluster repeat a few cases.
 @lru_cache(maxsize=4096)
 def logged_case(collective: str, size_bytes: int, dtype: str | None, **settings: Any) -> Case:
-    link = settings.pop("link", NATIVE)
-    return Case(collective, link, size_bytes, dtype, requested_bytes=size_bytes or None, **settings)
+    shape: dict[str, Any] = {"size_bytes": size_bytes, "requested_bytes": size_bytes or None}
+    return benchmarks()[collective].case(benchmark=collective, dtype=dtype, **shape, **settings)
 
 
 def places_of(

@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from commbench.core.backends import ALGOS
-from commbench.core.collectives import DTYPE_SPELLINGS, KNOWN_COLLECTIVES, MODES, NCCL_TESTS_NAMES
+from commbench.benchmarks.collectives.case import ALGOS, MODES
+from commbench.benchmarks.collectives.table import COLLECTIVES, NCCL_TESTS_NAMES
+from commbench.core.collective import DTYPE_ALIASES
+from commbench.core.device import GPU
 from commbench.core.errors import UsageError
 from commbench.core.text import counted
 from commbench.core.units import link_bit_s
@@ -19,12 +21,13 @@ from commbench.importers.logged import (
     NUMBER,
     WHOLE,
     Hints,
+    Importer,
     LoggedTest,
     Setting,
     logged_case,
     places_of,
 )
-from commbench.importers.nccl_table import Table
+from commbench.importers.nccl_table import Table, tables_in
 
 STATISTIC = "mean-over-ranks"
 _FLAGS = {
@@ -63,7 +66,7 @@ class _Figure:
     factors: tuple[float, float]
 
     def allows(self, collective: str, ranks: int) -> bool:
-        return self.factors[0] <= KNOWN_COLLECTIVES[collective].bus_factor(ranks) <= self.factors[1]
+        return self.factors[0] <= COLLECTIVES[collective].bus_factor(ranks) <= self.factors[1]
 
 
 def read_test(table: Table, hints: Hints) -> LoggedTest:
@@ -87,7 +90,7 @@ def read_test(table: Table, hints: Hints) -> LoggedTest:
         algo=origin.get("algo", "native"),
         group_size=ranks if len(groups) > 1 else None,
     )
-    kind = KNOWN_COLLECTIVES[collective]
+    kind = COLLECTIVES[collective]
     if figures and not any(one.allows(collective, ranks) for one in figures[-2:]):
         raise LogError(f"its bus bandwidths are not those of {collective} on {ranks} ranks")
     for one in figures:
@@ -147,7 +150,7 @@ def _figure(
         return None
     (short, long), (low, high) = map(_rounded_from, (time, busbw))
     scale = unit_s * 1e9 / int(size)
-    dtype = DTYPE_SPELLINGS.get(cells["type"], cells["type"])
+    dtype = DTYPE_ALIASES.get(cells["type"], cells["type"])
     bits = re.search("[0-9]{1,2}", dtype)
     return _Figure(
         line,
@@ -174,7 +177,7 @@ def _setting(table: Table, hints: Hints, has_figures: bool, notes: list[str]) ->
     said, origin = table.said, _origin(table)
     models = " ".join({rank["model"] for rank in table.ranks.values()})
     is_amd = said.get("tool") == "rccl-tests" or "rccl" in said or "AMD" in models
-    library, device = ("rccl", "rocm") if is_amd else ("nccl", "cuda")
+    library, device = ("rccl", "rocm") if is_amd else ("nccl", GPU)
     device = origin.get("device", device)
     listed = {
         number: (rank["host"], f"{rank['model'].strip()} ({device}:{rank['device']})".strip())
@@ -242,7 +245,7 @@ def _candidates(table: Table, figures: Sequence[_Figure], ranks: int) -> Iterato
     checks = {one.in_place: one.checked for one in figures}
     unchecked = not checks[True] if checks.get(False) and True in checks and not is_old else None
     for name in NCCL_TESTS_NAMES:
-        kind = KNOWN_COLLECTIVES[name]
+        kind = COLLECTIVES[name]
         fits = [unchecked in (None, name in ("alltoall", "sendrecv"))]
         if is_old:
             fits += [("redop" in columns) == (kind.reduces or name == "alltoall")]
@@ -263,3 +266,6 @@ def _command(collective: str, numbers: dict[str, re.Match[str]]) -> str:
     if step := numbers.get("step"):
         words.insert(2, f"{'-f' if step[3] else '-i'} {step[2]}")
     return " ".join([f"{NCCL_TESTS_NAMES[collective]}_perf", *words])
+
+
+IMPORTER = Importer(re.compile("busbw|nThread|ccl-tests|Collective.test"), tables_in, read_test)

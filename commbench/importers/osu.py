@@ -7,12 +7,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from commbench.core.collectives import BARRIER, KNOWN_COLLECTIVES
+from commbench.benchmarks.barrier.spec import BARRIER
+from commbench.core.device import CPU, GPU
 from commbench.importers.log_text import Lines, LogError, comment_of, without_prefix
 from commbench.importers.logged import (
     CUT_OFF,
     WHOLE,
     Hints,
+    Importer,
     LoggedTest,
     Setting,
     failure_in,
@@ -107,25 +109,25 @@ def read_test(table: Table, hints: Hints) -> LoggedTest:
         notes.append(f"it shows {collective}, so --collective is not used")
     places = places_of({rank: (host, "") for rank, host in table.hosts.items()}, hints, notes)
     backend = title["library"].lower()
-    device = (title["device"] or ("cuda" if backend == "nccl" else "cpu")).lower()
+    device = (title["device"] or (GPU if backend == "nccl" else CPU)).lower()
     versions = (("osu", title["version"]),) if title["version"] else ()
     command = f"osu_{'nccl_' * (backend == 'nccl')}{'i' * bool(title['nonblocking'])}{program}"
     test = LoggedTest(Setting(backend, device, STATISTIC, places, versions), command, notes=notes)
-    kind = KNOWN_COLLECTIVES[collective]
+    kind = logged_case(collective, 0, None).collective
     algo = "non-blocking" if title["nonblocking"] else "native"
     case = partial(logged_case, collective, algo=algo, op="sum" if kind.reduces else None)
     # Where each rank has a part, OSU gives that part's size; but for reduce-scatter, the whole's.
     parts = len(places) if kind.sharded and not kind.reduces else 1
     unread, is_cut = [], True
     for line, cells in table.rows:
-        size = "0" if collective == BARRIER else cells.get("Size", "")
+        size = "0" if kind is BARRIER else cells.get("Size", "")
         time = next((cells[name] for name in _TIMES if name in cells), "")
         is_cut = not (
             cells["whole"] and re.fullmatch("[0-9]{1,13}", size) and _TIME.fullmatch(time)
         )
         if is_cut:
             unread.append(f"line {line} is no whole row")
-        elif int(size) or collective == BARRIER:
+        elif int(size) or kind is BARRIER:
             settled = case(int(size) * parts, _DTYPES.get(cells["type"]))
             if cells.get("Validation") == "Fail":
                 test.add(settled, "wrong", "its validation failed", checked=True)
@@ -136,3 +138,6 @@ def read_test(table: Table, hints: Hints) -> LoggedTest:
     failure = table.failure or (CUT_OFF if is_cut else None)
     test.add_troubles(case(0, None), failure, unread[: len(unread) - is_cut])
     return test
+
+
+IMPORTER = Importer(re.compile("OSU"), tables_in, read_test)

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import partial
+from importlib import import_module
+from itertools import product
 
-from commbench.core.plan import Case, Sampling, World
+from commbench.core.case import Case
+from commbench.core.plan import Sampling, World
 from commbench.core.results import IMPORTED, CaseResult, RankInfo, Run
-from commbench.importers import nccl_table, nccl_tests, osu
+from commbench.importers import MODULES
 from commbench.importers.log_text import LogError, NoLogError, streams_of
 from commbench.importers.logged import Hints, LoggedTest, Setting
 from commbench.importers.run_ids import run_id
 
 # A file has a row for each rank of each case.
 MAX_ROWS = 5_000_000
-_OF_NCCL = re.compile("busbw|nThread|ccl-tests|Collective.test")
 Part = tuple[LoggedTest, CaseResult]
 
 
@@ -58,12 +59,11 @@ def read_log(text: str, name: str, written_at: datetime, hints: Hints) -> Readin
 
 
 def _readers(text: str, hints: Hints) -> Iterator[tuple[int, Callable[[], LoggedTest]]]:
-    of_nccl, of_osu = _OF_NCCL.search(text), "OSU" in text
-    for lines in streams_of(text) if of_nccl or of_osu else ():
-        for table in nccl_table.tables_in(lines if of_nccl else []):
-            yield table.line, partial(nccl_tests.read_test, table, hints)
-        for other in osu.tables_in(lines if of_osu else []):
-            yield other.line, partial(osu.read_test, other, hints)
+    importers = (import_module(f"commbench.importers.{name}").IMPORTER for name in MODULES)
+    matching = [importer for importer in importers if importer.marker.search(text)]
+    for lines, importer in product(streams_of(text) if matching else (), matching):
+        for table in importer.tables_in(lines):
+            yield table.line, partial(importer.read_test, table, hints)
 
 
 def _by_run(tests: Sequence[LoggedTest]) -> dict[tuple[Setting, int], list[Part]]:
@@ -93,7 +93,7 @@ def _run(
     written_at: datetime,
 ) -> Run:
     results = tuple(result for _, result in parts)
-    failures = [result.reason for result in results if result.status == "failed"]
+    failed = next((result for result in results if result.status == "failed"), None)
     tests = {id(test): test for test, _ in parts}.values()
     return Run(
         run_id=run_id(setting, repeat, tests, results),
@@ -112,8 +112,9 @@ def _run(
             for rank, (host, device) in enumerate(setting.places)
         ),
         results=results,
-        outcome="failed" if failures else "complete",
-        outcome_reason=next(iter(failures), None),
+        outcome="failed" if failed else "complete",
+        outcome_reason=failed.reason if failed else None,
+        outcome_failure=failed.failure if failed else None,
         source=IMPORTED,
         statistic=setting.statistic,
         log=name,

@@ -44,6 +44,8 @@ def _agree(ours: Request | None, theirs: Request | None, plan: Callable[[Request
     # Planning builds the model, and no rank runs code that only another rank has named.
     if (theirs.env, theirs.options.get("model")) != (ours.env, ours.options.get("model")):
         return False
+    if theirs.benchmark != ours.benchmark:
+        return False
     own = plan(ours)
     try:
         other = plan(theirs)
@@ -57,7 +59,4 @@ def _measuring(plan: Plan) -> object:
 
 
 def _command(request: Request | None) -> str:
-    try:
-        return request.command if request else "nothing more"
-    except UsageError:
-        return "options that this release of commbench lacks"
+    return request.command if request else "nothing more"

@@ -5,35 +5,41 @@ from __future__ import annotations
 import signal
 from collections.abc import Callable, Mapping, Sequence
 
-from commbench.core.errors import Interruption, RunError
+from commbench.core.errors import Failure, FailureKind, Interruption, RunError
 from commbench.core.text import rank_list
-from commbench.launch.events import Crashed, Exited, Lost, Signalled, Standing, Trouble
+from commbench.launch.events import JOINING, Crashed, Exited, Lost, Signalled, Standing, Trouble
 
 Name = Callable[[int], str]
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-def failure(troubles: Mapping[int, Trouble], name: Name, phase: str) -> RunError | Interruption:
-    """`troubles` are in the order in which they were heard of."""
+def failure(
+    troubles: Mapping[int, Trouble], name: Name, hosts: Sequence[str], phase: str
+) -> RunError | Interruption:
+    """`troubles` are in the order in which they were reported. `hosts` has each rank's host."""
     rank, trouble = min(troubles.items(), key=lambda item: _precedence(item[1]))
+    kind: FailureKind
     match trouble:
         case Signalled():
             return Interruption(f"{name(rank)} got {trouble.name} while {phase}.")
         case Lost():
-            return RunError(f"{name(trouble.rank)} {trouble.how} while {phase}: {trouble.why}.")
+            rank, kind, details = trouble.rank, trouble.failure, ""
+            text = f"{trouble.how} while {phase}: {trouble.why}."
         case Exited():
-            cause = _cause_of_death(trouble.code)
-            return RunError(f"{name(rank)} died while {phase}: {cause}.", trouble.output)
+            kind, details = "died", trouble.output
+            text = f"died while {phase}: {_cause_of_death(trouble.code)}."
         case Crashed():
-            cause = trouble.message.partition("\n")[0]
-            return RunError(f"{name(rank)} failed while {phase}: {cause}", trouble.traceback)
+            kind = "out-of-memory" if trouble.cause == "out-of-memory" else "exception"
+            cause, details = trouble.message.partition("\n")[0], trouble.traceback
+            text = f"failed while {phase}: {cause}"
+    return RunError(f"{name(rank)} {text}", details, failure=Failure.of(kind, [rank], hosts))
 
 
 def _precedence(trouble: Trouble) -> int:
     """A launcher answers a death with signals; a scheduler's signal reaches the workers too."""
     if isinstance(trouble, Crashed):
-        return 4 if trouble.lost_peer else 1
+        return 4 if trouble.cause == "lost-peer" else 1
     if isinstance(trouble, Exited) and -(trouble.code or 0) in _STOP_SIGNALS:
         return 3
     return 2 if isinstance(trouble, Signalled) else 0
@@ -50,31 +56,34 @@ def _cause_of_death(code: int | None) -> str:
 
 
 def hang(
-    standings: Sequence[Standing | None], name: Name, phase: str, timeout_s: float, hint: str
+    standings: Sequence[Standing | None],
+    name: Name,
+    hosts: Sequence[str],
+    phase: str,
+    timeout_s: float,
+    hint: str,
 ) -> RunError:
     """`standings` has each rank's answer, or None for one that gave none."""
     positions = {rank: one.position for rank, one in enumerate(standings) if one}
-    stopped = [rank for rank, one in enumerate(standings) if one and one.stopped]
-    silent = [rank for rank, one in enumerate(standings) if one is None]
-    patience = f"If one step really takes that long, raise --timeout.{hint}"
-    if stopped:
-        cause = f"{_subject(stopped, name, 'is', 'are')} stopped."
-    elif silent:
+    advice = f"If one step really takes that long, raise --timeout. {hint}".strip()
+    if ranks := [rank for rank, one in enumerate(standings) if one and one.stopped]:
+        cause = f"{_subject(ranks, name, 'is', 'are')} stopped."
+    elif ranks := [rank for rank, one in enumerate(standings) if one is None]:
         cause = (
-            f"{_subject(silent, name, 'does', 'do')} not answer: stuck, stopped, or behind a "
-            "link that is cut."
+            f"{_subject(ranks, name, 'does', 'do')} not respond: stuck, stopped or disconnected."
         )
     elif (least := min(positions.values())) < max(positions.values()):
-        behind = [rank for rank, position in positions.items() if position == least]
-        cause = f"{_subject(behind, name, 'keeps', 'keep')} the others waiting. {patience}"
-    elif phase == "joining":
+        ranks = [rank for rank, position in positions.items() if position == least]
+        cause = f"{_subject(ranks, name, 'keeps', 'keep')} the others waiting. {advice}"
+    elif phase == JOINING:
         cause = (
             "Every rank is running, but they cannot connect. Check the firewall between the "
             "hosts, and GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME."
         )
     else:
-        cause = patience
-    return RunError(f"Timed out: no progress for {timeout_s:g} s while {phase}. {cause}")
+        cause = advice
+    message = f"Timed out: no progress for {timeout_s:g} s while {phase}. {cause}"
+    return RunError(message, failure=Failure.of("hang", ranks, hosts))
 
 
 def _subject(ranks: Sequence[int], name: Name, singular: str, plural: str) -> str:

@@ -7,11 +7,16 @@ from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter
 
+from commbench.core.case import Case
+from commbench.core.errors import FailureKind
 from commbench.core.models import ModelProfile
-from commbench.core.plan import Case
 from commbench.core.results import CaseResult, RankInfo
 from commbench.core.roster import Member
 from commbench.planning.requests import Request
+
+JOINING = "joining"
+# lost-peer: the rank only saw a connection break, as every rank does when another dies.
+CrashCause = Literal["exception", "exit", "out-of-memory", "lost-peer"]
 
 
 @dataclass(frozen=True)
@@ -74,8 +79,7 @@ class Standing:
 class Crashed:
     message: str
     traceback: str
-    # Whether it only saw a connection break, as every rank does when another dies.
-    lost_peer: bool = False
+    cause: CrashCause = "exception"
     kind: Literal["crashed"] = "crashed"
 
 
@@ -100,15 +104,21 @@ class Lost:
     rank: int
     how: str
     why: str
+    failure: FailureKind = "other"
     kind: Literal["lost"] = "lost"
 
     @classmethod
     def dead(cls, rank: int) -> Lost:
-        return cls(rank, "died", "its process ended without a word")
+        return cls(rank, "died", "its process ended unexpectedly", "died")
 
     @classmethod
     def silent(cls, rank: int) -> Lost:
-        return cls(rank, "fell silent", "it is stopped, its host is down, or the link to it is cut")
+        return cls(
+            rank,
+            "stopped responding",
+            "it is suspended, or its host or link is down",
+            "unreachable",
+        )
 
 
 @dataclass(frozen=True)

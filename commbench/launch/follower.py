@@ -11,8 +11,8 @@ from dataclasses import replace
 
 from pydantic import ValidationError
 
-from commbench.core.errors import ExplainedError, Interruption, RunError, UsageError
-from commbench.core.models import known_shape, model_spelling
+from commbench.core.errors import ExplainedError, Failure, Interruption, RunError, UsageError
+from commbench.core.models import model_spelling
 from commbench.core.plan import Plan
 from commbench.core.roster import is_loopback
 from commbench.launch.alarm import WakeUpAlarm
@@ -50,7 +50,8 @@ def follow(
         is_echo = end.shown and (launcher.merges_output or not site.has_own_console)
         if end.outcome == "interrupted":
             raise Interruption("" if is_echo else end.reason)
-        error = (UsageError if end.outcome == "refused" else RunError)(end.reason)
+        is_refused = end.outcome == "refused"
+        error = UsageError(end.reason) if is_refused else RunError(end.reason, failure=end.failure)
         error.is_echo = is_echo
         raise error
 
@@ -83,7 +84,8 @@ def _unreachable(launcher: Launcher, address: str, error: Exception, timeout_s: 
             f"Timed out after {timeout_s:g} s while joining: rank {launcher.rank} on {host} cannot "
             f"reach rank 0 at {address}, port {launcher.port} "
             f"({getattr(error, 'strerror', None) or error}).{hint} Check that rank 0 started, and "
-            f"its address: {launcher.setting('MASTER_ADDR')}"
+            f"its address: {launcher.setting('MASTER_ADDR')}",
+            failure=Failure("unreachable", (0,)),
         ),
         launcher,
     )
@@ -168,8 +170,7 @@ class _FollowerSite(Site):
             return False
         given = (request.options.get("model") for request in self._requests)
         own = set(map(model_spelling, filter(None, given)))
-        models = filter(None, {case.model for case in order.task.cases})
-        return all(model in own or known_shape(model) for model in models)
+        return {case.user_code for case in order.task.cases} <= {None, *own}
 
     def _without_leader(self, lost: Lost) -> ExplainedError:
         # A rank 0 that was only stopped reads this when it wakes.
@@ -184,7 +185,8 @@ class _FollowerSite(Site):
         else:
             error = RunError(
                 f"Rank 0 {lost.how}, as seen from rank {self._rank} on {socket.gethostname()}: "
-                f"{lost.why}. Finished cases are in its result folder."
+                f"{lost.why}. Finished cases are in its result folder.",
+                failure=Failure(lost.failure, (0,)),
             )
         return _spoken_by_few(error, launcher)
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from pydantic import ValidationError
 
-from commbench.core.errors import Interruption, RunError, UsageError
+from commbench.core.errors import Failure, Interruption, RunError, UsageError
 from commbench.core.machine import allow_many_files
 from commbench.core.text import rank_list
 from commbench.launch.events import EVENT, Hello, Signalled
@@ -89,7 +89,10 @@ class Gathering:
         if line is None:
             if rank is not None:
                 host = self.hellos[rank].member.host
-                raise RunError(f"Rank {rank} on {host} died while joining: its connection closed.")
+                raise RunError(
+                    f"Rank {rank} on {host} died while joining: its connection closed.",
+                    failure=Failure("died", (rank,), (host,)),
+                )
             return
         try:
             event = EVENT.validate_json(line)
@@ -138,5 +141,6 @@ class Gathering:
             advice = f"{self.unreadable} tried, with another release: install the same commbench."
         return RunError(
             f"Timed out after {timeout_s:g} s while joining: {rank_list(missing)} of "
-            f"{launcher.size} never joined. {advice}"
+            f"{launcher.size} never joined. {advice}",
+            failure=Failure("unreachable", tuple(sorted(missing))),
         )

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from pydantic import ValidationError
 
-from commbench.core.errors import ExplainedError, UsageError
+from commbench.core.errors import RunError, UsageError
 from commbench.core.plan import World
 from commbench.core.roster import Roster, is_loopback
 from commbench.core.text import encodable
@@ -47,6 +47,7 @@ class LeaderSite(Site):
         outward = next((address for address in addresses if not is_loopback(address)), LOOPBACK)
         members = (describe_member(outward), *(hello.member for hello in hellos))
         self.roster = Roster(self._launcher.name, members)
+        self.hosts = self.roster.hosts
         # What each rank was asked to do.
         self.requests = [tuple(requests), *(hello.requests for hello in hellos)]
         self._timeout_s = timeout_s
@@ -140,8 +141,10 @@ def lead(
 def _ending(error: BaseException) -> End:
     if isinstance(error, KeyboardInterrupt):
         return End("interrupted", str(error))
-    if isinstance(error, ExplainedError):
-        return End("refused" if isinstance(error, UsageError) else "failed", str(error))
+    if isinstance(error, UsageError):
+        return End("refused", str(error))
+    if isinstance(error, RunError):
+        return End("failed", str(error), failure=error.failure)
     return End("failed", f"Rank 0 failed: {type(error).__name__}: {error}")
 
 

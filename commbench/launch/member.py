@@ -10,21 +10,22 @@ from pathlib import Path
 
 import psutil
 
-from commbench.core.machine import allowed_cores, gpu_ids, probe_machine
+from commbench.core.device import gpu_ids
+from commbench.core.machine import allowed_cores, probe_machine
 from commbench.core.roster import INTERFACE_VARIABLE, Member
+from commbench.core.version import __version__
 
 
 def describe_member(used_address: str) -> Member:
     host = socket.gethostname()
-    kernel, network, named_address, versions = host, "", None, {}
+    kernel, network, named_address, versions = host, "", None, {"commbench": __version__}
     with contextlib.suppress(OSError):
         kernel = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         network = str(Path("/proc/self/ns/net").readlink())
     with contextlib.suppress(OSError, UnicodeError):
         named_address = str(socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)[0][4][0])
-    for package in ("commbench", "torch"):
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        versions["torch"] = metadata.version("torch")
     return Member(
         host=host,
         machine=probe_machine(),

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field, TypeAdapter
 
+from commbench.core.errors import Failure
 from commbench.core.plan import Inspection, Plan, World
 from commbench.core.roster import Seat
 
@@ -67,6 +68,7 @@ class End:
     reason: str = ""
     # Whether rank 0 prints the reason itself.
     shown: bool = True
+    failure: Failure | None = None
     kind: Literal["end"] = "end"
 
 

@@ -103,7 +103,7 @@ class Worker:
         if line is not None:
             event = EVENT.validate_json(line)
             # Code that exits, as argparse does, has usually printed why.
-            if isinstance(event, Crashed) and "SystemExit" in event.message:
+            if isinstance(event, Crashed) and event.cause == "exit":
                 return replace(
                     event, traceback=f"{self._child.output_tail()}\n{event.traceback}".strip()
                 )

@@ -6,12 +6,12 @@ import os
 import socket
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from commbench.core.backends import MPI
+from commbench.core.device import gpu_ids
 from commbench.core.errors import RunError
-from commbench.core.machine import gpu_ids
 from commbench.core.plan import World
 from commbench.core.roster import local_seat
 from commbench.launch.events import Event, Lost, Signalled, Standing
@@ -34,6 +34,8 @@ class Site:
         self._rank = launcher.rank if launcher else 0
         # A shell that set the variables may well exit; a launcher that does has been killed.
         self._launcher_pid = os.getppid() if launcher and launcher.name != "env" else None
+        # Each rank's host.
+        self.hosts: Sequence[str] = ()
         self._workers: dict[int, Worker] = {}
         # What the workers need for as long as they live.
         self._held = ExitStack()
@@ -47,8 +49,9 @@ class Site:
             tempfile.TemporaryDirectory(prefix="commbench-", ignore_cleanup_errors=True)
         )
         loopback = "lo" if sys.platform == "linux" else "lo0"
-        gpus = len(gpu_ids()) if world.device == "cuda" else 0
+        gpus = 0 if world.on_cpu else len(gpu_ids())
         host, count = socket.gethostname(), world.world_size
+        self.hosts = self.hosts if len(self.hosts) >= count else [host] * count
         seats = (local_seat(host, loopback, rank, count, gpus) for rank in range(count))
         starts = [
             Start(world, rank, seat, env, timeout_s, folder) for rank, seat in enumerate(seats)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
-from commbench.core.models import known_shape
+from commbench.core.errors import RunError, UsageError
+from commbench.core.models import ModelProfile
 from commbench.core.plan import Inspection, Plan
 from commbench.launch.blame import failure, hang
-from commbench.launch.events import Crashed, Done, Progress, Report, Standing, Trouble
+from commbench.launch.events import Crashed, Done, Inspected, Progress, Report, Standing, Trouble
 from commbench.launch.orders import Ask, Assign
 from commbench.launch.site import Heard, Site
 
@@ -24,6 +25,22 @@ def carry_out(site: Site, task: Plan | Inspection, report: Callable[[Report | No
     watch = _Watch(site, task, report)
     site.send(watch.ranks, Assign(task))
     watch.until_done()
+
+
+def inspect_model(site: Site, inspection: Inspection, env: dict[str, str]) -> ModelProfile:
+    """One process does it, so an error in the model shows once, and before any rank starts."""
+    reports: list[Report | None] = []
+    try:
+        site.restart(inspection.world, env, inspection.sampling.timeout_s)
+        carry_out(site, inspection, reports.append)
+    except RunError as error:
+        # Under a launcher, another rank can die meanwhile, through no fault of the model.
+        if set(error.failure.ranks) - {0}:
+            raise
+        raise UsageError(str(error), error.details) from None
+    finally:
+        site.dismiss()
+    return next(report.model for report in reports if isinstance(report, Inspected))
 
 
 class _Watch:
@@ -48,11 +65,12 @@ class _Watch:
             self._listen(ANSWER_WAIT_S, until=lambda: len(self._standings) == len(self.ranks))
             if not self._troubles:
                 standings = [self._standings.get(rank) for rank in self.ranks]
-                raise hang(standings, self._name, self._phase, timeout_s, self._hang_hint())
+                hint = self._task.cases[0].hang_hint if isinstance(self._task, Plan) else ""
+                raise hang(standings, self._name, self._site.hosts, self._phase, timeout_s, hint)
         if self._troubles:
             self._listen(AFTERMATH_S, until=lambda: False)
             self._listen(CAUSE_WAIT_S, until=self._knows_cause)
-            raise failure(self._troubles, self._name, self._phase)
+            raise failure(self._troubles, self._name, self._site.hosts, self._phase)
 
     def _listen(self, seconds: float, until: Callable[[], bool]) -> None:
         deadline = time.monotonic() + seconds
@@ -87,14 +105,6 @@ class _Watch:
             return f"--model {self._task.name}"
         return self._site.rank_name(rank)
 
-    def _hang_hint(self) -> str:
-        case = self._task.cases[0] if isinstance(self._task, Plan) else None
-        if case and case.model and not known_shape(case.model) and not case.find_unused:
-            return (
-                " A model that skips parameters in some steps or on some ranks needs --find-unused."
-            )
-        return ""
-
 
 def _is_symptom(trouble: Trouble | None) -> bool:
-    return trouble is None or (isinstance(trouble, Crashed) and trouble.lost_peer)
+    return trouble is None or (isinstance(trouble, Crashed) and trouble.cause == "lost-peer")

@@ -1,74 +1,53 @@
-"""One run as the user asked for it, before it meets a machine."""
+"""One run as the user asked for it, before it is planned for a machine."""
 
 from __future__ import annotations
 
 import re
+import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
-from commbench.core.backends import RING_COLLECTIVES
-from commbench.core.collectives import BARRIER, COLLECTIVES, PAIRS, PEER_SPELLINGS
-from commbench.core.errors import UsageError, choose, flag_of
-from commbench.core.options import (
-    CollectiveOptions,
-    DdpOptions,
-    EmbeddingOptions,
-    FsdpOptions,
-    Options3d,
-    ServerOptions,
-    StepOptions,
-    command_line,
-    read_options,
-    takes_a_list,
-)
-from commbench.core.plan import (
-    DDP_STEP,
-    EMBEDDING_STEP,
-    FSDP_STEP,
-    PS_STEP,
-    STEP_3D,
-    STEP_BENCHMARKS,
-    TUNE,
-)
+from commbench.core.errors import UsageError, flag_of
+from commbench.core.registry import all_options, benchmark_name, benchmarks
+from commbench.core.settings import BOOLEAN, check_options
 from commbench.core.units import parse_rank_counts
-
-_NO_BANDWIDTH = {"expect": "reports no bandwidth"}
-# Each step's options, and those among them that it does not take, with the reason.
-_STEPS: dict[str, tuple[type[StepOptions], dict[str, str]]] = {
-    DDP_STEP: (DdpOptions, {}),
-    TUNE: (DdpOptions, _NO_BANDWIDTH | {"launches": "picks other caps each time"}),
-    FSDP_STEP: (FsdpOptions, _NO_BANDWIDTH | {"chunks": "sweeps --layers-per-group"}),
-    STEP_3D: (Options3d, _NO_BANDWIDTH | {"chunks": "sweeps --schedule"}),
-    PS_STEP: (ServerOptions, _NO_BANDWIDTH),
-    EMBEDDING_STEP: (
-        EmbeddingOptions,
-        _NO_BANDWIDTH
-        | {"chunks": "sweeps --sharding", "optimizer": "trains with plain SGD"}
-        | dict.fromkeys(("model", "seq"), "has its own recommender"),
-    ),
-}
+from commbench.core.variables import recordable
 
 
 @dataclass(frozen=True)
 class Request:
     benchmark: str
-    # Plain values of the right types, so that ranks can send them to each other.
+    # Those that differ from the defaults, as plain values that ranks can send to each other.
     options: dict[str, Any]
     # Variables to set in the ranks.
     env: dict[str, str] = field(default_factory=dict)
-    # Where in a suite file it stands.
+    # Its location in a suite file.
     origin: str | None = None
+
+    def option(self, name: str) -> Any:
+        return benchmarks()[self.benchmark].settings[name].parse(name, self.options.get(name))
 
     @property
     def command(self) -> str:
-        return command_line(self.benchmark, typed_options(self.benchmark, self.options), self.env)
+        """The command that repeats the run, however the run was started."""
+        words = ["commbench", self.benchmark]
+        for name, value in self.options.items():
+            if name in all_options() and all_options()[name].values is BOOLEAN:
+                words.append(flag_of(name if value else f"no_{name}"))
+            else:
+                items = value if isinstance(value, list) else [value]
+                words += [flag_of(name), ",".join(map(str, items))]
+        variables = (
+            f"{name}={shlex.quote(value)} " for name, value in recordable(self.env).items()
+        )
+        return "".join(variables) + shlex.join(words)
 
 
 @contextmanager
-def blaming(origin: str | None) -> Iterator[None]:
-    """Makes an error say where in a suite its cause stands, and name the key and not the flag."""
+def errors_at(origin: str | None) -> Iterator[None]:
+    """Adds the location in a suite to an error, and has it name the key in place of the flag."""
     try:
         yield
     except UsageError as error:
@@ -78,61 +57,14 @@ def blaming(origin: str | None) -> Iterator[None]:
         raise UsageError(f"{origin}: {message}", error.details) from None
 
 
-def benchmark_name(given: str, subject: str = "benchmark") -> str:
-    return choose(subject, given, [*COLLECTIVES, *STEP_BENCHMARKS], PEER_SPELLINGS)
-
-
-def option_names(benchmark: str) -> list[str]:
-    """Of the options that apply to it."""
-    out_of_place = _out_of_place(benchmark)
-    return [one.name for one in fields(_kind(benchmark)) if one.name not in out_of_place]
-
-
-def swept_options(benchmark: str) -> list[str]:
-    """Those of which one run takes a list."""
-    return ["chunks", "link"] if benchmark == TUNE else takes_a_list(_kind(benchmark))
-
-
-def _kind(benchmark: str) -> type[StepOptions | CollectiveOptions]:
-    return _STEPS[benchmark][0] if benchmark in _STEPS else CollectiveOptions
-
-
-def _out_of_place(benchmark: str) -> dict[str, str]:
-    """Options that similar benchmarks take, each with the reason why this one does not."""
-    if benchmark in _STEPS:
-        return _STEPS[benchmark][1]
-    reasons = {}
-    if benchmark == BARRIER:
-        of_data = ("sizes", "chunks", "dtype", "overlap", "compute", "link", "expect")
-        reasons = dict.fromkeys(of_data, "sends no data")
-    if benchmark == PAIRS:
-        fixed = ("chunks", "dtype", "groups", "mode", "overlap", "compute")
-        reasons = dict.fromkeys(fixed, "times whole messages between two ranks")
-    else:
-        reasons["between"] = "has no pairs"
-    if benchmark not in RING_COLLECTIVES:
-        reasons["algo"] = "has only the library's own"
-    if not COLLECTIVES[benchmark].reduces:
-        reasons["op"] = "reduces nothing"
-    if not COLLECTIVES[benchmark].rooted:
-        reasons["root"] = "has no root"
-    return reasons
-
-
-def typed_options(benchmark: str, given: Mapping[str, Any]) -> StepOptions | CollectiveOptions:
-    options: StepOptions | CollectiveOptions = read_options(_kind(benchmark), given)
-    for name, reason in _out_of_place(benchmark).items():
-        if getattr(options, name) != getattr(type(options), name):
-            raise UsageError(f"{flag_of(name)} does not apply to {benchmark}, which {reason}.")
-    return options
-
-
-def make_requests(benchmark: str, given: Mapping[str, Any]) -> list[Request]:
+def make_requests(name: str, given: Mapping[str, Any]) -> list[Request]:
     """One for each number of ranks."""
-    benchmark = benchmark_name(benchmark)
-    ranks = given.get("ranks")
-    counts: list[int] | list[None] = [None] if ranks is None else parse_rank_counts(ranks)
-    return [
-        Request(benchmark, asdict(typed_options(benchmark, {**given, "ranks": count})))
-        for count in counts
-    ]
+    benchmark = benchmarks()[benchmark_name(name)]
+    counts = None if given.get("ranks") is None else parse_rank_counts("--ranks", given["ranks"])
+    checked = check_options(all_options() | benchmark.settings, {**given, "ranks": None})
+    for key in checked.keys() - benchmark.flags:
+        reason = f", which {benchmark.without[key]}" if key in benchmark.without else ""
+        raise UsageError(f"{flag_of(key)} does not apply to {benchmark.name}{reason}.")
+    options = {key: checked[key] for key in benchmark.flags if key in checked}
+    variants = [options | {"ranks": count} for count in counts] if counts else [options]
+    return [Request(benchmark.name, one) for one in variants]

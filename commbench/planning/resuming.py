@@ -4,19 +4,39 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
 
-from commbench.core.plan import TUNE, Case, Plan
-from commbench.core.results import Run
+from commbench.core.case import Case
+from commbench.core.plan import Plan
+from commbench.core.results import Run, new_id
+from commbench.core.text import counted, note
 from commbench.core.variables import recordable
 
 
-def latest_pass(stored: Sequence[Run], suite: str) -> list[Run]:
-    """`stored` is oldest first. A pass has one id, however often it was resumed."""
-    runs = [run for run in stored if run.suite == suite]
-    return [run for run in runs if run.suite_id == runs[-1].suite_id]
+def resume(
+    plans: Sequence[Plan], suite: str, stored: Sequence[Run] | None, folder: Path
+) -> tuple[list[Plan], list[Run]]:
+    """What is left, and what is finished. `stored` is oldest first, or None to start again."""
+    runs = [run for run in stored or () if run.suite == suite]
+    # A pass has one id, however often it was resumed.
+    suite_id = runs[-1].suite_id if runs else new_id(datetime.now(UTC))
+    earlier = [run for run in runs if run.suite_id == suite_id]
+    left = _what_is_left(plans, earlier)
+    if earlier:
+        total, to_do = (sum(len(plan.cases) for plan in some) for some in (plans, left))
+        note(
+            f"Resuming {suite} of {earlier[0].started_at:%Y-%m-%d %H:%M} UTC: "
+            f"{total - to_do} of {counted(total, 'case')} finished with these settings, "
+            f"{to_do or 'none'} left."
+        )
+    elif stored is not None:
+        note(f"{folder} has nothing of {suite} to resume, so it starts from the beginning.")
+    left = [replace(plan, suite=suite, suite_id=suite_id) for plan in left]
+    return left, _finished_part(plans, earlier)
 
 
-def what_is_left(plans: Sequence[Plan], earlier: Sequence[Run]) -> list[Plan]:
+def _what_is_left(plans: Sequence[Plan], earlier: Sequence[Run]) -> list[Plan]:
     """What failed before comes last, so that a case that always fails holds up nothing else."""
     untried: list[Plan] = []
     retried: list[Plan] = []
@@ -37,12 +57,12 @@ def what_is_left(plans: Sequence[Plan], earlier: Sequence[Run]) -> list[Plan]:
     return untried + retried
 
 
-def finished_part(plans: Sequence[Plan], earlier: Sequence[Run]) -> list[Run]:
+def _finished_part(plans: Sequence[Plan], earlier: Sequence[Run]) -> list[Run]:
     """The earlier runs, with only the cases that the suite still lists and will not repeat."""
     runs = []
     for run in earlier:
-        sweeps = {c.as_asked() for plan in plans if _same_setting(run, plan) for c in plan.cases}
-        wanted = {case for case in run.finished_cases if case.as_asked() in sweeps}
+        sweeps = {c.as_planned() for plan in plans if _same_setting(run, plan) for c in plan.cases}
+        wanted = {case for case in run.finished_cases if case.as_planned() in sweeps}
         kept = tuple(result for result in run.results if result.case in wanted)
         runs += [replace(run, results=kept)] if kept else []
     return runs
@@ -50,8 +70,8 @@ def finished_part(plans: Sequence[Plan], earlier: Sequence[Run]) -> list[Run]:
 
 def _unfinished(cases: Sequence[Case], finished: set[Case]) -> list[Case]:
     left = [case for case in cases if case not in finished]
-    # The caps of `tune` mean nothing without the default beside them.
-    return list(cases) if left and cases[0].benchmark == TUNE else left
+    # Cases that a benchmark picks itself are compared with the whole sweep.
+    return list(cases) if left and cases[0].picks_cases else left
 
 
 def _same_setting(run: Run, plan: Plan) -> bool:

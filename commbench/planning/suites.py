@@ -11,29 +11,17 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from commbench.core.collectives import COLLECTIVES
 from commbench.core.errors import UsageError, flag_of
-from commbench.core.knobs import SWITCHES
-from commbench.core.plan import STEP_BENCHMARKS
+from commbench.core.registry import all_options, benchmark_name, benchmarks
+from commbench.core.settings import BOOLEAN
 from commbench.core.text import decode
 from commbench.core.toml_file import read_toml
 from commbench.core.variables import recordable
-from commbench.planning.requests import (
-    Request,
-    benchmark_name,
-    blaming,
-    make_requests,
-    option_names,
-    swept_options,
-)
+from commbench.planning.requests import Request, errors_at, make_requests
 from commbench.planning.suite_file import find_suite
 
 MAX_RUNS = 1000
-_OPTIONS = list(
-    dict.fromkeys(name for one in (*COLLECTIVES, *STEP_BENCHMARKS) for name in option_names(one))
-)
 _COMMAND_LINE_ONLY = ("out", "format", "dry_run", "resume", "verbose", "trace", "launcher")
-_TAKE_TRUE = ("pin", "overlap", *SWITCHES)
 
 Table = dict[str, Any]
 
@@ -70,18 +58,20 @@ def load_suite(given: str | os.PathLike[str], overrides: Mapping[str, Any]) -> S
         own = _checked_keys(entry, ["name", "env"], where)
         env = shared_env | _variables(own.pop("env", {}), where)
         for benchmark in _benchmarks(own, where):
-            options = {k: v for k, v in (top | own | flags).items() if k in option_names(benchmark)}
+            options = {
+                k: v for k, v in (top | own | flags).items() if k in benchmarks()[benchmark].flags
+            }
             requests += _matrix(benchmark, options, env, f"{where} ({benchmark})", len(requests))
-    benchmarks = {request.benchmark for request in requests}
-    _check_used(top, benchmarks, shown)
-    for name in flags.keys() - {name for one in benchmarks for name in option_names(one)}:
+    used = {request.benchmark for request in requests}
+    _check_used(top, used, shown)
+    for name in flags.keys() - {name for one in used for name in benchmarks()[one].flags}:
         raise UsageError(f"{flag_of(name)} applies to no benchmark of {shown}.")
     return Suite(decode(os.fsencode(path.stem)), tuple(requests))
 
 
 def _checked_keys(table: Mapping[str, Any], special: list[str], where: str) -> Table:
     """The table with its keys spelled as options are. A key may be written as its flag is."""
-    known = [*special, *_OPTIONS]
+    known = [*special, *all_options()]
     checked: Table = {}
     for key, value in table.items():
         name = key.lower().removeprefix("--").replace("-", "_")
@@ -89,8 +79,9 @@ def _checked_keys(table: Mapping[str, Any], special: list[str], where: str) -> T
             raise UsageError(f"{where}: unknown key {key!r}. {_hint(key, name, known)}")
         if name in checked:
             raise UsageError(f"{where}: the key {name} is given twice.")
-        values = _values(value, name, where) if name in _OPTIONS else []
-        if name not in _TAKE_TRUE and any(isinstance(item, bool) for item in values):
+        accepted = all_options()[name].values if name in all_options() else None
+        has_bool = accepted and any(isinstance(item, bool) for item in _values(value, name, where))
+        if accepted and has_bool and not (accepted.is_switch or accepted is BOOLEAN):
             raise UsageError(f"{where}: {name}: true and false mean nothing here.")
         checked[name] = value
     return checked
@@ -125,15 +116,15 @@ def _benchmarks(own: Table, where: str) -> list[str]:
     if "name" not in own:
         raise UsageError(f'{where}: the key name is missing, as in name = "allreduce".')
     names = _values(own.pop("name"), "name", where)
-    benchmarks = list(dict.fromkeys(benchmark_name(name, f"{where}: name") for name in names))
-    _check_used(own, benchmarks, where)
-    return benchmarks
+    chosen = list(dict.fromkeys(benchmark_name(name, f"{where}: name") for name in names))
+    _check_used(own, chosen, where)
+    return chosen
 
 
-def _check_used(options: Table, benchmarks: Collection[str], where: str) -> None:
+def _check_used(options: Table, used: Collection[str], where: str) -> None:
     for name in options:
-        if not any(name in option_names(benchmark) for benchmark in benchmarks):
-            listed = " or ".join(sorted(benchmarks))
+        if not any(name in benchmarks()[one].flags for one in used):
+            listed = " or ".join(sorted(used))
             raise UsageError(f"{where}: the key {name} does not apply to {listed}.")
 
 
@@ -159,11 +150,16 @@ def _variables(table: Any, where: str) -> dict[str, list[str]]:
 def _matrix(
     benchmark: str, options: Table, env: Mapping[str, list[str]], where: str, runs_so_far: int
 ) -> list[Request]:
-    swept = swept_options(benchmark)
+    # A list for a flag that takes none becomes several runs.
+    declared = benchmarks()[benchmark]
+    swept = {k for k in options if declared.flags[k].takes_list} - {
+        "ranks",
+        *declared.single_valued,
+    }
     axes = {k: [v] if k in swept else _axis(v, k, where) for k, v in options.items()}
     if runs_so_far + math.prod(map(len, (*axes.values(), *env.values()))) > MAX_RUNS:
         raise UsageError(f"{where}: its lists make too many runs; a suite's limit is {MAX_RUNS}.")
-    with blaming(where):
+    with errors_at(where):
         return [
             replace(request, env=variables, origin=where)
             for variables in _combinations(env)

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
-from commbench.core.backends import BACKENDS, EXTRAS, check_extra
-from commbench.core.errors import UsageError, check_range, choose
+from commbench.core.backends import EXTRAS, check_extra
+from commbench.core.device import CPU, GPU, PLATFORM, VISIBLE_GPUS
+from commbench.core.errors import UsageError, check_range
 from commbench.core.machine import Machine
-from commbench.core.options import RunOptions
 from commbench.core.plan import World
 from commbench.core.roster import Roster
 from commbench.core.text import counted, rank_list
-from commbench.core.units import NATIVE, parse_links
+from commbench.core.units import NATIVE
 
 MAX_LOCAL_RANKS = 256
 DEFAULT_EMULATED_LINK = "2.5gbit"
@@ -44,47 +45,49 @@ class Resources:
         return self.machine.memory_bytes / world.world_size
 
 
-def resolve_world(options: RunOptions, resources: Resources) -> World:
+def resolve_world(options: Mapping[str, Any], resources: Resources) -> World:
     machine, roster = resources.machine, resources.roster
-    check_range("--ranks", None if roster else options.ranks, 1, MAX_LOCAL_RANKS)
-    check_range("--threads", options.threads, 1, 1024)
+    backend, device, pin = options["backend"], options["device"], options["pin"]
+    (asked,) = options["ranks"] or [None]
     if roster:
         roster.check_interfaces()
-    backend = options.backend and choose("--backend", options.backend, BACKENDS)
-    device = options.device and choose("--device", options.device, ("cpu", "cuda"), {"gpu": "cuda"})
-    if backend == "nccl" and device == "cpu":
+    else:
+        check_range("--ranks", asked, 1, MAX_LOCAL_RANKS)
+    if backend == "nccl" and device == CPU:
         raise UsageError("--backend nccl runs on GPUs only; with --device cpu use --backend gloo.")
 
     if backend in EXTRAS:
         check_extra(backend, device, roster.launcher if roster else None)
 
     no_gpu = _why_no_gpu(resources)
-    if no_gpu and (backend == "nccl" or device == "cuda"):
-        flag = "--backend nccl" if backend == "nccl" else "--device cuda"
+    if no_gpu and (backend == "nccl" or device == GPU):
+        flag = "--backend nccl" if backend == "nccl" else f"--device {GPU}"
         raise UsageError(f"{flag} needs a GPU, but {no_gpu}. Leave it out to use Gloo on the CPU.")
 
-    on_cpu = bool(no_gpu) or device == "cpu" or (backend not in (None, "nccl") and not device)
-    local_ranks = options.ranks or (machine.gpus if machine.gpus > 1 and not on_cpu else 2)
+    on_cpu = bool(no_gpu) or device == CPU or (backend not in (None, "nccl") and not device)
+    local_ranks = asked or (machine.gpus if machine.gpus > 1 and not on_cpu else 2)
     ranks = len(roster.members) if roster else local_ranks
     backend = backend or ("nccl" if not on_cpu and resources.gpus_go_round(ranks) else "gloo")
-    device = device or ("cuda" if backend == "nccl" else "cpu")
+    device = device or (GPU if backend == "nccl" else CPU)
     if backend == "nccl" and not resources.gpus_go_round(ranks):
         raise UsageError(
             f"NCCL needs a GPU for each rank: {_gpu_shortage(ranks, resources)}, "
-            "or share GPUs with --backend gloo --device cuda."
+            f"or share GPUs with --backend gloo --device {GPU}."
         )
 
     can_pin = resources.all_have(lambda one: one.can_pin)
-    if options.pin and not can_pin:
+    if pin and not can_pin:
         raise UsageError("--pin needs Linux; leave it out here.")
-    pin = can_pin and device == "cpu" if options.pin is None else options.pin
-    return World(backend, device, ranks, pin, options.threads, roster.launcher if roster else None)
+    pin = can_pin and device == CPU if pin is None else pin
+    return World(
+        backend, device, ranks, pin, options["threads"], roster.launcher if roster else None
+    )
 
 
 def _why_no_gpu(resources: Resources) -> str | None:
     causes: dict[str, Callable[[Machine], object]] = {
-        "no CUDA GPU was found": lambda one: one.gpus,
-        "the installed torch has no CUDA": lambda one: one.torch_has_cuda,
+        f"no {PLATFORM} GPU was found": lambda one: one.gpus,
+        f"the installed torch has no {PLATFORM}": lambda one: one.torch_has_gpu,
     }
     for cause, has in causes.items():
         if not resources.all_have(has):
@@ -100,25 +103,19 @@ def _gpu_shortage(ranks: int, resources: Resources) -> str:
     sharing = roster.sharing_a_gpu()
     return (
         f"{rank_list(sharing)} would share one on {roster.hosts[sharing[0]]}. Start no more ranks "
-        "a host than it has GPUs, and check CUDA_VISIBLE_DEVICES"
+        f"per host than it has GPUs, and check {VISIBLE_GPUS}"
     )
 
 
-def rough_speeds(world: World) -> tuple[float, float]:
-    """Bytes and operations a second, for time budgets and the progress bar alone."""
-    return (1.2e9, 5e10) if world.device == "cpu" else (5e10, 2e13)
-
-
 def resolve_links(
-    options: RunOptions, world: World, resources: Resources, overlap: bool
+    links: list[str] | None, world: World, resources: Resources, overlap: bool
 ) -> list[str]:
     obstacle = _pacing_obstacle(world, resources)
-    if options.link is None:
+    if links is None:
         # On loopback the cores that compute also carry the traffic, so nothing can overlap.
         loopback = len(set(resources.hosts(world))) == 1
-        emulate = overlap and world.device == "cpu" and loopback and not obstacle
+        emulate = overlap and world.on_cpu and loopback and not obstacle
         return [NATIVE, DEFAULT_EMULATED_LINK] if emulate else [NATIVE]
-    links = parse_links(options.link)
     if obstacle and links != [NATIVE]:
         raise UsageError(f"--link {links[-1]} cannot be emulated: {obstacle}. Use --link native.")
     return links
@@ -146,10 +143,10 @@ def world_notes(world: World, resources: Resources) -> list[str]:
             f"{counted(world.threads, 'thread')} share {counted(cores, 'core')}, "
             "so times include waiting for a core."
         )
-    if world.device == "cuda" and not resources.gpus_go_round(world.world_size):
+    if not world.on_cpu and not resources.gpus_go_round(world.world_size):
         notes.append("Ranks share a GPU, so times include waiting for it.")
     gpus = len(set(roster.gpus) - {None}) if roster else resources.machine.gpus
-    if world.device == "cpu" and gpus and world.backend not in EXTRAS:
+    if world.on_cpu and gpus and world.backend not in EXTRAS:
         notes.append(f"{counted(gpus, 'GPU')} present but unused: {_use_gpus(world, resources)}.")
     return notes
 
@@ -160,7 +157,7 @@ def _use_gpus(world: World, resources: Resources) -> str:
         return cause
     if resources.roster is None:
         if gpus == 1:
-            return "NCCL needs one for each rank; --device cuda shares it through Gloo"
+            return f"NCCL needs one for each rank; --device {GPU} shares it through Gloo"
         return f"--backend nccl --ranks {gpus} uses them all"
     if resources.gpus_go_round(world.world_size):
         return "--backend nccl uses them"

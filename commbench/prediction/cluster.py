@@ -12,9 +12,8 @@ from commbench.core.errors import UsageError, choose
 from commbench.core.machine import user_path
 from commbench.core.toml_file import read_toml
 from commbench.core.units import parse_rate
+from commbench.prediction.options import VALIDATED
 
-# The one whose predictions have been held against real runs.
-VALIDATED = "a100"
 _SHIPPED = Path(__file__).parent / "clusters"
 _HARDWARE = (
     "gpus_per_node",

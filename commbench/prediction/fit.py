@@ -13,10 +13,11 @@ import numpy as np
 from scipy.optimize import isotonic_regression
 
 from commbench.analysis.summary import Summary, summarize_run
-from commbench.benchmarks.pairs.analysis import host_family
+from commbench.benchmarks.collectives.table import COLLECTIVES
 from commbench.benchmarks.pairs.spec import LATENCY_BYTES
-from commbench.core.collectives import KNOWN_COLLECTIVES, PAIRS
+from commbench.core.errors import UsageError
 from commbench.core.results import Floats, Run
+from commbench.core.roster import host_family
 
 # A curve that gained more than this over its last doubling has not reached its peak.
 STILL_RISING = 1.05
@@ -92,7 +93,7 @@ class Fit:
 
     @property
     def bus_factor(self) -> float:
-        return KNOWN_COLLECTIVES[self.collective].bus_factor(self.ranks)
+        return COLLECTIVES[self.collective].bus_factor(self.ranks)
 
     @property
     def scope(self) -> str:
@@ -117,6 +118,11 @@ def fit_collectives(runs: Iterable[Run]) -> list[Fit]:
                 shape = row.benchmark, row.group_size or row.world_size, _hosts(row), row.groups
                 how = row.link, row.backend, row.algo, run.ranks[0].device_model, run.label
                 alike[shape, how, family, tuple(run.env.items())].append((run, row))
+    if not alike:
+        raise UsageError(
+            "Nothing to fit: these results have no collective on whole messages, on 2 ranks or "
+            "more and with no compute."
+        )
     return sorted(map(_fit, alike.values()), key=lambda fit: (fit.scope != "intra-node", fit.ranks))
 
 
@@ -133,7 +139,7 @@ def _fit(found: Sequence[tuple[Run, Summary]]) -> Fit:
         by_size[row.size_bytes].append(row.time_s or 0)
     sizes, (run, row) = sorted(by_size), found[0]
     return Fit(
-        "sendrecv" if row.benchmark == PAIRS else row.benchmark,
+        row.case.collective.name,
         row.group_size or row.world_size,
         _hosts(row),
         run,

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
-from commbench.core.text import counted, few, note_lines, wrapped
+from commbench.core.table import Column, table_lines
+from commbench.core.text import counted, few, joined, note_lines, wrapped
 from commbench.core.units import format_bytes, format_seconds, significant
+from commbench.core.variables import env_name
 from commbench.prediction.fit import Fit, fit_rows
-from commbench.render.columns import ABSENT
-from commbench.render.wording import env_name
 
-_ROW = "{:<14} {:>21} {:>9} {:>9} {:>10} {:>5} {:>6}"
 _SCOPES = {"intra-node": "Within a node", "inter-node": "Across nodes", "unknown": "Hosts unknown"}
 
 
@@ -22,10 +22,7 @@ def fit_lines(fits: Sequence[Fit]) -> list[str]:
         sections[_title(fit)].append(row)
     lines = []
     for title, section in sections.items():
-        heading = _ROW.format(
-            "collective", "sizes", "latency", "peak GB/s", "half at", "error", "worst"
-        )
-        lines += [*wrapped(title, indent="  "), heading, *map(_line, section), ""]
+        lines += [*wrapped(title, indent="  "), *table_lines(_COLUMNS, section), ""]
     notes = [
         "peak is bus bandwidth, and half at the least size that reaches half of it. error is the "
         "median over sizes, each predicted by a fit without it; that takes three sizes."
@@ -40,25 +37,46 @@ def fit_lines(fits: Sequence[Fit]) -> list[str]:
 def _title(fit: Fit) -> str:
     run, row = fit.run, fit.row
     hosts = f" on {counted(fit.hosts, 'host')} ({few(run.hosts, 2)})" if fit.hosts else ""
-    parts = [
+    settings = joined(
         f"{counted(fit.ranks, 'rank')}{hosts}",
-        f"median of {fit.runs} runs" * (fit.runs > 1),
+        fit.runs > 1 and f"median of {fit.runs} runs",
         row.groups and f"groups {row.groups}",
-        f"emulated {row.link}" * row.emulated,
-        row.algo * (row.algo != "native"),
-        *(row.backend, run.ranks[0].device_model, env_name(run.env), run.label),
-    ]
-    return f"{_SCOPES[fit.scope]}: {', '.join(filter(None, parts))}"
-
-
-def _line(row: dict[str, Any]) -> str:
-    guessed, half = "~" * row["latency_extrapolated"], row["half_size_bytes"]
-    ends = dict.fromkeys(format_bytes(row[key]) for key in ("least_bytes", "most_bytes"))
-    return _ROW.format(
-        row["benchmark"],
-        "..".join(ends),
-        guessed + format_seconds(row["latency_s"]) if row["latency_s"] else ABSENT,
-        significant(row["peak_busbw_gb_s"]) + ("+" if row["still_rising"] else " "),
-        "~" * (half < row["least_bytes"]) + format_bytes(half) if half else ABSENT,
-        *(ABSENT if row[key] is None else f"{row[key]:.1%}" for key in ("error", "worst_error")),
+        row.emulated and f"emulated {row.link}",
+        *(
+            row.case.labels.get("algo"),
+            row.backend,
+            run.ranks[0].device_model,
+            env_name(run.env),
+            run.label,
+        ),
     )
+    return f"{_SCOPES[fit.scope]}: {settings}"
+
+
+def _sizes(row: dict[str, Any]) -> str:
+    return "..".join(dict.fromkeys(format_bytes(row[key]) for key in ("least_bytes", "most_bytes")))
+
+
+def _latency(row: dict[str, Any]) -> str | None:
+    mark = "~" if row["latency_extrapolated"] else ""
+    return mark + format_seconds(row["latency_s"]) if row["latency_s"] else None
+
+
+def _peak(row: dict[str, Any]) -> str:
+    return significant(row["peak_busbw_gb_s"]) + ("+" if row["still_rising"] else " ")
+
+
+def _half_size(row: dict[str, Any]) -> str | None:
+    half = row["half_size_bytes"]
+    return ("~" if half < row["least_bytes"] else "") + format_bytes(half) if half else None
+
+
+_COLUMNS: list[Column[dict[str, Any]]] = [
+    Column("collective", 14, itemgetter("benchmark"), left=True),
+    Column("sizes", 21, _sizes),
+    Column("latency", 9, _latency),
+    Column("peak GB/s", 9, _peak),
+    Column("half at", 10, _half_size),
+    Column("error", 5, itemgetter("error"), "{:.1%}".format),
+    Column("worst", 6, itemgetter("worst_error"), "{:.1%}".format),
+]

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from commbench.core.errors import UsageError
 from commbench.core.units import format_bytes
-from commbench.prediction.cluster import VALIDATED, Cluster, load_cluster, shipped_clusters
+from commbench.prediction.cluster import Cluster, load_cluster, shipped_clusters
 from commbench.prediction.iteration import Iteration, predict_iteration
 from commbench.prediction.layouts import Layout, LayoutChoice, Training
 from commbench.prediction.network import DescribedNetwork, Network
+from commbench.prediction.options import VALIDATED
 
 if TYPE_CHECKING:
     from commbench.prediction.fit import Fit

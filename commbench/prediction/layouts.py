@@ -7,10 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
-from commbench.core.errors import UsageError, check_range, flag_of
-
-RECOMPUTES = ("full", "selective", "none")
-MAX_GPUS = 2**20
+from commbench.core.errors import UsageError, check_range
+from commbench.prediction.options import MAX_GPUS, OPTIONS
 
 
 @dataclass(frozen=True)
@@ -21,17 +19,13 @@ class Training:
     hidden: int
     heads: int
     global_batch: int
-    seq: int = 2048
-    vocab: int = 51200
-    recompute: str = "full"
+    seq: int = OPTIONS["seq"].default
+    vocab: int = OPTIONS["vocab"].default
+    recompute: str = OPTIONS["recompute"].default
     sequence_parallel: bool = False
     zero: int = 0
 
     def __post_init__(self) -> None:
-        for name in ("layers", "hidden", "heads", "global_batch", "seq", "vocab"):
-            most = 10**4 if name in ("layers", "heads") else 10**7
-            check_range(flag_of(name), getattr(self, name), 1, most)
-        check_range("--zero", self.zero, 0, 3)
         if self.heads > self.hidden:
             raise UsageError(f"--heads {self.heads} is more than --hidden {self.hidden}.")
 
@@ -106,8 +100,6 @@ class LayoutChoice:
     interleaves: Sequence[int]
 
     def __post_init__(self) -> None:
-        for name in ("tp", "pp", "microbatch_size"):
-            check_range(flag_of(name), getattr(self, name), 1, MAX_GPUS)
         for interleave in self.interleaves:
             check_range("--interleave", interleave, 1, 10**4)
 

@@ -1,91 +1,47 @@
-"""One call of `predict`: from its options to a forecast, or to the fits alone."""
+"""The flags of `predict`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from commbench.core.errors import UsageError, check_range, choose, flag_of
-from commbench.core.knobs import RECOMPUTE_SPELLINGS
+from commbench.benchmarks.strategies.spec import RECOMPUTE_ALIASES
+from commbench.core.settings import LIST, SWITCH, Setting, Values, integer, one_of
 from commbench.core.units import parse_rank_counts, parse_rate
-from commbench.prediction.cluster import VALIDATED, load_cluster
-from commbench.prediction.forecast import Forecast, forecast
-from commbench.prediction.layouts import MAX_GPUS, RECOMPUTES, LayoutChoice, Training
-from commbench.prediction.network import DescribedNetwork
 
-if TYPE_CHECKING:
-    from commbench.core.results import Run
-    from commbench.prediction.fit import Fit
+MAX_GPUS = 2**20
+RECOMPUTES = ("full", "selective", "none")
+# The cluster whose predictions have been compared with real runs.
+VALIDATED = "a100"
 
-MAX_VALUES = 64
-_NEEDED = ("layers", "hidden", "heads", "gpus", "global_batch")
+_model = partial(Setting, panel="The model")
+_cluster = partial(Setting, panel="The cluster")
+_layout = partial(Setting, panel="The layout (whatever is left out is searched)")
+_COUNTS = Values("N", parse_rank_counts, LIST)
+_RECOMPUTE = one_of(RECOMPUTES, RECOMPUTE_ALIASES, f"[{'|'.join(RECOMPUTES)}]")
 
-
-@dataclass(frozen=True)
-class PredictOptions:
-    """Field names are the flags' names."""
-
-    layers: int | None = None
-    hidden: int | None = None
-    heads: int | None = None
-    seq: int = Training.seq
-    vocab: int = Training.vocab
-    global_batch: int | None = None
-    gpus: str | int | list[int] | None = None
-    tp: int | None = None
-    pp: int | None = None
-    microbatch_size: int | None = None
-    interleave: str | int | list[int] = 1
-    recompute: str = Training.recompute
-    sequence_parallel: bool = False
-    zero: int = 0
-    cluster: str | Path = VALIDATED
-    inter_node: str | None = None
-
-
-def fits_of(runs: list[Run]) -> list[Fit]:
-    from commbench.prediction.fit import fit_collectives
-
-    if not (fits := fit_collectives(runs)):
-        raise UsageError(
-            "Nothing to fit: these results have no collective on whole messages, on 2 ranks or "
-            "more and with no compute."
-        )
-    return fits
-
-
-def make_forecast(options: PredictOptions, load: Callable[[], list[Run]] | None) -> Forecast:
-    """`load` gives the results of --from. It is slow, so the options are checked first."""
-    if missing := [flag_of(name) for name in _NEEDED if getattr(options, name) is None]:
-        raise UsageError(
-            f"predict needs {', '.join(missing)}. With --from and nothing else, it shows the "
-            "fitted costs of collectives."
-        )
-    settings = {one.name: getattr(options, one.name) for one in fields(Training)}
-    settings["recompute"] = choose(
-        "--recompute", options.recompute, RECOMPUTES, RECOMPUTE_SPELLINGS
-    )
-    training = Training(**settings)
-    counts = parse_rank_counts(options.gpus or 0, "--gpus")
-    for count in (counts[0], counts[-1]):
-        check_range("--gpus", count, 1, MAX_GPUS)
-    interleaves = parse_rank_counts(options.interleave, "--interleave")
-    if max(len(counts), len(interleaves)) > MAX_VALUES:
-        raise UsageError(f"--gpus and --interleave each take at most {MAX_VALUES} values.")
-    choice = LayoutChoice(options.tp, options.pp, options.microbatch_size, interleaves)
-    cluster = load_cluster(options.cluster)
-    if options.inter_node is not None:
-        cluster = replace(cluster, inter_node=parse_rate("--inter-node", options.inter_node) / 8)
-    if load is None:
-        return forecast(training, choice, counts, cluster, None)
-    from commbench.prediction.measured_network import MeasuredNetwork
-
-    measured = MeasuredNetwork(DescribedNetwork(cluster), fits_of(load()))
-    across = [fit for fit in measured.fits if fit.scope == "inter-node"]
-    if options.inter_node and not all(map(measured.is_of_part, across)):
-        raise UsageError(
-            "--from has results of whole nodes, which take --inter-node's place. Give one."
-        )
-    return forecast(training, choice, counts, cluster, measured)
+OPTIONS = {
+    "layers": _model(integer(), "Number of transformer layers."),
+    "hidden": _model(integer(most=10**7), "Hidden size."),
+    "heads": _model(integer(), "Number of attention heads."),
+    "seq": _model(integer(most=10**7), "Sequence length.", 2048),
+    "vocab": _model(integer(most=10**7), "Vocabulary size.", 51200),
+    "global_batch": _model(integer(most=10**7), "Batch size over all GPUs."),
+    "gpus": _cluster(_COUNTS, "Number of GPUs, or a range such as 256..4096 for a scaling curve."),
+    "cluster": _cluster(Values("NAME", type=str | Path), "a100, h100 or a TOML file.", VALIDATED),
+    "inter_node": _cluster(
+        Values("RATE", parse_rate), "Network bandwidth per node, as in 800gbit."
+    ),
+    "tp": _layout(integer(most=MAX_GPUS), "Tensor-parallel size."),
+    "pp": _layout(integer(most=MAX_GPUS), "Pipeline-parallel size."),
+    "microbatch_size": _layout(integer(most=MAX_GPUS), "Samples per microbatch."),
+    "interleave": _layout(_COUNTS, "Pipeline stages per GPU, or a list to search.", 1),
+    "recompute": _layout(replace(_RECOMPUTE, is_switch=True), "Activation recomputation.", "full"),
+    "sequence_parallel": _layout(SWITCH, "Shard the norms along the sequence.", False),
+    "zero": _layout(
+        integer(0, 3, "0..3"),
+        "ZeRO stage: 1 shards the optimizer, 2 also gradients, 3 also weights.",
+        0,
+    ),
+}

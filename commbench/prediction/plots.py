@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
 
 from commbench.prediction.forecast import Forecast
 from commbench.prediction.tables import PARTS, subject
-from commbench.render.plots.style import COLOURS, FIGURE_WIDTH_INCHES, heading
+from commbench.render.plots.style import COLORS, FIGURE_WIDTH_INCHES, heading
 
 MAX_TICKS = 8
 
@@ -32,7 +32,7 @@ def forecast_figure(made: Forecast) -> Figure:
         *rate_axes.plot(gpus, ideal, ":", color="#777777", label="in proportion to the GPUs"),
     ]
     if not fits.all():
-        look = {"marker": "X", "linestyle": "", "color": COLOURS[1], "markersize": 10}
+        look = {"marker": "X", "linestyle": "", "color": COLORS[1], "markersize": 10}
         keys += rate_axes.plot(gpus[~fits], rates[~fits], label="does not fit in memory", **look)
     rate_axes.set_xscale("log", base=2)
     rate_axes.set_yscale("log", base=2)
@@ -46,10 +46,10 @@ def forecast_figure(made: Forecast) -> Figure:
 
     below, places = np.zeros(len(shown)), np.arange(len(shown))
     fills: list[Patch | Line2D] = []
-    for colour, (key, name) in zip(COLOURS, PARTS.items(), strict=False):
+    for color, (key, name) in zip(COLORS, PARTS.items(), strict=False):
         shares = np.array([getattr(one, key) / one.predicted_s for one in shown])
-        share_axes.bar(places, shares, 0.7, below, color=colour)
-        fills.append(Patch(color=colour, label=name))
+        share_axes.bar(places, shares, 0.7, below, color=color)
+        fills.append(Patch(color=color, label=name))
         below += shares
     names = [f"{one.layout.gpus}\n{one.layout.tp}x{one.layout.pp}" for one in shown]
     share_axes.set_xticks(places[::stride], names[::stride])

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import itemgetter
 
-from commbench.core.text import counted, few, note_lines, wrapped
+from commbench.core.table import ABSENT, Column, row_lines, table_lines
+from commbench.core.text import counted, few, joined, note_lines, wrapped
 from commbench.core.units import GIB, format_rate, format_seconds, significant
 from commbench.prediction.forecast import Forecast, Prediction
 from commbench.prediction.iteration import Iteration
@@ -19,23 +21,21 @@ PARTS = {
     "data_s": "data-parallel communication",
     "bubble_s": "pipeline bubble",
 }
-_ROW = "{:>6} {:>3} {:>3} {:>5} {:>5} {:>3} {:>9} {:>7} {:>7} {:>5} {:>6} {:>10}"
 
 
 def subject(made: Forecast) -> str:
     training, cluster = made.training, made.cluster
     network = "measured network"
     if not any(one.curves for one in made.shown()):
-        network = f"{format_rate(round(8 * cluster.inter_node))} a node"
-    settings = [
+        network = f"{format_rate(round(8 * cluster.inter_node))} per node"
+    return joined(
         f"{_params(training)} parameters ({training.layers} layers, hidden {training.hidden})",
         f"global batch {training.global_batch} x {training.seq} tokens",
-        f"{training.recompute} recomputation".replace("none", "no"),
-        "sequence parallel" * training.sequence_parallel,
-        f"ZeRO-{training.zero}" * bool(training.zero),
+        f"{'no' if training.recompute == 'none' else training.recompute} recomputation",
+        training.sequence_parallel and "sequence parallel",
+        training.zero and f"ZeRO-{training.zero}",
         f"cluster {cluster.name} ({network})",
-    ]
-    return ", ".join(filter(None, settings))
+    )
 
 
 def _params(training: Training) -> str:
@@ -51,7 +51,7 @@ def forecast_lines(made: Forecast) -> list[str]:
         listed = shown if is_range else shown[:MAX_LISTED]
         lines += _table_lines(listed)
         if len(listed) < len(shown):
-            lines.append(f"The quickest {len(listed)} of {len(shown)} layouts that fit.")
+            lines.append(f"The fastest {len(listed)} of {len(shown)} layouts that fit.")
         shown, lines = listed, [*lines, ""]
     if not is_range:
         is_best = made.is_search and shown[0].iteration.fits
@@ -62,38 +62,50 @@ def forecast_lines(made: Forecast) -> list[str]:
     for gpus, why in made.obstacles.items():
         lines += note_lines(f"{counted(gpus, 'GPU')} left out: {why}")
     caveats = dict.fromkeys(text for one in shown for text in one.caveats)
-    lines += ["This prediction goes beyond what was validated or measured:"] * bool(caveats)
+    if caveats:
+        lines.append("This prediction goes beyond what was validated or measured:")
     for text in caveats:
         # A doubt about some rows says which.
         rows = [_short_name(one.iteration, is_range) for one in shown if text in one.caveats]
-        which = f"For {few(rows, 4)}: " * (len(rows) < len(shown))
+        which = f"For {few(rows, 4)}: " if len(rows) < len(shown) else ""
         lines += wrapped(f"  - {which}{text}", indent="    ")
-    return lines if lines[-1] else lines[:-1]
+    lines = lines if lines[-1] else lines[:-1]
+    if curves := list(dict.fromkeys(fit for one in made.shown() for fit in one.curves)):
+        from commbench.prediction.fit_table import fit_lines
+
+        lines += ["", "The measured curves that were used:", *fit_lines(curves)]
+    return lines
 
 
 def _short_name(one: Iteration, is_range: bool) -> str:
-    return counted(one.layout.gpus, "GPU") if is_range else f"tp {one.layout.tp} pp {one.layout.pp}"
+    return counted(one.layout.gpus, "GPU") if is_range else f"TP={one.layout.tp} PP={one.layout.pp}"
 
 
 def _table_lines(predictions: Sequence[Prediction]) -> list[str]:
-    titles = "GPUs tp pp dp micro v predicted TFLOP/s compute comm bubble memory"
-    lines = [_ROW.format(*titles.split())]
-    for one in (prediction.iteration for prediction in predictions):
-        layout, parts_s = one.layout, (one.tensor_s, one.pipeline_s, one.data_s)
-        shares = (
-            part_s / one.predicted_s for part_s in (one.compute_s, sum(parts_s), one.bubble_s)
-        )
-        lines.append(
-            _ROW.format(
-                *(layout.gpus, layout.tp, layout.pp, layout.dp),
-                *(layout.microbatch_size, layout.interleave),
-                *(format_seconds(one.predicted_s), significant(one.tflop_s())),
-                *(f"{share:z.0%}" for share in shares),
-                _gibibytes(one.memory_bytes) + (" " if one.fits else "!"),
-            ).rstrip()
-        )
-    lines.append("micro is the microbatch size, v the interleave; TFLOP/s and memory are a GPU's.")
-    return lines + ["! does not fit."] * any(not one.iteration.fits for one in predictions)
+    def share(title: str, width: int, *keys: str) -> Column[Iteration]:
+        def value(one: Iteration) -> float:
+            return float(sum(getattr(one, key) for key in keys) / one.predicted_s)
+
+        return Column(title, width, value, "{:z.0%}".format)
+
+    columns: list[Column[Iteration]] = [
+        Column("GPUs", 6, lambda one: one.layout.gpus),
+        Column("TP", 3, lambda one: one.layout.tp),
+        Column("PP", 3, lambda one: one.layout.pp),
+        Column("DP", 5, lambda one: one.layout.dp),
+        Column("micro", 5, lambda one: one.layout.microbatch_size),
+        Column("v", 3, lambda one: one.layout.interleave),
+        Column("predicted", 9, lambda one: one.predicted_s, format_seconds),
+        Column("TFLOP/s", 7, Iteration.tflop_s, significant),
+        share("compute", 7, "compute_s"),
+        share("comm", 5, "tensor_s", "pipeline_s", "data_s"),
+        share("bubble", 6, "bubble_s"),
+        Column("memory", 10, lambda one: _gibibytes(one.memory_bytes) + (" " if one.fits else "!")),
+    ]
+    rows = [prediction.iteration for prediction in predictions]
+    lines = table_lines(columns, rows)
+    lines.append("micro = microbatch size, v = interleave; TFLOP/s and memory are per GPU.")
+    return lines if all(one.fits for one in rows) else [*lines, "! does not fit."]
 
 
 def _gibibytes(size_bytes: float) -> str:
@@ -103,26 +115,31 @@ def _gibibytes(size_bytes: float) -> str:
 def _detail_lines(opening: str, one: Iteration, made: Forecast) -> list[str]:
     layout, cluster = one.layout, made.cluster
     count = layout.microbatches(one.training)
-    text = (
-        f"{opening}: {counted(layout.gpus, 'GPU')} as tp {layout.tp} x pp {layout.pp} x dp "
-        f"{layout.dp}, {count} microbatch{'es' * (count != 1)} of {layout.microbatch_size}"
-        + f", interleave {layout.interleave}"
-        * (layout.interleave > 1)
+    text = joined(
+        f"{opening}: {counted(layout.gpus, 'GPU')} as TP={layout.tp}, PP={layout.pp}",
+        f"DP={layout.dp}",
+        f"{count} {'microbatch' if count == 1 else 'microbatches'} of {layout.microbatch_size}",
+        layout.interleave > 1 and f"interleave {layout.interleave}",
     )
-    lines = [*wrapped(text), f"{'predicted iteration':<33}{format_seconds(one.predicted_s):>9}"]
+    rows = [("predicted iteration", format_seconds(one.predicted_s), "")]
     for key, name in PARTS.items():
         part_s = getattr(one, key)
-        time = format_seconds(part_s) if part_s else "-"
-        lines.append(f"  {name:<31}{time:>9}{part_s / one.predicted_s:z6.0%}")
+        time = format_seconds(part_s) if part_s else ABSENT
+        rows.append((f"  {name}", time, f"{part_s / one.predicted_s:z5.0%}"))
         if key == "data_s" and one.straggler_s:
-            lines.append(
-                f"{'    of which, the slowest replica':<33}{format_seconds(one.straggler_s):>9}"
-            )
+            rows.append(("    of which straggler wait", format_seconds(one.straggler_s), ""))
     mfu = one.tflop_s(recomputed=False) / cluster.peak_tflops
     room = f"{USABLE_SHARE:.0%} of {cluster.memory_gib:g} GiB"
-    return [
-        *lines,
-        f"{'TFLOP/s a GPU, as computed':<33}{significant(one.tflop_s()):>9}  (MFU {mfu:.1%})",
-        f"{'memory a GPU':<33}{_gibibytes(one.memory_bytes):>9}  "
-        + (f"fits in {room}" if one.fits else f"DOES NOT FIT in {room}"),
+    rows += [
+        ("hardware TFLOP/s per GPU", significant(one.tflop_s()), f" (MFU {mfu:.1%})"),
+        (
+            "memory per GPU",
+            _gibibytes(one.memory_bytes),
+            f" {'fits' if one.fits else 'DOES NOT FIT'} in {room}",
+        ),
     ]
+    columns: list[Column[tuple[str, str, str]]] = [
+        Column("", width, itemgetter(index), left=index != 1)
+        for index, width in enumerate((32, 9, 0))
+    ]
+    return [*wrapped(text), *(line for row in rows for line in row_lines(columns, row))]

@@ -8,33 +8,34 @@ from collections.abc import Hashable, Iterator, Sequence
 from commbench.analysis.comparison import ASSUMED_SPREAD, Comparison
 from commbench.analysis.launches import case_time
 from commbench.analysis.matching import SETTINGS, Entry, Matching
-from commbench.core.results import Run
-from commbench.core.text import counted, few, wrapped
+from commbench.core.results import CaseResult, Run
+from commbench.core.table import ABSENT, Column, table_lines
+from commbench.core.text import counted, few, joined, wrapped
 from commbench.core.units import format_bytes, format_seconds
-from commbench.core.variables import meant_to_agree
-from commbench.render.wording import (
-    cap_name,
-    chunk_name,
-    chunk_title,
-    env_name,
-    run_troubles,
-    settings_name,
-)
+from commbench.core.variables import env_name, meant_to_agree
+from commbench.render.run_header import run_troubles
 
 MAX_LISTED = 20
-_ROW = "{:>9} {:>9} {:>8} {:>8} {:>7} {:>15}  {}"
 
 
-def table_lines(comparisons: Sequence[Comparison]) -> list[str]:
+def comparison_lines(comparisons: Sequence[Comparison]) -> list[str]:
     sections = defaultdict(list)
     for one in comparisons:
         sections[_title(one)].append(one)
     lines = []
     for title, section in sections.items():
-        cut = chunk_title(section[0].new.result.case)
-        lines += [*wrapped(title, indent="  ")]
-        lines += [_ROW.format("size", cut, "base", "new", "ratio", "95% CI", "verdict")]
-        lines += [*map(_row, section), ""]
+        columns: list[Column[Comparison]] = [
+            Column("size", 9, lambda one: one.new.result.case.size_bytes, format_bytes),
+            Column(
+                section[0].new.result.case.axis_title, 9, lambda one: one.new.result.case.variant
+            ),
+            Column("base", 8, lambda one: one.base.result, _time),
+            Column("new", 8, lambda one: one.new.result, _time),
+            Column("ratio", 7, lambda one: one.ratio and one.ratio.value, _factor),
+            Column("95% CI", 15, _interval),
+            Column(" verdict", 0, _verdict, " {}".format, left=True),
+        ]
+        lines += [*wrapped(title, indent="  "), *table_lines(columns, section), ""]
     return lines
 
 
@@ -47,10 +48,11 @@ def _title(one: Comparison) -> str:
 
 def _subject(entry: Entry) -> str:
     run, case = entry.run, entry.result.case
-    where = [counted(run.world.world_size, "rank"), run.world.backend, env_name(run.env)]
-    where += [f"on {few(entry.place)}"] * bool(entry.place)
-    where += [] if case.group_index is None else [f"group {case.group_index}"]
-    return ", ".join(filter(None, [settings_name(case), *where]))
+    return joined(
+        *(case.title, counted(run.world.world_size, "rank"), run.world.backend, env_name(run.env)),
+        entry.place and f"on {few(entry.place)}",
+        case.group_index is not None and f"group {case.group_index}",
+    )
 
 
 def _value(setting: Hashable) -> str:
@@ -61,22 +63,22 @@ def _value(setting: Hashable) -> str:
     return "unset" if setting is None else str(setting)
 
 
-def _row(one: Comparison) -> str:
-    case, ratio = one.new.result.case, one.ratio
-    times = [
-        format_seconds(case_time(result).value) if result.has_times else result.status
-        for result in (one.base.result, one.new.result)
-    ]
-    if ratio and ratio.lo and ratio.hi:
-        interval = f"{_factor(ratio.lo)}..{_factor(ratio.hi)}" + "~" * one.spread_assumed
-        judged = [_factor(ratio.value), interval, str(one.verdict)]
-    else:
-        judged = ["-", "-", "-"]
+def _time(result: CaseResult) -> str:
+    return format_seconds(case_time(result).value) if result.has_times else result.status
+
+
+def _interval(one: Comparison) -> str | None:
+    if not (one.ratio and one.ratio.lo and one.ratio.hi):
+        return None
+    return f"{_factor(one.ratio.lo)}..{_factor(one.ratio.hi)}{'~' if one.spread_assumed else ''}"
+
+
+def _verdict(one: Comparison) -> str:
     if one.broke:
-        judged[-1] = "BROKE"
-    elif one.launches_needed:
-        judged[-1] += f" ({one.launches_needed})"
-    return _ROW.format(format_bytes(case.size_bytes), chunk_name(case), *times, *judged)
+        return "BROKE"
+    return (
+        f"{one.verdict} ({one.launches_needed})" if one.launches_needed else one.verdict or ABSENT
+    )
 
 
 def _factor(ratio: float) -> str:
@@ -91,7 +93,7 @@ def side_lines(matching: Matching) -> list[str]:
     for side, entries in (("BASE", matching.only_base), ("NEW", matching.only_new)):
         sizes = defaultdict(list)
         for entry in entries:
-            sizes[_subject(entry)].append(_size(entry))
+            sizes[_subject(entry)].append(entry.result.case.short_name)
         cases = [f"{subject}: {few(listed, MAX_LISTED)}" for subject, listed in sizes.items()]
         lines += _listed(f"Only in {side}, {counted(len(entries), 'case')}", cases)
     if any(old.identity == now.identity for old, now in matching.pairs):
@@ -100,13 +102,6 @@ def side_lines(matching: Matching) -> list[str]:
         lines += ["Where one side has measured a case several times, the latest counts."]
     troubles = (text for run in dict.fromkeys(base + new) for text in run_troubles(run))
     return lines + [line for text in troubles for line in wrapped(text)]
-
-
-def _size(entry: Entry) -> str:
-    case = entry.result.case
-    if case.is_step:
-        return cap_name(case)
-    return format_bytes(case.size_bytes) + f" in {chunk_name(case)} chunks" * bool(case.chunk_bytes)
 
 
 def _listed(heading: str, items: Sequence[str]) -> list[str]:

@@ -6,9 +6,8 @@ import csv
 import io
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from commbench.core.plan import STRATEGY_SETTINGS
 from commbench.core.text import printable
 
 Row = Mapping[str, object]
@@ -36,43 +35,10 @@ def _csv_cell(value: object) -> object:
     return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
-_MARKDOWN_KEYS = (
-    *("kind", "fault", "message", "remedy"),
-    *("run_id", "label", "log", "benchmark", "model", "batch", "seq", "precision", "accumulate"),
-    *("compress", "optimizer", "bucket_view", "static_graph", "find_unused", "backend"),
-    *(*STRATEGY_SETTINGS, "world_size", "env", "groups", "group_index", "group_hosts", "in_place"),
-    *("link", "emulated", "algo", "dtype", "op", "root", "mode", "compute", "size_bytes"),
-    *("chunking", "chunk_bytes", "bucket_cap_mb", "buckets", "status", "reason"),
-    *("predicted_s", "samples", "time_s", "time_lo_s"),
-    *("time_hi_s", "algbw_gb_s", "busbw_gb_s", "expect_share", "late_rank"),
-    *(
-        "samples_per_s",
-        "sent_bytes",
-        "peak_memory_bytes",
-        "bubble",
-        "bubble_theory",
-        "exposed_s",
-        "overlap",
-    ),
-    *("overlap_lo", "overlap_hi", "overlap_uncertain", "timeline_overlap", "best", "ties_best"),
-    *("source", "cluster", "dp", "microbatch_size", "tflops_per_gpu", "fits", "caveats", "scope"),
-    *("hosts", "latency_s", "peak_busbw_gb_s", "half_size_bytes", "error"),
-    *("recommended", "memory_bytes", "base_settings", "base_status", "new_status", "base_time_s"),
-    *(
-        "new_time_s",
-        "ratio",
-        "ratio_lo",
-        "ratio_hi",
-        "verdict",
-        "spread_assumed",
-        "launches_needed",
-    ),
-)
-
-
-def as_markdown(rows: Sequence[Row]) -> str:
-    """The main keys, without those that no row has."""
-    keys = [key for key in _MARKDOWN_KEYS if any(row.get(key) is not None for row in rows)]
+def as_markdown(rows: Sequence[Row], main_keys: Iterable[str] | None = None) -> str:
+    """The main keys, by default all, without those that no row has."""
+    wanted = main_keys or (rows[0] if rows else ())
+    keys = [key for key in wanted if any(row.get(key) is not None for row in rows)]
     if not keys:
         return ""
     body = [[_markdown_cell(row.get(key)) for key in keys] for row in rows]
@@ -94,8 +60,9 @@ def _markdown_cell(value: object) -> str:
     return re.sub(r"[\\`*_\[\]|~$]", r"\\\g<0>", text)
 
 
-EXPORTERS: dict[str, Callable[[Sequence[Row]], str]] = {
-    "json": as_json,
-    "csv": as_csv,
-    "markdown": as_markdown,
-}
+def exported(
+    rows: Sequence[Row], output_format: str, main_keys: Iterable[str] | None = None
+) -> str:
+    if output_format == "markdown":
+        return as_markdown(rows, main_keys)
+    return as_json(rows) if output_format == "json" else as_csv(rows)

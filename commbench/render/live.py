@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TextIO
 
-from commbench.analysis.by_group import reported_sweeps
 from commbench.analysis.findings import mismatches
-from commbench.core.plan import Case, Plan
+from commbench.analysis.summary import summarize_sweeps
+from commbench.core.case import Case
+from commbench.core.plan import Plan
 from commbench.core.results import Run
-from commbench.core.text import note_lines, printable
+from commbench.core.text import counted, joined, note_lines, printable
 from commbench.launch.events import Finished, Joined, Progress, Report, Started
 from commbench.render.progress import ProgressDisplay
-from commbench.render.table import Tables, closing_lines, header_lines
-from commbench.render.wording import group_name
+from commbench.render.run_tables import Tables, closing_lines, header_lines
 
 
 class LiveReport:
@@ -38,7 +38,7 @@ class LiveReport:
             self._display.write(header_lines(run), self._stream)
             self._note(mismatches(run))
         elif isinstance(event, Started):
-            self._subject = group_name(event.cases)
+            self._subject = _subject(event.cases)
         elif isinstance(event, Progress) and self._subject:
             launches = self._plan.sampling.launches
             doing = f"launch {launch + 1}, " * (launches > 1) + f"{self._subject}: {event.phase}"
@@ -46,7 +46,7 @@ class LiveReport:
         elif isinstance(event, Finished) and run:
             # A sweep that runs in parts is shown once all are in, so that it has one best.
             coming = set(self._plan.cases) - run.finished_cases
-            self._show_sweeps(run, without={case.unchunked() for case in coming})
+            self._show_sweeps(run, without={case.sweep_key() for case in coming})
         else:
             self._display.draw()
 
@@ -64,7 +64,13 @@ class LiveReport:
         self._display.write([line for note in notes for line in note_lines(note)], sys.stderr)
 
     def _show_sweeps(self, run: Run, without: set[Case]) -> None:
-        for sweep in reported_sweeps(run)[self._sweeps_shown :]:
-            if sweep[0].case.unchunked().of_all_groups() not in without:
+        for rows in summarize_sweeps(run)[self._sweeps_shown :]:
+            if rows[0].case.sweep_key().of_all_groups() not in without:
                 self._sweeps_shown += 1
-                self._display.write(self._tables.add(run, sweep), self._stream)
+                self._display.write(self._tables.add(rows), self._stream)
+
+
+def _subject(cases: Sequence[Case]) -> str:
+    first = cases[0]
+    count = len(cases) > 1 and not first.picks_cases and counted(len(cases), "case")
+    return joined(first.subject, count, first.emulated and first.link)

@@ -10,7 +10,7 @@ from typing import Any
 
 from commbench.analysis.timeline import StepTimeline, step_timelines
 from commbench.core.results import CaseResult, Run
-from commbench.render.wording import cap_name, knob_names, link_name
+from commbench.core.text import joined
 
 TraceEvent = dict[str, Any]
 # Steps were timed apart. They are laid end to end, with this share of a step between them.
@@ -65,13 +65,13 @@ def _rank_events(result: CaseResult, step: StepTimeline, origin_s: float) -> Ite
         return {"ph": "X", "name": name, "ts": start, "dur": end - start, **_place(step.rank)}
 
     case = result.case
-    yield nested(", ".join([cap_name(case), link_name(case), *knob_names(case)]), 0, step.end_s)
+    yield nested(joined(case.variant_name, case.link_name, *case.labels.values()), 0, step.end_s)
     for phase in step.phases:
         yield nested(_phase_name(phase.name), phase.start_s, phase.end_s)
     if step.transfers:
         yield nested("exposed tail", *step.tail_s)
     # Transfers overlap each other, which only asynchronous events may.
-    sizes = result.facts.bucket_bytes or ()
+    sizes = result.facts.transfer_bytes
     for index, (span, size_bytes) in enumerate(zip(step.transfers, sizes, strict=False)):
         key = f"{step.rank}.{microseconds(0)}.{index}"
         transfer = {"name": "transfer", "cat": "bucket", "id2": {"local": key}, **_place(step.rank)}

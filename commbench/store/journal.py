@@ -5,25 +5,21 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from pydantic import TypeAdapter
 
 from commbench.core.results import CaseResult, Run
-from commbench.store.validation import (
-    FORMAT_VERSION,
-    RUN,
-    UnreadableError,
-    checked_version,
-    validated_run,
-)
+from commbench.store.formats import FORMAT_VERSION
+from commbench.store.validation import RUN, UnreadableError, checked_version, validated_run
 
 _RESULT = TypeAdapter(CaseResult)
 _OPENING = b'{"commbench_format":'
 
 
 def start_journal(run: Run, path: Path) -> None:
-    header = {"commbench_format": FORMAT_VERSION, "run": RUN.dump_python(run, mode="json")}
+    header = {"commbench_format": FORMAT_VERSION, "run": RUN.dump_python(replace(run), mode="json")}
     _write(path, "xb", [json.dumps(header).encode()])
 
 

@@ -15,17 +15,13 @@ import pyarrow.parquet as pq
 
 from commbench.core.results import IMPORTED, PREDICTED, CaseResult, Run
 from commbench.store import schema
-from commbench.store.validation import (
-    FORMAT_VERSION,
-    UnreadableError,
-    checked_version,
-    validated_run,
-)
+from commbench.store.formats import ADDED_IN, FORMAT_VERSION
+from commbench.store.validation import UnreadableError, checked_version, validated_run
 
 # Null in the file of an imported run; in memory, what stands in for them.
 _NOT_IN_LOGS = {"pin": False, "threads": 1, "timeout_s": 0.0}
 _OF_RUN = [*schema.RUN_COLUMNS, *schema.WORLD_COLUMNS, *schema.SAMPLING_COLUMNS]
-_OF_CASE = [*schema.CASE_COLUMNS, *schema.FACT_COLUMNS, "group_id", "launch", "status", "reason"]
+_OF_CASE = [*schema.CASE_COLUMNS, *schema.FACT_COLUMNS, *schema.RESULT_COLUMNS, "group_id"]
 
 
 def write_run(run: Run, path: Path) -> None:
@@ -81,10 +77,18 @@ def table_of(run: Run) -> pa.Table:
 
 def _columns(rows: Sequence[Mapping[str, Any]], order: Any = None) -> dict[str, pa.Array]:
     """Leaves out those that are null throughout, as most are."""
-    names = tuple(name for name in rows[0] if any(row[name] is not None for row in rows))
+    rows = [{key: _plain(value) for key, value in row.items() if value is not None} for row in rows]
+    names = tuple(dict.fromkeys(name for row in rows for name in row))
     together = pa.array(rows, _struct_of(names))
     together = together if order is None else together.take(order)
     return dict(zip(names, together.flatten(), strict=True))
+
+
+def _plain(value: Any) -> Any:
+    """Arrow takes records as dictionaries."""
+    if isinstance(value, tuple):
+        return list(map(_plain, value))
+    return vars(value) if hasattr(value, "__dataclass_fields__") else value
 
 
 @cache
@@ -93,18 +97,14 @@ def _struct_of(names: tuple[str, ...]) -> pa.DataType:
 
 
 def _of_case(run: Run, case_id: int, result: CaseResult) -> dict[str, Any]:
-    traffic = result.facts.traffic
     return {
-        **_pick(vars(result.case), schema.CASE_COLUMNS),
+        **_pick(result.case.settings, schema.CASE_COLUMNS),
+        **_pick(vars(result), schema.RESULT_COLUMNS),
         **vars(result.facts),
-        "traffic": None if traffic is None else list(map(vars, traffic)),
         "case_id": case_id,
         "group_id": result.group,
-        "launch": result.launch,
         "emulated": result.case.emulated,
         "source": run.source_of(result),
-        "status": result.status,
-        "reason": result.reason,
     }
 
 
@@ -117,7 +117,7 @@ def _of_ranks(run: Run, result: CaseResult) -> Iterator[dict[str, Any]]:
             **{name: others.pop(name, None) for name in schema.SAMPLE_COLUMNS},
             "group_index": group_of.get(rank),
             "other_samples": others,
-            "timeline": list(map(vars, result.timelines[rank])) if result.timelines else None,
+            "timeline": result.timelines[rank] if result.timelines else None,
         }
 
 
@@ -133,9 +133,9 @@ def read_run(path: Path) -> Run:
         if not len(table):
             raise UnreadableError("damaged (it has no rows)")
         version = checked_version(table["commbench_format"][0].as_py())
-        for name, since in schema.ADDED_IN.items():
-            if since > version and name not in table.column_names:
-                table = table.append_column(name, pa.nulls(len(table)))
+        for name in set(schema.SCHEMA.names) - set(table.column_names):
+            if ADDED_IN.get(name, 1) <= version:
+                raise UnreadableError(f"damaged (the column {name} is missing)")
         return validated_run(_run_fields(table) | {"path": path}, version)
     except PermissionError:
         raise UnreadableError(os.strerror(errno.EACCES)) from None
@@ -160,16 +160,16 @@ def _run_fields(table: pa.Table) -> dict[str, Any]:
     if not in_order or (case_ids != case_ids[:, :1]).any():
         raise UnreadableError("damaged (rows are missing or out of order)")
     starts = range(0, len(table), ranks)
-    cases = _plain_rows(table.select(_OF_CASE).take(np.array(starts)), _OF_CASE)
+    cases = _plain_rows(table.select(_in(table, _OF_CASE)).take(np.array(starts)), _OF_CASE)
     of_ranks = table.select([*schema.SAMPLE_COLUMNS, "other_samples", "timeline"])
     has_samples = _has_samples(table)
     return {
         **_pick(first, schema.RUN_COLUMNS),
-        "env": dict(first["env"] or ()),
+        "env": dict(first.get("env") or ()),
         # Rows that are only predicted say so, whatever the rest of their run is.
         "source": min(table["source"].unique().to_pylist(), key=PREDICTED.__eq__),
         "world": _pick(first, schema.WORLD_COLUMNS),
-        "sampling": _pick(first, schema.SAMPLING_COLUMNS) | {"launches": first["launches"] or 1},
+        "sampling": _pick(first, schema.SAMPLING_COLUMNS),
         "ranks": [
             row | {name: dict(row[name]) for name in ("versions", "environment")}
             for row in _plain_rows(table.slice(0, ranks), list(schema.RANK_COLUMNS))
@@ -186,9 +186,7 @@ def _result_fields(row: dict[str, Any]) -> dict[str, Any]:
         "case": _pick(row, schema.CASE_COLUMNS),
         "facts": _pick(row, schema.FACT_COLUMNS),
         "group": row["group_id"],
-        "launch": row["launch"] or 0,
-        "status": row["status"],
-        "reason": row["reason"],
+        **_pick(row, schema.RESULT_COLUMNS),
     }
 
 
@@ -210,10 +208,16 @@ def _measured(rows: pa.Table) -> dict[str, Any]:
 
 def _plain_rows(rows: pa.Table, names: Sequence[str]) -> list[dict[str, Any]]:
     """Most columns of a run are null throughout, and those need no converting."""
+    names = _in(rows, names)
     filled = [name for name in names if rows[name].null_count < len(rows)]
     empty = dict.fromkeys(names)
     return [empty | row for row in rows.select(filled).to_pylist()]
 
 
+def _in(table: pa.Table, names: Iterable[str]) -> list[str]:
+    present = set(table.column_names)
+    return [name for name in names if name in present]
+
+
 def _pick(row: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
-    return {name: row[name] for name in names}
+    return {name: row[name] for name in names if name in row}

@@ -3,42 +3,79 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
 from dataclasses import replace
+from datetime import UTC, datetime
 from pathlib import Path
 
-from commbench.core.errors import RunError
-from commbench.core.results import CaseResult, Outcome, Run
+from commbench.core.errors import Failure, RunError
+from commbench.core.plan import Plan
+from commbench.core.results import CaseResult, Run, new_id
+from commbench.core.settings import settings_of
+from commbench.core.variables import recordable
+from commbench.launch.events import Finished, Joined, Report, Started
 from commbench.store.journal import append_results, start_journal
 
 
 class Recorder:
-    def __init__(self, run: Run, folder: Path, benchmark: str) -> None:
-        self.run = run
-        self._journal = folder / f"{benchmark}-{run.run_id}.journal"
+    def __init__(self, plan: Plan, folder: Path) -> None:
+        self._plan = plan
+        self._started_at = datetime.now(UTC)
+        self._run_id = new_id(self._started_at)
+        self._journal = folder / f"{plan.benchmark}-{self._run_id}.journal"
+        # What the cases that are running now become if the run fails.
+        self._unfinished: list[CaseResult] = []
+        # None until the ranks have joined.
+        self.run: Run | None = None
+
+    def record(self, event: Report | None, launch: int) -> None:
         try:
-            start_journal(run, self._journal)
+            if isinstance(event, Joined) and self.run is None:
+                start_journal(run := self._new_run(event), self._journal)
+                self.run = run
+            elif isinstance(event, Started):
+                self._unfinished = [
+                    CaseResult(case, event.group, "failed", launch=launch) for case in event.cases
+                ]
+            elif isinstance(event, Finished) and self.run:
+                results = [replace(one, launch=launch) for one in event.results]
+                self.run = replace(self.run, results=(*self.run.results, *results))
+                self._unfinished = []
+                append_results(results, self._journal)
         except OSError as error:
-            # Half a first line would pass for a damaged result.
-            with contextlib.suppress(OSError):
-                self._journal.unlink()
+            if self.run is None:
+                # Half of a first line would look like a damaged result.
+                with contextlib.suppress(OSError):
+                    self._journal.unlink()
             raise RunError(f"Cannot write {self._journal}: {error.strerror}.") from None
 
-    def add(self, results: Sequence[CaseResult]) -> None:
-        self.run = replace(self.run, results=(*self.run.results, *results))
-        try:
-            append_results(results, self._journal)
-        except OSError as error:
-            raise RunError(f"Cannot write {self._journal}: {error.strerror}.") from None
+    def _new_run(self, joined: Joined) -> Run:
+        plan = self._plan
+        shared = {name: getattr(plan, name) for name in settings_of(Run).keys() & settings_of(Plan)}
+        shared["env"] = recordable(plan.env)
+        count = len(plan.cases)
+        return Run(
+            self._run_id, self._started_at, planned_cases=count, ranks=joined.ranks, **shared
+        )
 
-    def finish(self, outcome: Outcome, reason: str | None, failed: Sequence[CaseResult]) -> Run:
+    def finish(self, cause: BaseException | None) -> Run | None:
         """Replaces the journal with the result file. A run with no case leaves nothing."""
+        if self.run is None:
+            return None
         # Imported late, so that it does not compete with the ranks for the cores.
         from commbench.store.parquet import write_run
 
-        results = (*self.run.results, *failed)
-        path = self._journal.with_suffix(".parquet") if results else None
-        run = replace(self.run, results=results, outcome=outcome, outcome_reason=reason, path=path)
+        reason = str(cause or "") or None
+        run = replace(
+            self.run, outcome="interrupted" if cause else "complete", outcome_reason=reason
+        )
+        if isinstance(cause, Exception):
+            failure = cause.failure if isinstance(cause, RunError) else Failure()
+            failed = (replace(one, reason=reason, failure=failure) for one in self._unfinished)
+            run = replace(
+                run, outcome="failed", outcome_failure=failure, results=(*run.results, *failed)
+            )
+        path = self._journal.with_suffix(".parquet") if run.results else None
+        run = replace(run, path=path)
         try:
             if path:
                 path.parent.mkdir(parents=True, exist_ok=True)

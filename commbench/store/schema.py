@@ -1,138 +1,82 @@
-"""The one Parquet schema: a row for each rank of each case. docs/results.md describes it."""
+"""The one Parquet schema, with a row for each rank of each case. docs/results.md describes it.
+
+Columns, their types and the format version all follow from the fields of the stored records.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Collection
+from dataclasses import is_dataclass
+from datetime import datetime
+from types import NoneType, UnionType
+from typing import Any, Literal, get_args, get_origin, get_type_hints
+
 import pyarrow as pa
 
-from commbench.core.plan import STRATEGY_SETTINGS
+from commbench.core.plan import Sampling, World
+from commbench.core.registry import benchmarks
+from commbench.core.results import CaseResult, RankInfo, Run, Span
+from commbench.core.settings import settings_of
 
-_TEXT, _WHOLE, _REAL = pa.string(), pa.int64(), pa.float64()
-_SAMPLES = pa.list_(_REAL)
+_SCALARS = {
+    str: pa.string(),
+    int: pa.int64(),
+    float: pa.float64(),
+    bool: pa.bool_(),
+    datetime: pa.timestamp("us", tz="UTC"),
+}
 
-RUN_COLUMNS = {
-    "run_id": _TEXT,
-    "started_at": pa.timestamp("us", tz="UTC"),
-    "label": _TEXT,
-    "command": _TEXT,
-    "source": _TEXT,
-    "statistic": _TEXT,
-    "planned_cases": _WHOLE,
-    "outcome": _TEXT,
-    "outcome_reason": _TEXT,
-    "env": pa.map_(_TEXT, _TEXT),
-    "expect_bit_s": _WHOLE,
-    "suite": _TEXT,
-    "suite_id": _TEXT,
-    "log": _TEXT,
-}
-WORLD_COLUMNS = {
-    "backend": _TEXT,
-    "device": _TEXT,
-    "world_size": _WHOLE,
-    "pin": pa.bool_(),
-    "threads": _WHOLE,
-    "launcher": _TEXT,
-}
-SAMPLING_COLUMNS = {"iters": _WHOLE, "warmup": _WHOLE, "timeout_s": _REAL, "launches": _WHOLE}
-CASE_COLUMNS = {
-    "benchmark": _TEXT,
-    "link": _TEXT,
-    "size_bytes": _WHOLE,
-    "requested_bytes": _WHOLE,
-    "chunking": _TEXT,
-    "chunk_bytes": _WHOLE,
-    "dtype": _TEXT,
-    "op": _TEXT,
-    "root": _WHOLE,
-    "algo": _TEXT,
-    "mode": _TEXT,
-    "ops_per_sample": _WHOLE,
-    "compute": _TEXT,
-    "model": _TEXT,
-    "batch": _WHOLE,
-    "seq": _WHOLE,
-    "precision": _TEXT,
-    "optimizer": _TEXT,
-    "accumulate": _WHOLE,
-    "compress": _TEXT,
-    "bucket_view": pa.bool_(),
-    "static_graph": pa.bool_(),
-    "find_unused": pa.bool_(),
-    "uneven_bytes": pa.list_(_WHOLE),
-    "groups": _TEXT,
-    "group_size": _WHOLE,
-    **dict.fromkeys(STRATEGY_SETTINGS, _WHOLE),
-    **dict.fromkeys(("recompute", "schedule", "sharding"), _TEXT),
-    **dict.fromkeys(("offload", "sequence_parallel", "host_sum", "forward_only"), pa.bool_()),
-    "between": _TEXT,
-    "pair_round": _WHOLE,
-    "in_place": pa.bool_(),
-}
-FACT_COLUMNS = {
-    "params": _WHOLE,
-    "bucket_bytes": pa.list_(_WHOLE),
-    "compute_flop": _REAL,
-    "steal_share": _REAL,
-    "wire_bytes": _WHOLE,
-    "predicted_s": _REAL,
-    "compute_loss": _REAL,
-    "transfer_slowdown": _REAL,
-    "step_costs": _TEXT,
-    "clock_error_s": _REAL,
-    "memory_bytes": pa.list_(_WHOLE),
-    "traffic": pa.list_(pa.struct({"collective": _TEXT, "calls": _WHOLE, "sent_bytes": _WHOLE})),
-    "reported_s": _REAL,
-    "checked": pa.bool_(),
-}
-RANK_COLUMNS = {
-    "rank": _WHOLE,
-    "host": _TEXT,
-    "device_name": _TEXT,
-    "interface": _TEXT,
-    "cores": pa.list_(_WHOLE),
-    "scheduler": _TEXT,
-    "versions": pa.map_(_TEXT, _TEXT),
-    "environment": pa.map_(_TEXT, _TEXT),
-}
-SAMPLE_COLUMNS = dict.fromkeys(("time_s", "compute_s", "comm_s"), _SAMPLES)
+
+def _arrow_type(annotation: Any) -> pa.DataType:
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is UnionType:
+        return _arrow_type(next(kind for kind in arguments if kind is not NoneType))
+    if origin is tuple:
+        return pa.list_(_arrow_type(arguments[0]))
+    if origin is dict:
+        return pa.map_(*map(_arrow_type, arguments))
+    if is_dataclass(annotation):
+        return pa.struct(_columns(annotation))
+    return _SCALARS[str if origin is Literal else annotation]
+
+
+def _columns(*records: Any, without: Collection[str] = ()) -> dict[str, pa.DataType]:
+    return {
+        name: _arrow_type(annotation)
+        for record in dict.fromkeys(records)
+        for name, annotation in get_type_hints(record).items()
+        if name in settings_of(record) and name not in without
+    }
+
+
+_CASES = [benchmark.case for benchmark in benchmarks().values()]
+RUN_COLUMNS = _columns(Run, without=("world", "sampling", "ranks", "results", "path"))
+WORLD_COLUMNS, SAMPLING_COLUMNS, RANK_COLUMNS = map(_columns, (World, Sampling, RankInfo))
+RESULT_COLUMNS = _columns(
+    CaseResult, without=("case", "group", "samples", "timelines", "facts", "launch_rounds")
+)
+CASE_COLUMNS = _columns(*_CASES, without=("group_index",))
+FACT_COLUMNS = _columns(*(case.facts for case in _CASES))
+SAMPLE_COLUMNS = dict.fromkeys(("time_s", "compute_s", "comm_s"), pa.list_(pa.float64()))
 
 SCHEMA = pa.schema(
     {
-        "commbench_format": _WHOLE,
+        "commbench_format": pa.int64(),
         **RUN_COLUMNS,
         **WORLD_COLUMNS,
         **SAMPLING_COLUMNS,
-        "case_id": _WHOLE,
-        "group_id": _WHOLE,
-        "launch": _WHOLE,
+        "case_id": pa.int64(),
+        "group_id": pa.int64(),
         **CASE_COLUMNS,
         "emulated": pa.bool_(),
-        "status": _TEXT,
-        "reason": _TEXT,
+        **RESULT_COLUMNS,
         **FACT_COLUMNS,
         **RANK_COLUMNS,
-        "group_index": _WHOLE,
+        "group_index": pa.int64(),
         **SAMPLE_COLUMNS,
         # A map, so that a benchmark with other phases needs no other schema.
-        "other_samples": pa.map_(_TEXT, _SAMPLES),
-        "timeline": pa.list_(
-            pa.struct({"step": _WHOLE, "name": _TEXT, "start_s": _REAL, "end_s": _REAL})
-        ),
+        "other_samples": pa.map_(pa.string(), pa.list_(pa.float64())),
+        "timeline": _arrow_type(tuple[Span, ...]),
     }
 )
-
 TYPES = tuple(zip(SCHEMA.names, SCHEMA.types, strict=True))
-_BROUGHT_BY = {
-    2: (
-        *("accumulate", "compress", "bucket_view", "static_graph", "find_unused", "uneven_bytes"),
-        *("wire_bytes", "predicted_s", "compute_loss", "transfer_slowdown", "step_costs"),
-    ),
-    3: (
-        *("env", "expect_bit_s", "suite", "suite_id", "launcher"),
-        *("groups", "group_size", "group_index", "clock_error_s", "launches", "launch"),
-    ),
-    4: (*STRATEGY_SETTINGS, "memory_bytes", "traffic"),
-    5: ("log", "between", "pair_round", "in_place", "reported_s", "checked"),
-}
-# The format that brought each column that format 1 lacks.
-ADDED_IN = {name: version for version, names in _BROUGHT_BY.items() for name in names}

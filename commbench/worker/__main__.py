@@ -97,7 +97,7 @@ def main() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     allow_many_files()
 
-    from commbench.launch.events import Done, Importing, Progress
+    from commbench.launch.events import JOINING, Done, Importing, Progress
     from commbench.worker.crashes import explain
 
     listener = threading.Thread(target=parent.listen, daemon=True)
@@ -107,17 +107,17 @@ def main() -> None:
     try:
         from commbench.worker.inspection import inspect_model
         from commbench.worker.peers import join
-        from commbench.worker.runner import run_plan
+        from commbench.worker.rank_runner import RankRunner
 
         if start.rank == 0:
-            parent.emit(Progress("joining", 0.0))
+            parent.emit(Progress(JOINING, 0.0))
         peers = join(start)
         while task is not None:
             parent.is_idle = False
             if isinstance(task, Inspection):
                 inspect_model(task, peers, parent.emit)
             else:
-                run_plan(task, peers, parent.emit)
+                RankRunner(task, peers, parent.emit).run_plan()
             sys.stdout.flush()
             parent.is_idle = True
             parent.emit(Done())

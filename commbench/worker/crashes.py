@@ -9,7 +9,7 @@ from pathlib import Path
 
 from commbench.core.errors import UsageError
 from commbench.core.text import encodable
-from commbench.launch.events import Crashed
+from commbench.launch.events import CrashCause, Crashed
 
 _OURS = str(Path(__file__).parents[1]) + "/"
 _LIBRARIES = tuple(sysconfig.get_path(name) + "/" for name in ("stdlib", "purelib", "platlib"))
@@ -53,7 +53,10 @@ def explain(error: BaseException, only_model_ran: bool) -> Crashed:
     # A rank's line is stored as the reason why its cases failed, so it must stand alone.
     line = f"it raised the {name} above." if only_model_ran else f"{name}: {error}"
     advice = (text for symptom, text in _ADVICE.items() if symptom in str(error))
+    cause: CrashCause = "exit" if isinstance(error, SystemExit) else "exception"
     if is_out_of_memory(error):
         line = f"out of memory. Use smaller --sizes or a smaller --batch. {name}: {error}"
-    lost_peer = bool(_LOST_PEER.search(str(error)))
-    return Crashed(encodable(next(advice, line)), encodable("".join(report.format())), lost_peer)
+        cause = "out-of-memory"
+    if _LOST_PEER.search(str(error)):
+        cause = "lost-peer"
+    return Crashed(encodable(next(advice, line)), encodable("".join(report.format())), cause)

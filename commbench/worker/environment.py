@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import platform
-import re
-from importlib import metadata
-from pathlib import Path
 
 import torch
 
@@ -15,6 +11,8 @@ from commbench.core.backends import JAX
 from commbench.core.results import RankInfo
 from commbench.core.roster import INTERFACE_VARIABLE
 from commbench.core.variables import shaping_performance
+from commbench.core.version import __version__
+from commbench.worker.device import device_of
 from commbench.worker.peers import Peers
 from commbench.worker.placement import current_placement
 
@@ -31,7 +29,7 @@ def describe_rank(peers: Peers) -> RankInfo:
     return RankInfo(
         rank=peers.rank,
         host=peers.seat.host,
-        device_name=_device_name(peers.device),
+        device_name=device_of(peers.device).name(),
         interface=os.environ.get(_INTERFACE_VARIABLES.get(peers.backend, "")),
         cores=cores,
         scheduler=scheduler,
@@ -40,23 +38,11 @@ def describe_rank(peers: Peers) -> RankInfo:
     )
 
 
-def _device_name(device: torch.device) -> str:
-    if device.type == "cuda":
-        return f"{torch.cuda.get_device_name(device)} ({device})"
-    with contextlib.suppress(OSError):
-        if found := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.M):
-            return found[1]
-    return platform.processor() or platform.machine()
-
-
 def _versions(peers: Peers) -> dict[str, str]:
     versions = {
         "torch": str(torch.__version__),
         "python": platform.python_version(),
         "system": f"{platform.system()} {platform.release()}",
+        "commbench": __version__,
     }
-    with contextlib.suppress(metadata.PackageNotFoundError):
-        versions["commbench"] = metadata.version("commbench")
-    if peers.device.type == "cuda":
-        versions["cuda"] = str(torch.version.cuda)
-    return versions | peers.stack.versions()
+    return versions | device_of(peers.device).versions(peers.backend) | peers.stack.versions()

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import psutil
 import torch
 from torch.utils._pytree import tree_leaves
 
@@ -16,7 +15,7 @@ from commbench.core.models import ModelProfile
 from commbench.core.plan import Inspection
 from commbench.core.units import format_bytes
 from commbench.launch.events import Event, Inspected, Progress
-from commbench.worker.clock import clock_for
+from commbench.worker.device import device_of
 from commbench.worker.models import load_trainable
 from commbench.worker.models.layers import layers_of, sharding_obstacle, weight_bytes
 from commbench.worker.models.trainable import Trainable
@@ -85,7 +84,7 @@ class _Step:
 def _step(trainable: Trainable, precision: str, device: torch.device) -> _Step:
     model, obstacles = trainable.model, []
     model.zero_grad()
-    started, before_bytes = time.monotonic(), _used_bytes(device)
+    started, before_bytes = time.monotonic(), device_of(device).used_bytes()
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         output = model(*args, **kwargs)
@@ -93,11 +92,11 @@ def _step(trainable: Trainable, precision: str, device: torch.device) -> _Step:
         return output
 
     loss = trainable.loss(forward, precision)
-    held_bytes = max(_used_bytes(device) - before_bytes, 0)
+    held_bytes = max(device_of(device).used_bytes() - before_bytes, 0)
     _check_loss(loss)
     outside = _parameters_behind(loss) - set(model.parameters())
     loss.backward()
-    clock_for(device).drain()
+    device_of(device).synchronize()
     gradients = {name: w.grad for name, w in model.named_parameters() if w.grad is not None}
     if sparse := [name for name, gradient in gradients.items() if gradient.is_sparse]:
         raise UsageError(
@@ -126,12 +125,6 @@ def _parameters_behind(loss: torch.Tensor) -> set[torch.Tensor]:
             waiting += [earlier for earlier, _ in node.next_functions]
     leaves = (getattr(node, "variable", None) for node in seen)
     return {leaf for leaf in leaves if isinstance(leaf, torch.nn.Parameter)}
-
-
-def _used_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.memory_allocated(device)
-    return int(psutil.Process().memory_info().rss)
 
 
 def _check_loss(loss: object) -> None:

@@ -14,9 +14,10 @@ from functools import cache, partial
 import numpy as np
 
 from commbench.analysis.stopping import more_rounds
+from commbench.core.case import NO_COMM
 from commbench.core.plan import MIN_ROUNDS, Sampling
-from commbench.core.results import SILENT
-from commbench.worker.clock import Clock, Marks
+from commbench.worker.device import Device
+from commbench.worker.marks import Marks
 from commbench.worker.peers import Peers
 from commbench.worker.workload import Action, Workload
 
@@ -59,7 +60,7 @@ class Measured:
 
 
 class TimingLoop:
-    def __init__(self, peers: Peers, clock: Clock, sampling: Sampling, report: Report) -> None:
+    def __init__(self, peers: Peers, clock: Device, sampling: Sampling, report: Report) -> None:
         self._peers = peers
         self._clock = clock
         self._sampling = sampling
@@ -77,7 +78,7 @@ class TimingLoop:
         clock, marks, calls = self._clock, Marks(self._clock), range(action.repeats)
         now, run = clock.now, partial(action.run, marks) if action.marked else action.run
         with action.within():
-            clock.drain()
+            clock.synchronize()
             self._peers.line_up()
             # Caches are cold after a barrier, so each Python call here adds about a microsecond.
             arrived_s = time.monotonic()
@@ -85,7 +86,7 @@ class TimingLoop:
             for _ in calls:
                 run()
             end = now()
-            clock.drain()
+            clock.synchronize()
         return Timing(clock.seconds(start, end) / action.repeats, marks.spans(), arrived_s)
 
     def typical_s(self, action: Action) -> float:
@@ -176,7 +177,7 @@ class TimingLoop:
                 samples[name].append(last[1].time_s)
                 if action is workload.full:
                     measured[index].arrivals_s.append(last[1].arrived_s)
-                prefix = "" if action is workload.full else SILENT
+                prefix = "" if action is workload.full else NO_COMM
                 for phase, phase_s in last[1].phases().items():
                     samples[f"{prefix}{phase}_s"].append(phase_s)
             advance((position + 1) / len(turns))

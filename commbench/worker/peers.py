@@ -6,17 +6,16 @@ import json
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from functools import cached_property
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from commbench.core.backends import EXTRAS, MPI
-from commbench.core.rank_groups import rank_groups
 from commbench.core.roster import Seat
 from commbench.launch.launcher import LOOPBACK
 from commbench.launch.orders import Start
+from commbench.worker.device import select_device
 from commbench.worker.position import count_calls_of, pass_milestone
 from commbench.worker.stacks.stack import Stack, Team
 from commbench.worker.stacks.torch_stack import TorchStack
@@ -38,38 +37,33 @@ class Peers:
     seat: Seat = field(default_factory=lambda: Seat(""))
     stack: Stack = field(default_factory=TorchStack)
     store: dist.Store | None = None
+    # Each rank's host.
+    hosts: Sequence[str] = ()
     _teams: dict[Hashable, Team] = field(default_factory=dict)
-
-    @cached_property
-    def hosts(self) -> list[str]:
-        """Each rank's. Every rank must be there for the first call."""
-        return self.share(self.seat.host)
 
     def line_up(self) -> None:
         """The barrier before a sample."""
         pass_milestone()
         self.stack.barrier()
 
-    def team(self, splitting: str | None) -> Team:
-        """Every rank must be there for the first call with each splitting."""
-        if splitting not in self._teams:
-            self._teams[splitting] = self._form(rank_groups(splitting, self.hosts), bool(splitting))
-        return self._teams[splitting]
+    @property
+    def world(self) -> Team:
+        return Team(range(self.size), self.rank, None)
 
-    def team_among(self, groups: Sequence[Sequence[int]], purpose: str = "") -> Team:
-        """The same for given groups. Those of another `purpose` get connections of their own."""
+    def team(self, groups: Sequence[Sequence[int]], purpose: str = "") -> Team:
+        """This rank's own of `groups`. Every rank must make the first call with the same ones.
+
+        The same groups for another `purpose` get connections of their own.
+        """
         key = purpose, *map(tuple, groups)
         if key not in self._teams:
-            self._teams[key] = self._form(groups, split=True)
+            members = next(group for group in groups if self.rank in group)
+            pass_milestone()
+            own = self.stack.split(groups)
+            # NCCL connects at a group's first call, which all of its ranks must make.
+            self.stack.barrier(own)
+            self._teams[key] = Team(members, members.index(self.rank), own)
         return self._teams[key]
-
-    def _form(self, groups: Sequence[Sequence[int]], split: bool) -> Team:
-        members = next(group for group in groups if self.rank in group)
-        pass_milestone()
-        own = self.stack.split(groups) if split else None
-        # NCCL connects at a group's first call, and that must be one that all its ranks make.
-        self.stack.barrier(own)
-        return Team(members, members.index(self.rank), own)
 
     def share(self, value: Any) -> list[Any]:
         """Every rank's value, on every rank."""
@@ -85,10 +79,10 @@ class Peers:
         dist.gather(mine, parts or None, dst=0, group=self.control)
         return [json.loads(part.numpy().tobytes()) for part in parts]
 
-    def first_problem(self, problem: str | None) -> str | None:
-        """The problem of the lowest rank that has one, so that all ranks act alike."""
-        found = ((rank, text) for rank, text in enumerate(self.share(problem)) if text)
-        return next((f"rank {rank}: {text}" for rank, text in found), None)
+    def first_problem(self, problem: str | None) -> tuple[int, str] | None:
+        """The lowest rank that has one, and its text, so that all ranks act alike."""
+        found = enumerate(self.share(problem))
+        return next(((rank, f"rank {rank}: {text}") for rank, text in found if text), None)
 
     def _padded(self, value: Any) -> torch.Tensor:
         pass_milestone()
@@ -102,10 +96,7 @@ class Peers:
 def join(start: Start) -> Peers:
     world = start.world
     torch.set_num_threads(world.threads)
-    device = torch.device("cpu")
-    if world.device == "cuda":
-        device = torch.device("cuda", start.seat.gpu_index)
-        torch.cuda.set_device(device)
+    device = select_device(world.device, start.seat.gpu_index)
     timeout = timedelta(seconds=start.timeout_s + TIMEOUT_MARGIN_S)
     pass_milestone()
     store = _store(start, _IMPORT_WAIT)
@@ -122,10 +113,11 @@ def join(start: Start) -> Peers:
         count_calls_of(group)
     stack = TorchStack(device.index if on_nccl else None, timeout)
     peers = Peers(start.rank, size, device, world.backend, control, start.seat, stack, store)
+    peers = replace(peers, hosts=peers.share(start.seat.host))
     if world.backend in EXTRAS:
         peers = replace(peers, stack=_extra_stack(start, peers))
     # NCCL connects only now, so a failure to do so belongs to joining.
-    peers.team(None)
+    peers.line_up()
     return peers
 
 

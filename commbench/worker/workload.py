@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Protocol
 
-from commbench.core.results import Facts
+from commbench.core.case import Facts
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,15 +46,19 @@ class Workload:
 Stopwatch = Callable[[Action], float]
 
 
-class Benchmark(Protocol):
-    """Serves one group of cases.
+class Workloads:
+    """Builds the workloads of one group of cases.
 
-    Its constructor allocates, and talks to no other rank: if it runs out of memory on one
-    rank, all can still agree to skip the group.
+    The constructor allocates, and must not communicate: if it runs out of memory on one rank,
+    all ranks can then still agree to skip the group.
     """
 
-    def connect(self, progress: Callable[[float], None]) -> None:
-        """Set-up that needs the other ranks. Runs before the link is slowed."""
+    # Whether ranks wait for each other from the start of a call, so that a late one is a straggler.
+    tracks_arrival = False
 
-    def workloads(self, stopwatch: Stopwatch) -> list[Workload]:
-        """One workload a case. Runs on the cases' link."""
+    def connect(self, progress: Callable[[float], None]) -> None:
+        """Set-up that needs the other ranks. Runs before an emulated link is rate-limited."""
+
+    def build(self, stopwatch: Stopwatch) -> list[Workload]:
+        """One workload per case. Runs on the cases' link."""
+        raise NotImplementedError

@@ -7,7 +7,7 @@ from made_up_logs import nccl_log
 from commbench import UsageError, api
 from commbench.analysis.summary import summary_rows
 from commbench.core.plan import Sampling
-from commbench.render.comparison import conclusion_lines, side_lines, table_lines
+from commbench.render.comparison import comparison_lines, conclusion_lines, side_lines
 from driving import flat
 from made_up import MIB, imported, result, run
 
@@ -30,7 +30,7 @@ def rows(*sides, **options):
 
 def words(*sides, across=None):
     matching, compared = api.match_and_compare(*sides, across, "5%")
-    lines = [*table_lines(compared), *side_lines(matching), *conclusion_lines(compared, 0.05)]
+    lines = [*comparison_lines(compared), *side_lines(matching), *conclusion_lines(compared, 0.05)]
     assert max(map(len, lines)) <= 80
     return flat(" ".join(lines))
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from commbench.analysis.summary import summary_rows
-from commbench.core.results import Facts
-from commbench.render.table import run_lines
+from commbench.core.case import Facts
+from commbench.render.run_tables import run_lines
 from made_up import MIB, result, run
 
 ROUNDS = 8

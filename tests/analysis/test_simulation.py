@@ -9,7 +9,8 @@ from commbench.benchmarks.ddp.buckets import Gradient
 from commbench.benchmarks.tune.costs import Loaded, Passes, fit_costs
 from commbench.benchmarks.tune.search import CapSearch
 from commbench.benchmarks.tune.simulation import CostCurve, StepCosts, predict_step_s
-from commbench.core.plan import TUNE_PICKS, Case
+from commbench.benchmarks.tune.spec import TUNE_PICKS
+from made_up import case
 
 MIB = 2**20
 APART, JOINED = ((0,), (1,)), ((0, 1),)
@@ -28,7 +29,7 @@ def costs(sizes_mib=(1, 1), ready_s=(2, 4), **changed):
 
 def search(made):
     total = sum(gradient.size_bytes for gradient in made.gradients)
-    return CapSearch(Case("tune", "native", total, "float32", model="made up"), made)
+    return CapSearch(case("tune", total), made)
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,15 @@
 import numpy as np
 import pytest
 
-from commbench.analysis.choice import choose_chunk
+from commbench.analysis.choice import choose_best
 from commbench.analysis.overlap import timeline_overlap
-from commbench.analysis.summary import summary_rows
+from commbench.analysis.summary import summary_rows, summary_type
 from commbench.core.results import Span
-from commbench.render.verdict import verdict_of
 from made_up import MIB, result, run, step
 
 
 def verdict(choice):
-    return verdict_of(choice).sentence
+    return summary_type(choice.best.case.benchmark).verdicts([choice])[0].sentence
 
 
 def row_of(made):
@@ -73,7 +72,7 @@ def test_a_real_gain_is_found_through_drift():
         step(noisy(seed, level) + drift, cap)
         for seed, (cap, level) in enumerate([(MIB, 1.3), (4 * MIB, 1.301), ("default", 1.5)])
     ]
-    choice = choose_chunk(sweep)
+    choice = choose_best(sweep)
     assert {choice.best, *choice.ties} == set(sweep[:2])
     assert choice.gain.lo < 0.1 < choice.gain.hi
     assert f"bucket_cap_mb={choice.best.case.chunk_bytes // MIB} is best" in verdict(choice)
@@ -82,33 +81,33 @@ def test_a_real_gain_is_found_through_drift():
 def test_the_best_has_the_lowest_time_and_not_the_highest_overlap():
     flattered = step([3.0] * 6, 0, compute=[2.9] * 6)
     quick = step([2.0] * 6, MIB)
-    assert choose_chunk([flattered, quick]).best is quick
+    assert choose_best([flattered, quick]).best is quick
 
 
 def test_equal_caps_seldom_beat_the_default():
     rng = np.random.default_rng(1)
     caps = ["default", 0, MIB, 4 * MIB, 64 * MIB, 256 * MIB]
     sweeps = ([step(rng.lognormal(0, 0.2, 7), cap) for cap in caps] for _ in range(400))
-    assert np.mean([choose_chunk(sweep).beats_baseline for sweep in sweeps]) <= 0.05
+    assert np.mean([choose_best(sweep).beats_baseline for sweep in sweeps]) <= 0.05
 
 
 def test_the_defaults_own_layout_cannot_beat_it():
     sweep = [step(noisy(0, 1), MIB, buckets=(9,)), step(noisy(1, 2), "default", buckets=(9,))]
-    assert "nothing measurably beats the default" in verdict(choose_chunk(sweep))
+    assert "nothing measurably beats the default" in verdict(choose_best(sweep))
 
 
 def test_caps_that_did_not_take_turns_are_ranked_by_exposed_time():
     in_a_slow_minute = step(noisy(0, 2.2), MIB, compute=[2.0] * 8, group=0)
     in_a_fast_minute = step(noisy(1, 1.6), "default", group=1)
-    choice = choose_chunk([in_a_slow_minute, in_a_fast_minute])
+    choice = choose_best([in_a_slow_minute, in_a_fast_minute])
     assert choice.best is in_a_slow_minute
     # Slower compute hides more of a transfer, so exposed time is no proof of a gain.
-    assert choice.gain is None and "did not take turns" in verdict(choice)
+    assert choice.gain is None and "not timed in the same rounds" in verdict(choice)
 
 
 def test_a_much_slower_size_is_no_tie_however_it_scatters():
     scattered = step([6.73, 5.83, 2.0, 2.36, 6.51, 4.41], "default")
-    choice = choose_chunk([scattered, step([0.96, 1.07, 0.95, 0.89, 0.83, 0.96], MIB)])
+    choice = choose_best([scattered, step([0.96, 1.07, 0.95, 0.89, 0.83, 0.96], MIB)])
     assert choice.ties == () and choice.beats_baseline
 
 
@@ -117,7 +116,7 @@ def test_the_default_is_a_tie_exactly_when_no_gain_is_claimed():
     levels = {"default": 1.1, 0: 1.1, MIB: 1.0, 4 * MIB: 1.05, 64 * MIB: 1.1}
     claims = []
     for _ in range(100):
-        choice = choose_chunk([step(rng.normal(at, 0.03, 7), cap) for cap, at in levels.items()])
+        choice = choose_best([step(rng.normal(at, 0.03, 7), cap) for cap, at in levels.items()])
         assert choice.beats_baseline != (choice.baseline in (choice.best, *choice.ties))
         claims.append(choice.beats_baseline)
     assert set(claims) == {True, False}
@@ -125,20 +124,20 @@ def test_the_default_is_a_tie_exactly_when_no_gain_is_claimed():
 
 def test_a_large_unproven_gain_asks_for_more_rounds():
     sweep = [step([1, 1, 2, 1, 2, 1], MIB), step([2, 2, 1.9, 2, 1.9, 1.1], "default")]
-    sentence = verdict(choose_chunk(sweep))
+    sentence = verdict(choose_best(sweep))
     assert "nothing measurably beats" in sentence and "more --iters" in sentence
 
 
 def test_the_cap_to_paste_is_never_zero():
-    sentence = verdict(choose_chunk([step(noisy(0, 1), 0), step(noisy(1, 2), "default")]))
+    sentence = verdict(choose_best([step(noisy(0, 1), 0), step(noisy(1, 2), "default")]))
     assert "bucket_cap_mb=0.000001 (one bucket per tensor) is best" in sentence
 
 
 def test_too_few_rounds_claim_no_gain():
-    sentence = verdict(choose_chunk([step([1, 1], MIB), step([2, 2], "default")]))
+    sentence = verdict(choose_best([step([1, 1], MIB), step([2, 2], "default")]))
     assert "nothing measurably beats" in sentence and "5 rounds" in sentence
 
 
 def test_a_wrong_case_is_never_the_best():
     right = step([2.0] * 6, "default")
-    assert choose_chunk([step([1.0] * 6, 0, status="wrong"), right]).best is right
+    assert choose_best([step([1.0] * 6, 0, status="wrong"), right]).best is right

@@ -161,7 +161,7 @@ def test_a_barrier_that_holds_nobody_is_wrong(tmp_path):
         import pathlib, time
         from commbench.benchmarks.barrier import workload as barrier_benchmark
         looked = pathlib.Path({str(tmp_path / "looked")!r})
-        verify = barrier_benchmark.BarrierBenchmark._verify
+        verify = barrier_benchmark.BarrierWorkloads._verify
         def watched(self):
             problem = verify(self)
             looked.touch()
@@ -169,7 +169,7 @@ def test_a_barrier_that_holds_nobody_is_wrong(tmp_path):
         def until_looked(seconds):
             while not looked.exists():
                 time.sleep(0.01)
-        barrier_benchmark.BarrierBenchmark._verify = watched
+        barrier_benchmark.BarrierWorkloads._verify = watched
         barrier_benchmark.time = type("Time", (), dict(sleep=until_looked))
         dist.barrier = lambda group=None: None
     """
@@ -227,7 +227,7 @@ def test_a_rank_that_comes_late_is_named_and_kept_out_of_the_transfer(tmp_path):
     for row in json.loads(done.stdout):
         assert row["late_rank"] == 1 and row["late_s"] > 0.1 and row["skew_s"] > 0.1
         assert row["transfer_s"] < row["time_s"] - 0.1
-    assert done.stderr.count("rank 1 came ") == 2
+    assert done.stderr.count("rank 1 arrived ") == 2
     assert "is steadily late in 1 of 1 case" in flat(done.stderr)
 
 
@@ -248,7 +248,7 @@ def test_a_sweep_over_ranks_is_drawn_as_scaling(tmp_path):
     assert pair["expect_share"] == pytest.approx(8 * pair["busbw_gb_s"])
     assert tmp_path / "plots" / "scaling.png" in api.plot(tmp_path)
     shown = commbench("show", tmp_path, "--expect", "0.001GB/s").stdout
-    assert f"{1000 * pair['busbw_gb_s']:.1%}" in shown and "as a share of 8mbit" in shown
+    assert f"{1000 * pair['busbw_gb_s']:.1%}" in shown and "as a percentage of 8mbit" in shown
 
 
 def test_each_chunk_is_sent_as_soon_as_its_share_of_the_work_is_done(tmp_path):

@@ -107,7 +107,7 @@ def test_compressions_optimizers_and_accumulation_are_axes_of_one_sweep(tmp_path
     words = (*TINY, "--link", "native", "--chunks", "16K/256K", "--accumulate", 3, *knobs)
     done = commbench(*words, *QUICK, "--out", tmp_path, "--format", "json")
     rows = {(row["compress"], row["optimizer"]): row for row in json.loads(done.stdout)}
-    assert len(rows) == flat(done.stderr).count("On the native link (3 passes a step") == 8
+    assert len(rows) == flat(done.stderr).count("On the native link (gradient accumulation 3") == 8
     for (compress, _), row in rows.items():
         assert (row["status"], row["chunking"]) == ("ok", "uneven") and row["buckets"] > 2
         assert row["samples_per_s"] == pytest.approx(3 * 2 / row["time_s"])
@@ -161,8 +161,9 @@ def test_buffers_travel_in_the_full_step_alone_and_may_differ(tmp_path):
 
 def test_caps_that_do_not_fit_together_run_in_parts_and_each_part_is_freed(tmp_path):
     watch = """
-        import weakref, commbench.worker.headroom as headroom
-        headroom.free_bytes = lambda peers: 9 * 2**20
+        import weakref
+        from commbench.worker.device import Device
+        Device.free_bytes = lambda self, seat: 9 * 2**20
         DDP, alive = torch.nn.parallel.DistributedDataParallel, weakref.WeakSet()
         build = DDP.__init__
         def counted(self, *arguments, **more):

@@ -79,7 +79,7 @@ def test_a_rank_that_hangs_in_its_sub_group_is_named(tmp_path):
         dist.all_reduce = stuck
         # As if on two hosts, so that some ranks also exchange clock readings.
         from commbench.worker.peers import Peers
-        Peers.hosts = ["a", "a", "a", "b"]
+        Peers.hosts = property(lambda self: ["a", "a", "a", "b"], lambda self, hosts: None)
     """
     words = (*SMALL, "--ranks", 4, "--groups", 2, *IMPATIENT, "--out", tmp_path / "out")
     done = commbench(*words, env=in_ranks(tmp_path, fault), code=3)

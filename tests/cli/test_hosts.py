@@ -112,8 +112,8 @@ def test_a_cut_link_ends_both_sides(started, hosts, on_each):
     first, second = started.ended()
     assert (first.returncode, second.returncode) == (3, 3)
     assert "Rank 1 on node1" in first.stderr and "while measuring" in first.stderr
-    assert "Rank 0 fell silent" in second.stderr
-    assert "is cut" in first.stderr and "is cut" in second.stderr
+    assert "Rank 0 stopped responding" in second.stderr
+    assert "link is down" in first.stderr and "link is down" in second.stderr
     assert statuses(out) == FAILED
 
 

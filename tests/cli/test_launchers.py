@@ -10,7 +10,7 @@ import pytest
 import typer
 
 from commbench import api
-from commbench.cli.main import build_app
+from commbench.cli.main import build_app, commands
 from driving import COMMBENCH, ENDLESS, QUICK, commbench, flat, stored_rows, wait_until
 
 SMALL = ("allreduce", "--sizes", "1K", "--chunks", "none", *QUICK)
@@ -160,7 +160,7 @@ def test_ranks_end_when_their_launcher_is_killed(started, tmp_path):
 def test_every_flag_passes_through_torchrun():
     from torch.distributed.run import get_args_parser
 
-    for name, command in typer.main.get_command(build_app()).commands.items():
+    for name, command in typer.main.get_command(build_app(commands())).commands.items():
         flags = [flag for one in command.params for flag in (*one.opts, *one.secondary_opts)]
         words = [name, *(word for flag in flags for word in (flag, "1", f"{flag}=1"))]
         assert (

@@ -34,7 +34,7 @@ def test_a_folder_imports_once(imported):
     assert "6 logs into results: 6 runs with 120 results" in first.stdout
     assert "no log: logs/notes.txt" in first.stderr
     again = commbench("import", cwd=folder, input=(folder / "logs" / "0.out").read_text())
-    assert "left as they were: 1 run" in flat(again.stdout)
+    assert "left unchanged: 1 run" in flat(again.stdout)
     query = f"SELECT count(*), count(time_s), count(pin) FROM '{folder}/results/*.parquet'"
     assert duckdb.sql(query).fetchall() == [(6 * 20 * 2, 0, 0)]
 

@@ -6,7 +6,8 @@ import shutil
 
 import pytest
 
-from commbench.core.backends import RING_COLLECTIVES, find_mpiexec
+from commbench.benchmarks.collectives.table import COLLECTIVES
+from commbench.core.backends import find_mpiexec
 from driving import (
     COMMBENCH,
     ENDLESS,
@@ -23,6 +24,7 @@ needs_mpi = pytest.mark.skipif(
     not (importlib.util.find_spec("mpi4py") and find_mpiexec()), reason="needs mpi4py and MPI"
 )
 needs_jax = pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs JAX")
+RING_COLLECTIVES = [name for name, one in COLLECTIVES.items() if one.has_ring]
 AWKWARD = {"sizes": "1,30007", "chunks": "7001,none", "ranks": 3}
 
 
@@ -45,8 +47,8 @@ def test_mpi_runs_every_collective_and_is_checked(tmp_path):
         from dataclasses import replace
         from commbench.worker.stacks.mpi_stack import MpiStack
         real = MpiStack.call
-        def faulty(self, case, *rest):
-            return real(self, replace(case, op="min") if case.op == "max" else case, *rest)
+        def faulty(self, one, *rest):
+            return real(self, replace(one, op="min") if one.op == "max" else one, *rest)
         MpiStack.call = faulty
         dist.all_reduce = dist.broadcast = dist.barrier = dist.batch_isend_irecv = None
     """
@@ -128,7 +130,7 @@ def test_a_missing_extra_gives_the_install_line(tmp_path, backend, package):
         ("allreduce --backend mpi --link 1gbit", "only Gloo's sockets can be paced"),
         ("broadcast --backend jax", "XLA has no broadcast"),
         ("ddp-step --backend jax", "runs collectives only"),
-        ("allreduce --algo ring --overlap", "cannot run beside --overlap"),
+        ("allreduce --algo ring --overlap", "cannot be used with --overlap"),
     ],
 )
 def test_what_a_stack_lacks_is_refused_before_ranks_start(tmp_path, words, cause):

@@ -7,7 +7,8 @@ from torch.nn.utils import parameters_to_vector
 
 import commbench as api
 from commbench.benchmarks.embedding.model import Dlrm, random_samples
-from commbench.core.models import MODELS, Recommender
+from commbench.benchmarks.embedding.spec import Recommender
+from commbench.core.models import MODELS
 from commbench.worker.models import build_model, loss_of, random_batch
 from driving import commbench, flat, in_ranks, needs_pacing, rows_of, suite_of
 
@@ -17,10 +18,10 @@ RECOMMENDER = Recommender(tables=11, rows=50, dim=8)
 # After each case, every rank saves how many steps it learned from, its weights, and the next loss.
 WATCH = """
     import dataclasses, itertools
-    from commbench.benchmarks.ddp import training
+    from commbench.benchmarks.steps import optimizers
     from commbench.benchmarks.strategies import workload as strategy_benchmark
-    training.LEARNING_RATE = {rate}
-    numbers, make = itertools.count(), strategy_benchmark.StrategyBenchmark._workload
+    optimizers.LEARNING_RATE = {rate}
+    numbers, make = itertools.count(), strategy_benchmark.StrategyWorkloads._workload
     def watched(self, strategy, *more):
         learned, step = [True], strategy.step
         def counted(*phase, learn=True):
@@ -36,7 +37,7 @@ WATCH = """
             torch.save(state, f"{folder}/{{next(numbers)}}-{{dist.get_rank()}}.pt")
             return problem
         return dataclasses.replace(workload, verify=verify)
-    strategy_benchmark.StrategyBenchmark._workload = watched
+    strategy_benchmark.StrategyWorkloads._workload = watched
 """
 LAYOUTS = {
     "zero-3": {"name": "fsdp-step", "layers_per_group": 1},
@@ -181,7 +182,7 @@ def side_by_side(tmp_path_factory):
     folder = tmp_path_factory.mktemp("two")
     fault = """
         from commbench.benchmarks.strategies import workload as benchmark
-        connect, send = benchmark.StrategyBenchmark.connect, dist.isend
+        connect, send = benchmark.StrategyWorkloads.connect, dist.isend
         def own_part(output, input, *more, **keywords):
             output.copy_(input.chunk(2)[dist.get_rank()])
         def faulty(self, progress):
@@ -189,7 +190,7 @@ def side_by_side(tmp_path_factory):
                 dist.reduce_scatter_single = dist.reduce_scatter_tensor = own_part
                 dist.isend = lambda tensor, *more: send(tensor.roll(1), *more)
             connect(self, progress)
-        benchmark.StrategyBenchmark.connect = faulty
+        benchmark.StrategyWorkloads.connect = faulty
     """
     steps = [{"name": name} for name in ("fsdp-step", "3d-step", "ps-step")]
     small = {"name": "embedding-step", "rows": 100, "forward_only": "off,on"}
@@ -231,7 +232,7 @@ def test_each_figure_is_there_or_absent_with_its_reason(side_by_side):
     }
     inference = [row["sent_by_collective"] for row in rows if row["forward_only"]]
     assert list(map(list, inference)) == [["alltoall"], ["reduce-scatter"]]
-    assert "There is no overlap figure: a pipeline's stages send in turn" in flat(text)
+    assert "Overlap is not reported: a pipeline's stages send in turn" in flat(text)
     assert max(len(line) for line in text.splitlines() if "/" not in line[:12]) <= 80
 
 

@@ -87,7 +87,7 @@ def test_a_slow_default_is_beaten_and_the_line_to_paste_builds_those_buckets(tmp
     arguments = eval(line, {"model": None, "DistributedDataParallel": lambda model, **named: named})
     key = "bucket_cap_mb_list" if row["chunking"] == "uneven" else "bucket_cap_mb"
     assert arguments == {key: row["bucket_cap_mb"], "find_unused_parameters": True}
-    assert f"{row['gain']:.1%} less time a step" in flat(done.stderr)
+    assert f"{row['gain']:.1%} less time than" in flat(done.stderr)
 
 
 def test_a_model_too_large_for_memory_is_skipped_and_nothing_is_recommended(tmp_path):

@@ -45,7 +45,7 @@ def imported(done):
         ("ddp-step --model 60", "Did you mean 60m?"),
         ("ddp-step --seq 4096", "2,048"),
         ("ddp-step --model alexnet --seq 8", "takes images"),
-        ("ddp-step --global-batch 3", "does not divide"),
+        ("ddp-step --global-batch 3", "is not divisible"),
         ("ddp-step --precision int8", "--precision"),
         ("tune --model absent.py:build", "there is no file absent.py"),
         ("tune --model some.module:build --compress fp8", "--compress"),

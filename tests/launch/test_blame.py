@@ -6,7 +6,7 @@ from commbench.launch.blame import failure, hang
 from commbench.launch.events import Crashed, Exited, Lost, Signalled, Standing
 
 name = "Rank {}".format
-LOST_PEER = Crashed("Connection closed by peer", "", lost_peer=True)
+LOST_PEER = Crashed("Connection closed by peer", "", cause="lost-peer")
 KILLED, TERMINATED = Exited(-signal.SIGKILL, ""), Exited(-signal.SIGTERM, "")
 
 
@@ -22,7 +22,7 @@ KILLED, TERMINATED = Exited(-signal.SIGKILL, ""), Exited(-signal.SIGTERM, "")
 )
 def test_the_cause_is_named_whichever_was_heard_first(symptom, cause, start):
     for troubles in ({0: symptom, 1: cause}, {1: cause, 0: symptom}):
-        assert str(failure(troubles, name, "measuring")).startswith(start)
+        assert str(failure(troubles, name, "ab", "measuring")).startswith(start)
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,7 @@ def test_the_cause_is_named_whichever_was_heard_first(symptom, cause, start):
             "measuring",
             "Ranks 1-2 keep the others waiting",
         ),
-        ([Standing((4, 1)), None], "measuring", "Rank 1 does not answer"),
+        ([Standing((4, 1)), None], "measuring", "Rank 1 does not respond"),
         (
             [Standing((4, 1)), Standing((4, 1))],
             "measuring",
@@ -47,4 +47,4 @@ def test_the_cause_is_named_whichever_was_heard_first(symptom, cause, start):
     ],
 )
 def test_a_hang_blames_a_rank_only_where_one_stands_out(standings, phase, cause):
-    assert cause in str(hang(standings, name, phase, 5, ""))
+    assert cause in str(hang(standings, name, "abc", phase, 5, ""))

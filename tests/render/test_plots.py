@@ -3,9 +3,10 @@ from dataclasses import replace
 import pytest
 from made_up_logs import nccl_log
 
-from commbench.render.plots.curves import chunk_curves, name_curves, size_curves
+from commbench.analysis.summary import verdicts
+from commbench.benchmarks.collectives.plots import size_curves
+from commbench.render.plots.curves import name_curves, sweep_curves
 from commbench.render.plots.figures import build_figures, write_figures
-from commbench.render.verdict import verdicts
 from made_up import MIB, imported, result, run, step
 
 
@@ -85,13 +86,13 @@ def other_runs():
 def test_different_settings_get_curves_with_different_names(other, word):
     runs = [run(*sweep()), other]
     assert len(curves_in(figures(*runs)[0]["message-size"].axes[0])) == 2
-    first, second = name_curves(size_curves(chunk_curves(runs)))[1]
+    first, second = name_curves(size_curves(sweep_curves(runs)))[1]
     assert word in second and word not in first
 
 
 def test_the_subtitle_claims_only_what_holds_for_the_curves():
     def names(*runs):
-        return name_curves(size_curves(chunk_curves(runs)))
+        return name_curves(size_curves(sweep_curves(runs)))
 
     shared, (reducing, rooted) = names(
         run(*sweep()), run(*sweep(benchmark="broadcast", op=None, root=1))

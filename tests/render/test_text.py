@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from commbench.analysis.summary import summary_rows
-from commbench.core.results import Facts
+from commbench.core.case import Facts
 from commbench.render.export import as_csv, as_json, as_markdown
-from commbench.render.table import run_lines
+from commbench.render.run_tables import run_lines
 from made_up import MIB, result, run, step
 
 times = st.lists(st.floats(1e-5, 100), min_size=7, max_size=7)

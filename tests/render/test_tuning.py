@@ -7,7 +7,7 @@ import pytest
 from commbench.analysis.summary import summary_rows
 from commbench.core.results import Span
 from commbench.render.plots.figures import build_figures
-from commbench.render.table import run_lines
+from commbench.render.run_tables import run_lines
 from commbench.store.parquet import read_run, write_run
 from made_up import MIB, run, step
 
@@ -41,7 +41,7 @@ def test_a_proven_gain_gives_the_line_to_paste():
     lines = run_lines(made)
     call = "DistributedDataParallel(model, bucket_cap_mb_list=[1, 2.5], static_graph=True)"
     assert lines[-1].strip() == call
-    assert "measured 20.1% less time a step than the default (95% interval" in " ".join(lines)
+    assert "took 20.1% less time than the default (95% interval" in " ".join(lines)
 
 
 @pytest.mark.parametrize(

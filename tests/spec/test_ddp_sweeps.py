@@ -5,15 +5,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from commbench.benchmarks.tune.spec import TuneCase
 from commbench.core.errors import UsageError
 from commbench.core.machine import Machine
 from commbench.core.models import MODELS, ModelProfile, known_shape, model_name
-from commbench.core.plan import Case
 from commbench.planning.planner import make_plan
 from commbench.planning.requests import Request
 
 MIB = 2**20
-MACHINE = Machine(2, 2**34, gpus=0, torch_has_cuda=False, can_pace=True, can_pin=True)
+MACHINE = Machine(2, 2**34, gpus=0, torch_has_gpu=False, can_pace=True, can_pin=True)
 WITH_UNUSED = ModelProfile(900, 800, "float32", 3, None, 10, 0.001, unused_tensors=2)
 
 
@@ -66,7 +66,7 @@ def test_a_static_graph_is_refused_where_the_model_rules_it_out():
 
 @given(st.integers(1, 2**36))
 def test_ddp_turns_the_reported_cap_back_into_the_same_bytes(cap_bytes):
-    case = Case("tune", "native", 1, "float32", model="any").chunked(cap_bytes)
+    case = TuneCase(benchmark="tune").chunked(cap_bytes)
     assert int(case.bucket_cap_mb * MIB) == cap_bytes
 
 
@@ -93,7 +93,7 @@ def test_caps_are_reported_as_they_were_typed():
         ("ddp-step", {"global_batch": 6, "accumulate": 2}, "2 ranks x --accumulate 2"),
         ("ddp-step", {"compress": "fp16:2"}, "only powersgd"),
         ("ddp-step", {"chunks": "1M/"}, "not a size"),
-        ("allreduce", {"chunks": "1M/2M"}, "DDP alone"),
+        ("allreduce", {"chunks": "1M/2M"}, "DDP only"),
     ],
 )
 def test_refusals_name_the_cause(benchmark, options, cause):

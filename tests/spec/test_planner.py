@@ -5,7 +5,8 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from commbench.core.collectives import COLLECTIVES, DTYPES
+from commbench.benchmarks.collectives.table import COLLECTIVES
+from commbench.core.collective import DTYPES
 from commbench.core.errors import UsageError
 from commbench.core.machine import Machine
 from commbench.planning.planner import make_plan
@@ -13,10 +14,10 @@ from commbench.planning.requests import Request
 
 M = 2**20
 LINUX = Machine(
-    cores=2, memory_bytes=2**34, gpus=0, torch_has_cuda=False, can_pace=True, can_pin=True
+    cores=2, memory_bytes=2**34, gpus=0, torch_has_gpu=False, can_pace=True, can_pin=True
 )
 MAC = replace(LINUX, can_pace=False, can_pin=False)
-ONE_GPU = replace(LINUX, cores=16, gpus=1, torch_has_cuda=True)
+ONE_GPU = replace(LINUX, cores=16, gpus=1, torch_has_gpu=True)
 EIGHT_GPUS = replace(ONE_GPU, gpus=8)
 
 
@@ -44,7 +45,7 @@ def test_given_chunks_meet_every_size_they_fit():
 
 
 @given(
-    st.sampled_from([name for name in COLLECTIVES if name not in ("barrier", "pairs")]),
+    st.sampled_from([name for name in COLLECTIVES if COLLECTIVES[name].help]),
     st.sampled_from(list(DTYPES)),
     st.integers(1, 9),
     st.lists(st.integers(1, 50_000), min_size=1, max_size=4),
@@ -112,7 +113,7 @@ def test_a_link_that_cannot_be_paced_is_refused(machine, cause):
         (EIGHT_GPUS, {}, ("nccl", "cuda", 8, False)),
         (EIGHT_GPUS, {"device": "cpu"}, ("gloo", "cpu", 2, True)),
         (EIGHT_GPUS, {"backend": "gloo"}, ("gloo", "cpu", 2, True)),
-        (replace(EIGHT_GPUS, torch_has_cuda=False), {}, ("gloo", "cpu", 2, True)),
+        (replace(EIGHT_GPUS, torch_has_gpu=False), {}, ("gloo", "cpu", 2, True)),
     ],
 )
 def test_world_follows_the_machine(machine, options, world):
@@ -134,5 +135,5 @@ def test_a_cap_without_a_unit_gets_a_note():
 def test_the_recorded_command_repeats_the_options():
     command = plan(sizes=["1M", "2M"], pin=False, overlap=True, label="a b").command
     assert shlex.split(command) == [
-        *("commbench", "allreduce", "--no-pin", "--label", "a b", "--sizes", "1M,2M", "--overlap")
+        *("commbench", "allreduce", "--sizes", "1M,2M", "--no-pin", "--overlap", "--label", "a b")
     ]

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from commbench.benchmarks.collectives.rank_groups import rank_groups
 from commbench.core.errors import UsageError
 from commbench.core.machine import Machine
-from commbench.core.rank_groups import rank_groups
 from commbench.core.roster import Member, Roster, differences
 from commbench.planning.planner import make_plan
 from commbench.planning.requests import Request

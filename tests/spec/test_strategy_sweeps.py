@@ -9,9 +9,8 @@ from commbench.core.machine import Machine
 from commbench.core.models import ModelProfile
 from commbench.planning.planner import make_plan
 from commbench.planning.requests import make_requests
-from commbench.render.wording import batch_name
 
-MACHINE = Machine(2, 2**34, gpus=0, torch_has_cuda=False, can_pace=True, can_pin=True)
+MACHINE = Machine(2, 2**34, gpus=0, torch_has_gpu=False, can_pace=True, can_pin=True)
 MIXED = ModelProfile(900, 800, "bfloat16+float32", 3, None, 10, 0.001)
 
 
@@ -34,19 +33,19 @@ def plan(command):
         ("3d-step --schedule 1f1b --microbatches 1", "needs 2 --microbatches or more"),
         ("3d-step --schedule interleaved --microbatches 3", "a multiple of 2 --microbatches"),
         ("3d-step --model tiny --interleave 3", "6 stages: too many for 2 layers"),
-        ("3d-step --batch 3 --microbatches 2", "does not divide a replica's batch"),
-        ("3d-step --ranks 4 --global-batch 3", "does not divide by 2 data-parallel replicas"),
+        ("3d-step --batch 3 --microbatches 2", "does not divide the batch size per replica"),
+        ("3d-step --ranks 4 --global-batch 3", "is not divisible by 2 data-parallel replicas"),
         ("3d-step --model resnet50", "splits the built-in transformer"),
         ("3d-step --schedule gpip", "Did you mean gpipe"),
         ("fsdp-step --shard-size 3", "does not divide the number of ranks"),
         ("fsdp-step --layers-per-group 0", "between 1 and"),
-        ("fsdp-step --zero 1", "Choose from 2, 3"),
-        ("fsdp-step --chunks 1M", "sweeps --layers-per-group"),
-        ("fsdp-step --model a.b:c", "must have one type"),
+        ("fsdp-step --zero 1", "between 2 and 3"),
+        ("fsdp-step --chunks 1M", "does not apply to fsdp-step"),
+        ("fsdp-step --model a.b:c", "must have one dtype"),
         ("ps-step --servers 2", "leaves no worker"),
         ("ps-step --chunks default", "takes sizes above 0"),
         ("ps-step --chunks 1K", "limit of 4096 chunks"),
-        ("ps-step --ranks 4 --global-batch 4", "does not divide by 3 workers"),
+        ("ps-step --ranks 4 --global-batch 4", "is not divisible by 3 workers"),
         ("embedding-step --tables 1", "needs a table for each of 2 ranks"),
         ("embedding-step --rows 1 --sharding row", "needs a row for each of 2 ranks"),
         ("embedding-step --model tiny", "has its own recommender"),
@@ -94,4 +93,4 @@ def test_the_stored_command_repeats_the_cases(command):
 )
 def test_a_batch_that_ranks_share_is_not_called_a_ranks(command, owner):
     case = plan(f"{command} --batch 4 --seq 16").cases[0]
-    assert batch_name(case) == f"4 x 16 tokens a {owner}"
+    assert case.batch_name() == f"4 x 16 tokens per {owner}"

@@ -1,5 +1,6 @@
 import contextlib
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -9,14 +10,14 @@ from commbench.core.errors import UsageError
 from commbench.core.machine import Machine
 from commbench.core.results import CaseResult
 from commbench.planning.planner import make_plan
-from commbench.planning.requests import blaming
-from commbench.planning.resuming import finished_part, latest_pass, what_is_left
+from commbench.planning.requests import errors_at
+from commbench.planning.resuming import resume
 from commbench.planning.reuse import batches
 from commbench.planning.suite_file import shipped_suites
 from commbench.planning.suites import load_suite
 from made_up import result, run
 
-MACHINE = Machine(2, 2**36, gpus=0, torch_has_cuda=False, can_pace=True, can_pin=True)
+MACHINE = Machine(2, 2**36, gpus=0, torch_has_gpu=False, can_pace=True, can_pin=True)
 SUITE = """# Größen
 label = "naïve"
 sizes = ["1K", 2048]
@@ -52,7 +53,7 @@ def load(tmp_path_factory):
 def plans(suite):
     made = []
     for request in suite.requests:
-        with blaming(request.origin):
+        with errors_at(request.origin):
             made.append(make_plan(request, MACHINE, None))
     return made
 
@@ -174,17 +175,19 @@ def stored(plan, *statuses, suite_id="first"):
 def test_resuming_leaves_out_what_finished_and_tries_what_failed_last(load):
     first, second = plans(load(ONE + 'sizes = "4..32"\nchunks = "none"\nenv.A = [1, 2]'))
     earlier = [stored(first, "ok", "wrong", "failed")]
-    rest, untouched, retried = (plan for (plan,) in batches(what_is_left([first, second], earlier)))
-    assert untouched == second
+    left, (kept,) = resume([first, second], "my", earlier, Path())
+    rest, untouched, retried = (plan for (plan,) in batches(left))
+    assert untouched == replace(second, suite="my", suite_id="first")
     assert [[case.size_bytes for case in plan.cases] for plan in (rest, retried)] == [[32], [16]]
-    (kept,) = finished_part([first, second], earlier)
     assert [one.status for one in kept.results] == ["ok", "wrong"]
     with_more_iters = replace(first, sampling=replace(first.sampling, iters=50))
-    assert what_is_left([with_more_iters], earlier) == [with_more_iters]
+    (again,), finished = resume([with_more_iters], "my", earlier, Path())
+    assert (again.cases, finished) == (first.cases, [])
 
 
 def test_only_the_latest_pass_of_that_suite_is_resumed(load):
     (plan,) = plans(load(ONE))
-    old, new, resumed = (stored(plan, suite_id=name) for name in ("old", "new", "new"))
-    other = replace(stored(plan, suite_id="other"), suite="other")
-    assert latest_pass([old, new, resumed, other], "my") == [new, resumed]
+    old, new, resumed = (stored(plan, "ok", suite_id=name) for name in ("old", "new", "new"))
+    other = replace(stored(plan, "ok", suite_id="other"), suite="other")
+    _, finished = resume([plan], "my", [old, new, resumed, other], Path())
+    assert [one.run_id for one in finished] == [new.run_id, resumed.run_id]

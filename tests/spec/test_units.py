@@ -77,24 +77,28 @@ def test_times_keep_three_digits():
 
 
 def test_links_get_one_spelling_and_native_comes_first():
-    assert units.parse_links("2500Mbit,native,2.5Gbps,0.5gbit") == ["native", "2.5gbit", "500mbit"]
+    assert units.parse_links("--link", "2500Mbit,native,2.5Gbps,0.5gbit") == [
+        "native",
+        "2.5gbit",
+        "500mbit",
+    ]
     assert units.link_bit_s("2.5gbit") == 2_500_000_000
 
 
 @pytest.mark.parametrize("link", ["2.5", "1gb", "0gbit", "fast"])
 def test_a_link_needs_a_rate_in_bits(link):
     with pytest.raises(UsageError, match="--link"):
-        units.parse_links(link)
+        units.parse_links("--link", link)
 
 
 @pytest.mark.parametrize(
     "text", ["200gbit", "200 Gbit/s", "200Gb/s", "200Gbps", "25GB/s", ".2TBit"]
 )
 def test_an_expected_rate_in_bits_or_bytes(text):
-    assert units.parse_expected_rate(text) == 200 * 10**9
+    assert units.parse_rate("--expect", text) == 200 * 10**9
 
 
 @pytest.mark.parametrize("text", ["200", "25GB", "25GBps", "25gB/s", "0gbit", "fast"])
 def test_a_rate_that_could_mean_either_is_refused(text):
     with pytest.raises(UsageError, match="is not a rate"):
-        units.parse_expected_rate(text)
+        units.parse_rate("--expect", text)

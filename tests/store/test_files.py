@@ -11,16 +11,19 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import commbench
 from commbench.analysis.summary import summary_rows
 from commbench.core.errors import RunError, UsageError
 from commbench.core.results import CaseResult, Span
-from commbench.render.table import run_lines
+from commbench.launch.events import Finished, Joined
+from commbench.render.run_tables import run_lines
 from commbench.store import parquet
 from commbench.store.folders import load_runs
+from commbench.store.formats import ADDED_IN
 from commbench.store.journal import append_results, read_journal, start_journal
 from commbench.store.parquet import read_run, write_run
 from commbench.store.recorder import Recorder
-from commbench.store.schema import ADDED_IN, SCHEMA
+from commbench.store.schema import SCHEMA
 from commbench.store.validation import RUN, UnreadableError
 from made_up import MIB, result, run, step
 
@@ -71,13 +74,16 @@ def test_a_failed_save_keeps_the_journal(tmp_path, monkeypatch):
     def full_disk(*arguments, **keywords):
         raise OSError(28, "No space left on device")
 
-    made = mixed_run(outcome="unfinished")
-    recorder = Recorder(replace(made, results=()), tmp_path, "allreduce")
-    recorder.add(made.results)
+    made = run(result([[0.1, 0.2], [0.3, 1e-7]]))
+    recorder = Recorder(commbench.plan("allreduce", sizes="1M", chunks="none"), tmp_path)
+    for event in (Joined(made.ranks), Finished(made.results)):
+        recorder.record(event, launch=0)
     monkeypatch.setattr(parquet.pq, "write_table", full_disk)
     with pytest.raises(RunError, match="No space left"):
-        recorder.finish("complete", None, [])
-    assert content(load(tmp_path)[0][0]) == content(made)
+        recorder.finish(None)
+    assert content(load(tmp_path)[0][0])["results"][0]["samples"] == {
+        "time_s": [[0.1, 0.2], [0.3, 1e-7]]
+    }
     assert [path.suffix for path in tmp_path.iterdir()] == [".journal"]
 
 
@@ -172,11 +178,16 @@ def test_the_documented_query_agrees_with_the_summary(tmp_path):
     assert found == {row["run_id"]: row["time_s"] for row in summary_rows(made)}
 
 
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("*.parquet")), ids=lambda path: path.name)
+def test_the_derived_schema_has_the_columns_and_types_that_each_format_stored(path):
+    version = int(path.name.split("-")[1])
+    expected = {one.name: one.type for one in SCHEMA if ADDED_IN.get(one.name, 1) <= version}
+    assert {one.name: one.type for one in pq.read_schema(path)} == expected
+
+
 def test_files_of_format_1_open_whole():
     runs, notes = load(FIXTURES)
     assert notes == []
-    stored = pq.read_schema(FIXTURES / "format-1-ddp-step.parquet").names
-    assert stored == [name for name in SCHEMA.names if name not in ADDED_IN]
     by_name = {one.path.name: summary_rows([one]) for one in runs}
     # Worked out from the files' raw samples with DuckDB.
     steps = by_name["format-1-ddp-step.parquet"]
@@ -198,7 +209,6 @@ def test_files_of_format_1_open_whole():
 
 def test_a_file_of_format_2_opens_whole():
     path = FIXTURES / "format-2-tune.parquet"
-    assert pq.read_schema(path).names == [n for n in SCHEMA.names if ADDED_IN.get(n, 1) <= 2]
     rows = summary_rows(load(path)[0])
     timed = [row for row in rows if row["source"] == "measured"]
     assert len(rows) == 16 and {(row["compress"], row["accumulate"]) for row in rows} == {
@@ -214,7 +224,6 @@ def test_a_file_of_format_2_opens_whole():
 
 def test_a_file_of_format_3_opens_whole():
     path = FIXTURES / "format-3-across-hosts.parquet"
-    assert pq.read_schema(path).names == [n for n in SCHEMA.names if ADDED_IN.get(n, 1) <= 3]
     rows = summary_rows(load(path)[0])
     assert [(row["algo"], row["group_ranks"]) for row in rows] == [
         (algo, ranks) for algo in ("native", "ring") for ranks in ((0, 2), (1, 3))
@@ -231,7 +240,6 @@ def test_a_file_of_format_3_opens_whole():
 
 def test_a_file_of_format_4_opens_whole():
     path = FIXTURES / "format-4-pipeline.parquet"
-    assert pq.read_schema(path).names == [n for n in SCHEMA.names if ADDED_IN.get(n, 1) <= 4]
     rows = summary_rows(load(path)[0])
     assert [row["schedule"] for row in rows] == ["gpipe", "1f1b", "interleaved"]
     assert [row["sent_by_collective"] for row in rows] == [{"send": n * 2**20} for n in (1, 1, 3)]
@@ -242,7 +250,6 @@ def test_a_file_of_format_4_opens_whole():
 
 def test_files_of_format_5_open_whole():
     path = FIXTURES / "format-5-pairs.parquet"
-    assert pq.read_schema(path).names == SCHEMA.names
     rows = summary_rows(load(path)[0])
     assert [row["group_ranks"] for row in rows[::2]] == [(1, 2), (0, 2), (0, 1)]
     # Worked out from the file's raw samples with DuckDB.

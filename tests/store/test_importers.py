@@ -11,13 +11,13 @@ from made_up_logs import SIZES, nccl_log, osu_log, time_us
 from commbench.analysis.summary import summary_rows
 from commbench.benchmarks.collectives.nccl_format import layout_lines
 from commbench.benchmarks.collectives.nccl_format import tests_of as laid_out
-from commbench.core.collectives import NCCL_TESTS_NAMES
+from commbench.benchmarks.collectives.table import NCCL_TESTS_NAMES
 from commbench.diagnosis.faults import diagnose
 from commbench.importers import log_text
 from commbench.importers.log_text import LogError, read_text
 from commbench.importers.logged import Hints
 from commbench.importers.runs import read_log
-from commbench.render.table import run_lines
+from commbench.render.run_tables import run_lines
 from commbench.store.parquet import read_run, write_run
 from made_up import result, run
 
@@ -114,7 +114,7 @@ DISGUISES = {
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf-16 with no mark": lambda text: text.encode("utf-16-be"),
     "gzip": lambda text: gzip.compress(text.encode()),
-    "colours": lambda text: re.sub(r"(\S+)", "\x1b[1;32m\\1\x1b[0m", text),
+    "colors": lambda text: re.sub(r"(\S+)", "\x1b[1;32m\\1\x1b[0m", text),
     "from a web page": lambda text: text.replace(" ", "\xa0"),
     "mpirun": prefixed("[1,0]<stdout>:"),
     "srun": prefixed(" 0: "),

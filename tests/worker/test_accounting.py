@@ -1,18 +1,18 @@
-import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
+import made_up
 import own_models
+from commbench.analysis.summary import summary_rows
 from commbench.benchmarks.fsdp.workload import FullySharded
 from commbench.benchmarks.parameter_server.workload import in_ready_order
 from commbench.benchmarks.steps.live_memory import peak_bytes
 from commbench.benchmarks.strategies.reference import Reference
 from commbench.benchmarks.strategies.transfers import Recording, Silence
-from commbench.benchmarks.three_d.summary import bubble_by_round
-from commbench.core.plan import Case
+from commbench.core.case import NO_COMM
 from commbench.worker.models import load_trainable
 from commbench.worker.models.layers import sharding_obstacle
 from commbench.worker.peers import Peers
@@ -75,15 +75,19 @@ def test_silence_sends_nothing_and_a_tap_leaves_no_trace(alone):
 def test_the_bubble_of_an_ideal_pipeline_is_the_theorys():
     # Four microbatches of 1 + 2 s on two ranks: the second starts 1 s late and ends 2 s early.
     phases = {"forward_s": [[4.0], [4.0]], "backward_s": [[8.0], [8.0]], "idle_s": [[3.0], [1.0]]}
-    assert bubble_by_round({name: np.array(one) for name, one in phases.items()}) == [0.25]
+    samples = phases | {NO_COMM + name: one for name, one in phases.items()} | {"compute_s": [15.0]}
+    layout = {"tp": 1, "pp": 2, "microbatches": 4, "schedule": "gpipe", "interleave": 1}
+    made = made_up.result(
+        [15.0], samples=samples, benchmark="3d-step", model="60m", batch=4, seq=8, **layout
+    )
+    (row,) = summary_rows([made_up.run(made)])
+    assert (row["bubble"], row["bubble_theory"], row["bubble_s"]) == (0.25, 0.25, 3.0)
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_a_step_with_nan_gradients_and_no_learning_leaves_the_weights(alone, precision):
     model = f"{own_models.__file__}:fussy"
-    case = Case(
-        "fsdp-step", "native", 1, "float32", model=model, precision=precision, optimizer="sgd"
-    )
+    case = made_up.case("fsdp-step", model=model, batch=4, precision=precision, optimizer="sgd")
     peers = Peers(0, 1, CPU, "gloo", None)
     reference, strategy = Reference(FullySharded, case, peers), FullySharded(case, peers)
     assert reference.first_step_problem(strategy) is None

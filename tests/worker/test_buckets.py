@@ -8,18 +8,17 @@ import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import made_up
 from commbench.benchmarks.ddp import training
 from commbench.benchmarks.ddp.buckets import bucket_layout, wire_messages
 from commbench.benchmarks.ddp.hooks import reduction
+from commbench.benchmarks.ddp.spec import torch_has_uneven_caps
 from commbench.benchmarks.ddp.workload import Wrapped
-from commbench.core.knobs import PLAIN
-from commbench.core.machine import torch_has_uneven_caps
-from commbench.core.plan import Case
 from commbench.worker.models.trainable import Trainable
 from commbench.worker.peers import Peers
 
 MIB = 2**20
-CASE = Case("tune", "native", 2**40, "", model="made up", precision="float32", **PLAIN)
+CASE = made_up.case("tune", 2**40, "", model="made up", precision="float32")
 
 
 @pytest.fixture(scope="module")

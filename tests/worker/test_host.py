@@ -3,7 +3,7 @@ from collections import namedtuple
 import psutil
 
 from commbench.core.roster import local_seat
-from commbench.worker.headroom import cgroup_free_bytes
+from commbench.worker.device import cgroup_free_bytes
 from commbench.worker.placement import core_share
 from commbench.worker.steal import StealMeter
 

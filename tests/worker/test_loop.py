@@ -16,7 +16,7 @@ class Bench:
     def now(self):
         return self.time
 
-    def drain(self):
+    def synchronize(self):
         pass
 
     def seconds(self, start, end):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from commbench.benchmarks.collectives.compute import share_out
 from commbench.benchmarks.collectives.patterns import PERIOD, CheckData
-from commbench.core.collectives import DTYPES, OPS
+from commbench.core.collective import DTYPES, OPS
 
 CPU = torch.device("cpu")
 STEP = {"sum": torch.add, "prod": torch.mul, "min": torch.minimum, "max": torch.maximum}

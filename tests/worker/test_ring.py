@@ -8,11 +8,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from commbench.benchmarks.collectives.buffers import Transfer
 from commbench.benchmarks.collectives.ring import ring, run_rings
-from commbench.core.backends import RING_COLLECTIVES
-from commbench.core.collectives import OPS
-from commbench.core.plan import Case
+from commbench.benchmarks.collectives.table import COLLECTIVES
+from commbench.core.collective import OPS
+from commbench.worker.stacks.stack import Operation
 
 DEADLOCK_S = 30
 
@@ -41,7 +40,7 @@ def reduced(rows, op):
 
 
 @given(
-    st.sampled_from(RING_COLLECTIVES),
+    st.sampled_from([name for name, one in COLLECTIVES.items() if one.has_ring]),
     st.sampled_from(OPS),
     st.integers(1, 7),
     st.lists(st.integers(1, 23), min_size=1, max_size=4),
@@ -49,7 +48,6 @@ def reduced(rows, op):
 )
 def test_a_ring_gives_what_the_collective_must(name, op, size, lengths, root):
     root %= size
-    case = Case(name, "native", 0, "float64", op=op, root=root, algo="ring")
     generator = torch.Generator().manual_seed(0)
     scale = size if name == "reduce-scatter" else 1
     # For each chunk, a row a rank.
@@ -64,8 +62,8 @@ def test_a_ring_gives_what_the_collective_must(name, op, size, lengths, root):
             source = rows[rank].clone()
             room = {"allgather": size * length, "reduce-scatter": length}.get(name)
             result = source if room is None else torch.zeros(room, dtype=torch.float64)
-            transfers.append(Transfer(source, result, tuple))
-        rings = (ring(case, one, torch.empty_like(one.source), rank, size) for one in transfers)
+            transfers.append(Operation(COLLECTIVES[name], op, root, source, result))
+        rings = (ring(one, torch.empty_like(one.source), rank, size) for one in transfers)
         run_rings(rings, lambda sent, received: Exchange(inboxes, rank, sent, received))
         return transfers
 

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
-from commbench.core.plan import Case
+from commbench.benchmarks.collectives.workload import run_in_groups, team_of
+from commbench.core.case import Case
+from commbench.core.plan import Group
 from commbench.worker.peers import Peers
-from commbench.worker.workload import Action, Stopwatch, Workload
+from commbench.worker.rank_runner import RankRunner
+from commbench.worker.workload import Action, Stopwatch, Workload, Workloads
 
 # Long enough for a barrier that holds nobody to let a rank through.
 CHECK_DELAY_S = 0.05
@@ -17,16 +20,19 @@ CHECK_DELAY_S = 0.05
 _checks = itertools.count()
 
 
-class BarrierBenchmark:
+def run(runner: RankRunner, group: Group) -> None:
+    run_in_groups(runner, BarrierWorkloads, group)
+
+
+class BarrierWorkloads(Workloads):
+    tracks_arrival = True
+
     def __init__(self, cases: Sequence[Case], peers: Peers) -> None:
         (self._case,) = cases
         self._peers = peers
-        self._team = peers.team(self._case.groups)
+        self._team = team_of(self._case, peers)
 
-    def connect(self, progress: Callable[[float], None]) -> None:
-        pass
-
-    def workloads(self, stopwatch: Stopwatch) -> list[Workload]:
+    def build(self, stopwatch: Stopwatch) -> list[Workload]:
         barrier = partial(self._peers.stack.barrier, self._team.group)
         action = Action(barrier, repeats=self._case.ops_per_sample, marked=False)
         return [Workload(action, self._verify)]

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
+from commbench.benchmarks.collectives.case import RING, CollectiveCase
 from commbench.benchmarks.collectives.patterns import CheckData, Pattern
-from commbench.core.backends import RING
-from commbench.core.collectives import EXCHANGES
-from commbench.core.plan import Case
+from commbench.worker.stacks.stack import Operation
 
 # A stretch of output, the pattern that it must hold, and from which offset.
 Expected = tuple[torch.Tensor, Pattern, int]
@@ -22,61 +21,54 @@ class Chunk:
 
     full: torch.Tensor
     second: torch.Tensor
-    case: Case
+    case: CollectiveCase
     # This rank's place in its group.
     rank: int
     data: CheckData
 
 
-@dataclass(frozen=True)
-class Transfer:
-    """One chunk's collective. `source` and `result` are one tensor where it works in place."""
-
-    source: torch.Tensor
-    result: torch.Tensor
-    expected: Callable[[], Iterable[Expected]]
+# A chunk's source and result, which are one tensor if it is in place, and what the result must be.
+Buffers = tuple[torch.Tensor, torch.Tensor, Callable[[], Iterable[Expected]]]
 
 
-def _allreduce(chunk: Chunk) -> Transfer:
-    # A ring works in place, also on a stack whose own call does not.
+def _allreduce(chunk: Chunk) -> Buffers:
+    # A ring works in place, even on a backend whose own call does not.
     result = chunk.second if len(chunk.second) and chunk.case.algo != RING else chunk.full
-    return Transfer(chunk.full, result, lambda: [(result, chunk.data.reduced(), offset_of(result))])
+    return chunk.full, result, lambda: [(result, chunk.data.reduced(), offset_of(result))]
 
 
-def _reduce(chunk: Chunk) -> Transfer:
-    transfer = _allreduce(chunk)
-    # What the other ranks are left with is not defined.
-    return transfer if chunk.rank == chunk.case.root else replace(transfer, expected=tuple)
+def _reduce(chunk: Chunk) -> Buffers:
+    source, result, expected = _allreduce(chunk)
+    # The result on the other ranks is undefined.
+    return source, result, expected if chunk.rank == chunk.case.root else tuple
 
 
-def _broadcast(chunk: Chunk) -> Transfer:
+def _broadcast(chunk: Chunk) -> Buffers:
     full, root = chunk.full, chunk.case.root or 0
     source = full if chunk.rank == root else full[:0]
-    return Transfer(source, full, lambda: [(full, chunk.data.sent_by(root), offset_of(full))])
+    return source, full, lambda: [(full, chunk.data.sent_by(root), offset_of(full))]
 
 
-def _allgather(chunk: Chunk) -> Transfer:
+def _allgather(chunk: Chunk) -> Buffers:
     full, part = chunk.full, chunk.second
-    return Transfer(part, full, lambda: _one_part_from_each(chunk, full, offset_of(part)))
+    return part, full, lambda: _one_part_from_each(chunk, full, offset_of(part))
 
 
-def _reduce_scatter(chunk: Chunk) -> Transfer:
+def _reduce_scatter(chunk: Chunk) -> Buffers:
     full, part = chunk.full, chunk.second
     offset = offset_of(full) + chunk.rank * len(part)
-    return Transfer(full, part, lambda: [(part, chunk.data.reduced(), offset)])
+    return full, part, lambda: [(part, chunk.data.reduced(), offset)]
 
 
-def _alltoall(chunk: Chunk) -> Transfer:
+def _alltoall(chunk: Chunk) -> Buffers:
     full, received = chunk.full, chunk.second
     offset = offset_of(full) + chunk.rank * len(full) // chunk.data.ranks
-    return Transfer(full, received, lambda: _one_part_from_each(chunk, received, offset))
+    return full, received, lambda: _one_part_from_each(chunk, received, offset)
 
 
-def _sendrecv(chunk: Chunk) -> Transfer:
+def _sendrecv(chunk: Chunk) -> Buffers:
     full, received, before = chunk.full, chunk.second, (chunk.rank - 1) % chunk.data.ranks
-    return Transfer(
-        full, received, lambda: [(received, chunk.data.sent_by(before), offset_of(full))]
-    )
+    return full, received, lambda: [(received, chunk.data.sent_by(before), offset_of(full))]
 
 
 def _one_part_from_each(chunk: Chunk, result: torch.Tensor, offset: int) -> Iterable[Expected]:
@@ -84,15 +76,25 @@ def _one_part_from_each(chunk: Chunk, result: torch.Tensor, offset: int) -> Iter
         yield part, chunk.data.sent_by(rank), offset
 
 
-TRANSFERS: dict[str, Callable[[Chunk], Transfer]] = {
+_BUFFERS: dict[str, Callable[[Chunk], Buffers]] = {
     "allreduce": _allreduce,
     "broadcast": _broadcast,
     "allgather": _allgather,
     "reduce-scatter": _reduce_scatter,
     "reduce": _reduce,
     "alltoall": _alltoall,
-    **dict.fromkeys(EXCHANGES, _sendrecv),
+    "sendrecv": _sendrecv,
 }
+
+
+@dataclass(frozen=True)
+class Transfer(Operation):
+    expected: Callable[[], Iterable[Expected]]
+
+
+def transfer_of(chunk: Chunk) -> Transfer:
+    case = chunk.case
+    return Transfer(case.collective, case.op, case.root, *_BUFFERS[case.collective.name](chunk))
 
 
 def offset_of(view: torch.Tensor) -> int:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import torch
 
-from commbench.core.units import parse_compute
+from commbench.benchmarks.collectives.compute_amount import parse_compute
+from commbench.core.device import CPU, GPU
 from commbench.worker.workload import Action, Stopwatch
 
 # Small enough to share out evenly among many chunks; large enough to outweigh its launch.
-_MATRIX_WIDTH = {"cpu": 96, "cuda": 1024}
+_MATRIX_WIDTH = {CPU: 96, GPU: 1024}
 _CALIBRATION_PRODUCTS = 500
 
 

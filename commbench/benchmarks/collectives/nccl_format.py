@@ -8,13 +8,25 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
 from commbench.analysis.summary import Summary, summarize_run
-from commbench.core.collectives import DTYPES, KNOWN_COLLECTIVES, NCCL_TESTS_NAMES
+from commbench.benchmarks.collectives.table import COLLECTIVES, NCCL_TESTS_NAMES
+from commbench.core.collective import DTYPES
+from commbench.core.errors import UsageError
 from commbench.core.results import Run
-from commbench.core.text import printable
+from commbench.core.text import counted, note, printable
 
 _START = "{:>12}  {:>12}  {:>8}  {:>6}  {:>6}"
 _HALF = "  {:>7}  {:>6}  {:>6}  {:>6}"
 _TYPES = {"float32": "float", "float64": "double", "float16": "half"}
+
+
+def nccl_tests_lines(runs: Sequence[Run]) -> list[str]:
+    tests = [(run, rows) for run in runs for rows in tests_of(run)]
+    reason = "that layout has only whole messages of its own collectives, timed with no compute"
+    if not tests:
+        raise UsageError(f"--format nccl-tests: nothing to print, because {reason}.")
+    if left := sum(len(summarize_run(run)) for run in runs) - sum(len(rows) for _, rows in tests):
+        note(f"Left out {counted(left, 'case')}: {reason}.")
+    return [line for test in tests for line in layout_lines(*test)]
 
 
 def tests_of(run: Run) -> list[list[Summary]]:
@@ -74,7 +86,7 @@ def _row_lines(timed: Sequence[Summary], ranks: int) -> Iterator[str]:
     for row in timed:
         by_case[row.size_bytes, str(row.dtype), row.op, row.root].append(row)
     for (size_bytes, dtype, op, root), halves in by_case.items():
-        parts = ranks if KNOWN_COLLECTIVES[halves[0].benchmark].sharded else 1
+        parts = ranks if COLLECTIVES[halves[0].benchmark].sharded else 1
         count = size_bytes // DTYPES[dtype].size_bytes // parts
         start = size_bytes, count, _TYPES.get(dtype, dtype), _word(op or "none")
         both = halves * 2 if halves[0].in_place is None else halves

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from commbench.core.collectives import DTYPES
+from commbench.core.collective import DTYPES
 
 # A prime, so that data shifted by any usual chunk size does not land on a copy of itself.
 PERIOD = 65521

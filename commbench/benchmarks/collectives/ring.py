@@ -11,9 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 
-from commbench.benchmarks.collectives.buffers import Transfer
-from commbench.core.plan import Case
-from commbench.worker.stacks.stack import Handle
+from commbench.worker.stacks.stack import Handle, Operation
 
 # What to send and where to receive. An empty tensor stands for no message.
 Step = tuple[torch.Tensor, torch.Tensor]
@@ -49,16 +47,17 @@ def run_rings(rings: Iterable[Steps], exchange: Exchange) -> None:
         advance(steps)
 
 
-def ring(case: Case, transfer: Transfer, scratch: torch.Tensor, rank: int, size: int) -> Steps:
+def ring(operation: Operation, scratch: torch.Tensor, rank: int, size: int) -> Steps:
     """`scratch` is this chunk's own, with room for one rank's part of a reduction."""
-    source, result, op = transfer.source, transfer.result, str(case.op)
-    if case.benchmark == "allreduce":
+    source, result, op = operation.source, operation.result, str(operation.op)
+    name = operation.collective.name
+    if name == "allreduce":
         return _all_reduce(result, scratch, op, rank, size)
-    if case.benchmark == "reduce-scatter":
+    if name == "reduce-scatter":
         return _reduce_scatter(result, source, scratch, op, rank, size)
-    if case.benchmark == "allgather":
+    if name == "allgather":
         return _all_gather(result, source, rank, size)
-    return _broadcast(result, case.root or 0, rank, size)
+    return _broadcast(result, operation.root or 0, rank, size)
 
 
 def _all_reduce(data: torch.Tensor, scratch: torch.Tensor, op: str, rank: int, size: int) -> Steps:

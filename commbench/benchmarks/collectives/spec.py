@@ -1,199 +1,221 @@
-"""Turns options into groups of cases, for the collectives."""
+"""The commands for collectives, and their sweeps over message and chunk sizes."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
-from commbench.benchmarks.pairs.spec import LATENCY_BYTES, parse_between, round_count
-from commbench.core.backends import check_supported, parse_algos
-from commbench.core.chunks import Sweep, check_case_count, parse_chunks, powers_of_four
-from commbench.core.collectives import (
-    BARRIER,
-    COLLECTIVES,
-    DTYPE_SPELLINGS,
-    DTYPES,
-    MODES,
-    OPS,
-    PAIRS,
-)
-from commbench.core.errors import UsageError, check_range, choose
-from commbench.core.options import CollectiveOptions
-from commbench.core.plan import Case, Chunk, World
-from commbench.core.rank_groups import parse_groups, rank_groups
-from commbench.core.units import KIB, MIB, NATIVE, Listed, format_bytes, parse_compute, parse_sizes
+from commbench.benchmarks.collectives.case import ALGOS, RING, CollectiveCase
+from commbench.benchmarks.collectives.compute_amount import parse_compute
+from commbench.benchmarks.collectives.rank_groups import rank_groups
+from commbench.benchmarks.collectives.table import COLLECTIVES
+from commbench.core.backends import JAX, MPI
+from commbench.core.benchmark import Benchmark, Planner
+from commbench.core.case import Chunk
+from commbench.core.chunks import CHUNKS, check_case_count, powers_of_four
+from commbench.core.collective import DTYPES, Collective
+from commbench.core.device import rough_speeds
+from commbench.core.errors import UsageError, check_range
+from commbench.core.settings import BOOLEAN, LIST, Setting, Values
+from commbench.core.text import joined
+from commbench.core.units import KIB, NATIVE, format_bytes, parse_sizes
 
-DEFAULT_SIZES = "1M..256M"
-DEFAULT_OVERLAP_SIZES = "64M"
+PANEL = "Collectives"
+DEFAULT_SIZES, DEFAULT_OVERLAP_SIZES = "1M..256M", "64M"
 MAX_CHUNKS = 65536
+# Seconds of sampling per case.
+SINGLE_BUDGET_S, CHUNK_SWEEP_BUDGET_S, SLOW_CASE_BUDGET_S = 1.0, 1.8, 3.0
+
+SIZES = Values("SIZES", parse_sizes, LIST)
+OPTIONS = {
+    "sizes": Setting(
+        SIZES,
+        "Message sizes: 4K,1.5M or 1M..256M (doubling), 1M..256M:x4, 1M..8M:+1M. "
+        f"Default: {DEFAULT_SIZES}, or {DEFAULT_OVERLAP_SIZES} with --overlap.",
+    ),
+    "chunks": Setting(
+        CHUNKS,
+        "Chunk sizes, each tried on every message it fits; none is the whole message. "
+        "Default: every message whole, then a sweep of the largest.",
+    ),
+    "overlap": Setting(
+        BOOLEAN,
+        "Produce the chunks with a fixed amount of compute, send each when it is ready, and "
+        "measure how much of the transfer is hidden.",
+        False,
+    ),
+}
 
 
-def collective_sweeps(
-    benchmark: str,
-    options: CollectiveOptions,
-    world: World,
-    hosts: Sequence[str],
-    links: list[str],
-    notes: list[str],
-) -> list[Sweep]:
-    algos = parse_algos(options.algo)
-    sweeps: list[Sweep] = []
-    for groups in parse_groups(options.groups):
-        ranks = len(rank_groups(groups, hosts)[0])
-        template = _collective_template(benchmark, options, ranks)
-        template = replace(template, groups=groups, group_size=ranks if groups else None)
-        for algo in algos:
-            check_supported(replace(template, algo=algo), world)
-        if benchmark == BARRIER:
-            sweeps.append((_sized(template, 0, None),))
-        else:
-            # Algorithms take turns in the same rounds, as chunk sizes do.
-            sweeps += [
-                tuple(replace(case, algo=algo) for algo in algos for case in sweep)
-                for sweep in _size_sweeps(template, options, ranks, notes)
-            ]
-        check_case_count(len(links) * sum(map(len, sweeps)))
-    return [tuple(replace(case, link=link) for case in sweep) for link in links for sweep in sweeps]
+class CollectivePlanner(Planner[CollectiveCase]):
+    @classmethod
+    def emulates_link(cls, options: Mapping[str, Any]) -> bool:
+        return bool(options["overlap"])
 
+    def prepare(self) -> None:
+        options = self.options
+        if options["overlap"]:
+            options["compute"] = "1x" if options["compute"] is None else options["compute"]
+            parse_compute(options["compute"])
+        elif options["compute"] is not None:
+            raise UsageError("--compute sets the work for --overlap; add --overlap.")
+        if options["op"] == "avg" and not DTYPES[options["dtype"]].floating:
+            raise UsageError(f"--op avg needs a floating-point --dtype, not {options['dtype']}.")
+        for chunk in options["chunks"] or ():
+            _check_chunk(chunk)
 
-def pair_sweeps(
-    options: CollectiveOptions,
-    world: World,
-    hosts: Sequence[str],
-    links: list[str],
-    notes: list[str],
-) -> list[Sweep]:
-    between = parse_between(options.between, hosts)
-    template = replace(_collective_template(PAIRS, options, 2), between=between, group_size=2)
-    check_supported(template, world)
-    usual = "8,16M" if world.device == "cpu" else "8,256M"
-    whole = replace(options, sizes=usual if options.sizes is None else options.sizes, chunks="none")
-    cases = [case for (case,) in _size_sweeps(template, whole, 2, notes)]
-    rounds = round_count(between, hosts)
-    check_case_count(len(links) * rounds * len(cases))
-    return [
-        (replace(_as_latency(case), link=link, pair_round=number),)
-        for link in links
-        for number in range(rounds)
-        for case in cases
-    ]
+    def sweeps(self, link: str) -> Iterator[Sequence[CollectiveCase]]:
+        algos = [algo for algo in ALGOS if algo in self.options["algo"]]
+        for groups in self.options["groups"]:
+            ranks = len(rank_groups(groups, self.hosts)[0])
+            check_range("--root", self.options["root"], 0, ranks - 1)
+            template = self.template(link, groups=groups, group_size=ranks if groups else None)
+            for algo in algos:
+                self.check_supported(replace(template, algo=algo))
+            for sweep in self.size_sweeps(template):
+                # Algorithms take turns in the same rounds, as chunk sizes do.
+                yield [replace(case, algo=algo) for algo in algos for case in sweep]
 
+    def size_sweeps(self, template: CollectiveCase) -> Iterator[list[CollectiveCase]]:
+        """For each message size, a case for each chunk size that fits it."""
+        unit_bytes = DTYPES[str(template.dtype)].size_bytes
+        if template.collective.sharded:
+            unit_bytes *= template.group_size or self.world.world_size
 
-def _as_latency(case: Case) -> Case:
-    """After a barrier, the time of one small message would be the barrier's skew."""
-    if case.size_bytes > LATENCY_BYTES:
-        return case
-    return _sized(replace(case, mode="back-to-back"), case.size_bytes, case.requested_bytes)
+        def real(size_bytes: int) -> int:
+            return max(size_bytes // unit_bytes, 1) * unit_bytes
 
-
-def _sized(template: Case, size_bytes: int, requested_bytes: int | None) -> Case:
-    whole = replace(template, size_bytes=size_bytes, requested_bytes=requested_bytes)
-    if whole.mode != "back-to-back":
-        return whole
-    # nccl-tests' 20 operations, and fewer where each takes long.
-    return replace(whole, ops_per_sample=min(max(128 * MIB // max(size_bytes, 1), 3), 20))
-
-
-def _size_sweeps(
-    template: Case, options: CollectiveOptions, ranks: int, notes: list[str]
-) -> list[Sweep]:
-    unit_bytes = DTYPES[str(template.dtype)].size_bytes
-    if COLLECTIVES[template.benchmark].sharded:
-        unit_bytes *= ranks
-
-    def real(size_bytes: int) -> int:
-        return max(size_bytes // unit_bytes, 1) * unit_bytes
-
-    default_sizes = DEFAULT_OVERLAP_SIZES if options.overlap else DEFAULT_SIZES
-    requested = parse_sizes("--sizes", default_sizes if options.sizes is None else options.sizes)
-    if requested[0] == 0:
-        raise UsageError("--sizes: a message needs at least 1 byte; 0 is not a size.")
-    check_case_count(len(requested))
-    chunks = None if options.chunks is None else _parse_collective_chunks(options.chunks)
-    asked_for = [*requested, *(chunk for chunk in chunks or () if isinstance(chunk, int))]
-    if any(real(size) != size for size in asked_for):
-        notes.append(
-            f"Sizes are rounded to a multiple of {unit_bytes} bytes, to hold whole elements "
-            "on every rank. Results record the real sizes."
-        )
-
-    sweeps, left_out = [], []
-    sizes = {real(size): size for size in requested}
-    for size, asked in sizes.items():
-        if chunks is None:
-            wanted = [*(_default_chunks(asked) if asked == requested[-1] else []), "none"]
-        else:
-            wanted = chunks
-        rounded = dict.fromkeys(real(c) if isinstance(c, int) else c for c in wanted)
-        fitting = [chunk for chunk in rounded if not isinstance(chunk, int) or chunk <= size]
-        if not fitting:
-            left_out.append(size)
-            continue
-        _check_chunk_count(size, fitting[0])
-        whole = _sized(template, size, asked)
-        sweeps.append(tuple(whole.chunked(chunk) for chunk in fitting))
-        check_case_count(sum(map(len, sweeps)))
-    if not sweeps:
-        raise UsageError(
-            f"--chunks: every chunk size is larger than the largest message "
-            f"({format_bytes(max(sizes))}). Use smaller chunks, or none for the whole message."
-        )
-    if too_large := [c for c in chunks or () if isinstance(c, int) and real(c) > max(sizes)]:
-        notes.append(f"Chunks of {format_bytes(too_large[0])} or more fit no message.")
-    if left_out:
-        notes.append(
-            f"No chunk size fits messages of {format_bytes(left_out[-1])} or less, so they are "
-            "left out. Add none to --chunks to time them whole."
-        )
-    return sweeps
-
-
-def _collective_template(benchmark: str, options: CollectiveOptions, ranks: int) -> Case:
-    mode = choose("--mode", options.mode, MODES)
-    if benchmark == BARRIER:
-        return Case(benchmark, NATIVE, 0, None, mode=mode)
-    collective = COLLECTIVES[benchmark]
-    dtype = choose("--dtype", options.dtype, DTYPES, DTYPE_SPELLINGS)
-    op = root = compute = None
-    if collective.reduces:
-        given = "sum" if options.op is None else options.op
-        op = choose("--op", given, OPS, {"product": "prod", "mean": "avg"})
-        if op == "avg" and not DTYPES[dtype].floating:
-            raise UsageError(f"--op avg needs a floating-point --dtype, not {dtype}.")
-    if collective.rooted:
-        root = options.root or 0
-        check_range("--root", root, 0, ranks - 1)
-    if options.overlap:
-        compute = "1x" if options.compute is None else options.compute.lower().replace(" ", "")
-        parse_compute(compute)
-    elif options.compute is not None:
-        raise UsageError("--compute sets the work of --overlap; add --overlap.")
-    return Case(benchmark, NATIVE, 0, dtype, op=op, root=root, mode=mode, compute=compute)
-
-
-def _parse_collective_chunks(listed: Listed) -> list[Chunk]:
-    chunks = parse_chunks(listed)
-    if any(isinstance(chunk, tuple) for chunk in chunks):
-        raise UsageError("--chunks: sizes joined by / are uneven bucket caps, for DDP alone.")
-    for chunk, meaning in (("default", "PyTorch's own bucketing"), (0, "one bucket per tensor")):
-        if chunk in chunks:
-            raise UsageError(
-                f"--chunks {chunk} means {meaning}, so only ddp-step takes it. "
-                "Give a size above 0, or none for the whole message."
+        default = DEFAULT_OVERLAP_SIZES if template.compute else DEFAULT_SIZES
+        requested = self.options["sizes"] or parse_sizes("--sizes", default)
+        if requested[0] == 0:
+            raise UsageError("--sizes: a message needs at least 1 byte; 0 is not a size.")
+        check_case_count(len(requested))
+        chunks = self.options["chunks"]
+        fixed = [chunk for chunk in chunks or () if isinstance(chunk, int)]
+        if any(real(size) != size for size in (*requested, *fixed)):
+            self.notes.append(
+                f"Sizes are rounded to a multiple of {unit_bytes} bytes, so that every rank has "
+                "whole elements. Results record the real sizes."
             )
-    return chunks
+        sizes, left_out = {real(size): size for size in requested}, []
+        for size, asked in sizes.items():
+            wanted = chunks or [*(_default_chunks(asked) if asked == requested[-1] else []), "none"]
+            rounded = dict.fromkeys(real(c) if isinstance(c, int) else c for c in wanted)
+            if fitting := [c for c in rounded if not isinstance(c, int) or c <= size]:
+                _check_chunk_count(size, fitting[0])
+                yield list(map(template.sized(size, asked).chunked, fitting))
+            else:
+                left_out.append(size)
+        if len(left_out) == len(sizes):
+            raise UsageError(
+                f"--chunks: every chunk size is larger than the largest message "
+                f"({format_bytes(max(sizes))}). Use smaller chunks, or none for the whole message."
+            )
+        if too_large := [chunk for chunk in fixed if real(chunk) > max(sizes)]:
+            self.notes.append(f"Chunks of {format_bytes(too_large[0])} or more fit no message.")
+        if left_out:
+            self.notes.append(
+                f"No chunk size fits messages of {format_bytes(left_out[-1])} or less, so they are "
+                "skipped. Add none to --chunks to time them whole."
+            )
+
+    def check_supported(self, case: CollectiveCase) -> None:
+        collective, backend = case.collective, self.world.backend
+        if collective.point_to_point and self.world.world_size == 1:
+            raise UsageError(f"{case.benchmark} needs 2 ranks or more.")
+        if collective.point_to_point or case.algo == RING:
+            self.world.check_can_send()
+        if case.algo == RING and case.compute:
+            raise UsageError(
+                "--algo ring makes progress only while it is awaited, so it cannot be used with "
+                "--overlap."
+            )
+        if backend == MPI and case.algo == NATIVE:
+            if not collective.mpi:
+                raise UsageError(f"--backend mpi does not support {case.benchmark}.")
+            if case.op == "avg":
+                raise UsageError("--op avg: MPI has no average. Use sum.")
+            if case.op and case.dtype in ("float16", "bfloat16"):
+                raise UsageError(
+                    f"--dtype {case.dtype}: MPI cannot reduce it. Use float32, or --algo ring."
+                )
+        if backend == JAX:
+            _check_xla(case)
+
+    def round_s(self, case: CollectiveCase) -> float:
+        chunks = case.size_bytes / case.chunk_bytes if case.chunk_bytes else 1
+        time_s = self.transfer_s(case, chunks)
+        if case.compute:
+            time_s = 1.5 * time_s + 2 * case.work_s(time_s, rough_speeds(self.world.device)[1])
+        return case.ops_per_sample * time_s
+
+    def budget_s(self, cases: Sequence[CollectiveCase], round_s: float) -> float:
+        if cases[0].compute or cases[0].emulated:
+            return SLOW_CASE_BUDGET_S * len(cases)
+        return SINGLE_BUDGET_S if len(cases) == 1 else CHUNK_SWEEP_BUDGET_S * len(cases)
+
+    def least_sample_s(self, case: CollectiveCase) -> float:
+        wire_s = super().least_sample_s(case)
+        # No device reaches 10^16 FLOP/s.
+        return case.ops_per_sample * max(wire_s, case.work_s(wire_s, 1e16))
+
+
+def _check_xla(case: CollectiveCase) -> None:
+    ops = case.collective.xla
+    if not ops or case.benchmark not in COLLECTIVES:
+        supported = ", ".join(name for name, one in COLLECTIVES.items() if one.xla)
+        raise UsageError(f"--backend jax: XLA has no {case.benchmark}. It has {supported}.")
+    if case.op not in ops:
+        raise UsageError(f"--op {case.op}: XLA's {case.benchmark} has only {joined(*ops)}.")
+    asked = {"--algo ring": case.algo == RING, "--overlap": case.compute, "--groups": case.groups}
+    for flag in filter(asked.get, asked):
+        raise UsageError(f"{flag} does not work with --backend jax.")
+
+
+def _check_chunk(chunk: Chunk) -> None:
+    if isinstance(chunk, tuple):
+        raise UsageError("--chunks: sizes joined by / are uneven bucket caps, for DDP only.")
+    if meaning := {"default": "PyTorch's own bucketing", 0: "one bucket per tensor"}.get(chunk):
+        raise UsageError(
+            f"--chunks {chunk} means {meaning}, so only ddp-step takes it. "
+            "Give a size above 0, or none for the whole message."
+        )
 
 
 def _check_chunk_count(size_bytes: int, chunk: Chunk) -> None:
     if isinstance(chunk, int) and size_bytes > chunk * MAX_CHUNKS:
         raise UsageError(
-            f"--chunks: {format_bytes(chunk)} cuts {format_bytes(size_bytes)} into "
-            f"{math.ceil(size_bytes / chunk):,} chunks; the limit is {MAX_CHUNKS} a message."
+            f"--chunks: {format_bytes(chunk)} splits {format_bytes(size_bytes)} into "
+            f"{math.ceil(size_bytes / chunk):,} chunks; the limit is {MAX_CHUNKS} per message."
         )
 
 
-def _default_chunks(size_bytes: int) -> list[Chunk]:
-    """The five largest powers of four that cut the message in two or more."""
-    sizes = powers_of_four(min(16 * KIB, max(size_bytes // 64, 256)), size_bytes / 2)
-    return [*sizes[-5:]]
+def _default_chunks(size_bytes: int) -> list[int]:
+    """The five largest powers of four that split the message in two or more."""
+    return powers_of_four(min(16 * KIB, max(size_bytes // 64, 256)), size_bytes / 2)[-5:]
+
+
+def missing_flags(collective: Collective) -> dict[str, str]:
+    reasons = {
+        "op": None if collective.reduces else "reduces nothing",
+        "root": None if collective.rooted else "has no root",
+        "algo": None if collective.has_ring else "has only the library's own algorithm",
+    }
+    return {name: reason for name, reason in reasons.items() if reason}
+
+
+BENCHMARKS = [
+    Benchmark(
+        name=collective.name,
+        help=collective.help,
+        panel=PANEL,
+        case=CollectiveCase,
+        planner=CollectivePlanner if collective.help else None,
+        options=OPTIONS,
+        without=missing_flags(collective),
+        aliases=collective.aliases,
+    )
+    for collective in COLLECTIVES.values()
+]

@@ -7,27 +7,47 @@ from functools import partial
 
 import torch
 
-from commbench.benchmarks.collectives.buffers import TRANSFERS, Chunk, Transfer, offset_of
+from commbench.benchmarks.collectives.buffers import Chunk, Transfer, offset_of, transfer_of
+from commbench.benchmarks.collectives.case import RING, CollectiveCase
 from commbench.benchmarks.collectives.compute import MatrixWork, share_out
 from commbench.benchmarks.collectives.patterns import CheckData
 from commbench.benchmarks.collectives.ring import ring, run_rings
-from commbench.core.backends import RING, second_buffer_bytes
-from commbench.core.plan import Case
-from commbench.core.results import Facts
-from commbench.worker.clock import Marks
+from commbench.core.case import Case, Facts
+from commbench.core.plan import Group
+from commbench.worker.marks import Marks
 from commbench.worker.peers import Peers
+from commbench.worker.rank_runner import Build, RankRunner
 from commbench.worker.stacks.stack import Call, Team
-from commbench.worker.workload import Action, Stopwatch, Workload
+from commbench.worker.workload import Action, Stopwatch, Workload, Workloads
 
 Send = Callable[[], object]
 
 
-class CollectiveBenchmark:
-    def __init__(self, cases: Sequence[Case], peers: Peers, team: Team | None = None) -> None:
+def run(runner: RankRunner, group: Group) -> None:
+    run_in_groups(runner, CollectiveWorkloads, group)
+
+
+def run_in_groups(runner: RankRunner, build: Build[Workloads], group: Group) -> None:
+    case = group.cases[0]
+    runner.run_group(
+        build, group, partial(team_of, case, runner.peers) if case.is_grouped else None
+    )
+
+
+def team_of(case: Case, peers: Peers) -> Team:
+    return peers.team(case.rank_groups(peers.hosts)) if case.is_grouped else peers.world
+
+
+class CollectiveWorkloads(Workloads):
+    tracks_arrival = True
+
+    def __init__(
+        self, cases: Sequence[CollectiveCase], peers: Peers, team: Team | None = None
+    ) -> None:
         case = cases[0]
         self._cases = cases
         self._peers = peers
-        self._team = team = team or peers.team(case.groups)
+        self._team = team = team or team_of(case, peers)
         self._data = CheckData(str(case.dtype), case.op, team.size, peers.device, team.members[0])
         self._mine = self._data.sent_by(team.rank)
         dtype = getattr(torch, self._data.dtype)
@@ -35,33 +55,30 @@ class CollectiveBenchmark:
             torch.zeros(size_bytes // dtype.itemsize, dtype=dtype, device=peers.device)
             for size_bytes in (
                 case.size_bytes,
-                second_buffer_bytes(case, peers.size, peers.backend),
+                case.second_buffer_bytes(peers.size, peers.backend),
             )
         )
         reduces_by_ring = case.op and any(one.algo == RING for one in cases)
         self._scratch = torch.empty_like(self._full) if reduces_by_ring else self._full
         # The last case's, since a ring comes last, and may work in place where the others do not.
-        (self._whole,) = self._transfers(cases[-1].unchunked())
+        (self._whole,) = self._transfers(cases[-1].chunked("none"))
         self._write_whole = self._writer(self._whole)
 
-    def connect(self, progress: Callable[[float], None]) -> None:
-        pass
-
-    def workloads(self, stopwatch: Stopwatch) -> list[Workload]:
+    def build(self, stopwatch: Stopwatch) -> list[Workload]:
         self._load_timed_data()
         amount = self._cases[0].compute
         if amount is None:
             return [self._alone(case) for case in self._cases]
         work = MatrixWork(self._peers.device)
-        send_whole = _sending(self._calls(self._cases[0], [self._whole]))
+        send_whole = _sending(self._calls([self._whole]))
         whole = Action(send_whole, self._load_timed_data, marked=False)
         write = Action(self._write_whole, marked=False)
         products = work.calibrate(amount, whole, write, stopwatch)
         return [self._beside_compute(case, work, products) for case in self._cases]
 
-    def _alone(self, case: Case) -> Workload:
+    def _alone(self, case: CollectiveCase) -> Workload:
         transfers = self._transfers(case)
-        calls = [] if case.algo == RING else self._calls(case, transfers)
+        calls = [] if case.algo == RING else self._calls(transfers)
         send = _sending(calls) if calls else self._sending_by_ring(case, transfers)
 
         def write_and_send() -> None:
@@ -77,9 +94,9 @@ class CollectiveBenchmark:
             verify=partial(self._verify, transfers, write_and_send),
         )
 
-    def _beside_compute(self, case: Case, work: MatrixWork, products: int) -> Workload:
+    def _beside_compute(self, case: CollectiveCase, work: MatrixWork, products: int) -> Workload:
         transfers = self._transfers(case)
-        calls = self._calls(case, transfers)
+        calls = self._calls(transfers)
         shares = share_out(products, [len(transfer.result) for transfer in transfers])
         writers = list(map(self._writer, transfers))
 
@@ -102,31 +119,31 @@ class CollectiveBenchmark:
             facts=Facts(compute_flop=float(products * work.product_flop)),
         )
 
-    def _chunks(self, buffer: torch.Tensor, case: Case) -> Sequence[torch.Tensor]:
+    def _chunks(self, buffer: torch.Tensor, case: CollectiveCase) -> Sequence[torch.Tensor]:
         """A buffer cut at the places that match the full one's."""
         length = case.nominal_chunk_bytes // self._full.element_size()
         if not len(buffer):
             return (buffer,) * -(-len(self._full) // length)
         return tuple(buffer.split(length * len(buffer) // len(self._full)))
 
-    def _transfers(self, case: Case) -> list[Transfer]:
+    def _transfers(self, case: CollectiveCase) -> list[Transfer]:
         fulls, seconds = self._chunks(self._full, case), self._chunks(self._second, case)
         return [
-            TRANSFERS[case.benchmark](Chunk(full, second, case, self._team.rank, self._data))
+            transfer_of(Chunk(full, second, case, self._team.rank, self._data))
             for full, second in zip(fulls, seconds, strict=True)
         ]
 
-    def _calls(self, case: Case, transfers: Sequence[Transfer]) -> list[Call]:
-        calls = [self._peers.stack.call(case, transfer, self._team) for transfer in transfers]
+    def _calls(self, transfers: Sequence[Transfer]) -> list[Call]:
+        calls = [self._peers.stack.call(transfer, self._team) for transfer in transfers]
         for call in calls:
             call.load()
         return calls
 
-    def _sending_by_ring(self, case: Case, transfers: Sequence[Transfer]) -> Send:
+    def _sending_by_ring(self, case: CollectiveCase, transfers: Sequence[Transfer]) -> Send:
         team = self._team
         exchange = partial(self._peers.stack.exchange, team)
         chunks = list(zip(transfers, self._chunks(self._scratch, case), strict=True))
-        return lambda: run_rings((ring(case, *c, team.rank, team.size) for c in chunks), exchange)
+        return lambda: run_rings((ring(*c, team.rank, team.size) for c in chunks), exchange)
 
     def _writer(self, transfer: Transfer) -> Callable[[], None]:
         return self._mine.writer(transfer.source, offset_of(transfer.source))

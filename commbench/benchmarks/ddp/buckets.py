@@ -8,8 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from commbench.core.knobs import power_sgd_rank
-from commbench.core.plan import DEFAULT_BUCKET_BYTES, DEFAULT_FIRST_BUCKET_BYTES, Case
+from commbench.benchmarks.ddp.spec import (
+    DEFAULT_BUCKET_BYTES,
+    DEFAULT_FIRST_BUCKET_BYTES,
+    DdpCase,
+    power_sgd_rank,
+)
 
 _CAST_TO = {"fp16": "float16", "bf16": "bfloat16"}
 # PowerSGD sends a tensor whole unless it shrinks by more than this.
@@ -34,7 +38,7 @@ class Gradient:
         return self.elements * self.element_bytes
 
 
-def bucket_layout(gradients: Sequence[Gradient], case: Case) -> Layout:
+def bucket_layout(gradients: Sequence[Gradient], case: DdpCase) -> Layout:
     """The buckets of `case`, in the order in which they are sent.
 
     `gradients` are in the order in which DDP sends them when each has its own bucket: as they
@@ -53,7 +57,7 @@ def layout_bytes(gradients: Sequence[Gradient], layout: Layout) -> tuple[int, ..
     return tuple(sum(gradients[position].size_bytes for position in bucket) for bucket in layout)
 
 
-def _limits(case: Case) -> Sequence[int]:
+def _limits(case: DdpCase) -> Sequence[int]:
     if case.chunking == "default":
         return DEFAULT_FIRST_BUCKET_BYTES, DEFAULT_BUCKET_BYTES
     if case.chunking == "none":

@@ -11,9 +11,9 @@ import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from commbench.core.knobs import awaits_each_bucket, power_sgd_rank
+from commbench.benchmarks.ddp.spec import awaits_each_bucket, power_sgd_rank
 from commbench.core.results import TRANSFER_SPAN
-from commbench.worker.clock import Marks
+from commbench.worker.marks import Marks
 
 Reduced = torch.futures.Future[torch.Tensor]
 # Averages one bucket over the ranks. DDP holds it from C++, where no collector sees a cycle, so

@@ -17,9 +17,8 @@ from commbench.core.text import counted
 from commbench.core.units import format_seconds
 from commbench.render.plots.curves import Curve, name_curves
 from commbench.render.plots.style import heading, time_unit
-from commbench.render.wording import cap_name
 
-_TAIL, _TRANSFER = "exposed tail", "a bucket, from leaving to arriving"
+_TAIL, _TRANSFER = "exposed tail", "all-reduce of one bucket"
 _FILLS = {
     "forward": "#56B4E9",
     "backward": "#0072B2",
@@ -36,18 +35,17 @@ def timelines_of(curve: Curve) -> list[tuple[CaseResult, StepTimeline]]:
     if curve.choice is None:
         return []
     candidates = curve.choice.candidates
-    single = [one for one in candidates if len(one.facts.bucket_bytes or ()) == 1]
+    single = [one for one in candidates if len(one.facts.transfer_bytes) == 1]
     wanted = [curve.choice.baseline, curve.choice.best, *single[:1], *candidates]
     # One for each layout, since caps that give the same buckets give the same picture.
     distinct: dict[object, CaseResult] = {}
     for result in filter(None, wanted):
-        distinct.setdefault(result.facts.bucket_bytes, result)
+        distinct.setdefault(result.facts.transfer_bytes, result)
     steps = ((result, typical_step(result.timelines)) for result in distinct.values())
     return [(result, step) for result, step in steps if step][:3]
 
 
-def draw_timeline(panel: SubFigure, curves: Sequence[Curve]) -> None:
-    (curve,) = curves
+def draw_timeline(panel: SubFigure, curve: Curve) -> None:
     shown = timelines_of(curve)
     end_s = max(step.end_s for _, step in shown)
     unit, scale = time_unit(end_s)
@@ -60,10 +58,10 @@ def draw_timeline(panel: SubFigure, curves: Sequence[Curve]) -> None:
     axes.grid(visible=False, axis="y")
     axes.set(xlim=(0, 1.01 * end_s / scale), ylim=(len(shown), 0))
     axes.set_xlabel(f"Time from the step's start ({unit})")
-    common, (link,) = name_curves(curves)
+    common, (link,) = name_curves([curve])
     remark = "One step each, timed with a hook on its slowest rank; it may differ from the median."
     heading(panel, "Timeline of a step", f"{link}, {common}. {remark}")
-    keys = [Patch(color=colour, label=name) for name, colour in _FILLS.items()]
+    keys = [Patch(color=color, label=name) for name, color in _FILLS.items()]
     panel.legend(handles=keys, loc="outside lower center", ncols=len(keys))
 
 
@@ -88,7 +86,7 @@ def _draw_step(axes: Axes, row: int, step: StepTimeline, scale: float) -> None:
 
 def _label(curve: Curve, result: CaseResult, step: StepTimeline) -> str:
     proven = curve.choice and curve.choice.beats_baseline and result is curve.choice.best
-    name = cap_name(result.case) + (" (best)" if proven else "")
+    name = result.case.variant_name + (" (best)" if proven else "")
     start_s, end_s = step.tail_s
     return (
         f"{textwrap.fill(name.replace('/', ', '), 26, max_lines=2, placeholder=' ...')}\n"

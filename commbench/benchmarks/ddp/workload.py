@@ -18,25 +18,30 @@ from commbench.benchmarks.ddp.hooks import (
     reduction,
     register,
 )
+from commbench.benchmarks.ddp.spec import DdpCase, DdpFacts, power_sgd_rank
 from commbench.benchmarks.ddp.training import Trainer
 from commbench.benchmarks.steps.live_memory import peak_bytes
 from commbench.benchmarks.steps.replicas import replica_problem
-from commbench.core.knobs import power_sgd_rank
-from commbench.core.plan import DDP_STEP, Case
-from commbench.core.results import Facts, Traffic
-from commbench.worker.clock import Marks
-from commbench.worker.headroom import release_freed_memory
+from commbench.benchmarks.steps.spec import Traffic
+from commbench.core.plan import Group
+from commbench.worker.device import device_of
+from commbench.worker.marks import Marks
 from commbench.worker.peers import Peers
-from commbench.worker.workload import Action, Stopwatch, Workload
+from commbench.worker.rank_runner import RankRunner
+from commbench.worker.workload import Action, Stopwatch, Workload, Workloads
 
 # Any type can be laid over a buffer of bytes at a multiple of this.
 ALIGNMENT_BYTES = 16
 
 
+def run(runner: RankRunner, group: Group) -> None:
+    runner.run_group(DdpWorkloads, group)
+
+
 class Wrapped:
     """The trainer's model under DDP with one case's buckets, settled and ready to time."""
 
-    def __init__(self, trainer: Trainer, case: Case, reduce: Reduce | None, learn: bool) -> None:
+    def __init__(self, trainer: Trainer, case: DdpCase, reduce: Reduce | None, learn: bool) -> None:
         self._trainer = trainer
         self._learn = learn
         self.ddp = trainer.wrap(case)
@@ -62,12 +67,12 @@ class Wrapped:
         return peak_bytes(partial(self._trainer.step, self.ddp, learn=self._learn), device)
 
     def step(self, sync: bool = True, before: Callable[[Marks], None] | None = None) -> Action:
-        def run(marks: Marks) -> None:
+        def step(marks: Marks) -> None:
             if before:
                 before(marks)
             self._trainer.step(self.ddp, marks, sync=sync, learn=self._learn)
 
-        return Action(run, self._take_over_gradients)
+        return Action(step, self._take_over_gradients)
 
     def _take_over_gradients(self) -> None:
         """As if the step before had been this wrapper's too, and not another cap's."""
@@ -79,16 +84,16 @@ class Wrapped:
 
 @dataclass(frozen=True)
 class _Cap:
-    case: Case
+    case: DdpCase
     wrapped: Wrapped
     hook: Traced
     # What it hands to all-reduce.
     messages: list[Gradient]
-    facts: Facts
+    facts: DdpFacts
 
 
-class DdpBenchmark:
-    def __init__(self, cases: Sequence[Case], peers: Peers) -> None:
+class DdpWorkloads(Workloads):
+    def __init__(self, cases: Sequence[DdpCase], peers: Peers) -> None:
         self._cases = cases
         self._peers = peers
         self._trainer = Trainer(cases[0], peers)
@@ -105,12 +110,16 @@ class DdpBenchmark:
         # Reading a layout copies its buckets for a moment, so these pages are touched only now.
         self._scratch.zero_()
 
-    def workloads(self, stopwatch: Stopwatch) -> list[Workload]:
+    def build(self, stopwatch: Stopwatch) -> list[Workload]:
         weights, overlap = self._trainer.model.named_parameters(), self._cases[0].measures_overlap
         # With communication off the cap plays no part, so one action serves them all.
         compute_only = self._caps[0].wrapped.step(sync=False)
         # Like the constructor's own, each broadcast gets fresh memory for its flat copy.
-        extras = {"broadcast_s": Action(self._broadcast_state, release_freed_memory)}
+        extras = {
+            "broadcast_s": Action(
+                self._broadcast_state, device_of(self._peers.device).release_freed_memory
+            )
+        }
         replicas = cache(partial(replica_problem, list(weights), self._peers))
         return [
             Workload(
@@ -125,21 +134,21 @@ class DdpBenchmark:
             for cap in self._caps
         ]
 
-    def _settle(self, case: Case) -> _Cap:
-        peers, hook = self._peers, Traced(reduction(str(case.compress), self._peers.backend))
+    def _settle(self, case: DdpCase) -> _Cap:
+        peers, hook = self._peers, Traced(reduction(case.compress, self._peers.backend))
         # A hook has a cost of its own, so a step that needs none is timed with none.
         wrapped = Wrapped(self._trainer, case, hook if case.compressed else None, learn=True)
         buckets = wrapped.buckets()
         messages = [one for bucket in buckets for one in wire_messages(bucket, case.compress)]
         wire_bytes = sum(one.size_bytes for one in messages)
         sent_bytes = round(wire_bytes * case.bus_factor(peers.size))
-        facts = Facts(
+        facts = DdpFacts(
             params=sum(weight.numel() for weight in self._trainer.model.parameters()),
             bucket_bytes=tuple(sum(one.size_bytes for one in bucket) for bucket in buckets),
             wire_bytes=wire_bytes,
             traffic=(Traffic("allreduce", len(messages), sent_bytes),),
         )
-        if case.benchmark == DDP_STEP:
+        if case.measures_overlap:
             facts = replace(
                 facts, memory_bytes=tuple(peers.share(wrapped.peak_bytes(peers.device)))
             )

@@ -8,7 +8,7 @@ from itertools import pairwise
 import torch
 from torch import nn
 
-from commbench.core.models import DENSE_FEATURES, Recommender
+from commbench.benchmarks.embedding.spec import DENSE_FEATURES, Recommender
 
 
 def _network(widths: Sequence[int]) -> nn.Sequential:

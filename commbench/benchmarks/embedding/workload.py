@@ -15,15 +15,16 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from commbench.benchmarks.collectives.table import COLLECTIVES
 from commbench.benchmarks.embedding.model import Dlrm, random_samples
+from commbench.benchmarks.embedding.spec import EmbeddingCase, Recommender
 from commbench.benchmarks.strategies.strategy import (
     EndPhase,
     Gradients,
     Strategy,
     with_first_weights,
 )
-from commbench.core.models import Recommender
-from commbench.core.plan import Case
+from commbench.benchmarks.strategies.workload import run_strategy
 from commbench.worker.models.trainable import Trainable, autocast
 from commbench.worker.peers import Peers
 from commbench.worker.stacks.torch_stack import function_for
@@ -81,13 +82,13 @@ class _ByRow:
 
     def spread(self, pooled: torch.Tensor) -> torch.Tensor:
         mine = pooled.new_empty(len(pooled) // self._ranks, pooled.shape[1])
-        function_for("reduce-scatter")(mine, pooled)
+        function_for(COLLECTIVES["reduce-scatter"])(mine, pooled)
         return mine.view(-1, len(self._starts), pooled.shape[1])
 
     def collect(self, gradient: torch.Tensor) -> torch.Tensor:
         mine = gradient.flatten(0, 1).contiguous()
         everyones = mine.new_empty(len(mine) * self._ranks, mine.shape[1])
-        function_for("allgather")(everyones, mine)
+        function_for(COLLECTIVES["allgather"])(everyones, mine)
         return everyones
 
 
@@ -105,18 +106,18 @@ class _Exchange(torch.autograd.Function):
         return context.sharding.collect(gradient / dist.get_world_size()), None
 
 
-class ShardedEmbeddings(Strategy):
+class ShardedEmbeddings(Strategy[EmbeddingCase]):
     # DDP rebuilds its buckets in the second.
     settling_steps = 1
 
-    def __init__(self, case: Case, peers: Peers) -> None:
+    def __init__(self, case: EmbeddingCase, peers: Peers) -> None:
         super().__init__(case, peers)
         whole = self.load_whole(case, peers)
         assert isinstance(whole.model, Dlrm)
         self._features, self._loss_fn = whole.args[0], whole.loss_fn
         ids = torch.cat([_samples(case, rank)[1] for rank in range(peers.size)]).to(peers.device)
         by = _ByTable if case.sharding == "table" else _ByRow
-        self._sharding = by(_shape(case), ids, peers)
+        self._sharding = by(case.shape, ids, peers)
         self._rows = nn.Parameter(self._own_part(whole.model.tables.detach()).clone())
         dense = whole.model.dense
         self._dense = dense if case.forward_only else DistributedDataParallel(dense)
@@ -124,20 +125,24 @@ class ShardedEmbeddings(Strategy):
         self.train({self._tables_name: self._rows, **dict(dense.named_parameters("dense"))})
 
     @classmethod
-    def load_whole(cls, case: Case, peers: Peers) -> Trainable:
+    def trains(cls, case: EmbeddingCase) -> bool:
+        return not case.forward_only
+
+    @classmethod
+    def load_whole(cls, case: EmbeddingCase, peers: Peers) -> Trainable:
         torch.manual_seed(0)
         features, ids, clicks = _samples(case, peers.rank)
         loss = partial(
             nn.functional.binary_cross_entropy_with_logits, target=clicks.to(peers.device)
         )
-        made = Trainable(Dlrm(_shape(case)), (features, ids), {}, loss, len(ids), None)
+        made = Trainable(Dlrm(case.shape), (features, ids), {}, loss, len(ids), None)
         return with_first_weights(made.on(peers.device))
 
     def find_gradients(self, end_phase: EndPhase) -> torch.Tensor:
-        trains = not self.case.forward_only
+        trains = self.trains(self.case)
         with torch.set_grad_enabled(trains):
             pooled = _Exchange.apply(self._sharding.pool(self._rows), self._sharding)  # type: ignore[no-untyped-call]
-            with autocast(self.peers.device.type, str(self.case.precision)):
+            with autocast(self.peers.device.type, self.case.precision):
                 loss = self._loss_fn(self._dense(self._features, pooled))
         end_phase("forward")
         if trains:
@@ -157,9 +162,8 @@ class ShardedEmbeddings(Strategy):
         return tables[self._sharding.owned].flatten(0, 1)
 
 
-def _shape(case: Case) -> Recommender:
-    return Recommender(case.tables or 1, case.rows or 1, case.dim or 1)
+def _samples(case: EmbeddingCase, rank: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    return random_samples(case.shape, case.batch, case.lookups, rank)
 
 
-def _samples(case: Case, rank: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    return random_samples(_shape(case), case.batch or 1, case.lookups or 1, rank)
+run = partial(run_strategy, ShardedEmbeddings)

@@ -14,21 +14,23 @@ from torch.distributed.fsdp import (
 )
 from torch.utils._pytree import tree_map_only
 
+from commbench.benchmarks.fsdp.spec import FsdpCase
 from commbench.benchmarks.strategies.mesh import device_mesh
 from commbench.benchmarks.strategies.strategy import EndPhase, Strategy
-from commbench.core.plan import Case
+from commbench.benchmarks.strategies.workload import run_strategy
+from commbench.worker.device import device_of
 from commbench.worker.models.layers import layers_of, recompute
 from commbench.worker.models.trainable import Trainable
 from commbench.worker.peers import Peers
 
 
-class FullySharded(Strategy):
-    def __init__(self, case: Case, peers: Peers) -> None:
+class FullySharded(Strategy[FsdpCase]):
+    def __init__(self, case: FsdpCase, peers: Peers) -> None:
         super().__init__(case, peers)
         self._trainable = self.load_whole(case, peers)
         model, size = self._trainable.model, case.shard_size or peers.size
         mesh = device_mesh(peers, replicate=peers.size // size, shard=size)
-        offloaded = CPUOffloadPolicy(pin_memory=peers.device.type == "cuda")
+        offloaded = CPUOffloadPolicy(pin_memory=device_of(peers.device).is_gpu)
         shard = partial(
             fully_shard,
             mesh=mesh["shard"] if size == peers.size else mesh,
@@ -36,7 +38,7 @@ class FullySharded(Strategy):
             offload_policy=offloaded if case.offload else OffloadPolicy(),
         )
         _cast_buffers(model, case)
-        layers, count = layers_of(model), case.layers_per_group or 1
+        layers, count = layers_of(model), case.layers_per_group
         if case.recompute == "full":
             recompute(layers)
         for start in range(0, len(layers), count):
@@ -46,7 +48,7 @@ class FullySharded(Strategy):
         self.train(dict(model.named_parameters()))
 
     @classmethod
-    def plain_loss(cls, case: Case, whole: Trainable) -> torch.Tensor:
+    def plain_loss(cls, case: FsdpCase, whole: Trainable) -> torch.Tensor:
         if dtype := _half_type(case):
 
             def cast(tensor: torch.Tensor) -> torch.Tensor:
@@ -68,12 +70,15 @@ class FullySharded(Strategy):
         return loss.detach()
 
 
-def _half_type(case: Case) -> torch.dtype | None:
-    return None if case.precision == "float32" else getattr(torch, str(case.precision))
+def _half_type(case: FsdpCase) -> torch.dtype | None:
+    return None if case.precision == "float32" else getattr(torch, case.precision)
 
 
-def _cast_buffers(model: torch.nn.Module, case: Case) -> None:
+def _cast_buffers(model: torch.nn.Module, case: FsdpCase) -> None:
     """FSDP leaves them, and a batch norm's statistics must have the type of its weights."""
     for buffer in model.buffers():
         if buffer.is_floating_point():
             buffer.data = buffer.data.to(_half_type(case) or buffer.dtype)
+
+
+run = partial(run_strategy, FullySharded)

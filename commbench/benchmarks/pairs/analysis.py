@@ -12,9 +12,10 @@ import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
 from commbench.analysis.summary import Summary, summarize_run
+from commbench.benchmarks.barrier.spec import BarrierCase
 from commbench.benchmarks.pairs.spec import LATENCY_BYTES, RANKS
-from commbench.core.collectives import BARRIER, PAIRS
 from commbench.core.results import Run
+from commbench.core.roster import host_family
 from commbench.core.units import KIB
 
 # Healthy pairs of one cluster lie within a fifth of each other; a lost lane or rail halves a link.
@@ -150,7 +151,7 @@ def _largest(rows: Iterable[Summary]) -> list[Summary]:
 def shares_cores(pair: Pair) -> bool:
     """Then its speed over loopback is that of the scheduler."""
     run = pair.run
-    if len(pair.hosts) > 1 or run.world.device != "cpu" or pair.rows[0].emulated:
+    if len(pair.hosts) > 1 or not run.world.on_cpu or pair.rows[0].emulated:
         return False
     cores = [core for one in run.ranks if one.host in pair.hosts for core in one.cores or ()]
     return not run.world.pin or len(set(cores)) < len(cores)
@@ -204,7 +205,7 @@ def pairs_of(run: Run) -> dict[tuple[Hashable, tuple[End, End]], Pair]:
     found: dict[tuple[Hashable, tuple[End, End]], Pair] = {}
     has_pairs = run.has_pairs
     for row in summarize_run(run) if has_pairs or len(run.hosts) == 2 else ():
-        if row.benchmark == PAIRS:
+        if row.between:
             by_rank = row.between == RANKS
             ends = [End(run.ranks[n].host, n if by_rank else None) for n in row.group_ranks or ()]
         elif (
@@ -212,7 +213,7 @@ def pairs_of(run: Run) -> dict[tuple[Hashable, tuple[End, End]], Pair]:
             or row.compute
             or row.group_size
             or row.chunk_bytes
-            or row.benchmark == BARRIER
+            or isinstance(row.case, BarrierCase)
         ):
             continue
         else:
@@ -227,11 +228,6 @@ def pairs_of(run: Run) -> dict[tuple[Hashable, tuple[End, End]], Pair]:
         )
         found.setdefault((test, (first, second)), Pair((first, second), run)).rows.append(row)
     return found
-
-
-def host_family(host: str, number: str = "") -> str:
-    """The hosts of one cluster differ in their numbers alone."""
-    return re.sub("[0-9]+", number, host)
 
 
 def clusters(pairs: Sequence[Pair]) -> Iterator[list[Pair]]:

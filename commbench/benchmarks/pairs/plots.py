@@ -3,36 +3,51 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.figure import SubFigure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch, Rectangle
 
-from commbench.benchmarks.pairs.analysis import Pair, PairSet
-from commbench.core.collectives import PAIRS
-from commbench.core.text import counted, printable
+from commbench.benchmarks.pairs.analysis import Pair, PairSet, pair_sets
+from commbench.core.results import Run
+from commbench.core.text import counted, joined, printable
 from commbench.core.units import format_bytes, significant
-from commbench.render.plots.style import FIGURE_WIDTH_INCHES, heading
+from commbench.render.plots.figures import Panel
+from commbench.render.plots.style import heading
 
-MAX_NAMED_ENDS = 48
+# Runs on this many pairs of hosts are drawn as a matrix.
+MIN_MATRIX_PAIRS = 3
+MAX_SMALL_ENDS, MAX_NAMED_ENDS = 8, 48
 _ALARM = "#D55E00"
+_MEASURES: dict[str, Callable[[Pair], float | None]] = {
+    "Bus bandwidth (GB/s)": lambda pair: pair.busbw_gb_s,
+    "Latency (\N{MICRO SIGN}s)": lambda pair: pair.latency_s and 1e6 * pair.latency_s,
+}
 
 
-def matrix_figure(found: PairSet) -> Figure:
-    measures: dict[str, Callable[[Pair], float | None]] = {
-        "Bus bandwidth (GB/s)": lambda pair: pair.busbw_gb_s,
-        "Latency (\N{MICRO SIGN}s)": lambda pair: pair.latency_s and 1e6 * pair.latency_s,
-    }
-    shown = [item for item in measures.items() if any(map(item[1], found.pairs))]
-    shown = shown or list(measures.items())[:1]
-    is_large = len(found.ends) > 8
-    height = 1.2 + (7.2 * len(shown) if is_large else 4.0)
-    figure = Figure(figsize=(FIGURE_WIDTH_INCHES, height), layout="constrained")
-    (panel,) = figure.subfigures(1, 1, squeeze=False).flat
-    shape = (len(shown), 1) if is_large else (1, len(shown))
+def run_panels(runs: Sequence[Run]) -> tuple[list[Panel], list[Run]]:
+    """Also returns the other runs. A curve for each pair would fill dozens of pages."""
+    sets = [
+        one for one in pair_sets(runs) if one.first.between or len(one.pairs) >= MIN_MATRIX_PAIRS
+    ]
+    panels = []
+    for page, found in enumerate(sets):
+        shown = [item for item in _MEASURES.items() if any(map(item[1], found.pairs))]
+        shown = shown or list(_MEASURES.items())[:1]
+        height = 1.2 + (7.2 * len(shown) if len(found.ends) > MAX_SMALL_ENDS else 4.0)
+        panels.append(Panel("pairs", 0, page, height, partial(_draw, found=found, shown=shown)))
+    drawn = {pair.run for found in sets for pair in found.pairs}
+    return panels, [run for run in runs if run not in drawn and not run.has_pairs]
+
+
+def _draw(
+    panel: SubFigure, found: PairSet, shown: list[tuple[str, Callable[[Pair], float | None]]]
+) -> None:
+    shape = (len(shown), 1) if len(found.ends) > MAX_SMALL_ENDS else (1, len(shown))
     for axes, (title, measure) in zip(
         panel.subplots(*shape, squeeze=False).flat, shown, strict=True
     ):
@@ -44,7 +59,6 @@ def matrix_figure(found: PairSet) -> Figure:
         Patch(facecolor="white", edgecolor="#BBBBBB", label="not measured"),
     ]
     panel.legend(handles=keys, loc="outside lower center", ncols=len(keys))
-    return figure
 
 
 def _draw_matrix(
@@ -67,9 +81,9 @@ def _draw_matrix(
     image = axes.imshow(values, cmap="viridis", vmin=0, vmax=most, aspect="auto")
     axes.figure.colorbar(image, ax=axes, label=title, shrink=0.85)
     for y, x in np.argwhere(np.isfinite(values)) if count <= 20 else ():
-        colour = "black" if values[y, x] > 0.6 * most else "white"
+        color = "black" if values[y, x] > 0.6 * most else "white"
         text = significant(values[y, x])
-        axes.text(x, y, text, ha="center", va="center", fontsize=7.5, color=colour)
+        axes.text(x, y, text, ha="center", va="center", fontsize=7.5, color=color)
     ticks = range(0, count, math.ceil(count / MAX_NAMED_ENDS))
     has_hosts = len({end.host for end in found.ends}) > 1
     names = [end.name if has_hosts else f"rank {end.rank}" for end in found.ends]
@@ -85,11 +99,11 @@ def _settings(found: PairSet) -> str:
     span = " to ".join(dict.fromkeys(map(format_bytes, sizes[:1] + sizes[-1:])))
     parts = [
         *dict.fromkeys(pair.run.label for pair in found.pairs),
-        "both ends sending at once" if first.benchmark == PAIRS else first.benchmark,
+        "both ends sending at once" if first.between else first.benchmark,
         counted(len(found.pairs), "pair"),
-        f"{first.link} (emulated)" if first.emulated else "native link",
+        first.traits["link"],
         f"{first.backend} on {first.device}",
         span and f"bandwidth at {span}",
-        "imported" * found.pairs[0].run.is_imported,
+        first.run.is_imported and "imported",
     ]
-    return ", ".join(filter(None, parts)) + "."
+    return f"{joined(*parts)}."

@@ -1,61 +1,71 @@
-"""The table of a run of `pairs`: a row for each pair."""
+"""The table of a `pairs` run, with a row for each pair."""
 
 from __future__ import annotations
 
 import statistics
+from collections.abc import Sequence
 
+from commbench.analysis.summary import TIME_INTERVAL, Columns
+from commbench.benchmarks.collectives.summary import CollectiveSummary
 from commbench.benchmarks.pairs.analysis import Pair, PairSet, pair_sets, shares_cores
 from commbench.benchmarks.pairs.spec import RANKS
 from commbench.core.results import Run
+from commbench.core.table import Column, table_lines
 from commbench.core.text import counted, printable, wrapped
 from commbench.core.units import format_bytes, format_seconds, significant
-from commbench.render.columns import ABSENT, time_interval
 
 MAX_LISTED = 28
 
 
-def pair_lines(run: Run) -> list[str]:
-    return [line for one in (pair_sets([run]) if run.has_pairs else ()) for line in _set_lines(one)]
+class PairSummary(CollectiveSummary):
+    def tables(self) -> Sequence[Columns]:
+        """A pair's row needs the results of several rounds, so all rows come at the end."""
+        return []
+
+    @classmethod
+    def closing_lines(cls, run: Run) -> list[str]:
+        return [line for found in pair_sets([run]) for line in _set_lines(found)]
 
 
 def _set_lines(found: PairSet) -> list[str]:
     first, pairs = found.first, list(found.pairs)
-    link = f"emulated {first.link}" if first.emulated else "native"
-    title = f"pairs of {first.between} on the {link} link, both sending at once"
+    title = f"pairs of {first.between} on the {first.case.link_name}, both sending at once"
     if latency := pairs[0].latency:
         title += f"; latency at {format_bytes(latency.size_bytes)}"
     if sizes := dict.fromkeys(format_bytes(row.size_bytes) for row in pairs[0].largest):
-        title += f"; bandwidth each way at {', '.join(sizes)}"
+        title += f"; bandwidth per direction at {', '.join(sizes)}"
     if len(pairs) > MAX_LISTED:
         title += f". The slowest {MAX_LISTED} of {len(pairs)}; --format csv has all"
         pairs = sorted(pairs, key=lambda pair: pair.busbw_gb_s or 0)[:MAX_LISTED]
-    expected = ["expected"] * (first.expect_bit_s is not None)
-    rows = [["pair", "latency", "GB/s", "95% CI", *expected, ""]]
-    rows += [_cells(pair, pair in found.shortfalls) for pair in pairs]
-    width = max(len(row[0]) for row in rows)
-    lines = [
-        f"{name:<{width}}{''.join(cell.rjust(12) for cell in figures)}  {remark}".rstrip()
-        for name, *figures, remark in rows
+
+    def remark(pair: Pair) -> str:
+        statuses = dict.fromkeys(row.status_name for row in pair.rows if row.status != "ok")
+        return " ".join(["", *statuses, "slow" if pair in found.shortfalls else ""])
+
+    columns: list[Column[Pair]] = [
+        Column("pair", max(len(_name(pair)) for pair in pairs), _name, left=True),
+        Column("latency", 11, lambda pair: pair.latency_s, format_seconds),
+        Column("GB/s", 11, lambda pair: pair.busbw_gb_s, significant),
+        Column(
+            "95% CI",
+            11,
+            lambda pair: pair.largest[-1] if pair.largest else None,
+            TIME_INTERVAL.cell,
+        ),
     ]
+    if rate := first.expect_bit_s:
+        columns.append(
+            Column("expected", 11, columns[2].value, lambda gb_s: f"{8e9 * gb_s / rate:.1%}")
+        )
+    lines = table_lines([*columns, Column("", 0, remark, left=True)], pairs)
     return ["", *wrapped(title, indent="  "), *lines, "", *wrapped(_conclusion(found))]
 
 
-def _cells(pair: Pair, is_slow: bool) -> list[str]:
-    ends = [str(end.rank) if end.rank is not None else end.host for end in pair.ends]
-    name = " - ".join(ends)
+def _name(pair: Pair) -> str:
+    name = " - ".join(end.host if end.rank is None else str(end.rank) for end in pair.ends)
     if pair.rows[0].between == RANKS and len(pair.run.hosts) > 1:
         name += f" ({', '.join(pair.hosts)})"
-    latency, rate, largest = pair.latency_s, pair.busbw_gb_s, pair.largest
-    cells = [
-        printable(name),
-        format_seconds(latency) if latency else ABSENT,
-        significant(rate) if rate else ABSENT,
-        time_interval(largest[-1]) if largest else ABSENT,
-    ]
-    if expect_bit_s := pair.rows[0].expect_bit_s:
-        cells.append(f"{8e9 * rate / expect_bit_s:.1%}" if rate else ABSENT)
-    troubles = dict.fromkeys(row.status for row in pair.rows if row.status != "ok")
-    return [*cells, " ".join([*troubles, *["slow"] * is_slow]).replace("wrong", "WRONG")]
+    return printable(name)
 
 
 def _conclusion(found: PairSet) -> str:
@@ -66,5 +76,8 @@ def _conclusion(found: PairSet) -> str:
     if slow := len(found.shortfalls):
         sentences.append(f"Slow: {counted(slow, 'pair')}; commbench diagnose says more.")
     if len(found.pairs) > 1 and any(map(shares_cores, found.pairs)):
-        sentences.append("Ranks that share cores are not held against each other.")
+        sentences.append("Ranks that share cores are not compared with each other.")
     return " ".join(sentences)
+
+
+SUMMARY = PairSummary

@@ -1,29 +1,35 @@
-"""One round of `pairs`: each rank exchanges with its partner, or rests if it has none."""
+"""One round of `pairs`: each rank exchanges data with its partner, or is idle if it has none."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from commbench.benchmarks.collectives.workload import CollectiveBenchmark
-from commbench.benchmarks.pairs.spec import round_pairs
-from commbench.core.plan import Case
+from commbench.benchmarks.collectives.workload import CollectiveWorkloads
+from commbench.benchmarks.pairs.spec import PairCase
+from commbench.core.plan import Group
 from commbench.worker.peers import Peers
+from commbench.worker.rank_runner import RankRunner
 from commbench.worker.stacks.stack import Team
-from commbench.worker.workload import Action, Benchmark, Stopwatch, Workload
+from commbench.worker.workload import Action, Stopwatch, Workload, Workloads
 
 
-class _Rest:
-    def connect(self, progress: Callable[[float], None]) -> None:
-        pass
+def run(runner: RankRunner, group: Group) -> None:
+    runner.run_group(_workloads, group)
 
-    def workloads(self, stopwatch: Stopwatch) -> list[Workload]:
+
+class _Pair(CollectiveWorkloads):
+    # Pairs do not wait for each other.
+    tracks_arrival = False
+
+
+class _Idle(Workloads):
+    def build(self, stopwatch: Stopwatch) -> list[Workload]:
         return [Workload(Action(lambda: None, marked=False), verify=lambda: None)]
 
 
-def pair_benchmark(cases: Sequence[Case], peers: Peers) -> Benchmark:
-    (case,) = cases
-    for pair in round_pairs(str(case.between), case.pair_round or 0, peers.hosts):
+def _workloads(cases: Sequence[PairCase], peers: Peers) -> Workloads:
+    for pair in cases[0].rank_groups(peers.hosts):
         if peers.rank in pair:
-            # Sends need no group of their own, and n rounds would open n times the connections.
-            return CollectiveBenchmark(cases, peers, Team(pair, pair.index(peers.rank), None))
-    return _Rest()
+            # Sends need no process group, and one per round would open n times the connections.
+            return _Pair(cases, peers, Team(pair, pair.index(peers.rank), None))
+    return _Idle()

@@ -19,10 +19,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from commbench.benchmarks.ddp.training import optimizers
+from commbench.benchmarks.parameter_server.spec import ServerCase
+from commbench.benchmarks.steps.optimizers import optimizers
 from commbench.benchmarks.strategies.strategy import EndPhase, Gradients, Strategy
 from commbench.benchmarks.strategies.transfers import Silence
-from commbench.core.plan import Case
+from commbench.benchmarks.strategies.workload import run_strategy
 from commbench.core.roster import ranks_by
 from commbench.worker.models.trainable import Trainable
 from commbench.worker.peers import Peers
@@ -117,12 +118,17 @@ class _Worker:
 
 class _Server:
     def __init__(
-        self, case: Case, flat: torch.Tensor, chunks: Sequence[_Chunk], links: _Links, workers: int
+        self,
+        case: ServerCase,
+        flat: torch.Tensor,
+        chunks: Sequence[_Chunk],
+        links: _Links,
+        workers: int,
     ) -> None:
         self._links, self._workers = links, workers
         self.shards = [flat[chunk.span].clone() for chunk in chunks]
         self.inboxes = [[torch.zeros_like(one) for _ in links.pushers] for one in self.shards]
-        self._optimizers = [optimizers(str(case.optimizer), [[shard]]) for shard in self.shards]
+        self._optimizers = [optimizers(case.optimizer, [[shard]]) for shard in self.shards]
         for shard, inbox in zip(self.shards, self.inboxes, strict=True):
             shard.grad = inbox[0]
 
@@ -155,11 +161,11 @@ class _Server:
         self._optimizers[index][learn].step()
 
 
-class ParameterServer(Strategy):
-    def __init__(self, case: Case, peers: Peers) -> None:
+class ParameterServer(Strategy[ServerCase]):
+    def __init__(self, case: ServerCase, peers: Peers) -> None:
         super().__init__(case, peers)
         whole = self.load_whole(case, peers)
-        self.names = peers.share(in_ready_order(whole, str(case.precision)))[0]
+        self.names = peers.share(in_ready_order(whole, case.precision))[0]
         weights = list(map(whole.model.get_parameter, self.names))
         flat = torch.cat([weight.detach().flatten() for weight in weights])
         workers, links = case.replicas(peers.size), _links(case, peers)
@@ -175,7 +181,7 @@ class ParameterServer(Strategy):
             self._held = self._role.shards
 
     @classmethod
-    def replica_of(cls, case: Case, peers: Peers) -> int | None:
+    def replica_of(cls, case: ServerCase, peers: Peers) -> int | None:
         return peers.rank if peers.rank < case.replicas(peers.size) else None
 
     def step(self, end_phase: EndPhase = lambda name: None, *, learn: bool = True) -> None:
@@ -198,7 +204,7 @@ class ParameterServer(Strategy):
             self._role.serve(is_silent=not learn)
             return None
         self._role.is_silent = not learn
-        loss = self._trainable.loss(self._trainable.model, str(self.case.precision))
+        loss = self._trainable.loss(self._trainable.model, self.case.precision)
         loss.backward()
         self._role.zero_unused()
         self._role.finish()
@@ -238,7 +244,7 @@ def _name_of(chunk: _Chunk) -> str:
     return f"values {chunk.span.start} to {chunk.span.stop}"
 
 
-def _chunks(case: Case, flat: torch.Tensor, servers: Sequence[int]) -> list[_Chunk]:
+def _chunks(case: ServerCase, flat: torch.Tensor, servers: Sequence[int]) -> list[_Chunk]:
     length = -(-len(flat) // len(servers))
     if case.chunk_bytes:
         length = max(case.chunk_bytes // flat.itemsize, 1)
@@ -246,11 +252,14 @@ def _chunks(case: Case, flat: torch.Tensor, servers: Sequence[int]) -> list[_Chu
     return [_Chunk(slice(*edge), servers[n % len(servers)]) for n, edge in enumerate(edges)]
 
 
-def _links(case: Case, peers: Peers) -> _Links:
+def _links(case: ServerCase, peers: Peers) -> _Links:
     workers, everyone = case.replicas(peers.size), [list(range(peers.size))]
-    push, pull = (peers.team_among(everyone, purpose).group for purpose in ("push", "pull"))
+    push, pull = (peers.team(everyone, purpose).group for purpose in ("push", "pull"))
     if not case.host_sum:
         return _Links(push, pull, Team([peers.rank], 0, None), range(workers))
     hosts = list(ranks_by(peers.hosts[:workers]).values())
-    team = peers.team_among([*hosts, list(range(workers, peers.size))])
+    team = peers.team([*hosts, list(range(workers, peers.size))])
     return _Links(push, pull, team, [ranks[0] for ranks in hosts])
+
+
+run = partial(run_strategy, ParameterServer)

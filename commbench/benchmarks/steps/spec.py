@@ -1,67 +1,217 @@
-"""What all training steps' options share: the model, its batch, and the knobs to sweep."""
+"""The settings and planning that all training steps share: the model, its batch, its optimizer."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, Generic, TypeVar
+import itertools
+import math
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar, cast
 
+from commbench.benchmarks.collectives.table import COLLECTIVES
 from commbench.core.backends import EXTRAS
-from commbench.core.chunks import Sweep
-from commbench.core.collectives import DTYPE_SPELLINGS
-from commbench.core.errors import UsageError, check_range, choose
-from commbench.core.knobs import knob_settings
-from commbench.core.models import PRECISIONS, ModelProfile, Transformer, known_shape, model_name
-from commbench.core.options import StepOptions
-from commbench.core.plan import Case, Inspection, Sampling, World
-from commbench.core.units import NATIVE
-from commbench.planning.world import rough_speeds
+from commbench.core.benchmark import Planner
+from commbench.core.case import Case, Facts
+from commbench.core.chunks import check_case_count
+from commbench.core.collective import DTYPE_ALIASES, Collective
+from commbench.core.device import rough_speeds
+from commbench.core.errors import UsageError, check_range
+from commbench.core.models import (
+    MODELS,
+    OTHER_FORMS,
+    ModelProfile,
+    Transformer,
+    known_shape,
+    model_name,
+)
+from commbench.core.plan import Inspection
+from commbench.core.settings import Setting, Values, integer, list_of, one_of, options_of, stored
+from commbench.core.text import counted, joined
+from commbench.core.units import NATIVE, format_bytes
 
-Kind = TypeVar("Kind", bound=StepOptions)
+PANEL = "Training steps"
+PRECISIONS = ("float32", "bfloat16", "float16")
+# How many tensors of a parameter's size each optimizer keeps.
+OPTIMIZER_STATES = {"sgd": 0, "momentum": 1, "adam": 2, "adamw": 2}
+# The most seconds of sampling per case.
+STEP_BUDGET_S = 20.0
+
+OPTIMIZER = Setting(
+    list_of(one_of(OPTIMIZER_STATES)),
+    f"{', '.join(OPTIMIZER_STATES)}.",
+    "sgd",
+    label=lambda name: "sgd with momentum" if name == "momentum" else name,
+    shared=True,
+)
 
 
-class StepRequest(ABC, Generic[Kind]):
-    """The constructor checks all that can be checked without building the model."""
+@dataclass(frozen=True)
+class Traffic:
+    """One rank's calls of one collective in a step."""
 
-    knobs: Sequence[str]
+    collective: str
+    calls: int
+    # What the rank sends under a bandwidth-optimal algorithm.
+    sent_bytes: int
 
-    def __init__(self, benchmark: str, options: Kind, world: World, links: list[str]) -> None:
-        self.benchmark, self.options, self.world, self.links = benchmark, options, world, links
-        if world.backend in EXTRAS:
-            raise UsageError(f"--backend {world.backend} runs collectives only, not {benchmark}.")
-        self.name = model_name(options.model)
-        self.precision = choose("--precision", options.precision, PRECISIONS, DTYPE_SPELLINGS)
-        check_range("--batch", options.batch, 1, 10**6)
-        check_range("--global-batch", options.global_batch, 1, 10**6)
-        check_range("--seq", options.seq, 1, 10**6)
-        if options.batch is not None and options.global_batch is not None:
-            raise UsageError("Give --batch (a rank) or --global-batch (all ranks), not both.")
-        self.settings = knob_settings(options, self.knobs)
+
+@dataclass(frozen=True, kw_only=True)
+class StepFacts(Facts):
+    params: int | None = None
+    # Each rank's peak of live tensors, and the traffic of the rank that sends most.
+    memory_bytes: tuple[int, ...] | None = stored(since=4)
+    traffic: tuple[Traffic, ...] | None = stored(since=4)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepCase(Case):
+    model: str = Setting(
+        Values("NAME", lambda flag, given: model_name(given)),
+        f"{', '.join(MODELS)}, {OTHER_FORMS}.",
+        "60m",
+        shared=True,
+        frees=("dtype", "seq", "size_bytes"),
+    ).field()
+    batch: int = Setting(
+        integer(most=10**6), "Batch size per rank. Default: depends on the device.", shared=True
+    ).field(1)
+    seq: int | None = Setting(
+        integer(most=10**6), "Sequence length. Default: 128; 1024 for 60m on a GPU.", shared=True
+    ).field()
+    precision: str = Setting(
+        one_of(PRECISIONS, DTYPE_ALIASES, "TYPE"),
+        "fp32 (default), or bf16 or fp16 under autocast.",
+        "float32",
+        shared=True,
+    ).field()
+
+    facts = StepFacts
+    is_step = True
+
+    @property
+    def collective(self) -> Collective:
+        return COLLECTIVES["allreduce"]
+
+    @property
+    def measures_exposure(self) -> bool:
+        return True
+
+    @property
+    def user_code(self) -> str | None:
+        return None if known_shape(self.model) else self.model
+
+    def replicas(self, world_size: int) -> int:
+        """The data-parallel size: how many ranks, or sets of ranks, have a batch of their own."""
+        return world_size
+
+    def global_batch(self, world_size: int) -> int:
+        return self.batch * self.replicas(world_size)
+
+    def batch_divisor_name(self, world_size: int) -> str:
+        """What --global-batch is divided by."""
+        return counted(world_size, "rank")
+
+    @property
+    def name(self) -> str:
+        return f"{self.benchmark} {self.model}"
+
+    @property
+    def subject(self) -> str:
+        return self.model
+
+    @property
+    def short_name(self) -> str:
+        return self.variant_name
+
+    @property
+    def size_name(self) -> str:
+        return f"{format_bytes(self.size_bytes)} of gradients"
+
+    def batch_name(self, per: str = "rank") -> str:
+        shape = f"{self.batch} x {self.seq} tokens" if self.seq else f"batch size {self.batch}"
+        return f"{shape} per {per}"
+
+    def dtype_name(self, how: str = "autocast to") -> str:
+        return joined(self.dtype, self.precision != "float32" and f"{how} {self.precision}")
+
+    @property
+    def description(self) -> str:
+        shape = self.model, self.size_name, self.batch_name(), self.dtype_name()
+        return joined(*shape, *self.labels.values())
+
+
+OwnStep = TypeVar("OwnStep", bound=StepCase)
+STEP_OPTIONS = options_of(StepCase) | {
+    "global_batch": Setting(
+        integer(most=10**6), "Batch size over all ranks and gradient accumulation steps."
+    )
+}
+
+
+def with_help(**texts: str) -> dict[str, Setting]:
+    """`STEP_OPTIONS`, with other help for some."""
+    return STEP_OPTIONS | {name: replace(STEP_OPTIONS[name], help=texts[name]) for name in texts}
+
+
+class StepPlanner(Planner[OwnStep]):
+    """Makes one sweep for each combination of the settings that were given as lists."""
+
+    profile: ModelProfile
+
+    @classmethod
+    def emulates_link(cls, options: Mapping[str, Any]) -> bool:
+        return True
+
+    def prepare(self) -> None:
+        options = self.options
+        if self.world.backend in EXTRAS:
+            raise UsageError(
+                f"--backend {self.world.backend} runs collectives only, not {self.benchmark.name}."
+            )
+        if options["batch"] and options["global_batch"]:
+            raise UsageError("Give --batch (per rank) or --global-batch (all ranks), not both.")
+        kind = self.benchmark.case
+        swept = (name for name, one in options_of(kind).items() if one.takes_list)
+        axes = {n: options[n] for n in swept if options[n] and n not in ("link", *kind.axis)}
+        check_case_count(math.prod(map(len, axes.values())))
+        self._combinations = [
+            dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())
+        ]
         self.check()
-        self.batches = [self._batch(knobs) for knobs in self.settings]
+        self._batches = [self._batch(self.template(NATIVE, **one)) for one in self._combinations]
+        self.model = self.profile = self.known_profile() or self._inspected_profile()
+        self.notes += self.profile.notes
 
-    @abstractmethod
     def check(self) -> None:
-        """Refuses what this kind of step cannot do."""
+        """Refuses what can be refused without building the model."""
 
     @abstractmethod
-    def sweeps(self, model: ModelProfile, cores_full: bool, notes: list[str]) -> list[Sweep]: ...
+    def variants(self, case: OwnStep, batch: int | None) -> Sequence[OwnStep]:
+        """The values of the swept axis. `batch` is the size that the user asked for, if any."""
 
-    def batch_parts(self, knobs: dict[str, Any]) -> tuple[int, str]:
-        """Into how many parts a global batch is cut, and what they are."""
-        return self.world.world_size, f"{self.world.world_size} ranks"
+    def sweeps(self, link: str) -> Iterator[Sequence[OwnStep]]:
+        model = self.profile
+        for settings, batch in zip(self._combinations, self._batches, strict=True):
+            shape = {"size_bytes": model.gradient_bytes, "dtype": model.dtype, "seq": model.seq}
+            case = self.template(link, batch=batch or model.batch, **shape, **settings)
+            yield self.variants(case, batch)
+
+    def budget_s(self, cases: Sequence[OwnStep], round_s: float) -> float:
+        # Little can overlap on loopback, so emulated links get more of the time.
+        most_s = STEP_BUDGET_S / 2 if self.world.on_cpu and not cases[0].emulated else STEP_BUDGET_S
+        return min(max(40 * round_s, 2 * len(cases)), most_s * len(cases))
 
     def known_profile(self) -> ModelProfile | None:
-        shape, seq = known_shape(self.name), self.options.seq
-        if shape is None:
+        """Of a built-in model."""
+        name, seq, on_cpu = self.options["model"], self.options["seq"], self.world.on_cpu
+        if (shape := known_shape(name)) is None:
             return None
-        on_cpu = self.world.device == "cpu"
         if isinstance(shape, Transformer):
-            check_range(f"--seq of {self.name}", seq, 1, shape.positions)
+            check_range(f"--seq of {name}", seq, 1, shape.positions)
             seq = seq or (shape.cpu_seq if on_cpu else shape.gpu_seq)
         elif seq is not None:
-            raise UsageError(f"--seq does not apply to {self.name}, which takes images.")
+            raise UsageError(f"--seq does not apply to {name}, which takes images.")
         profile = ModelProfile(
             weight_bytes=4 * shape.params,
             gradient_bytes=4 * shape.params,
@@ -69,35 +219,24 @@ class StepRequest(ABC, Generic[Kind]):
             batch=shape.cpu_batch if on_cpu else shape.gpu_batch,
             seq=seq,
             activation_bytes=shape.activation_bytes(seq),
-            sample_s=shape.step_flop(seq) / rough_speeds(self.world)[1],
+            sample_s=shape.step_flop(seq) / rough_speeds(self.world.device)[1],
         )
         if isinstance(shape, Transformer):
             return replace(profile, layers=shape.layers, layers_bytes=4 * shape.layers_params)
         return profile
 
-    def inspection(self, sampling: Sampling) -> Inspection:
+    def _inspected_profile(self) -> ModelProfile:
         alone = replace(self.world, backend="gloo", world_size=1, pin=False, launcher=None)
-        batch = min(filter(None, self.batches), default=None)
-        return Inspection(alone, sampling, self.name, batch, self.options.seq, self.precision)
+        name, seq, precision = (self.options[key] for key in ("model", "seq", "precision"))
+        batch = min(filter(None, self._batches), default=None)
+        return self.inspect(Inspection(alone, self.sampling, name, batch, seq, precision))
 
-    def case(self, model: ModelProfile, batch: int | None, **settings: Any) -> Case:
-        return Case(
-            self.benchmark,
-            NATIVE,
-            model.gradient_bytes,
-            model.dtype,
-            model=self.name,
-            batch=batch or model.batch,
-            seq=model.seq,
-            precision=self.precision,
-            **settings,
-        )
-
-    def _batch(self, knobs: dict[str, Any]) -> int | None:
-        """Samples a rank in one forward pass, if the user chose them."""
-        if (total := self.options.global_batch) is None:
-            return self.options.batch
-        parts, named = self.batch_parts(knobs)
-        if total % parts:
-            raise UsageError(f"--global-batch {total} does not divide by {named}.")
-        return total // parts
+    def _batch(self, case: OwnStep) -> int | None:
+        total: int | None = self.options["global_batch"]
+        if total is None:
+            return cast(int | None, self.options["batch"])
+        ranks = self.world.world_size
+        if total % (divisor := case.global_batch(ranks)):
+            name = case.batch_divisor_name(ranks)
+            raise UsageError(f"--global-batch {total} is not divisible by {name}.")
+        return total // divisor

@@ -12,7 +12,7 @@ def device_mesh(peers: Peers, **sizes: int) -> DeviceMesh:
     """Neighbouring ranks differ along the last dimension."""
     ranks = torch.arange(peers.size).view(*sizes.values())
     groups = [
-        peers.team_among(ranks.movedim(dimension, -1).reshape(-1, size).tolist()).group
+        peers.team(ranks.movedim(dimension, -1).reshape(-1, size).tolist()).group
         for dimension, size in enumerate(sizes.values())
     ]
     return DeviceMesh.from_group(groups, peers.device.type, ranks, mesh_dim_names=tuple(sizes))

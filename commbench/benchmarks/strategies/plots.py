@@ -1,49 +1,64 @@
-"""The ways to split a step side by side: time, as compute and exposed communication, and memory."""
+"""Strategies side by side: step time, split into compute and exposed communication, and memory."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import cast
 
 import numpy as np
 from matplotlib.figure import SubFigure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from commbench.core.plan import DDP_STEP
+from commbench.benchmarks.steps.spec import StepCase
+from commbench.benchmarks.steps.summary import StepSummary
+from commbench.benchmarks.strategies.spec import StrategyCase
+from commbench.core.registry import benchmarks
+from commbench.core.text import joined
 from commbench.core.units import GIB, MIB, format_seconds, significant
-from commbench.render.plots.curves import ONLY_WHERE_DIFFERENT, Curve, curve_traits
+from commbench.render.plots.curves import Curve, curve_traits, distinct_names, quiet_traits, swept
+from commbench.render.plots.figures import Note, Panel, paged
 from commbench.render.plots.style import fitted, heading, time_unit
-from commbench.render.wording import cap_name
+from commbench.render.plots.sweeps import draw_overlap
 
 MAX_BARS = 16
 _COMPUTE, _BUBBLE, _EXPOSED, _MEMORY = "#0072B2", "#B3DDF5", "#D55E00", "#009E73"
 _FILLS = {_COMPUTE: "compute", _BUBBLE: "pipeline bubble", _EXPOSED: "exposed communication"}
 
 
-def strategy_panels(curves: Sequence[Curve]) -> Iterator[list[Curve]]:
-    """A bar is a curve of one point. A panel has those of one model on one link."""
-    panels: dict[Hashable, list[Curve]] = defaultdict(list)
+def panels(curves: Sequence[Curve], note: Note) -> Iterator[Panel]:
+    own = [curve for curve in curves if isinstance(curve.case, StrategyCase)]
+    for name in benchmarks():
+        over_chunks = [
+            c for c in swept(own) if c.case.benchmark == name and "chunking" in c.case.axis
+        ]
+        yield from paged("overlap", 12, draw_overlap, over_chunks)
+    # A bar is a curve of one point. A page has those of one model on one link.
+    by_model: dict[Hashable, list[Curve]] = defaultdict(list)
     for curve in curves:
-        case = curve.case
-        if case.is_strategy or case.benchmark == DDP_STEP:
-            panels[case.model, case.seq, case.link, curve.run.world.device] += _bars(curve)
-    for bars in panels.values():
-        if any(bar.case.is_strategy for bar in bars):
-            yield from (bars[start : start + MAX_BARS] for start in range(0, len(bars), MAX_BARS))
+        if isinstance(case := curve.case, StepCase) and case.measures_exposure:
+            by_model[case.model, case.seq, case.link, curve.run.world.device] += _bars(curve)
+    for key, bars in by_model.items():
+        has_strategy = any(isinstance(bar.case, StrategyCase) for bar in bars)
+        for start in range(0, len(bars) if has_strategy else 0, MAX_BARS):
+            shown = bars[start : start + MAX_BARS]
+            draw = partial(_draw, bars=shown)
+            yield Panel("strategies", 70, (key, start), 2.0 + 0.42 * len(shown), draw)
 
 
 def _bars(curve: Curve) -> list[Curve]:
     """Of DDP's many caps, only the one to use."""
     points = curve.points
-    if curve.case.is_ddp and curve.choice:
+    if curve.choice and not isinstance(curve.case, StrategyCase):
         chosen = curve.choice.recommended or curve.choice.best
         points = tuple(point for point in points if point.case == chosen.case)
-    return [replace(curve, points=(point,)) for point in points]
+    return [replace(curve, points=(point,), overrides={}) for point in points]
 
 
-def draw_strategies(panel: SubFigure, bars: Sequence[Curve]) -> None:
+def _draw(panel: SubFigure, bars: Sequence[Curve]) -> None:
     rows = [bar.points[0].row for bar in bars]
     time_axes, memory_axes = panel.subplots(1, 2, sharey=True, width_ratios=(3, 2))
     unit, scale = time_unit(max(row.time_s or 0 for row in rows))
@@ -57,11 +72,11 @@ def draw_strategies(panel: SubFigure, bars: Sequence[Curve]) -> None:
         exposed_s = max(row.exposed_s or 0, 0)
         idle_s = (time_s - exposed_s) * (row.bubble_s or 0) / (row.compute_s or time_s)
         parts = {_COMPUTE: time_s - exposed_s - idle_s, _BUBBLE: idle_s, _EXPOSED: exposed_s}
-        for colour, part_s in parts.items():
+        for color, part_s in parts.items():
             if part_s > 0:
-                time_axes.barh(place, part_s / scale, 0.62, left_s / scale, color=colour)
+                time_axes.barh(place, part_s / scale, 0.62, left_s / scale, color=color)
                 left_s += part_s
-                used.add(colour)
+                used.add(color)
         ends = np.array([row.time_lo_s or time_s, row.time_hi_s or time_s]) / scale
         time_axes.plot(ends, [place] * 2, color="black", linewidth=1.2)
         time_axes.text(ends[1], place, f" {format_seconds(time_s)}", va="center", fontsize=8.5)
@@ -73,38 +88,29 @@ def draw_strategies(panel: SubFigure, bars: Sequence[Curve]) -> None:
     time_axes.set_yticks(range(len(bars)), [fitted(name, 52) for name in names])
     time_axes.set_ylim(len(bars) - 0.4, -0.6)
     time_axes.set_xlabel(f"Step time ({unit})")
-    memory_axes.set_xlabel(f"Peak memory a rank ({size_unit})")
+    memory_axes.set_xlabel(f"Peak memory per rank ({size_unit})")
     for axes, room in ((time_axes, 1.15), (memory_axes, 1.3)):
         axes.set_xlim(0, axes.get_xlim()[1] * room)
         axes.tick_params(axis="y", length=0)
         axes.grid(visible=False, axis="y")
     heading(panel, "Step time and memory by strategy", f"{common}.")
-    keys = [Patch(color=colour, label=name) for colour, name in _FILLS.items() if colour in used]
+    keys = [Patch(color=color, label=name) for color, name in _FILLS.items() if color in used]
     interval = Line2D([], [], color="black", linewidth=1.2, label="95% interval of the median")
     panel.legend(handles=[*keys, interval], loc="outside lower center", ncols=4)
 
 
 def _names(bars: Sequence[Curve]) -> tuple[str, list[str]]:
     """What the bars share, and what sets each apart."""
-    traits = []
-    for bar in bars:
-        case, row = bar.case, bar.points[0].row
-        tokens = f" x {case.seq} tokens" if case.seq else ""
-        own = curve_traits(bar) | {"shape": f"global batch {row.global_batch}{tokens}"}
-        knobs = dict.fromkeys(str(own.pop("knobs")).split(", "))
-        traits.append({**own, "chunks": cap_name(case), **{knob: knob for knob in knobs}})
+    rows = (cast(StepSummary, bar.points[0].row) for bar in bars)
+    traits = [
+        curve_traits(bar) | {"shape": row.global_batch_name}
+        for bar, row in zip(bars, rows, strict=True)
+    ]
     shared = {
         key: value
         for key, value in traits[0].items()
-        if key not in ("benchmark", "chunks") and all(one.get(key) == value for one in traits)
+        if key not in ("benchmark", "variant") and all(one.get(key) == value for one in traits)
     }
-    names = [
-        ", ".join(value for key, value in one.items() if value and key not in shared)
-        for one in traits
-    ]
-    names = [
-        f"{name}, run {bar.run.run_id}" if names.count(name) > 1 else name
-        for name, bar in zip(names, bars, strict=True)
-    ]
-    worth_saying = (value for key, value in shared.items() if key not in ONLY_WHERE_DIFFERENT)
-    return ", ".join(filter(None, worth_saying)), names
+    own = ([value for key, value in one.items() if key not in shared] for one in traits)
+    common = joined(*(value for key, value in shared.items() if key not in quiet_traits(bars)))
+    return common, distinct_names(own, bars)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from commbench.benchmarks.strategies.spec import StrategyCase
 from commbench.benchmarks.strategies.strategy import Strategy
-from commbench.core.plan import Case
 from commbench.worker.peers import Peers
 
 # Shares of the right value. A rank's gradient that is left out of an average is off by far more.
@@ -16,7 +17,7 @@ FULL_TOLERANCE, HALF_TOLERANCE = 0.01, 0.15
 
 
 class Reference:
-    def __init__(self, kind: type[Strategy], case: Case, peers: Peers) -> None:
+    def __init__(self, kind: type[Strategy[Any]], case: StrategyCase, peers: Peers) -> None:
         whole = kind.load_whole(case, peers)
         self._seed = kind.replica_of(case, peers)
         self._is_exact = case.precision == "float32" and "16" not in str(case.dtype)
@@ -25,10 +26,11 @@ class Reference:
         loss = kind.plain_loss(case, whole)
         self._loss = loss.item()
         self._gradients: dict[str, torch.Tensor] = {}
-        if case.forward_only:
+        if not kind.trains(case):
             return
         loss.backward()
-        share = (self._seed is not None) / (peers.size - (case.servers or 0))
+        has_batch = self._seed is not None
+        share = has_batch / sum(peers.share(has_batch))
         for name, weight in whole.model.named_parameters():
             if weight.requires_grad:
                 mine = torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()
@@ -36,7 +38,7 @@ class Reference:
                 self._gradients[name] = mine.float().mul_(share)
                 dist.all_reduce(self._gradients[name])
 
-    def first_step_problem(self, strategy: Strategy) -> str | None:
+    def first_step_problem(self, strategy: Strategy[Any]) -> str | None:
         """Takes the strategy's first step."""
         tolerance = FULL_TOLERANCE if self._is_exact else HALF_TOLERANCE
         self._draw_alike()

@@ -6,15 +6,16 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Generic
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from commbench.benchmarks.ddp.training import optimizers
+from commbench.benchmarks.steps.optimizers import optimizers
+from commbench.benchmarks.strategies.spec import OwnStrategy
 from commbench.benchmarks.strategies.transfers import Silence
-from commbench.core.plan import Case
 from commbench.worker.models import load_trainable
 from commbench.worker.models.trainable import Trainable
 from commbench.worker.peers import Peers
@@ -25,33 +26,38 @@ EndPhase = Callable[[str], None]
 Gradients = Iterator[tuple[str, torch.Tensor, torch.Tensor]]
 
 
-class Strategy(ABC):
+class Strategy(ABC, Generic[OwnStrategy]):
     """One case on one rank. Every method is called by all ranks together."""
 
     # Steps after the first that still differ from the rest.
     settling_steps = 0
+    has_timeline = False
 
-    def __init__(self, case: Case, peers: Peers) -> None:
+    def __init__(self, case: OwnStrategy, peers: Peers) -> None:
         self.case = case
         self.peers = peers
         self._weights: dict[str, nn.Parameter] = {}
 
     @classmethod
-    def replica_of(cls, case: Case, peers: Peers) -> int | None:
+    def replica_of(cls, case: OwnStrategy, peers: Peers) -> int | None:
         """Which part of the global batch a rank works on, if any."""
         return peers.rank
 
     @classmethod
-    def load_whole(cls, case: Case, peers: Peers) -> Trainable:
+    def trains(cls, case: OwnStrategy) -> bool:
+        return True
+
+    @classmethod
+    def load_whole(cls, case: OwnStrategy, peers: Peers) -> Trainable:
         """The plain model with rank 0's weights, and this rank's batch."""
         replica = cls.replica_of(case, peers) or 0
-        whole = load_trainable(str(case.model), case.batch, case.seq, replica, peers.device)
+        whole = load_trainable(case.model, case.batch, case.seq, replica, peers.device)
         return with_first_weights(whole)
 
     @classmethod
-    def plain_loss(cls, case: Case, whole: Trainable) -> torch.Tensor:
+    def plain_loss(cls, case: OwnStrategy, whole: Trainable) -> torch.Tensor:
         """The loss on one device, at the precision that this strategy computes in."""
-        return whole.loss(whole.model, str(case.precision))
+        return whole.loss(whole.model, case.precision)
 
     @abstractmethod
     def find_gradients(self, end_phase: EndPhase) -> torch.Tensor | None:
@@ -65,7 +71,7 @@ class Strategy(ABC):
         for weight in weights.values():
             if weight.requires_grad:
                 by_mesh[getattr(weight, "device_mesh", None)].append(weight)
-        self._optimizers = optimizers(str(self.case.optimizer), list(by_mesh.values()))
+        self._optimizers = optimizers(self.case.optimizer, list(by_mesh.values()))
 
     def update(self, learn: bool, end_phase: EndPhase) -> None:
         self._optimizers[learn].step()

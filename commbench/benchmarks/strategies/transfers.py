@@ -18,8 +18,8 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
 from torch.utils._pytree import tree_map_only
 
-from commbench.core.collectives import COLLECTIVES
-from commbench.core.results import Traffic
+from commbench.benchmarks.collectives.table import COLLECTIVES
+from commbench.benchmarks.steps.spec import Traffic
 
 SEND, RECEIVE = "send", "receive"
 _OPERATORS = {

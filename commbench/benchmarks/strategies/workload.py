@@ -4,53 +4,52 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
-from commbench.benchmarks.embedding.workload import ShardedEmbeddings
-from commbench.benchmarks.fsdp.workload import FullySharded
-from commbench.benchmarks.parameter_server.workload import ParameterServer
 from commbench.benchmarks.steps.live_memory import peak_bytes
 from commbench.benchmarks.steps.replicas import replica_problem
+from commbench.benchmarks.steps.spec import StepFacts, Traffic
 from commbench.benchmarks.strategies.reference import Reference
+from commbench.benchmarks.strategies.spec import StrategyCase
 from commbench.benchmarks.strategies.strategy import Strategy
 from commbench.benchmarks.strategies.transfers import Recording, Silence
-from commbench.benchmarks.three_d.workload import ThreeD
-from commbench.core.plan import EMBEDDING_STEP, FSDP_STEP, PS_STEP, STEP_3D, Case
-from commbench.core.results import Facts, Traffic
+from commbench.core.plan import Group
 from commbench.worker.peers import Peers
-from commbench.worker.workload import Action, Stopwatch, Workload
-
-_KINDS: dict[str, type[Strategy]] = {
-    FSDP_STEP: FullySharded,
-    STEP_3D: ThreeD,
-    PS_STEP: ParameterServer,
-    EMBEDDING_STEP: ShardedEmbeddings,
-}
+from commbench.worker.rank_runner import RankRunner
+from commbench.worker.workload import Action, Stopwatch, Workload, Workloads
 
 
-class StrategyBenchmark:
+def run_strategy(kind: type[Strategy[Any]], runner: RankRunner, group: Group) -> None:
+    """With its class as the first argument, this is the `run` of a strategy's `workload` module."""
+    runner.run_group(partial(StrategyWorkloads, kind), group)
+
+
+class StrategyWorkloads(Workloads):
     """Splitting a model needs the other ranks, so all is built in `connect`."""
 
-    def __init__(self, cases: Sequence[Case], peers: Peers) -> None:
+    def __init__(
+        self, kind: type[Strategy[Any]], cases: Sequence[StrategyCase], peers: Peers
+    ) -> None:
+        self._kind = kind
         self._cases = cases
         self._peers = peers
         self._silence = Silence()
         self._workloads: list[Workload] = []
 
     def connect(self, progress: Callable[[float], None]) -> None:
-        kind = _KINDS[self._cases[0].benchmark]
-        reference = Reference(kind, self._cases[0], self._peers)
+        reference = Reference(self._kind, self._cases[0], self._peers)
         for done, case in enumerate(self._cases):
             report = partial(progress, (done + 1) / (len(self._cases) + 1))
             report()
-            strategy = kind(case, self._peers)
+            strategy = self._kind(case, self._peers)
             problem = reference.first_step_problem(strategy)
             report()
             self._workloads.append(self._workload(strategy, problem, reference.params))
 
-    def workloads(self, stopwatch: Stopwatch) -> list[Workload]:
+    def build(self, stopwatch: Stopwatch) -> list[Workload]:
         return self._workloads
 
-    def _workload(self, strategy: Strategy, problem: str | None, params: int) -> Workload:
+    def _workload(self, strategy: Strategy[Any], problem: str | None, params: int) -> Workload:
         case, peers, recording = strategy.case, self._peers, Recording()
         for _ in range(strategy.settling_steps):
             strategy.step()
@@ -75,8 +74,8 @@ class StrategyBenchmark:
                 within=partial(strategy.silenced, self._silence),
             ),
             comm_only=comm_only,
-            instrument=(lambda: full) if case.is_pipelined else None,
-            facts=Facts(
+            instrument=(lambda: full) if strategy.has_timeline else None,
+            facts=StepFacts(
                 params=params,
                 memory_bytes=tuple(peers.share(memory_bytes)),
                 traffic=tuple(Traffic(**one) for one in busiest),

@@ -2,23 +2,73 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator
+from functools import cached_property
 
 import numpy as np
 
+from commbench.analysis.statistics import Estimate, median
+from commbench.analysis.summary import Columns, Summary
+from commbench.benchmarks.strategies.summary import StrategySummary
+from commbench.benchmarks.three_d.spec import PIPELINE_PHASES, ThreeDCase
+from commbench.core.case import NO_COMM
+from commbench.core.metric import Metric, Shown
 from commbench.core.results import Floats
+from commbench.core.table import Column
 
 
-def bubble_by_round(samples: Mapping[str, Floats]) -> Floats:
-    """Idle over busy time, of all ranks together, until the last backward pass ends."""
-    return np.asarray(idle_by_round(samples) / _busy_s(samples).mean(axis=0))
+def _bubble_interval(row: Summary) -> str | None:
+    return None if row.bubble_lo is None else f"{row.bubble_lo:.2f}..{row.bubble_hi:.2f}"
 
 
-def idle_by_round(samples: Mapping[str, Floats]) -> Floats:
-    """A rank's mean idle time. One that ends early waits for the last."""
-    busy_s = _busy_s(samples)
-    return np.asarray((busy_s + samples["idle_s"]).max(axis=0) - busy_s.mean(axis=0))
+class ThreeDSummary(StrategySummary):
+    case: ThreeDCase
+
+    def _busy_and_idle_s(self, prefix: str = "") -> tuple[Floats, Floats]:
+        """The ranks' means per round. A rank that finishes early waits for the last one."""
+        forward, backward, idle = (self.result.samples[prefix + name] for name in PIPELINE_PHASES)
+        busy_s = (forward + backward).mean(axis=0)
+        return busy_s, (forward + backward + idle).max(axis=0) - busy_s
+
+    @cached_property
+    def idle_ratio(self) -> Estimate | None:
+        if not self.case.is_pipelined:
+            return None
+        busy_s, idle_s = self._busy_and_idle_s()
+        return median(idle_s / busy_s)
+
+    bubble = Metric("bubble", 7, "{:.2f}".format, Shown.REPORT).of("idle_ratio.value")
+    bubble_lo = Metric().of("idle_ratio.lo")
+    bubble_hi = Metric().of("idle_ratio.hi")
+    bubble_theory = Metric("theory", 7, "{:.2f}".format, Shown.MARKDOWN, timed=False).of(
+        "case.ideal_bubble"
+    )
+
+    @Metric()
+    def bubble_s(self) -> float | None:
+        """With communication off, so that no wait counts both here and in exposed_s."""
+        return float(np.median(self._busy_and_idle_s(NO_COMM)[1])) if self.idle_ratio else None
+
+    def absence_reasons(self) -> dict[str, str]:
+        reason = (
+            "a pipeline's stages send in turn, so no single rank's transfers can be timed alone"
+        )
+        keys = ("comm_s", "overlap") if self.case.is_pipelined else ()
+        return super().absence_reasons() | dict.fromkeys(keys, reason)
+
+    def breakdown_columns(self) -> Columns:
+        if not self.case.is_pipelined:
+            return super().breakdown_columns()
+        cls, interval = type(self), Column("95% CI", 11, _bubble_interval)
+        return cls.compute_s, cls.exposed_s, cls.bubble, interval, cls.bubble_theory
+
+    def footnotes(self) -> Iterator[str]:
+        yield from super().footnotes()
+        if self.bubble is not None:
+            yield (
+                "bubble = idle time / busy time; theory = (p-1)/(v m), for equal stages and "
+                "instant transfers. compute includes the bubble, and exposed is what sending adds."
+            )
 
 
-def _busy_s(samples: Mapping[str, Floats]) -> Floats:
-    return samples["forward_s"] + samples["backward_s"]
+SUMMARY = ThreeDSummary

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,8 +23,8 @@ from torch.distributed.tensor.parallel import (
 
 from commbench.benchmarks.strategies.mesh import device_mesh
 from commbench.benchmarks.strategies.strategy import EndPhase, Strategy
-from commbench.core.knobs import INTERLEAVED
-from commbench.core.plan import Case
+from commbench.benchmarks.strategies.workload import run_strategy
+from commbench.benchmarks.three_d.spec import INTERLEAVED, ThreeDCase
 from commbench.worker.models import loss_of, random_batch
 from commbench.worker.models.decoder import Decoder
 from commbench.worker.models.layers import recompute
@@ -36,7 +37,9 @@ SEQUENCE = Shard(1)
 class Part(nn.Module):
     """One stage's layers, under the names that they have in the whole decoder."""
 
-    def __init__(self, whole: Decoder, index: int, stages: int, case: Case, tp: DeviceMesh) -> None:
+    def __init__(
+        self, whole: Decoder, index: int, stages: int, case: ThreeDCase, tp: DeviceMesh
+    ) -> None:
         super().__init__()
         self._case, self._tp = case, tp
         self.is_first, self.is_last = index == 0, index == stages - 1
@@ -52,7 +55,7 @@ class Part(nn.Module):
             self.norm, self.output = whole.norm, whole.output
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        with autocast(hidden.device.type, str(self._case.precision)):
+        with autocast(hidden.device.type, self._case.precision):
             if self.is_first:
                 places = torch.arange(hidden.shape[1], device=hidden.device)
                 hidden = self.tokens(hidden) + self.positions(places)
@@ -101,13 +104,13 @@ class _MarkedStage(pipelining.PipelineStage):
         self.end_phase(f"backward {microbatch} {self.stage_index}")
 
 
-class ThreeD(Strategy):
-    def __init__(self, case: Case, peers: Peers) -> None:
+class ThreeD(Strategy[ThreeDCase]):
+    def __init__(self, case: ThreeDCase, peers: Peers) -> None:
         super().__init__(case, peers)
-        tp, pp, dp = case.tp or 1, case.pp or 1, case.replicas(peers.size)
+        tp, pp, dp = case.tp, case.pp, case.replicas(peers.size)
         # Neighbours, which share a host, split tensors; the pipeline spans the farthest ranks.
         mesh = device_mesh(peers, pp=pp, dp=dp, tp=tp)
-        self._tp = mesh["tp"]
+        self._tp, self.has_timeline = mesh["tp"], case.is_pipelined
         whole = self.load_whole(case, peers).model
         assert isinstance(whole, Decoder)
         count = pp * (case.interleave or 1)
@@ -134,12 +137,12 @@ class ThreeD(Strategy):
         self.train(weights)
         self._schedule = self._scheduled()
         replica = self.replica_of(case, peers)
-        batch = random_batch(str(case.model), case.batch or 1, case.seq, replica)
+        batch = random_batch(case.model, case.batch, case.seq, replica)
         self._inputs, self._targets = (tensor.to(peers.device) for tensor in batch)
 
     @classmethod
-    def replica_of(cls, case: Case, peers: Peers) -> int:
-        return peers.rank // (case.tp or 1) % case.replicas(peers.size)
+    def replica_of(cls, case: ThreeDCase, peers: Peers) -> int:
+        return peers.rank // case.tp % case.replicas(peers.size)
 
     def find_gradients(self, end_phase: EndPhase) -> torch.Tensor | None:
         for stage in self._stages:
@@ -181,7 +184,7 @@ class ThreeD(Strategy):
     def _examples(self, whole: Decoder, part: Part) -> tuple[torch.Tensor, torch.Tensor]:
         """A microbatch as it enters the part, and as it leaves."""
         case, tp, device = self.case, self._tp.size(), self.peers.device
-        samples, seq = (case.batch or 1) // (case.microbatches or 1), case.seq or 1
+        samples, seq = case.batch // case.microbatches, case.seq or 1
         held = seq // tp if case.sequence_parallel else seq
         vocabulary, width = whole.shape.vocabulary, whole.shape.width
 
@@ -193,3 +196,6 @@ class ThreeD(Strategy):
             tokens if part.is_first else example(held, width),
             example(seq, vocabulary // tp) if part.is_last else example(held, width),
         )
+
+
+run = partial(run_strategy, ThreeD)

@@ -13,16 +13,15 @@ from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hoo
 
 from commbench.benchmarks.ddp.buckets import wire_messages
 from commbench.benchmarks.ddp.hooks import Reduce, Reduced, awaited, reduction
+from commbench.benchmarks.ddp.spec import DdpCase, awaits_each_bucket
 from commbench.benchmarks.ddp.training import Trainer
 from commbench.benchmarks.ddp.workload import Wrapped, reduce_all
 from commbench.benchmarks.tune.costs import Loaded, Passes, fit_costs
 from commbench.benchmarks.tune.simulation import CostCurve, StepCosts
-from commbench.core.knobs import awaits_each_bucket
-from commbench.core.plan import Case
 from commbench.core.results import TRANSFER_SPAN, Floats
 from commbench.core.units import KIB, MIB
-from commbench.worker.clock import Marks
 from commbench.worker.loop import Timing, TimingLoop
+from commbench.worker.marks import Marks
 from commbench.worker.peers import Peers
 from commbench.worker.workload import Action
 
@@ -64,7 +63,7 @@ class _Observer:
 class CostProbe:
     """Allocates in its constructor and connects afterwards, as a benchmark does."""
 
-    def __init__(self, cases: Sequence[Case], peers: Peers) -> None:
+    def __init__(self, cases: Sequence[DdpCase], peers: Peers) -> None:
         self._case = cases[0]
         self._peers = peers
         self._trainer = Trainer(self._case, peers)
@@ -76,7 +75,7 @@ class CostProbe:
         if self._case.compressed:
             # In a group of one, the real hook does all its arithmetic and sends nothing.
             alone = self._peers.stack.split([[rank] for rank in range(self._peers.size)])
-            local_work = awaited(reduction(str(self._case.compress), self._peers.backend, alone))
+            local_work = awaited(reduction(self._case.compress, self._peers.backend, alone))
         self._observer = _Observer(local_work)
         # With a bucket for each tensor, the hook sees DDP's own order. Nothing is learned.
         self._wrapped = Wrapped(self._trainer, self._case.chunked(0), self._observer, learn=False)

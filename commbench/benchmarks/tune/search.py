@@ -7,8 +7,10 @@ from collections.abc import Iterator, Sequence
 from functools import cache, cached_property, partial
 
 from commbench.benchmarks.ddp.buckets import Layout, bucket_layout, layout_bytes
+from commbench.benchmarks.ddp.spec import DdpCase
 from commbench.benchmarks.tune.simulation import StepCosts, predict_step_s
-from commbench.core.plan import TUNE_PICKS, Case, Chunk
+from commbench.benchmarks.tune.spec import TUNE_PICKS
+from commbench.core.case import Chunk
 from commbench.core.units import KIB, MIB
 
 MAX_UNEVEN_CAPS = 8
@@ -20,7 +22,7 @@ CURVE_POWERS = 12
 
 
 class CapSearch:
-    def __init__(self, case: Case, costs: StepCosts) -> None:
+    def __init__(self, case: DdpCase, costs: StepCosts) -> None:
         self._case = case
         self._gradients = costs.gradients
         self._predict = cache(partial(predict_step_s, costs))

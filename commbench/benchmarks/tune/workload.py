@@ -1,24 +1,62 @@
-"""What `tune` adds to a sweep: it chooses the caps to time, and keeps its predictions."""
+"""Runs `tune` on a rank: profiles a step, picks caps by simulation, and times them."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
+from commbench.benchmarks.ddp.spec import DdpCase, DdpFacts, cap_order, torch_has_uneven_caps
+from commbench.benchmarks.ddp.workload import DdpWorkloads
 from commbench.benchmarks.tune.costs import typical_forward_s
+from commbench.benchmarks.tune.profiling import CostProbe
 from commbench.benchmarks.tune.search import CapSearch
 from commbench.benchmarks.tune.simulation import STEP_COSTS, StepCosts
-from commbench.core.chunks import chunk_order
-from commbench.core.machine import torch_has_uneven_caps
-from commbench.core.plan import MIN_ROUNDS, Case, Chunk
-from commbench.core.results import CaseResult, Facts
+from commbench.benchmarks.tune.spec import TuneFacts
+from commbench.core.case import Chunk
+from commbench.core.plan import MIN_ROUNDS, Group
+from commbench.core.results import CaseResult
 from commbench.core.units import MIB
+from commbench.worker.link import on_link
+from commbench.worker.rank_runner import RankRunner
 
 # The best even cap and the best uneven ones.
 LEAST_PICKS = 2
+# What profiling takes: a fraction of the whole time, and of the sampling budget.
+PROFILING_SHARE, PROFILING_BUDGET_SHARE = 0.3, 0.4
 
 
-def pick_cases(planned: Sequence[Case], costs: StepCosts, budget_s: float) -> list[Case]:
+def run(runner: RankRunner, group: Group) -> None:
+    runner.start(group.cases, PROFILING_SHARE * group.expected_s)
+    costs = _profile(runner, group)
+    runner.next_stage((1 - PROFILING_SHARE) * group.expected_s)
+    if isinstance(costs, str):
+        runner.finish(runner.measure(costs, group))
+        return
+    runner.report("simulating", 0.0)
+    picks = _pick_cases(cast(Sequence[DdpCase], group.cases), costs, group.budget_s)
+    # Only caps in the same rounds can be compared, so the last picks go if memory is short.
+    for count in range(len(picks), 0, -1) or [0]:
+        cases = (*group.cases, *picks[:count])
+        if not isinstance(workloads := runner.allocate(DdpWorkloads, cases), str):
+            break
+    results = runner.measure(workloads, replace(group, cases=cases))
+    # Only rank 0 has all ranks' samples.
+    has_samples = runner.peers.rank == 0 and results[0].status == "ok"
+    runner.finish(_with_predictions(results, costs) if has_samples else results)
+
+
+def _profile(runner: RankRunner, group: Group) -> StepCosts | str:
+    probe = runner.allocate(CostProbe, group.cases)
+    if isinstance(probe, str):
+        return probe
+    probe.connect(runner.setting_up)
+    with on_link(group.cases[0].link, runner.peers):
+        loop = runner.timing_loop(lambda phase, done: runner.sampling("profiling", done))
+        return probe.measure(loop, PROFILING_BUDGET_SHARE * group.budget_s)
+
+
+def _pick_cases(planned: Sequence[DdpCase], costs: StepCosts, budget_s: float) -> list[DdpCase]:
     """The most promising first. Ranks have the same costs, and so come to the same picks."""
     search = CapSearch(planned[0], costs)
     caps = search.picks([case.chunk for case in planned], torch_has_uneven_caps())
@@ -26,10 +64,10 @@ def pick_cases(planned: Sequence[Case], costs: StepCosts, budget_s: float) -> li
     return [planned[0].chunked(cap) for cap in caps[: max(affordable, LEAST_PICKS)]]
 
 
-def with_predictions(timed: Sequence[CaseResult], costs: StepCosts) -> list[CaseResult]:
+def _with_predictions(timed: Sequence[CaseResult], costs: StepCosts) -> list[CaseResult]:
     """The timed results, and one that is only predicted for each other cap on the curve."""
     first = timed[0]
-    search = CapSearch(first.case, costs.with_forward_s(typical_forward_s(timed)))
+    search = CapSearch(cast(DdpCase, first.case), costs.with_forward_s(typical_forward_s(timed)))
     largest = [costs.largest_load_bytes]
     slowdown = costs.beside_compute.at(largest)[0] / costs.alone.at(largest)[0]
     # Small transfers wait for a core, which says nothing of large ones.
@@ -38,17 +76,18 @@ def with_predictions(timed: Sequence[CaseResult], costs: StepCosts) -> list[Case
     results: dict[Chunk, CaseResult] = {result.case.chunk: result for result in timed}
     cap: Chunk
     for cap in search.curve():
-        facts = Facts(params=first.facts.params, bucket_bytes=search.bucket_bytes(cap))
+        facts = DdpFacts(
+            params=cast(DdpFacts, first.facts).params, bucket_bytes=search.bucket_bytes(cap)
+        )
         results.setdefault(cap, CaseResult(first.case.chunked(cap), first.group, "ok", facts=facts))
     for cap, result in results.items():
         # A prediction for other buckets than DDP really made would say nothing of its step.
-        if search.bucket_bytes(cap) == result.facts.bucket_bytes:
-            facts = replace(
-                result.facts,
-                predicted_s=search.predicted_s(cap),
+        if search.bucket_bytes(cap) == result.facts.transfer_bytes:
+            facts = TuneFacts(
+                **vars(replace(result.facts, predicted_s=search.predicted_s(cap))),
                 compute_loss=costs.compute_loss if telling else None,
                 transfer_slowdown=slowdown if telling else None,
                 step_costs=STEP_COSTS.dump_json(costs).decode() if cap == "default" else None,
             )
             results[cap] = replace(result, facts=facts)
-    return [results[cap] for cap in sorted(results, key=chunk_order)]
+    return [results[cap] for cap in sorted(results, key=cap_order)]

@@ -15,11 +15,11 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, NullLocator
 
 from commbench.core.text import printable
-from commbench.core.units import format_bytes, format_rate
+from commbench.core.units import format_bytes
 from commbench.render.plots.curves import Curve, Point, name_curves
 
-# Okabe and Ito's colours, which stay apart under colour blindness.
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#7F7F7F")
+# Okabe and Ito's colors, which stay apart under color blindness.
+COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#7F7F7F")
 MARKERS = "os^vP<>X"
 FIGURE_WIDTH_INCHES = 10.0
 MAX_BYTE_TICKS = 7
@@ -48,12 +48,12 @@ RC: dict[Any, Any] = {
 }
 
 # A point's value with its interval.
-Figures = tuple[float | None, float | None, float | None]
+Interval = tuple[float | None, float | None, float | None]
 
 
 def line_style(index: int, curve: Curve) -> dict[str, Any]:
     return {
-        "color": COLOURS[index],
+        "color": COLORS[index],
         "marker": MARKERS[index],
         "markersize": 4.5,
         "linewidth": 1.6,
@@ -64,14 +64,14 @@ def line_style(index: int, curve: Curve) -> dict[str, Any]:
 def draw_line(
     axes: Axes,
     xs: Sequence[float],
-    figures: Sequence[Figures],
+    estimates: Sequence[Interval],
     style: dict[str, Any],
     faint: bool = False,
 ) -> None:
     """A line in its interval band; the band has a gap where an interval is absent."""
     values, lows, highs = (
         [math.nan if value is None else value for value in column]
-        for column in zip(*figures, strict=True)
+        for column in zip(*estimates, strict=True)
     )
     axes.plot(xs, values, clip_on=False, **style)
     if len(xs) > 1:
@@ -82,33 +82,32 @@ def draw_line(
         axes.vlines(xs, lows, highs, color=style["color"], alpha=0.3, linewidth=5)
 
 
-def time_figures(point: Point) -> Figures:
+def draw_lines(axes: Axes, curves: Sequence[Curve], estimate: Callable[[Point], Interval]) -> None:
+    for index, curve in enumerate(curves):
+        xs = [point.x for point in curve.points]
+        draw_line(axes, xs, list(map(estimate, curve.points)), line_style(index, curve))
+
+
+def draw_rates(axes: Axes, curves: Sequence[Curve], key: str, title: str) -> None:
+    """An amount over the time, with the interval that follows from the time's."""
+
+    def estimate(point: Point) -> Interval:
+        row, rate = point.row, getattr(point.row, key)
+        if not (rate and row.time_lo_s):
+            return rate, None, None
+        return rate, rate * row.time_s / row.time_hi_s, rate * row.time_s / row.time_lo_s
+
+    draw_lines(axes, curves, estimate)
+    axes.set_ylim(0, max(axes.get_ylim()[1] * 1.03, 0))
+    axes.set_ylabel(title)
+
+
+def time_estimate(point: Point) -> Interval:
     return point.row.time_s, point.row.time_lo_s, point.row.time_hi_s
 
 
-def rate_figures(point: Point, key: str = "busbw_gb_s") -> Figures:
-    """An amount over the time, with the interval that follows from the time's."""
-    row, rate = point.row, getattr(point.row, key)
-    if not (rate and row.time_s and row.time_lo_s and row.time_hi_s):
-        return rate, None, None
-    return rate, rate * row.time_s / row.time_hi_s, rate * row.time_s / row.time_lo_s
-
-
-def draw_expected_rates(axes: Axes, curves: Sequence[Curve]) -> list[Artist]:
-    """On axes of GB/s. Returns the legend's keys."""
-    look: dict[str, Any] = {"color": "#555555", "linestyle": ":", "linewidth": 1.2}
-    keys: list[Artist] = []
-    # Far above the curves, a line would flatten them.
-    reach_gb_s = 3 * axes.get_ylim()[1]
-    rates_bit_s = sorted({curve.run.expect_bit_s or 0 for curve in curves} - {0})
-    for rate_bit_s in rates_bit_s:
-        label = f"expected: {format_rate(rate_bit_s)} = {rate_bit_s / 8e9:.4g} GB/s"
-        if rate_bit_s / 8e9 <= reach_gb_s:
-            axes.axhline(rate_bit_s / 8e9, **look)
-        else:
-            label += ", off the scale"
-        keys.append(Line2D([], [], label=label, **look))
-    return keys
+def times_of(curves: Sequence[Curve]) -> list[float]:
+    return [point.row.time_s for curve in curves for point in curve.points]
 
 
 def zero_place(sizes: Sequence[int]) -> float:
@@ -206,11 +205,11 @@ def caption(
     """The title with the shared settings above, and the legend below."""
     common, names = name_curves(curves)
     names = [
-        name + "; overlap uncertain" * curve.is_noise
+        f"{name}; overlap uncertain" if curve.is_noise else name
         for name, curve in zip(names, curves, strict=True)
     ]
     is_measured = not all(curve.run.is_imported for curve in curves)
-    heading(panel, title, f"{common}." + " Medians with 95% intervals." * is_measured)
+    heading(panel, title, f"{common}. Medians with 95% intervals." if is_measured else f"{common}.")
     lines = [
         Line2D([], [], **line_style(index, curve) | look) for index, curve in enumerate(curves)
     ]

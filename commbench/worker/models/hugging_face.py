@@ -9,6 +9,7 @@ from torch import nn
 
 from commbench.core.errors import UsageError, check_range
 from commbench.core.models import IMAGE_PIXELS
+from commbench.worker.device import device_of
 from commbench.worker.models.trainable import Trainable, own_loss
 
 CPU_BATCH, CPU_SEQ = 1, 128
@@ -20,7 +21,7 @@ def from_hugging_face(
     name: str, batch: int | None, seq: int | None, device: torch.device
 ) -> Trainable:
     model = _build(name)
-    on_cpu = device.type == "cpu"
+    on_cpu = not device_of(device).is_gpu
     batch = batch or (CPU_BATCH if on_cpu else GPU_BATCH)
     config: Any = model.config
     if model.main_input_name == "input_ids":

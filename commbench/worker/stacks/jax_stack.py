@@ -15,14 +15,11 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from torch.utils.dlpack import from_dlpack
 
-from commbench.benchmarks.collectives.buffers import Transfer
-from commbench.core.plan import Case
 from commbench.core.roster import INTERFACE_VARIABLE
-from commbench.worker.stacks.stack import Call, Handle, Team
+from commbench.worker.stacks.stack import Call, Handle, Operation, Team
 from commbench.worker.stacks.torch_stack import TorchStack
 
 AXIS = "ranks"
-_REDUCTIONS = {"sum": lax.psum, "min": lax.pmin, "max": lax.pmax, "avg": lax.pmean}
 
 
 class JaxStack(TorchStack):
@@ -55,13 +52,14 @@ class JaxStack(TorchStack):
     def split(self, groups: Sequence[Sequence[int]]) -> Any:
         raise NotImplementedError("the planner refuses groups")
 
-    def call(self, case: Case, transfer: Transfer, team: Team) -> Call:
-        shape = (team.size * len(transfer.source),)
-        compiled = _compiled(case.benchmark, case.op, shape, str(case.dtype))
+    def call(self, operation: Operation, team: Team) -> Call:
+        shape = (team.size * len(operation.source),)
+        dtype = str(operation.source.dtype).removeprefix("torch.")
+        compiled = _compiled(operation.collective.xla[operation.op], shape, dtype)
         arrays: dict[str, Any] = {}
 
         def load() -> None:
-            own = jax.dlpack.from_dlpack(transfer.source.clone())
+            own = jax.dlpack.from_dlpack(operation.source.clone())
             arrays["source"] = jax.make_array_from_single_device_arrays(shape, _sharding(), [own])
 
         def start() -> Handle:
@@ -69,7 +67,7 @@ class JaxStack(TorchStack):
             return _Pending(arrays["result"])
 
         def fetch() -> None:
-            transfer.result.copy_(from_dlpack(arrays.pop("result").addressable_data(0)))
+            operation.result.copy_(from_dlpack(arrays.pop("result").addressable_data(0)))
 
         return Call.awaiting(start, load=load, fetch=fetch)
 
@@ -86,19 +84,18 @@ def _sharding() -> NamedSharding:
 
 
 @cache
-def _compiled(benchmark: str, op: str | None, shape: tuple[int], dtype: str) -> Any:
+def _compiled(function: str, shape: tuple[int], dtype: str) -> Any:
     """Ahead of time, so that no timed call compiles."""
     sharding = _sharding()
     size = sharding.mesh.size
-    collective = {
-        "allreduce": _REDUCTIONS[op or "sum"],
-        "allgather": partial(lax.all_gather, tiled=True),
-        "reduce-scatter": partial(lax.psum_scatter, tiled=True),
-        "alltoall": partial(lax.all_to_all, split_axis=0, concat_axis=0, tiled=True),
-        "sendrecv": partial(lax.ppermute, perm=[(r, (r + 1) % size) for r in range(size)]),
-    }[benchmark]
+    keywords: dict[str, dict[str, Any]] = {
+        "all_gather": {"tiled": True},
+        "psum_scatter": {"tiled": True},
+        "all_to_all": {"split_axis": 0, "concat_axis": 0, "tiled": True},
+        "ppermute": {"perm": [(rank, (rank + 1) % size) for rank in range(size)]},
+    }
     on_each = jax.shard_map(
-        lambda own: collective(own, AXIS),
+        lambda own: getattr(lax, function)(own, AXIS, **keywords.get(function, {})),
         mesh=sharding.mesh,
         in_specs=sharding.spec,
         out_specs=sharding.spec,

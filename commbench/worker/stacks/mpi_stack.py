@@ -9,22 +9,9 @@ from typing import Any
 import mpi4py
 import torch
 
-from commbench.benchmarks.collectives.buffers import Transfer
 from commbench.core.backends import MPI_LIBRARY_ADVICE
-from commbench.core.collectives import EXCHANGES
 from commbench.core.errors import UsageError
-from commbench.core.plan import Case
-from commbench.worker.stacks.stack import Call, Handle, Handles, Team
-
-# Each also has a form that does not block, as Iallreduce.
-_METHODS = {
-    "allreduce": "Allreduce",
-    "broadcast": "Bcast",
-    "reduce": "Reduce",
-    "allgather": "Allgather",
-    "reduce-scatter": "Reduce_scatter_block",
-    "alltoall": "Alltoall",
-}
+from commbench.worker.stacks.stack import Call, Handle, Handles, Operation, Team
 
 
 class _Request:
@@ -62,17 +49,18 @@ class MpiStack:
     def barrier(self, group: Any = None) -> None:
         (group or self._world).Barrier()
 
-    def call(self, case: Case, transfer: Transfer, team: Team) -> Call:
+    def call(self, operation: Operation, team: Team) -> Call:
         group = team.group or self._world
-        source, result = map(self._buffer, (transfer.source, transfer.result))
-        if case.benchmark in EXCHANGES:
+        source, result = map(self._buffer, (operation.source, operation.result))
+        if operation.collective.point_to_point:
             before, after = _neighbours(team)
             run = partial(group.Sendrecv, source, after, 0, result, before, 0)
-            return Call(run, partial(self.exchange, team, transfer.source, transfer.result))
-        arguments = [result] if case.benchmark == "broadcast" else [source, result]
-        arguments += [getattr(self._mpi, case.op.upper())] if case.op else []
-        arguments += [] if case.root is None else [case.root]
-        name = _METHODS[case.benchmark]
+            return Call(run, partial(self.exchange, team, operation.source, operation.result))
+        arguments = [result] if operation.collective.single_buffer else [source, result]
+        arguments += [getattr(self._mpi, operation.op.upper())] if operation.op else []
+        arguments += [] if operation.root is None else [operation.root]
+        # Each method also has a non-blocking form, such as Iallreduce.
+        name = str(operation.collective.mpi)
         start = partial(getattr(group, f"I{name.lower()}"), *arguments)
         return Call(partial(getattr(group, name), *arguments), lambda: _Request(start()))
 

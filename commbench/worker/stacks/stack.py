@@ -8,8 +8,7 @@ from typing import Any, Protocol
 
 import torch
 
-from commbench.benchmarks.collectives.buffers import Transfer
-from commbench.core.plan import Case
+from commbench.core.collective import Collective
 
 
 class Handle(Protocol):
@@ -46,6 +45,17 @@ class Team:
 
 
 @dataclass(frozen=True)
+class Operation:
+    """One collective on given buffers. `source` and `result` are one tensor if it is in place."""
+
+    collective: Collective
+    op: str | None
+    root: int | None
+    source: torch.Tensor
+    result: torch.Tensor
+
+
+@dataclass(frozen=True)
 class Call:
     """One transfer, with all that can be done beforehand done."""
 
@@ -68,7 +78,7 @@ class Stack(Protocol):
 
     def barrier(self, group: Any = None) -> None: ...
 
-    def call(self, case: Case, transfer: Transfer, team: Team) -> Call: ...
+    def call(self, operation: Operation, team: Team) -> Call: ...
 
     def exchange(self, team: Team, sent: torch.Tensor, received: torch.Tensor) -> Handle:
         """Starts to send to the next rank and receive from the one before, unless that is empty."""

@@ -11,11 +11,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from commbench.benchmarks.collectives.buffers import Transfer
-from commbench.core.collectives import EXCHANGES
-from commbench.core.plan import Case
+from commbench.core.collective import Collective
 from commbench.worker.position import count_calls_of
-from commbench.worker.stacks.stack import Call, Handle, Handles, Team
+from commbench.worker.stacks.stack import Call, Handle, Handles, Operation, Team
 
 _OPS = {
     "prod": dist.ReduceOp.PRODUCT,
@@ -23,19 +21,10 @@ _OPS = {
     "max": dist.ReduceOp.MAX,
     "avg": dist.ReduceOp.AVG,
 }
-# The first name that this torch has is used: it warns under the older ones.
-_FUNCTIONS = {
-    "allreduce": ("all_reduce",),
-    "broadcast": ("broadcast",),
-    "reduce": ("reduce",),
-    "allgather": ("all_gather_single", "all_gather_into_tensor"),
-    "reduce-scatter": ("reduce_scatter_single", "reduce_scatter_tensor"),
-    "alltoall": ("all_to_all_single",),
-}
 
 
-def function_for(collective: str) -> Any:
-    return next(getattr(dist, name) for name in _FUNCTIONS[collective] if hasattr(dist, name))
+def function_for(collective: Collective) -> Any:
+    return next(getattr(dist, name) for name in collective.torch if hasattr(dist, name))
 
 
 @dataclass(frozen=True)
@@ -45,9 +34,7 @@ class TorchStack:
     timeout: timedelta | None = None
 
     def versions(self) -> dict[str, str]:
-        if self.gpu_index is None:
-            return {}
-        return {"nccl": ".".join(map(str, torch.cuda.nccl.version()))}
+        return {}
 
     def split(self, groups: Sequence[Sequence[int]]) -> Any:
         # A new group would otherwise wait half an hour for a rank that is gone.
@@ -61,21 +48,18 @@ class TorchStack:
         else:
             dist.barrier(group, device_ids=[self.gpu_index])
 
-    def call(self, case: Case, transfer: Transfer, team: Team) -> Call:
-        source, result = transfer.source, transfer.result
-        if case.benchmark in EXCHANGES:
+    def call(self, operation: Operation, team: Team) -> Call:
+        collective, source, result = operation.collective, operation.source, operation.result
+        if collective.point_to_point:
             return Call.awaiting(partial(self.exchange, team, source, result))
-        in_place = source is result or case.benchmark == "broadcast"
         # Defaults are left out: torch's wrappers take microseconds to pass keywords on.
-        settings: dict[str, Any] = (
-            {"op": _OPS[str(case.op)]} if case.op not in (None, "sum") else {}
-        )
+        settings: dict[str, Any] = {"op": _OPS[operation.op]} if operation.op in _OPS else {}
         if team.group is not None:
             settings["group"] = team.group
-        if case.root is not None:
-            settings["dst" if case.op else "src"] = team.members[case.root]
-        tensors = (result,) if in_place else (result, source)
-        call = partial(function_for(case.benchmark), *tensors, **settings)
+        if operation.root is not None:
+            settings["dst" if operation.op else "src"] = team.members[operation.root]
+        tensors = (result,) if source is result or collective.single_buffer else (result, source)
+        call = partial(function_for(collective), *tensors, **settings)
         return Call(call, partial(call, async_op=True))
 
     def exchange(self, team: Team, sent: torch.Tensor, received: torch.Tensor) -> Handle:

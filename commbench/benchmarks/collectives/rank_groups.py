@@ -7,34 +7,28 @@ from collections.abc import Sequence
 
 from commbench.core.errors import UsageError, choose
 from commbench.core.roster import ranks_by
-from commbench.core.units import Listed, split_list
 
 INTRA_NODE, INTER_NODE, ALL = "intra-node", "inter-node", "all"
 
 
-def parse_groups(listed: Listed | None) -> list[str | None]:
+def parse_groups(flag: str, item: str) -> str | None:
     """None stands for all ranks together."""
-    items = [ALL] if listed is None else split_list("--groups", listed)
-    return list(dict.fromkeys(map(_splitting, items)))
-
-
-def _splitting(item: str) -> str | None:
     if re.fullmatch("[0-9]{1,9}", item):
         return str(int(item))
     try:
-        name = choose("--groups", item.replace("_", "-"), (INTRA_NODE, INTER_NODE, ALL))
+        name = choose(flag, item.replace("_", "-"), (INTRA_NODE, INTER_NODE, ALL))
     except UsageError as error:
-        raise UsageError(f"{error} Or give the number of ranks in a group.") from None
+        raise UsageError(f"{error} Or give the number of ranks per group.") from None
     return None if name == ALL else name
 
 
-def rank_groups(splitting: str | None, hosts: Sequence[str]) -> list[list[int]]:
+def rank_groups(grouping: str | None, hosts: Sequence[str]) -> list[list[int]]:
     """`hosts` has each rank's host. The groups are equally large, and in the order torch gives."""
     count = len(hosts)
-    if splitting is None:
+    if grouping is None:
         return [list(range(count))]
-    if splitting not in (INTRA_NODE, INTER_NODE):
-        size = int(splitting)
+    if grouping not in (INTRA_NODE, INTER_NODE):
+        size = int(grouping)
         if size < 2 or count % size:
             raise UsageError(
                 f"--groups {size}: a group needs 2 ranks or more, and its size must divide the "
@@ -45,14 +39,14 @@ def rank_groups(splitting: str | None, hosts: Sequence[str]) -> list[list[int]]:
     fewest, most = (pick(by_host, key=lambda host: len(by_host[host])) for pick in (min, max))
     if len(by_host[fewest]) != len(by_host[most]):
         raise UsageError(
-            f"--groups {splitting} needs equally many ranks on every host, but {most} has "
+            f"--groups {grouping} needs equally many ranks on every host, but {most} has "
             f"{len(by_host[most])} and {fewest} has {len(by_host[fewest])}."
         )
-    if splitting == INTRA_NODE:
+    if grouping == INTRA_NODE:
         groups, lack = list(by_host.values()), "each host has a single rank"
     else:
         groups = list(map(sorted, zip(*by_host.values(), strict=True)))
         lack = "all ranks are on one host"
     if len(groups[0]) == 1:
-        raise UsageError(f"--groups {splitting}: {lack}, so nothing would be sent.")
+        raise UsageError(f"--groups {grouping}: {lack}, so nothing would be sent.")
     return groups

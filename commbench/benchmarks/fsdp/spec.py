@@ -1,0 +1,117 @@
+"""The fsdp-step command: FSDP's settings, and the sweep over layers per group."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from commbench.benchmarks.steps.spec import with_help
+from commbench.benchmarks.strategies.spec import (
+    RECOMPUTE,
+    StrategyCase,
+    StrategyPlanner,
+    check_divides,
+    layout_setting,
+    strategy_benchmark,
+)
+from commbench.core.errors import UsageError
+from commbench.core.models import ModelProfile
+from commbench.core.settings import SWITCH, Values, integer, list_of
+from commbench.core.text import counted
+
+
+def _parse_layer_count(flag: str, text: str) -> float:
+    return math.inf if text == "all" else int(integer().parse(flag, text))
+
+
+@dataclass(frozen=True, kw_only=True)
+class FsdpCase(StrategyCase):
+    layers_per_group: int = layout_setting(
+        list_of(Values("N", _parse_layer_count)),
+        "Layers that are gathered and reduced together, or all. Default: 1,4; on GPUs 1,2,4,8,all.",
+        frees=("chunks",),
+    ).field(1)
+    zero: int = layout_setting(
+        list_of(integer(2, 3, "2|3")),
+        "3 reshards after the forward pass; 2 keeps the weights gathered.",
+        3,
+        label="ZeRO-{}",
+        always_labeled=True,
+    ).field()
+    shard_size: int | None = layout_setting(
+        list_of(integer()),
+        "Shard within groups of N ranks, and replicate across them. Default: all ranks.",
+        label="sharded in groups of {}",
+    ).field()
+    offload: bool = layout_setting(
+        list_of(SWITCH), "Keep shards and the optimizer on the CPU.", False, label="CPU offload"
+    ).field()
+    recompute: str = RECOMPUTE.field()
+
+    axis = (*StrategyCase.axis, "layers_per_group")
+    axis_title, axis_label = "group", "layer group size"
+
+    def state_copies(self, ranks: int) -> float:
+        return super().state_copies(self.shard_size or ranks)
+
+    def dtype_name(self, how: str = "computing in") -> str:
+        return super().dtype_name(how)
+
+    @property
+    def variant(self) -> str:
+        return counted(self.layers_per_group, "layer")
+
+    @property
+    def variant_name(self) -> str:
+        return f"{self.variant} per group"
+
+
+class FsdpPlanner(StrategyPlanner[FsdpCase]):
+    traffic_factor = 3
+
+    @classmethod
+    def emulates_link(cls, options: Mapping[str, Any]) -> bool:
+        """On CPUs FSDP waits for each transfer, so an emulated link would show no more overlap."""
+        return False
+
+    def check(self) -> None:
+        super().check()
+        for size in self.options["shard_size"] or ():
+            check_divides("--shard-size", size, self.world.world_size, "the number of ranks")
+
+    def known_profile(self) -> ModelProfile | None:
+        profile = super().known_profile()
+        return profile if profile and profile.layers else None
+
+    def variants(self, case: FsdpCase, batch: int | None) -> list[FsdpCase]:
+        model, given = self.profile, self.options["layers_per_group"] or []
+        self.check_one_dtype()
+        if model.sharding_obstacle:
+            raise UsageError(f"--model: FSDP cannot shard it, because {model.sharding_obstacle}.")
+        if case.offload and self.world.on_cpu:
+            self.notes.append("These ranks compute on the CPU, so --offload has no effect.")
+        if any(model.layers < size < math.inf for size in given):
+            self.notes.append(f"The model has {counted(model.layers, 'layer')}; no group has more.")
+        if case.shard_size == self.world.world_size:
+            case = replace(case, shard_size=None)
+        # On CPUs, one group of all layers takes almost as long as those two together.
+        default = [1, 4] if self.world.on_cpu else [1, 2, 4, 8, model.layers]
+        return [
+            replace(case, layers_per_group=size).chunked(size * model.layers_bytes // model.layers)
+            for size in sorted({min(size, model.layers) for size in given or default})
+        ]
+
+
+BENCHMARKS = [
+    strategy_benchmark(
+        name="fsdp-step",
+        help="Time a fully sharded (FSDP) training step over a sweep of layers per group.",
+        case=FsdpCase,
+        planner=FsdpPlanner,
+        options=with_help(
+            precision="fp32 (default), or bf16 or fp16 to gather, compute and reduce in."
+        ),
+    )
+]

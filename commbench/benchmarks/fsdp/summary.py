@@ -1,0 +1,17 @@
+"""FSDP's footnotes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from commbench.benchmarks.strategies.summary import StrategySummary
+
+
+class FsdpSummary(StrategySummary):
+    def footnotes(self) -> Iterator[str]:
+        yield from super().footnotes()
+        if self.run.world.on_cpu:
+            yield "On CPUs, FSDP waits for each transfer; only on GPUs can it hide them."
+
+
+SUMMARY = FsdpSummary

@@ -1,0 +1,33 @@
+"""The optimizers of a training step."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+# Low, so that the one batch is not memorized and gradients keep their usual size.
+LEARNING_RATE = 1e-4
+
+
+def optimizers(
+    name: str, groups: Sequence[Sequence[torch.Tensor]]
+) -> dict[bool, torch.optim.Optimizer]:
+    """One that learns, and one that does not, for the steps with communication off.
+
+    A rate of 0 costs the same work, and keeps unshared gradients out of the replicas. With a
+    state of its own, it keeps them out of the momentum too.
+    """
+    return {True: _optimizer(name, groups, LEARNING_RATE), False: _optimizer(name, groups, 0.0)}
+
+
+def _optimizer(
+    name: str, groups: Sequence[Sequence[torch.Tensor]], rate: float
+) -> torch.optim.Optimizer:
+    weights = [{"params": list(group)} for group in groups]
+    if name in ("sgd", "momentum"):
+        return torch.optim.SGD(weights, lr=rate, momentum=0.9 if name == "momentum" else 0.0)
+    # Adam's usual epsilon is zero in float16.
+    is_half = any(weight.dtype == torch.float16 for group in groups for weight in group)
+    epsilon = 1e-4 if is_half else 1e-8
+    return (torch.optim.Adam if name == "adam" else torch.optim.AdamW)(weights, rate, eps=epsilon)

@@ -1,0 +1,81 @@
+"""The results that all training steps have."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from commbench.analysis.choice import Choice
+from commbench.analysis.summary import Summary, seconds
+from commbench.analysis.verdict import Verdict
+from commbench.benchmarks.steps.spec import StepCase, StepFacts
+from commbench.core.metric import Metric, Shown, recorded
+from commbench.core.text import joined
+from commbench.core.units import format_bytes, significant
+
+
+class StepSummary(Summary):
+    case: StepCase
+    facts: StepFacts
+
+    params = recorded("facts.params")
+    global_batch = Metric(timed=False)(lambda row: row.case.global_batch(row.world_size))
+    dp = Metric(shown=Shown.MARKDOWN, timed=False)(lambda row: row.case.replicas(row.world_size))
+    samples_per_s = Metric("samples/s", 9, significant, Shown.REPORT)(
+        lambda row: row.global_batch / row.time_s
+    )
+    forward_s = seconds("forward")(lambda row: row.phase_s("forward_s"))
+    backward_s = seconds("backward")(lambda row: row.phase_s("backward_s"))
+    optimizer_s = seconds("optimizer")(lambda row: row.phase_s("optimizer_s"))
+
+    def phase_s(self, name: str) -> float | None:
+        """On each round's slowest rank, so that the phases belong to the time that is shown."""
+        samples = self.result.samples
+        slowest = samples["time_s"].argmax(axis=0), np.arange(self.samples)
+        return float(np.median(samples[name][slowest])) if name in samples else None
+
+    @Metric("sent", 9, format_bytes, Shown.REPORT)
+    def sent_bytes(self) -> int | None:
+        return None if self.facts.traffic is None else sum(self.sent_by_collective.values())
+
+    sent_by_collective = Metric()(lambda row: row.by_collective("sent_bytes"))
+    calls_by_collective = Metric()(lambda row: row.by_collective("calls"))
+    peak_memory_bytes = Metric("peak memory", 11, format_bytes, Shown.REPORT)(
+        lambda row: max(row.facts.memory_bytes or (), default=None)
+    )
+
+    def by_collective(self, name: str) -> dict[str, int] | None:
+        traffic = self.facts.traffic
+        return None if traffic is None else {one.collective: getattr(one, name) for one in traffic}
+
+    def footnotes(self) -> Iterator[str]:
+        if self.peak_memory_bytes is not None:
+            yield (
+                "peak memory counts the live tensors that a step uses, and sent the bytes that a "
+                "bandwidth-optimal algorithm sends. Each is the maximum over the ranks."
+            )
+
+    @classmethod
+    def verdicts(cls, choices: Sequence[Choice]) -> list[Verdict]:
+        verdicts = []
+        for choice in choices:
+            case, verdict = choice.best.case, cls.verdict(choice)
+            labels = f" ({joined(*case.labels.values())})" if case.labels else ""
+            verdicts.append(
+                Verdict(f"On the {case.link_name}{labels}, {verdict.sentence}", verdict.code)
+            )
+        return verdicts
+
+    @classmethod
+    def verdict(cls, choice: Choice) -> Verdict:
+        """The end of a sentence that begins with the link and the settings."""
+        raise NotImplementedError
+
+    @property
+    def traits(self) -> dict[str, str | None]:
+        return super().traits | {"shape": self.case.batch_name(), "dtype": self.case.dtype_name()}
+
+    @property
+    def global_batch_name(self) -> str:
+        return f"global batch {self.global_batch}" + (f" x {self.seq} tokens" if self.seq else "")

@@ -1,0 +1,79 @@
+"""The tables and the conclusion of a strategy other than DDP."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from commbench.analysis.choice import Choice, median_s
+from commbench.analysis.summary import (
+    BEST,
+    OVERLAP,
+    OVERLAP_INTERVAL,
+    TIME_INTERVAL,
+    Columns,
+    Summary,
+)
+from commbench.analysis.verdict import Verdict, less_time
+from commbench.benchmarks.steps.summary import StepSummary
+from commbench.core.metric import Metric
+from commbench.core.table import Column
+from commbench.core.text import counted
+from commbench.core.units import format_bytes, format_seconds
+
+
+def _traffic(row: Summary) -> str | None:
+    sent, calls = row.sent_by_collective or {}, row.calls_by_collective
+    return "\n".join(f"{name} {format_bytes(sent[name])} ({calls[name]})" for name in sent) or None
+
+
+class StrategySummary(StepSummary):
+    absent = Metric()(lambda row: row.absence_reasons())
+
+    def absence_reasons(self) -> dict[str, str]:
+        """Why it lacks results that a DDP step has."""
+        reasons = {"timeline_overlap": "its transfers are not timed individually"}
+        if self.world_size == 1:
+            reasons |= dict.fromkeys(("exposed_s", "overlap"), "a single rank sends nothing")
+        return reasons
+
+    def naming_columns(self, width: int = 11) -> Columns:
+        return super().naming_columns(width)
+
+    def tables(self) -> Sequence[Columns]:
+        cls = type(self)
+        step = cls.time_s.titled("step"), TIME_INTERVAL, cls.samples_per_s
+        return (
+            (*step, cls.peak_memory_bytes, cls.samples, BEST),
+            self.breakdown_columns(),
+            (cls.sent_bytes, Column("by collective (calls)", 0, _traffic, left=True)),
+        )
+
+    def breakdown_columns(self) -> Columns:
+        cls = type(self)
+        return cls.compute_s, cls.comm_s, cls.exposed_s, OVERLAP, OVERLAP_INTERVAL
+
+    def footnotes(self) -> Iterator[str]:
+        yield from super().footnotes()
+        if self.backend == "gloo" and "reduce-scatter" in (self.sent_by_collective or {}):
+            yield "Gloo implements reduce-scatter as an all-reduce, so it really sends twice that."
+        if reason := self.absent.get("overlap"):
+            yield f"Overlap is not reported: {reason}."
+
+    @classmethod
+    def verdict(cls, choice: Choice) -> Verdict:
+        name, time = choice.best.case.variant_name, format_seconds(median_s(choice.best))
+        if (rival := choice.rival) is None:
+            return Verdict(f"a step takes {time}.")
+        if lead := choice.proven_lead:
+            saved = less_time(lead, rival.case.variant_name)
+            return Verdict(f"the best is {name}, at {time} per step: {saved}.")
+        return Verdict(
+            f"{name} took {time} per step, and {counted(choice.rounds, 'round')} cannot show that "
+            f"it beats {rival.case.variant_name} ({format_seconds(median_s(rival))})."
+        )
+
+    def unproven_against(self, choice: Choice) -> str | None:
+        return "the others" if choice.rival and not choice.proven_lead else None
+
+
+SUMMARY = StrategySummary

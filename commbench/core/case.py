@@ -1,0 +1,289 @@
+"""One thing to measure. Each benchmark subclasses `Case` with its own settings and behavior."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import MISSING, dataclass, replace
+from functools import cache
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from commbench.core.registry import benchmarks, case_settings
+from commbench.core.settings import LIST, WHERE, Setting, Values, settings_of, stored, validator
+from commbench.core.text import joined
+from commbench.core.units import NATIVE, format_bytes, link_bit_s, parse_links
+
+if TYPE_CHECKING:
+    from commbench.core.collective import Collective
+    from commbench.core.models import ModelProfile
+    from commbench.core.plan import World
+
+# A size in bytes, uneven sizes, "none" or "default".
+Chunk = int | tuple[int, ...] | str
+# The prefix of the samples of a phase of the step with communication off.
+NO_COMM = "silent_"
+# Released programs may read these on any case. Subclasses define the ones that apply to them.
+_RELEASED_ATTRIBUTES = {
+    **dict.fromkeys(("is_step", "is_ddp", "is_strategy", "is_pipelined", "compressed"), False),
+    **dict.fromkeys(("ideal_bubble", "bucket_cap_mb")),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Facts:
+    """What is known of a case besides its samples. Other benchmarks' facts read as None."""
+
+    steal_share: float | None = None
+    compute_flop: float | None = None
+    predicted_s: float | None = stored(since=2)
+    # The error in the offset between two hosts' clocks, which affects the samples of LATE.
+    clock_error_s: float | None = stored(since=3)
+    # A log has no samples, only the time that it printed and whether its tool checked the result.
+    reported_s: float | None = stored(since=5)
+    checked: bool | None = stored(since=5)
+
+    @property
+    def transfer_bytes(self) -> Sequence[int]:
+        """The size of each transfer in the case's timelines."""
+        return ()
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> None:
+            if not any(name in settings_of(one.case.facts) for one in benchmarks().values()):
+                raise AttributeError(name)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    """Other benchmarks' settings can be read too, and give None."""
+
+    benchmark: str = stored(MISSING, compared=True)
+    link: str = Setting(
+        Values("LINKS", parse_links, LIST),
+        "native, an emulated rate such as 2.5gbit, or a list. Default: native; "
+        "native,2.5gbit when measuring overlap on CPUs under Linux.",
+        panel=WHERE,
+        shared=True,
+    ).field(NATIVE)
+    size_bytes: int = 0
+    requested_bytes: int | None = None
+    dtype: str | None = stored(compared=True, shared=True, frees=("size_bytes",))
+    chunking: str = "none"
+    chunk_bytes: int | None = None
+    uneven_bytes: tuple[int, ...] | None = stored(since=2)
+    ops_per_sample: int = 1
+    group_size: int | None = stored(since=3)
+    # Set when a result is split up to report on one group of ranks.
+    group_index: int | None = stored(since=3)
+    # nccl-tests times each size both ways.
+    in_place: bool | None = stored(
+        since=5, compared=True, shared=True, label=lambda on: "in place" if on else "out of place"
+    )
+
+    facts: ClassVar[type[Facts]] = Facts
+    # The swept axis: the fields that differ within a sweep, and its name in tables and in plots.
+    axis: ClassVar[tuple[str, ...]] = ("chunking", "chunk_bytes", "uneven_bytes")
+    axis_title: ClassVar[str] = "chunk"
+    axis_label: ClassVar[str] = "chunk size"
+    # Whether the benchmark adds cases of its own while it runs.
+    picks_cases: ClassVar[bool] = False
+    # Samples that are not taken once per round.
+    extra_samples: ClassVar[tuple[str, ...]] = ()
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name not in _absent_values():
+                raise AttributeError(name)
+            return _absent_values()[name]
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> Any:
+        """Makes pydantic read a `Case` as its benchmark's subclass."""
+        from pydantic_core import core_schema
+
+        dump = core_schema.plain_serializer_function_ser_schema(vars)
+        read = core_schema.no_info_plain_validator_function(_read_case, serialization=dump)
+        return read if cls is Case else handler(source)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """A value for every setting of every benchmark."""
+        return _absent_settings() | vars(self)
+
+    @property
+    def emulated(self) -> bool:
+        return self.link != NATIVE
+
+    @property
+    def chunk(self) -> Chunk:
+        return self.uneven_bytes or self.chunking if self.chunk_bytes is None else self.chunk_bytes
+
+    @property
+    def nominal_chunk_bytes(self) -> int:
+        """Its position on an axis of chunk sizes."""
+        return self.size_bytes if self.chunk_bytes is None else self.chunk_bytes
+
+    def chunked(self, chunk: Chunk) -> Self:
+        whole = replace(self, chunk_bytes=None, uneven_bytes=None)
+        if isinstance(chunk, str):
+            return replace(whole, chunking=chunk)
+        if isinstance(chunk, tuple):
+            return replace(whole, chunking="uneven", uneven_bytes=chunk)
+        return replace(whole, chunking="fixed", chunk_bytes=chunk)
+
+    def sweep_key(self) -> Self:
+        """What the cases of one sweep have in common."""
+        return replace(self, **{name: getattr(type(self), name) for name in self.axis})
+
+    def as_planned(self) -> Self:
+        """Cases that a benchmark picks itself may differ from run to run."""
+        return self.sweep_key() if self.picks_cases else self
+
+    def unsized(self) -> Self:
+        """What the cases of a sweep over message sizes have in common."""
+        return replace(self, size_bytes=0, requested_bytes=None, ops_per_sample=1)
+
+    def of_all_groups(self) -> Self:
+        return replace(self, group_index=None)
+
+    @property
+    def is_baseline(self) -> bool:
+        """Whether it is what a user gets without tuning."""
+        return False
+
+    def transfer_key(self, facts: Facts) -> Hashable:
+        """Equal for cases of a sweep that make the same transfers, and so differ only by noise."""
+        return self
+
+    @property
+    def measures_exposure(self) -> bool:
+        """Whether it is also timed with communication off."""
+        return False
+
+    @property
+    def measures_overlap(self) -> bool:
+        """Whether its transfers are timed alone as well."""
+        return self.measures_exposure
+
+    @property
+    def is_grouped(self) -> bool:
+        """Whether each of several groups of ranks is reported separately."""
+        return False
+
+    def rank_groups(self, hosts: Sequence[str]) -> list[list[int]]:
+        return [list(range(len(hosts)))]
+
+    @property
+    def collective(self) -> Collective:
+        """The one by which its bus bandwidth is calculated."""
+        raise NotImplementedError
+
+    def bus_factor(self, world_size: int) -> float:
+        return self.collective.bus_factor(self.group_size or world_size)
+
+    def wire_s(self, world_size: int) -> float:
+        """The least time that `size_bytes` takes on an emulated link; 0 on the native one."""
+        rate_bit_s = link_bit_s(self.link)
+        return 8 * self.size_bytes * self.bus_factor(world_size) / rate_bit_s if rate_bit_s else 0.0
+
+    def least_transfer_s(self, world_size: int) -> float:
+        """What an emulated link is certain to cost."""
+        return self.wire_s(world_size)
+
+    def memory_bytes(self, cases: Sequence[Self], world: World, model: ModelProfile | None) -> int:
+        """An estimate per rank, beyond torch itself, for `cases` like this one held together."""
+        raise NotImplementedError
+
+    @property
+    def user_code(self) -> str | None:
+        """The user's own code that it runs, as named on the command line."""
+        return None
+
+    @property
+    def hang_hint(self) -> str:
+        return ""
+
+    @property
+    def dry_run_notes(self) -> list[str]:
+        return []
+
+    def required_samples(self, is_reported: bool) -> set[str]:
+        """What a stored result must have. `is_reported` says that it has a time from a log."""
+        needed = {"compute_s": self.measures_exposure, "comm_s": self.measures_overlap}
+        return {"time_s", *filter(needed.get, needed)}
+
+    def check_stored(self, ranks: int, is_ok: bool) -> None:
+        """Raises ValueError for settings that only a damaged file can have."""
+        link_bit_s(self.link)
+        # A log may fail before it names a size.
+        if self.size_bytes < int(is_ok) or self.nominal_chunk_bytes < 0:
+            raise ValueError("a size is not positive")
+
+    @property
+    def name(self) -> str:
+        """Of its run."""
+        return self.benchmark
+
+    @property
+    def subject(self) -> str:
+        """Names its sweep in the progress display."""
+        return format_bytes(self.size_bytes) if self.size_bytes else self.benchmark
+
+    @property
+    def link_name(self) -> str:
+        return f"emulated {self.link} link" if self.emulated else "native link"
+
+    @property
+    def variant(self) -> str:
+        """Its value on the swept axis, as a table cell."""
+        return "whole" if self.chunk_bytes is None else format_bytes(self.chunk_bytes)
+
+    @property
+    def variant_name(self) -> str:
+        """The same where no column title explains it."""
+        return "whole message" if self.chunk_bytes is None else f"{self.variant} chunks"
+
+    @property
+    def short_name(self) -> str:
+        """Tells it from other cases with the same title."""
+        size = format_bytes(self.size_bytes)
+        return f"{size} in {self.variant_name}" if self.chunk_bytes else size
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """Names for the settings that its sweep holds fixed."""
+        labels = {}
+        for name, setting in settings_of(type(self)).items():
+            label, value = setting.label, getattr(self, name)
+            if label and (setting.always_labeled or value != getattr(type(self), name)):
+                labels[name] = label.format(value) if isinstance(label, str) else label(value)
+        return labels
+
+    @property
+    def description(self) -> str:
+        return joined(self.dtype, *self.labels.values())
+
+    @property
+    def title(self) -> str:
+        return f"{self.benchmark} on the {self.link_name}: {self.description}"
+
+
+@cache
+def _absent_settings() -> dict[str, Any]:
+    return {name: setting.absent for name, setting in case_settings().items()}
+
+
+@cache
+def _absent_values() -> dict[str, Any]:
+    return _absent_settings() | _RELEASED_ATTRIBUTES
+
+
+def _read_case(values: Any) -> Any:
+    if isinstance(values, Case):
+        return values
+    name = values.get("benchmark") if isinstance(values, Mapping) else None
+    # Ignoring a newer release's setting would have ranks measure different things.
+    if not isinstance(name, str) or name not in benchmarks() or values.keys() - case_settings():
+        raise ValueError(f"unknown benchmark or setting in {name!r}; upgrade commbench")
+    return validator(benchmarks()[name].case)(values)

@@ -1,0 +1,66 @@
+"""What describes a collective operation, and the data types and reductions that it can use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+OPS = ("sum", "prod", "min", "max", "avg")
+
+
+@dataclass(frozen=True, eq=False)
+class Collective:
+    name: str
+    # Empty for a collective that only imported results have.
+    help: str
+    # Bus bandwidth over algorithm bandwidth, for a number of ranks.
+    bus_factor: Callable[[int], float]
+    aliases: tuple[str, ...] = ()
+    reduces: bool = False
+    rooted: bool = False
+    # The message has a shard for each rank, so sizes must be divisible by the number of ranks.
+    sharded: bool = False
+    # What it needs besides the full buffer: nothing, room for one shard, or a second full buffer.
+    second_buffer: Literal["none", "part", "full"] = "none"
+    # Whether the libraries take a single buffer for both sending and receiving.
+    single_buffer: bool = False
+    # Whether it is made of sends and receives.
+    point_to_point: bool = False
+    has_ring: bool = False
+    # Its function in torch.distributed, newest name first, because the older ones warn.
+    torch: tuple[str, ...] = ()
+    # Its method in mpi4py, its function in jax.lax for each reduction, and its nccl-tests program.
+    mpi: str | None = None
+    xla: Mapping[str | None, str] = field(default_factory=dict)
+    nccl_tests: str | None = None
+
+
+@dataclass(frozen=True)
+class DataType:
+    size_bytes: int
+    # Every integer up to this one is represented exactly.
+    exact_limit: int
+    floating: bool
+
+
+DTYPES = {
+    "float32": DataType(4, 2**24, True),
+    "float64": DataType(8, 2**53, True),
+    "float16": DataType(2, 2**11, True),
+    "bfloat16": DataType(2, 2**8, True),
+    "int8": DataType(1, 2**7 - 1, False),
+    "uint8": DataType(1, 2**8 - 1, False),
+    "int32": DataType(4, 2**31 - 1, False),
+    "int64": DataType(8, 2**63 - 1, False),
+}
+
+DTYPE_ALIASES = {
+    "fp32": "float32",
+    "float": "float32",
+    "fp64": "float64",
+    "double": "float64",
+    "fp16": "float16",
+    "half": "float16",
+    "bf16": "bfloat16",
+}

@@ -1,0 +1,208 @@
+"""Carries out a measuring command: plan, resume, start the ranks, measure and save.
+
+Some imports are inside functions, so that a bad option is reported before NumPy loads.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, TextIO, cast
+
+from commbench.core.backends import MPI
+from commbench.core.errors import RunError, UsageError
+from commbench.core.machine import probe_machine, user_path
+from commbench.core.models import ModelProfile
+from commbench.core.plan import Inspection, Plan
+from commbench.core.roster import differences
+from commbench.core.text import note, printable
+from commbench.core.variables import check_suite_variables
+from commbench.launch.agreement import check_agreement
+from commbench.launch.launcher import find_launcher
+from commbench.planning.planner import make_plan
+from commbench.planning.requests import Request, errors_at
+from commbench.planning.reuse import batches
+from commbench.store.output import prepare_folder
+
+if TYPE_CHECKING:
+    from commbench.core.results import Run
+    from commbench.launch.events import Report
+    from commbench.launch.leader import LeaderSite
+    from commbench.launch.site import Site
+    from commbench.render.live import LiveReport
+
+
+@dataclass(frozen=True)
+class Job:
+    requests: Sequence[Request]
+    out: str | os.PathLike[str]
+    launcher: str | None = None
+    suite: str | None = None
+    resume: bool = False
+
+
+def dry_run(job: Job) -> list[Plan] | None:
+    """What `run_job` would measure. None on a launcher's ranks other than 0."""
+    with _open_runner(job, verbose=False) as runner:
+        return runner.plan(lambda name: None)[0] if runner else None
+
+
+def run_job(job: Job, tables: TextIO | None, verbose: bool) -> list[Run] | None:
+    """The runs, including those that a resumed suite had finished. None on ranks other than 0."""
+
+    def before_building(name: str) -> None:
+        prepare_folder(job.out)
+        if tables:
+            print(f"Building {printable(name)} to find its size", file=sys.stderr, flush=True)
+
+    with _open_runner(job, verbose) as runner:
+        if runner is None:
+            return None
+        plans, runs = runner.plan(before_building)
+        try:
+            runs.extend(runner.run(plans, prepare_folder(job.out), tables))
+        except (RunError, KeyboardInterrupt) as error:
+            if isinstance(error, RunError):
+                error.earlier = runs
+            if job.suite and tables:
+                note("The same command with --resume finishes this suite.")
+            raise
+        return runs
+
+
+@contextmanager
+def _open_runner(job: Job, verbose: bool) -> Iterator[_Runner | None]:
+    """On a launcher's ranks other than 0, this does their whole part first and yields None."""
+    launcher = find_launcher(job.launcher)
+    with ExitStack() as stack:
+        if launcher is None:
+            yield _Runner(job, stack, None, verbose)
+            return
+        for request in job.requests:
+            with errors_at(request.origin):
+                launcher.check_ranks(request.options.get("ranks"))
+                request.option("timeout")
+        arguments = launcher, job.requests, job.requests[0].option("timeout"), verbose
+        if launcher.rank > 0:
+            from commbench.launch.follower import follow
+
+            follow(*arguments)
+            yield None
+            return
+        from commbench.launch.leader import lead
+
+        leader = stack.enter_context(lead(*arguments))
+        try:
+            yield _Runner(job, stack, leader, verbose)
+        except RunError as error:
+            # Ranks that fail before they have joined never get to compare their versions.
+            clues = differences([member.versions for member in leader.roster.members])
+            error.details = "\n".join([error.details, *clues]).strip()
+            raise
+
+
+@dataclass
+class _Runner:
+    job: Job
+    stack: ExitStack
+    leader: LeaderSite | None
+    verbose: bool
+
+    @cached_property
+    def site(self) -> Site:
+        from commbench.launch.site import Site, open_board
+
+        return self.leader or Site(self.stack.enter_context(open_board()), self.verbose)
+
+    def plan(self, before_building: Callable[[str], None]) -> tuple[list[Plan], list[Run]]:
+        """The plans that are left to run, and the runs that a resumed suite has finished."""
+        job, machine = self.job, probe_machine()
+        roster = self.leader.roster if self.leader else None
+
+        @cache
+        def inspect(inspection: Inspection, env: tuple[tuple[str, str], ...]) -> ModelProfile:
+            before_building(inspection.name)
+            from commbench.launch.watch import inspect_model
+
+            return inspect_model(self.site, inspection, dict(env))
+
+        def plan(request: Request) -> Plan:
+            env = tuple(request.env.items())
+            with errors_at(request.origin):
+                check_suite_variables(request.env, local=roster is None)
+                return make_plan(request, machine, lambda task: inspect(task, env), roster)
+
+        if self.leader:
+            check_agreement(self.leader.requests, plan)
+        plans = list(map(plan, job.requests))
+        of_mpi = [one for one in plans if one.world.backend == MPI and one.world.launcher]
+        if sum(batch[0].sampling.launches for batch in batches(of_mpi)) > 1:
+            raise UsageError(
+                "MPI can start only once in a launcher's job. With --backend mpi, leave out "
+                "--launches, and give a suite's runs the same env, placement and timeout."
+            )
+        if job.suite is None:
+            return plans, []
+        from commbench.planning.resuming import resume
+        from commbench.store.folders import own_runs
+
+        folder, stored = user_path(job.out), None
+        if job.resume:
+            self.site.turn_to_files()
+            stored = own_runs(folder, note) if os.path.isdir(folder) else []  # noqa: PTH112
+        return resume(plans, job.suite, stored, folder)
+
+    def run(self, plans: Sequence[Plan], folder: Path, tables: TextIO | None) -> Iterator[Run]:
+        """Shows each run on `tables` unless that is None. Finished cases are always saved."""
+        from commbench.render.live import LiveReport
+
+        noted: set[str] = set()
+        ordered = [(plan, plan is not batch[0]) for batch in batches(plans) for plan in batch]
+        try:
+            for index, (plan, reuses_ranks) in enumerate(ordered):
+                fresh = replace(plan, notes=tuple(n for n in plan.notes if n not in noted))
+                noted.update(plan.notes)
+                report = LiveReport(fresh, tables, index, len(plans)) if tables else None
+                yield self._run_plan(plan, reuses_ranks, folder, report)
+        finally:
+            self.site.dismiss()
+
+    def _run_plan(
+        self, plan: Plan, reuses_ranks: bool, folder: Path, report: LiveReport | None
+    ) -> Run:
+        from commbench.launch.watch import carry_out
+        from commbench.store.recorder import Recorder
+
+        recorder = Recorder(plan, folder)
+
+        def handle(launch: int, event: Report | None) -> None:
+            recorder.record(event, launch)
+            if report:
+                report.show(event, recorder.run, launch)
+
+        def finish(error: BaseException | None) -> Run | None:
+            run = None
+            try:
+                return (run := recorder.finish(error))
+            finally:
+                if report:
+                    report.end(run)
+
+        try:
+            for launch in range(plan.sampling.launches):
+                if launch or not reuses_ranks:
+                    self.site.restart(plan.world, plan.env, plan.sampling.timeout_s)
+                carry_out(self.site, plan, partial(handle, launch))
+        except (KeyboardInterrupt, Exception) as error:
+            # Saving takes a while, and the ranks must not wait for it.
+            self.site.dismiss()
+            if (run := finish(error)) and isinstance(error, RunError):
+                error.path = run.path
+            raise
+        self.site.turn_to_files()
+        return cast("Run", finish(None))

@@ -1,1 +1,0 @@
-"""From requests to saved runs: here, or across the ranks of a launcher."""
