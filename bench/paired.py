@@ -11,17 +11,20 @@ import time
 
 from commbench.benchmarks.collectives.case import CollectiveCase
 from commbench.core.plan import Sampling, World
-from commbench.core.roster import local_seat
-from commbench.launch.orders import Start
-from commbench.worker.placement import place_rank
+from commbench.core.topology import local_placement
+from commbench.launch.protocol import Start
+from commbench.worker.affinity import place_rank
 
 BLOCK = 10
 SECONDS_A_SIZE = 12
 
 
 def main(folder: str, rank: int, *sizes: int) -> None:
-    world, seat = World("gloo", "cpu", 2, True, 1), local_seat("host", "lo", rank, 2, gpus=0)
-    place_rank(seat, world)
+    world, placement = (
+        World("gloo", "cpu", 2, True, 1),
+        local_placement("host", "lo", rank, 2, gpus=0),
+    )
+    place_rank(placement, world)
     import numpy as np
     import torch
     import torch.distributed as dist
@@ -31,7 +34,7 @@ def main(folder: str, rank: int, *sizes: int) -> None:
     from commbench.worker.loop import TimingLoop
     from commbench.worker.peers import join
 
-    peers = join(Start(world, rank, seat, {}, 60, folder))
+    peers = join(Start(world, rank, placement, {}, 60, folder))
     loop = TimingLoop(
         peers, device_of(peers.device), Sampling(BLOCK, 0, 60), lambda phase, done: None
     )
@@ -42,15 +45,15 @@ def main(folder: str, rank: int, *sizes: int) -> None:
         data, ends_at = torch.zeros(size // 4), time.monotonic() + SECONDS_A_SIZE
         ours: list[float] = []
         bare: list[float] = []
-        while all(peers.share(time.monotonic() < ends_at)):
+        while all(peers.all_gather(time.monotonic() < ends_at)):
             ours += loop.measure(workloads, budget_s=1, warm_s=0)[0].samples["time_s"]
-            peers.share(None)
+            peers.all_gather(None)
             for _ in range(BLOCK):
                 dist.barrier()
                 started = time.perf_counter()
                 dist.all_reduce(data)
                 bare.append(time.perf_counter() - started)
-        medians_s[size] = np.median(np.max(peers.share([ours, bare]), axis=0), axis=1).tolist()
+        medians_s[size] = np.median(np.max(peers.all_gather([ours, bare]), axis=0), axis=1).tolist()
     if rank == 0:
         print(json.dumps(medians_s))
 

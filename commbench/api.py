@@ -17,12 +17,11 @@ from typing import TYPE_CHECKING, Any, TextIO, TypeAlias
 
 from commbench.benchmarks.collectives.table import NCCL_TESTS_NAMES
 from commbench.core.errors import UsageError, check_range, choose
-from commbench.core.machine import user_path
+from commbench.core.files import prepare_folder, user_path
 from commbench.core.plan import EXPECT, LABEL
 from commbench.core.registry import benchmark_aliases
 from commbench.core.text import counted, note, printable
 from commbench.core.units import parse_threshold
-from commbench.store.output import prepare_folder
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -116,7 +115,7 @@ def run_job(job: Job, show: bool | TextIO, verbose: bool, trace: bool) -> list[R
 
     runs = runner.run_job(job, sys.stdout if show is True else show or None, verbose)
     if runs and not show:
-        note_troubles(runs)
+        note_problems(runs)
     if runs and trace:
         for path in _write_traces(runs, user_path(job.out) / "traces"):
             if show:
@@ -266,7 +265,7 @@ def predict(results: Results | None = None, **options: Any) -> pd.DataFrame:
 
 
 def forecast(results: Results | None, options: dict[str, Any]) -> Forecast:
-    from commbench.prediction.predicting import make_forecast
+    from commbench.prediction.forecast import make_forecast
 
     measured = None if results is None else partial(load, results)
     return make_forecast(options, measured)
@@ -304,7 +303,7 @@ def plot(
     items = _listed(results)
     runs = load(items)
     if not any(result.has_times for one in runs for result in one.results):
-        note_troubles(runs)
+        note_problems(runs)
         raise UsageError("Nothing to draw: no case in these results finished with a right answer.")
     folder = prepare_folder(_beside(items) / "plots" if out is None else out)
     print(f"Drawing {counted(len(runs), 'run')}", file=sys.stderr, flush=True)
@@ -354,9 +353,9 @@ def _listed(results: Results) -> list[Run | PathLike]:
     return items
 
 
-def note_troubles(runs: Iterable[Run]) -> None:
-    from commbench.render.run_header import run_troubles
+def note_problems(runs: Iterable[Run]) -> None:
+    from commbench.render.run_header import run_problems
 
     for one in runs:
-        for trouble in run_troubles(one):
-            note(trouble)
+        for problem in run_problems(one):
+            note(problem)

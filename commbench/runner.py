@@ -16,24 +16,24 @@ from typing import TYPE_CHECKING, TextIO, cast
 
 from commbench.core.backends import MPI
 from commbench.core.errors import RunError, UsageError
-from commbench.core.machine import probe_machine, user_path
+from commbench.core.files import prepare_folder, user_path
+from commbench.core.machine import probe_machine
 from commbench.core.models import ModelProfile
 from commbench.core.plan import Inspection, Plan
-from commbench.core.roster import differences
 from commbench.core.text import note, printable
+from commbench.core.topology import differences
 from commbench.core.variables import check_suite_variables
 from commbench.launch.agreement import check_agreement
 from commbench.launch.launcher import find_launcher
 from commbench.planning.planner import make_plan
 from commbench.planning.requests import Request, errors_at
 from commbench.planning.reuse import batches
-from commbench.store.output import prepare_folder
 
 if TYPE_CHECKING:
     from commbench.core.results import Run
-    from commbench.launch.events import Report
-    from commbench.launch.leader import LeaderSite
-    from commbench.launch.site import Site
+    from commbench.launch.leader import LeaderPool
+    from commbench.launch.pool import WorkerPool
+    from commbench.launch.protocol import Report
     from commbench.render.live import LiveReport
 
 
@@ -101,7 +101,7 @@ def _open_runner(job: Job, verbose: bool) -> Iterator[_Runner | None]:
             yield _Runner(job, stack, leader, verbose)
         except RunError as error:
             # Ranks that fail before they have joined never get to compare their versions.
-            clues = differences([member.versions for member in leader.roster.members])
+            clues = differences([member.versions for member in leader.topology.members])
             error.details = "\n".join([error.details, *clues]).strip()
             raise
 
@@ -110,32 +110,32 @@ def _open_runner(job: Job, verbose: bool) -> Iterator[_Runner | None]:
 class _Runner:
     job: Job
     stack: ExitStack
-    leader: LeaderSite | None
+    leader: LeaderPool | None
     verbose: bool
 
     @cached_property
-    def site(self) -> Site:
-        from commbench.launch.site import Site, open_board
+    def pool(self) -> WorkerPool:
+        from commbench.launch.pool import WorkerPool, open_event_loop
 
-        return self.leader or Site(self.stack.enter_context(open_board()), self.verbose)
+        return self.leader or WorkerPool(self.stack.enter_context(open_event_loop()), self.verbose)
 
     def plan(self, before_building: Callable[[str], None]) -> tuple[list[Plan], list[Run]]:
         """The plans that are left to run, and the runs that a resumed suite has finished."""
         job, machine = self.job, probe_machine()
-        roster = self.leader.roster if self.leader else None
+        topology = self.leader.topology if self.leader else None
 
         @cache
         def inspect(inspection: Inspection, env: tuple[tuple[str, str], ...]) -> ModelProfile:
             before_building(inspection.name)
-            from commbench.launch.watch import inspect_model
+            from commbench.launch.watchdog import inspect_model
 
-            return inspect_model(self.site, inspection, dict(env))
+            return inspect_model(self.pool, inspection, dict(env))
 
         def plan(request: Request) -> Plan:
             env = tuple(request.env.items())
             with errors_at(request.origin):
-                check_suite_variables(request.env, local=roster is None)
-                return make_plan(request, machine, lambda task: inspect(task, env), roster)
+                check_suite_variables(request.env, local=topology is None)
+                return make_plan(request, machine, lambda task: inspect(task, env), topology)
 
         if self.leader:
             check_agreement(self.leader.requests, plan)
@@ -153,7 +153,7 @@ class _Runner:
 
         folder, stored = user_path(job.out), None
         if job.resume:
-            self.site.turn_to_files()
+            self.pool.extend_timeout()
             stored = own_runs(folder, note) if os.path.isdir(folder) else []  # noqa: PTH112
         return resume(plans, job.suite, stored, folder)
 
@@ -170,12 +170,12 @@ class _Runner:
                 report = LiveReport(fresh, tables, index, len(plans)) if tables else None
                 yield self._run_plan(plan, reuses_ranks, folder, report)
         finally:
-            self.site.dismiss()
+            self.pool.stop_workers()
 
     def _run_plan(
         self, plan: Plan, reuses_ranks: bool, folder: Path, report: LiveReport | None
     ) -> Run:
-        from commbench.launch.watch import carry_out
+        from commbench.launch.watchdog import run_task
         from commbench.store.recorder import Recorder
 
         recorder = Recorder(plan, folder)
@@ -196,13 +196,13 @@ class _Runner:
         try:
             for launch in range(plan.sampling.launches):
                 if launch or not reuses_ranks:
-                    self.site.restart(plan.world, plan.env, plan.sampling.timeout_s)
-                carry_out(self.site, plan, partial(handle, launch))
+                    self.pool.restart(plan.world, plan.env, plan.sampling.timeout_s)
+                run_task(self.pool, plan, partial(handle, launch))
         except (KeyboardInterrupt, Exception) as error:
             # Saving takes a while, and the ranks must not wait for it.
-            self.site.dismiss()
+            self.pool.stop_workers()
             if (run := finish(error)) and isinstance(error, RunError):
                 error.path = run.path
             raise
-        self.site.turn_to_files()
+        self.pool.extend_timeout()
         return cast("Run", finish(None))

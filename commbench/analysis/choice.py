@@ -1,19 +1,19 @@
-"""Picks the best case of a sweep, and says how sure the pick is."""
+"""Groups results into sweeps, and picks the best case of each."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from commbench.analysis.launches import case_time
+from commbench.analysis.launches import case_time, pooled
 from commbench.analysis.overlap import exposed_by_round, slowest
 from commbench.analysis.statistics import Estimate, trimmed_mean
 from commbench.core.case import Case
-from commbench.core.results import CaseResult, Floats
+from commbench.core.results import CaseResult, Floats, Run
 
 # Noise can leave any gap unproven, but a median this far above the best's is not called a tie.
 TIE_RATIO = 1.25
@@ -39,7 +39,7 @@ class Choice:
         return int(self.best.samples["time_s"].shape[1])
 
     @property
-    def rival(self) -> CaseResult | None:
+    def runner_up(self) -> CaseResult | None:
         """What the best has to beat without a baseline: a tie, or else the next quickest."""
         others = [one for one in self.candidates if one is not self.best]
         return min(self.ties or others, key=median_s, default=None)
@@ -47,8 +47,8 @@ class Choice:
     @property
     def proven_lead(self) -> Estimate | None:
         """The share of the rival's time that the best saves, if it surely saves some."""
-        rival = self.rival
-        lead = time_saved(rival, self.best, len(self.candidates) - 1) if rival else None
+        runner_up = self.runner_up
+        lead = time_saved(runner_up, self.best, len(self.candidates) - 1) if runner_up else None
         return lead if lead and lead.surely_positive else None
 
     @property
@@ -65,7 +65,7 @@ def sweeps_of(results: Iterable[CaseResult]) -> list[list[CaseResult]]:
     return list(sweeps.values())
 
 
-def took_turns(sweep: Iterable[CaseResult]) -> bool:
+def were_interleaved(sweep: Iterable[CaseResult]) -> bool:
     return len({result.group for result in sweep if result.has_times}) <= 1
 
 
@@ -82,7 +82,7 @@ def choose_best(sweep: Sequence[CaseResult]) -> Choice | None:
         for result in candidates
         if baseline and (gain := time_saved(baseline, result, comparisons))
     }
-    if took_turns(candidates) or not candidates[0].case.measures_overlap:
+    if were_interleaved(candidates) or not candidates[0].case.measures_overlap:
         winners = [result for result, gain in gains.items() if gain.surely_positive]
         best = min(winners or candidates, key=median_s)
     else:
@@ -123,3 +123,21 @@ def time_saved(old: CaseResult, new: CaseResult, comparisons: int) -> Estimate |
     ratio = trimmed_mean(np.log(old_s / new_s), comparisons)
     lo, hi = (None if end is None else 1 - math.exp(-end) for end in (ratio.lo, ratio.hi))
     return Estimate(1 - math.exp(-ratio.value), lo, hi)
+
+
+def reported_sweeps(run: Run) -> list[list[CaseResult]]:
+    """The run's sweeps, with one for each group, which holds only its ranks' samples."""
+    return sweeps_of(part for result in pooled(run.results) for part in _parts(run, result))
+
+
+def _parts(run: Run, result: CaseResult) -> list[CaseResult]:
+    if not result.case.is_grouped:
+        return [result]
+    return [
+        replace(
+            result,
+            case=replace(result.case, group_index=index),
+            samples={name: samples[ranks] for name, samples in result.samples.items()},
+        )
+        for index, ranks in enumerate(run.groups_of(result.case))
+    ]

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, Literal
 
-from commbench.analysis.launches import case_time, launch_times, log_scatter, log_variance
+from commbench.analysis.launches import case_time, launch_times, launch_variance, log_variance
 from commbench.analysis.matching import Entry
-from commbench.analysis.statistics import ERROR_RATE, TRIMMED_SHARE, Estimate, Scatter
+from commbench.analysis.statistics import ERROR_RATE, TRIMMED_SHARE, Estimate, Variance
 from commbench.analysis.summary import naming_keys, summarize_sweep
 
 Change = Literal["faster", "slower", "same", "unclear"]
@@ -75,11 +75,11 @@ def _compare(base: Entry, new: Entry, limit: float, error_rate: float) -> Compar
     counts = [len(launch_times(entry.result)) for entry in (base, new)]
     margin, assumed = math.inf, False
     if min(counts) > 1:
-        scatters = [log_scatter(launch_times(entry.result)) for entry in (base, new)]
-        margin = (scatters[0] + scatters[1]).margin(error_rate)
+        variances = [launch_variance(launch_times(entry.result)) for entry in (base, new)]
+        margin = (variances[0] + variances[1]).margin(error_rate)
     if min(counts) < ENOUGH_LAUNCHES:
         # A few launches say so little of their spread that they could settle less than one does.
-        by_assumption = (_assumed_scatter(base) + _assumed_scatter(new)).margin(error_rate)
+        by_assumption = (_assumed_variance(base) + _assumed_variance(new)).margin(error_rate)
         margin, assumed = min(margin, by_assumption), by_assumption < margin
     ratio = Estimate(*(math.exp(change + side * margin) for side in (0, -1, 1)))
     verdict = _verdict(change, margin, limit)
@@ -89,30 +89,31 @@ def _compare(base: Entry, new: Entry, limit: float, error_rate: float) -> Compar
     needed: int | None = ADVISED_LAUNCHES[0]
     if min(counts) > 1:
         # The variance of one launch, on both sides together.
-        variance = sum(count * one.variance for count, one in zip(counts, scatters, strict=True))
+        variance = sum(count * one.variance for count, one in zip(counts, variances, strict=True))
         settling = (
             count
             for count in ADVISED_LAUNCHES
             if count > min(counts)
-            and _verdict(change, _foreseen(variance, count).margin(error_rate), limit) != "unclear"
+            and _verdict(change, _expected_variance(variance, count).margin(error_rate), limit)
+            != "unclear"
         )
         needed = next(settling, None)
     return replace(compared, launches_needed=needed)
 
 
-def _assumed_scatter(entry: Entry) -> Scatter:
+def _assumed_variance(entry: Entry) -> Variance:
     case, times = entry.result.case, launch_times(entry.result)
     wire_s = case.least_transfer_s(entry.run.world.world_size)
     # A transfer that beats the wire's time has not been held to it.
     unpaced_share = min(abs(1 - wire_s / case_time(entry.result).value), 1.0)
     spread = max(ASSUMED_SPREAD * unpaced_share, LEAST_ASSUMED_SPREAD)
-    seen = log_scatter(times).variance if len(times) > 1 else log_variance(times[0])
-    return Scatter(spread**2 / len(times) + seen, math.inf)
+    seen = launch_variance(times).variance if len(times) > 1 else log_variance(times[0])
+    return Variance(spread**2 / len(times) + seen, math.inf)
 
 
-def _foreseen(launch_variance: float, launches: int) -> Scatter:
+def _expected_variance(launch_variance: float, launches: int) -> Variance:
     kept = launches - 2 * int(TRIMMED_SHARE * launches)
-    return Scatter(launch_variance / launches, 2 * (kept - 1))
+    return Variance(launch_variance / launches, 2 * (kept - 1))
 
 
 def _verdict(change: float, margin: float, limit: float) -> Change:

@@ -11,10 +11,10 @@ from commbench.analysis.summary import summarize_run
 from commbench.core.device import GPU
 from commbench.core.errors import Failure
 from commbench.core.results import Run
-from commbench.core.roster import differences
 from commbench.core.text import counted, few
+from commbench.core.topology import differences
 from commbench.core.units import format_bytes, format_seconds
-from commbench.core.variables import meant_to_agree
+from commbench.core.variables import comparable_variables
 
 _VERSIONS = ("commbench", "torch", "nccl", GPU, "mpi", "jax")
 
@@ -43,7 +43,7 @@ def rank_settings(run: Run) -> list[dict[str, str]]:
         {"device": rank.device_model}
         if run.is_imported
         else {name: rank.versions[name] for name in _VERSIONS if name in rank.versions}
-        | meant_to_agree(rank.environment)
+        | comparable_variables(rank.environment)
         | ({} if run.world.on_cpu else {"device": rank.device_model})
         for rank in run.ranks
     ]

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from commbench.analysis.overlap import slowest
-from commbench.analysis.statistics import ERROR_RATE, Estimate, Scatter, median, scatter
+from commbench.analysis.statistics import ERROR_RATE, Estimate, Variance, median, trimmed_variance
 from commbench.core.case import Case
 from commbench.core.results import CaseResult
 
@@ -51,9 +51,9 @@ def launch_times(result: CaseResult) -> list[Estimate]:
     return list(map(median, np.split(slowest(result.samples, "time_s"), ends)))
 
 
-def log_scatter(times: Sequence[Estimate]) -> Scatter:
+def launch_variance(times: Sequence[Estimate]) -> Variance:
     """Of two or more launches. They may agree by luck, so it is no less than their rounds imply."""
-    between = scatter(np.log([one.value for one in times]))
+    between = trimmed_variance(np.log([one.value for one in times]))
     within = float(np.median(list(map(log_variance, times)))) / len(times)
     return replace(between, variance=max(between.variance, within))
 
@@ -69,5 +69,5 @@ def case_time(result: CaseResult) -> Estimate:
     if len(times) == 1:
         return times[0]
     middle = float(np.median([one.value for one in times]))
-    factor = math.exp(log_scatter(times).margin(ERROR_RATE))
+    factor = math.exp(launch_variance(times).margin(ERROR_RATE))
     return Estimate(middle, middle / factor, middle * factor)

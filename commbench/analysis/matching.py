@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
-from commbench.analysis.by_group import reported_sweeps
+from commbench.analysis.choice import reported_sweeps
 from commbench.core.errors import choose
 from commbench.core.plan import World
 from commbench.core.registry import case_settings

@@ -42,20 +42,25 @@ def median(samples: Floats) -> Estimate:
 
 
 @dataclass(frozen=True)
-class Scatter:
+class Variance:
     """The variance of an estimate, and the degrees of freedom with which it is known."""
 
     variance: float
-    freedom: float
+    degrees_of_freedom: float
 
-    def __add__(self, other: Scatter) -> Scatter:
+    def __add__(self, other: Variance) -> Variance:
         """Of the difference of two independent estimates, after Welch and Satterthwaite."""
         variance = self.variance + other.variance
-        doubt = self.variance**2 / self.freedom + other.variance**2 / other.freedom
-        return Scatter(variance, variance**2 / doubt if doubt else np.inf)
+        denominator = (
+            self.variance**2 / self.degrees_of_freedom
+            + other.variance**2 / other.degrees_of_freedom
+        )
+        return Variance(variance, variance**2 / denominator if denominator else np.inf)
 
     def margin(self, error_rate: float) -> float:
-        return float(np.sqrt(self.variance) * special.stdtrit(self.freedom, 1 - error_rate / 2))
+        return float(
+            np.sqrt(self.variance) * special.stdtrit(self.degrees_of_freedom, 1 - error_rate / 2)
+        )
 
 
 def _trimmed(values: Floats) -> Floats:
@@ -63,12 +68,12 @@ def _trimmed(values: Floats) -> Floats:
     return np.sort(values)[cut : len(values) - cut]
 
 
-def scatter(values: Floats) -> Scatter:
+def trimmed_variance(values: Floats) -> Variance:
     """Of the 20% trimmed mean of two values or more, after Tukey and McLaughlin."""
     kept = _trimmed(values)
     winsorized = np.clip(values, kept[0], kept[-1])
     variance = winsorized.var() * len(values) / (len(kept) * (len(kept) - 1))
-    return Scatter(float(variance), len(kept) - 1)
+    return Variance(float(variance), len(kept) - 1)
 
 
 def trimmed_mean(differences: Floats, comparisons: int = 1) -> Estimate:
@@ -80,5 +85,5 @@ def trimmed_mean(differences: Floats, comparisons: int = 1) -> Estimate:
     value = float(_trimmed(differences).mean())
     if len(differences) < MIN_PAIRS:
         return Estimate(value)
-    margin = scatter(differences).margin(ERROR_RATE / comparisons)
+    margin = trimmed_variance(differences).margin(ERROR_RATE / comparisons)
     return Estimate(value, value - margin, value + margin)

@@ -10,8 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from commbench.analysis.arrival import Arrival, arrival
-from commbench.analysis.by_group import reported_sweeps
-from commbench.analysis.choice import Choice, choose_best, sweeps_of
+from commbench.analysis.choice import Choice, choose_best, reported_sweeps, sweeps_of
 from commbench.analysis.launches import case_time, pooled
 from commbench.analysis.overlap import (
     WIDE_OVERLAP_INTERVAL,
@@ -196,32 +195,36 @@ class Summary:
         return float(np.median(exposed_by_round(self.result.samples)))
 
     @cached_property
-    def hidden(self) -> Estimate | None:
+    def overlap_estimate(self) -> Estimate | None:
         is_measured = self.case.measures_overlap and self.world_size > 1
         return median(overlap_by_round(self.result.samples)) if is_measured else None
 
-    overlap = Metric("overlap", 7, "{:z.0%}".format, Shown.REPORT).of("hidden.value")
-    overlap_lo = Metric(shown=Shown.MARKDOWN).of("hidden.lo")
-    overlap_hi = Metric(shown=Shown.MARKDOWN).of("hidden.hi")
+    overlap = Metric("overlap", 7, "{:z.0%}".format, Shown.REPORT).of("overlap_estimate.value")
+    overlap_lo = Metric(shown=Shown.MARKDOWN).of("overlap_estimate.lo")
+    overlap_hi = Metric(shown=Shown.MARKDOWN).of("overlap_estimate.hi")
     overlap_uncertain = Metric(shown=Shown.MARKDOWN)(
-        lambda row: row.hidden and bool(row.hidden.width > WIDE_OVERLAP_INTERVAL)
+        lambda row: (
+            row.overlap_estimate and bool(row.overlap_estimate.width > WIDE_OVERLAP_INTERVAL)
+        )
     )
 
     @cached_property
-    def contest(self) -> Choice | None:
+    def multi_choice(self) -> Choice | None:
         return self.choice if self.choice and len(self.choice.candidates) > 1 else None
 
     @cached_property
-    def saving(self) -> Estimate | None:
+    def gain_estimate(self) -> Estimate | None:
         return self.choice.gain if self.choice and self.best else None
 
-    best = Metric(shown=Shown.MARKDOWN)(lambda row: row.contest and row.result is row.contest.best)
-    ties_best = Metric(shown=Shown.MARKDOWN)(
-        lambda row: row.contest and row.result in row.contest.ties
+    best = Metric(shown=Shown.MARKDOWN)(
+        lambda row: row.multi_choice and row.result is row.multi_choice.best
     )
-    gain = Metric().of("saving.value")
-    gain_lo = Metric().of("saving.lo")
-    gain_hi = Metric().of("saving.hi")
+    ties_best = Metric(shown=Shown.MARKDOWN)(
+        lambda row: row.multi_choice and row.result in row.multi_choice.ties
+    )
+    gain = Metric().of("gain_estimate.value")
+    gain_lo = Metric().of("gain_estimate.lo")
+    gain_hi = Metric().of("gain_estimate.hi")
 
     @property
     def status_name(self) -> str:
@@ -285,7 +288,7 @@ class Summary:
         }
 
     @property
-    def landmark(self) -> tuple[str, str] | None:
+    def highlight(self) -> tuple[str, str] | None:
         """The legend entry and the marker of a point that stands out on the swept axis."""
         return (self.case.variant_name, "o") if self.case.chunking == "none" else None
 

@@ -115,18 +115,20 @@ def _exit_code(words: list[str]) -> int:
     except UsageError as error:
         # Bad usage hits every rank alike, and a launcher ends the rest once rank 0 has said so.
         with contextlib.suppress(KeyboardInterrupt):
-            if _is_follower() and not error.is_echo:
+            if _is_follower() and not error.is_duplicate:
                 time.sleep(RANK_0_FIRST_S)
-            _complain(error)
+            _print_error(error)
         return EXIT_USAGE
     except RunError as error:
-        _complain(error)
+        _print_error(error)
         return EXIT_FAILED
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             traceback.print_exc()
         else:
-            _complain(RunError(f"Cannot write {error.filename or 'the output'}: {error.strerror}."))
+            _print_error(
+                RunError(f"Cannot write {error.filename or 'the output'}: {error.strerror}.")
+            )
         return EXIT_FAILED
     except Exception:
         traceback.print_exc()
@@ -134,8 +136,8 @@ def _exit_code(words: list[str]) -> int:
     return 0
 
 
-def _complain(error: ExplainedError) -> None:
-    if error.is_echo:
+def _print_error(error: ExplainedError) -> None:
+    if error.is_duplicate:
         return
     for line in error.details.splitlines():
         print(printable(line), file=sys.stderr)

@@ -20,7 +20,7 @@ from commbench.core.plan import RUN_OPTIONS
 from commbench.core.registry import all_options
 from commbench.core.settings import BOOLEAN, OUTPUT, WHERE, Setting, Values
 from commbench.core.text import wrapped
-from commbench.planning.suite_file import shipped_suites
+from commbench.planning.suites import shipped_suites
 from commbench.render.export import exported
 
 if TYPE_CHECKING:

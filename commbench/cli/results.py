@@ -74,7 +74,7 @@ def _show(paths: list[str] | None, format: str, expect: str | None) -> None:
         print(*nccl_tests_lines(runs), sep="\n")
     else:
         export(runs, format)
-    api.note_troubles(runs)
+    api.note_problems(runs)
 
 
 @command(
@@ -179,7 +179,7 @@ def _import(logs: list[str] | None, out: str, format: str, **hints: Any) -> None
         raise UsageError("Name a log or a folder of logs, or pipe one in.")
     imported = api.import_readable(logs, out, **hints)
     if runs := imported.runs:
-        api.note_troubles(runs)
+        api.note_problems(runs)
         rows = sum(result.facts.reported_s is not None for run in runs for result in run.results)
         text = (
             f"Imported {counted(imported.logs, 'log')} into {out}: {counted(len(runs), 'run')} "

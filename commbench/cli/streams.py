@@ -10,7 +10,7 @@ import sys
 from typing import Any
 
 
-class _Unheeded(io.FileIO):
+class _PipeTolerantFile(io.FileIO):
     def write(self, data: Any) -> int:
         try:
             return super().write(data)
@@ -26,7 +26,7 @@ def ignore_closed_readers() -> None:
     """A `head` that has enough, or a closed terminal, changes neither a run nor its exit code."""
     sys.stdout, sys.stderr = (
         io.TextIOWrapper(
-            io.BufferedWriter(_Unheeded(stream.fileno(), "w", closefd=False)),
+            io.BufferedWriter(_PipeTolerantFile(stream.fileno(), "w", closefd=False)),
             stream.encoding,
             errors="backslashreplace",
             line_buffering=True,

@@ -51,7 +51,7 @@ class ExplainedError(Exception):
         super().__init__(message)
         self.details = details
         # Under a launcher: another rank prints the same error to the same place.
-        self.is_echo = False
+        self.is_duplicate = False
         if details:
             self.add_note(details)
 

@@ -53,10 +53,6 @@ def allow_many_files() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
-def user_path(text: str | os.PathLike[str]) -> Path:
-    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's version raises on ~nobody)
-
-
 def set_pacing_rate(connection: socket.socket, rate_bit_s: int | None) -> None:
     """Have the kernel limit what `connection` sends; None lifts the limit."""
     wanted = struct.pack("Q", 2**64 - 1 if rate_bit_s is None else rate_bit_s // 8)

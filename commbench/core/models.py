@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass, replace
 
 from commbench.core.errors import UsageError, check_range, choose
-from commbench.core.machine import user_path
+from commbench.core.files import user_path
 
 IMAGE_PIXELS = 224
 IMAGE_CLASSES = 1000

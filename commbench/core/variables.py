@@ -32,11 +32,11 @@ def recordable(variables: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def shaping_performance(variables: Mapping[str, str]) -> dict[str, str]:
+def performance_variables(variables: Mapping[str, str]) -> dict[str, str]:
     return {name: text for name, text in recordable(variables).items() if _RECORDED.fullmatch(name)}
 
 
-def meant_to_agree(variables: Mapping[str, str]) -> dict[str, str]:
+def comparable_variables(variables: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in variables.items() if not _PER_RANK.fullmatch(name)}
 
 

@@ -28,7 +28,7 @@ from commbench.benchmarks.pairs.analysis import (
 from commbench.core.results import Run
 from commbench.core.units import significant
 from commbench.diagnosis.advice import advice
-from commbench.diagnosis.suspects import SUSPECT_HOST, Ends, culprits
+from commbench.diagnosis.suspects import SUSPECT_HOST, Ends, likely_causes
 
 SLOW_PAIR, FAILED_PAIR = "slow-pair", "failed-pair"
 # A host that has run since may have been upgraded.
@@ -70,7 +70,7 @@ def diagnose(runs: Sequence[Run]) -> Diagnosis:
     bad = {*slow, *failed, *(pair.ends for pair in pairs if pair.is_wrong and _failed_alone(pair))}
     explained = {run for pair in pairs if pair.ends in bad for run in (pair.run, *pair.repeats)}
     findings = [
-        *culprits({pair.ends for pair in pairs}, bad),
+        *likely_causes({pair.ends for pair in pairs}, bad),
         *(finding for run in current for finding in wrong_results(run)),
         *map(_failed_pair, failed.values()),
         *(failed_run(run) for run in _latest_failures(current, failed)),

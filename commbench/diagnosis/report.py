@@ -32,7 +32,7 @@ from commbench.diagnosis.faults import Diagnosis
 from commbench.diagnosis.text import conclusion, sections
 from commbench.render.footnotes import row_footnotes
 from commbench.render.plots.figures import build_figures, pictures
-from commbench.render.run_header import run_header, run_troubles
+from commbench.render.run_header import run_header, run_problems
 
 # With more runs than this, each one's tables start folded.
 MAX_OPEN_RUNS = 3
@@ -113,7 +113,7 @@ def _run_part(run: Run) -> dict[str, Any]:
         "title": title,
         "subject": ", ".join(dict.fromkeys(row.benchmark for row in rows)),
         "header": header,
-        "troubles": run_troubles(run),
+        "troubles": run_problems(run),
         "table": _table(list(map(_case_cells, rows))),
         "footnotes": list(dict.fromkeys(text for row in rows for text in row_footnotes(row))),
         "command": run.command,

@@ -15,7 +15,7 @@ SUSPECT_HOST = "suspect-host"
 Ends = tuple[End, End]
 
 
-def culprits(tested: set[Ends], bad: set[Ends]) -> Iterator[Finding]:
+def likely_causes(tested: set[Ends], bad: set[Ends]) -> Iterator[Finding]:
     left = {ends for ends in tested if ends[0].host != ends[1].host}
     groups = DisjointSet(sorted(end.host for ends in left for end in ends))
     for one, other in left - bad:

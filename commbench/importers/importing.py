@@ -53,7 +53,7 @@ def import_logs(
     note: Callable[[str], None],
 ) -> Imported:
     """A log that cannot be imported is a problem, and so is a named file that is no log."""
-    done, passed_over, seen = Imported(), [], set()
+    done, skipped, seen = Imported(), [], set()
     # Files that differ only in the last part of their names hold one log, read with other flags.
     present = {path.name.rpartition("-")[0]: path for path in folder.glob("import-*.parquet")}
     with ThreadPoolExecutor(WRITERS) as writers:
@@ -63,7 +63,7 @@ def import_logs(
                 reading = _read(path, hints)
             except (LogError, OSError) as error:
                 if isinstance(error, NoLogError) and not is_named:
-                    passed_over.append(str(path))
+                    skipped.append(str(path))
                 else:
                     done.problems.append(f"{_name(path)}: {getattr(error, 'strerror', error)}")
                 continue
@@ -81,9 +81,9 @@ def import_logs(
                 done.runs.append(replace(run, label=label, path=target))
                 queue.add(done.runs[-1], target)
     done.known = len(done.runs) - queue.count_written()
-    if passed_over:
-        more = f" and {len(passed_over) - 5} more" * (len(passed_over) > 5)
-        note(f"Passed over what is no log: {', '.join(passed_over[:5])}{more}.")
+    if skipped:
+        more = f" and {len(skipped) - 5} more" * (len(skipped) > 5)
+        note(f"Passed over what is no log: {', '.join(skipped[:5])}{more}.")
     return done
 
 

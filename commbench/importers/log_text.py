@@ -14,7 +14,7 @@ from commbench.core.units import MIB, format_bytes
 
 MAX_LOG_BYTES = 256 * MIB
 MAX_LINE_LENGTH = 1000
-_COLOUR = re.compile(r"\x1b(?:\[[0-9;?]{0,40}[A-Za-z]|\(B)")
+_COLOR = re.compile(r"\x1b(?:\[[0-9;?]{0,40}[A-Za-z]|\(B)")
 # Open MPI tags each piece that a rank flushes, so also in the middle of a line.
 _MPI_TAG = re.compile(
     r"(?:[A-Z][a-z]{2} [A-Z][a-z]{2} [ 0-9][0-9] [0-9:]{8} [0-9]{4})?"
@@ -61,7 +61,7 @@ def _bounded(source: IO[bytes] | gzip.GzipFile) -> bytes:
 
 def streams_of(text: str) -> list[Lines]:
     """Numbered lines. Where pdsh or the like mixed several programs' output, each one's apart."""
-    text = _COLOUR.sub("", text).replace("\ufeff", "").replace("\xa0", " ")
+    text = _COLOR.sub("", text).replace("\ufeff", "").replace("\xa0", " ")
     text = _MPI_TAG.sub("", text) if "<std" in text else text
     cut = (line[:MAX_LINE_LENGTH] for line in re.split(r"\r*\n|\r", text))
     lines = list(enumerate(cut, start=1))

@@ -41,7 +41,7 @@ class Hints:
 
 
 @dataclass(frozen=True)
-class Setting:
+class Setup:
     """What the tests of one run share."""
 
     backend: str
@@ -54,7 +54,7 @@ class Setting:
 
 @dataclass
 class LoggedTest:
-    setting: Setting
+    setup: Setup
     # The tool's command, as far as the log gives it.
     command: str
     results: list[CaseResult] = field(default_factory=list)
@@ -62,7 +62,7 @@ class LoggedTest:
     # What tells two runs of a test apart even if they printed no figures.
     pids: tuple[str, ...] = ()
 
-    def add_troubles(self, whole: Case, failure: str | None, unread: Sequence[str]) -> None:
+    def add_problems(self, whole: Case, failure: str | None, unread: Sequence[str]) -> None:
         """A line that cannot be read is recorded, but is no fault of the cluster."""
         if unread := list(dict.fromkeys(unread)):
             reason = "; ".join(unread[:4]) + f"; and {len(unread) - 4} more" * (len(unread) > 4)
@@ -74,7 +74,7 @@ class LoggedTest:
     def add(self, case: Case, status: Status, reason: str | None = None, **facts: Any) -> None:
         failure = Failure("wrong-result") if status == "wrong" else None
         if status == "failed":
-            hosts = [host for host, _ in self.setting.places]
+            hosts = [host for host, _ in self.setup.places]
             failure = Failure.from_text("other", str(reason), hosts)
         number = len(self.results)
         self.results.append(

@@ -38,24 +38,24 @@ class Table:
     """One test, as text."""
 
     line: int
-    said: dict[str, str] = field(default_factory=dict)
+    header: dict[str, str] = field(default_factory=dict)
     ranks: dict[int, re.Match[str]] = field(default_factory=dict)
     # Each row's line number and words.
     rows: list[tuple[int, list[str]]] = field(default_factory=list)
-    complaints: list[str] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
     is_finished: bool = False
 
     @property
     def failure(self) -> str | None:
-        own = [text for text in self.complaints if "Test " in text]
+        own = [text for text in self.errors if "Test " in text]
         if not self.is_finished:
-            return next(iter([*own, *self.complaints]), CUT_OFF)
+            return next(iter([*own, *self.errors]), CUT_OFF)
         # Its launcher complains of other steps too. And wrong values end in a failure of their own.
-        return None if "wrong" in self.said else next(iter(own), None)
+        return None if "wrong" in self.header else next(iter(own), None)
 
     @property
     def columns(self) -> list[str]:
-        return [_OLD_NAMES.get(name, name) for name in self.said.get("heading", "").split()]
+        return [_OLD_NAMES.get(name, name) for name in self.header.get("heading", "").split()]
 
     def cells(self, words: Sequence[str]) -> list[dict[str, str]]:
         """A row's cells by name, once for each placement that it has reached."""
@@ -82,20 +82,20 @@ def tables_in(lines: Lines) -> Iterator[Table]:
                         yield from filter(None, [table])
                         table = Table(number)
                     stage, prefix = turn, comment[0]
-                    table.said |= {key: text for key, text in found.groupdict().items() if text}
+                    table.header |= {key: text for key, text in found.groupdict().items() if text}
         if table is None:
             continue
         # The first release printed its last lines with no #.
         if comment or _FOOTER.match(line.strip()):
             _take_comment(table, comment[1] if comment else line.strip())
-        elif "heading" in table.said and not table.is_finished:
+        elif "heading" in table.header and not table.is_finished:
             _take_row(table, number, line, prefix)
         if "CCL" in line or "rccl-tests" in line:
             if found := _LIBRARY.search(line):
-                table.said[found["name"].lower()] = found["version"]
+                table.header[found["name"].lower()] = found["version"]
             if "rccl-tests" in line:
-                table.said["tool"] = "rccl-tests"
-        table.complaints += filter(None, [failure_in(line)])
+                table.header["tool"] = "rccl-tests"
+        table.errors += filter(None, [failure_in(line)])
     yield from filter(None, [table])
 
 
@@ -105,9 +105,9 @@ def _take_comment(table: Table, comment: str) -> None:
     elif found := _FOOTER.match(comment):
         table.is_finished = True
         if found["verdict"] == "FAILED":
-            table.said["wrong"] = found["count"]
+            table.header["wrong"] = found["count"]
     elif comment.startswith("(B)"):
-        table.said["units"] = comment
+        table.header["units"] = comment
 
 
 def _take_row(table: Table, number: int, line: str, prefix: str) -> None:

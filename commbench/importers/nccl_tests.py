@@ -23,7 +23,7 @@ from commbench.importers.logged import (
     Hints,
     Importer,
     LoggedTest,
-    Setting,
+    Setup,
     logged_case,
     places_of,
 )
@@ -74,12 +74,12 @@ def read_test(table: Table, hints: Hints) -> LoggedTest:
         raise LogError("it gives the time of the calls on the CPU; run it again without -C")
     figures, problems = _figures(table)
     notes: list[str] = []
-    setting = _setting(table, hints, bool(figures), notes)
+    setup = _setup(table, hints, bool(figures), notes)
     groups = Counter(rank["group"] for rank in table.ranks.values())
-    ranks = max(groups.values()) if len(groups) > 1 else len(setting.places)
+    ranks = max(groups.values()) if len(groups) > 1 else len(setup.places)
     collective = _collective(table, figures, ranks, hints, notes)
-    numbers = {found[1]: found for found in _SETTING.finditer(table.said.get("settings", ""))}
-    test = LoggedTest(setting, _command(collective, numbers), notes=notes)
+    numbers = {found[1]: found for found in _SETTING.finditer(table.header.get("settings", ""))}
+    test = LoggedTest(setup, _command(collective, numbers), notes=notes)
     test.pids = tuple(rank["pid"] for rank in table.ranks.values())
     origin = _origin(table)
     case = partial(
@@ -102,26 +102,26 @@ def read_test(table: Table, hints: Hints) -> LoggedTest:
         reason = f"the log counts {one.wrong:,.0f} wrong values" if one.wrong else None
         status: Any = "wrong" if one.wrong else "ok"
         test.add(settled, status, reason, reported_s=one.time_s, checked=one.checked)
-    if "wrong" in table.said and not any(one.wrong for one in figures):
-        reason = f"the log counts {table.said['wrong']} values out of bounds, but not where"
+    if "wrong" in table.header and not any(one.wrong for one in figures):
+        reason = f"the log counts {table.header['wrong']} values out of bounds, but not where"
         test.add(case(0, None), "wrong", reason)
-    test.add_troubles(case(0, None), table.failure, problems)
+    test.add_problems(case(0, None), table.failure, problems)
     return test
 
 
 def _figures(table: Table) -> tuple[list[_Figure], list[str]]:
     figures: list[_Figure] = []
     problems = []
-    placements = [name == "in-place" for name in table.said.get("placements", "").split()]
+    placements = [name == "in-place" for name in table.header.get("placements", "").split()]
     wanted = table.columns.count("time")
     if len(placements) != wanted:
         placements = [False, True] if wanted == 2 else []
-    units = table.said.get("units", "")
+    units = table.header.get("units", "")
     unit_s = next((scale for unit, scale in _UNITS_S.items() if unit in units), None)
     if units and table.rows and unit_s is None:
         raise LogError(f"its times are in no known unit: {' '.join(units.split())}")
     # The first release headed its sizes "bytes", and gave milliseconds without saying so.
-    unit_s = unit_s or (1e-3 if table.said.get("heading", "").startswith("bytes") else 1e-6)
+    unit_s = unit_s or (1e-3 if table.header.get("heading", "").startswith("bytes") else 1e-6)
     for line, words in table.rows:
         if words[0] == "0":
             continue
@@ -173,10 +173,10 @@ def _rounded_from(text: str) -> tuple[float, float]:
     return float(text) - half, float(text) + half
 
 
-def _setting(table: Table, hints: Hints, has_figures: bool, notes: list[str]) -> Setting:
-    said, origin = table.said, _origin(table)
+def _setup(table: Table, hints: Hints, has_figures: bool, notes: list[str]) -> Setup:
+    header, origin = table.header, _origin(table)
     models = " ".join({rank["model"] for rank in table.ranks.values()})
-    is_amd = said.get("tool") == "rccl-tests" or "rccl" in said or "AMD" in models
+    is_amd = header.get("tool") == "rccl-tests" or "rccl" in header or "AMD" in models
     library, device = ("rccl", "rocm") if is_amd else ("nccl", GPU)
     device = origin.get("device", device)
     listed = {
@@ -186,10 +186,10 @@ def _setting(table: Table, hints: Hints, has_figures: bool, notes: list[str]) ->
     if not (listed or hints.ranks or has_figures):
         # It ended before naming its ranks. With no figures, their number changes nothing.
         listed = {0: ("", "")}
-    versions = {f"{library}-tests": said.get("version"), library: said.get(library)}
-    if (code := said.get("library", "")).isdecimal() and len(code) == 5:
+    versions = {f"{library}-tests": header.get("version"), library: header.get(library)}
+    if (code := header.get("library", "")).isdecimal() and len(code) == 5:
         versions[library] = f"{code[0]}.{int(code[1:3])}.{int(code[3:])}"
-    return Setting(
+    return Setup(
         origin.get("backend", library),
         device,
         origin.get("statistic", STATISTIC),
@@ -200,7 +200,7 @@ def _setting(table: Table, hints: Hints, has_figures: bool, notes: list[str]) ->
 
 def _origin(table: Table) -> dict[str, str]:
     """What `show --format nccl-tests` says of how a run differs from one of nccl-tests."""
-    origin = dict(re.findall(r"(\w+)=(\S+)", table.said.get("origin", "")))
+    origin = dict(re.findall(r"(\w+)=(\S+)", table.header.get("origin", "")))
     try:
         link_bit_s(origin.get("link", "native"))
     except UsageError:
@@ -214,7 +214,7 @@ def _origin(table: Table) -> dict[str, str]:
 def _collective(
     table: Table, figures: Sequence[_Figure], ranks: int, hints: Hints, notes: list[str]
 ) -> str:
-    if program := table.said.get("name"):
+    if program := table.header.get("name"):
         name = program.rpartition("/")[2].partition("_perf")[0]
         found = [ours for ours, theirs in NCCL_TESTS_NAMES.items() if theirs == name]
         if not found:

@@ -16,7 +16,7 @@ from commbench.importers.logged import (
     Hints,
     Importer,
     LoggedTest,
-    Setting,
+    Setup,
     failure_in,
     logged_case,
     places_of,
@@ -112,7 +112,7 @@ def read_test(table: Table, hints: Hints) -> LoggedTest:
     device = (title["device"] or (GPU if backend == "nccl" else CPU)).lower()
     versions = (("osu", title["version"]),) if title["version"] else ()
     command = f"osu_{'nccl_' * (backend == 'nccl')}{'i' * bool(title['nonblocking'])}{program}"
-    test = LoggedTest(Setting(backend, device, STATISTIC, places, versions), command, notes=notes)
+    test = LoggedTest(Setup(backend, device, STATISTIC, places, versions), command, notes=notes)
     kind = logged_case(collective, 0, None).collective
     algo = "non-blocking" if title["nonblocking"] else "native"
     case = partial(logged_case, collective, algo=algo, op="sum" if kind.reduces else None)
@@ -136,7 +136,7 @@ def read_test(table: Table, hints: Hints) -> LoggedTest:
             else:
                 test.add(settled, "ok", reported_s=float(time) / 1e6, checked="Validation" in cells)
     failure = table.failure or (CUT_OFF if is_cut else None)
-    test.add_troubles(case(0, None), failure, unread[: len(unread) - is_cut])
+    test.add_problems(case(0, None), failure, unread[: len(unread) - is_cut])
     return test
 
 

@@ -10,13 +10,13 @@ import hashlib
 from collections.abc import Iterable, Sequence
 
 from commbench.core.results import CaseResult
-from commbench.importers.logged import CUT_OFF, LoggedTest, Setting
+from commbench.importers.logged import CUT_OFF, LoggedTest, Setup
 
 _HASHED_REASONS = {CUT_OFF: "the log stops short"}
 
 
 def run_id(
-    setup: Setting, repeat: int, tests: Iterable[LoggedTest], results: Sequence[CaseResult]
+    setup: Setup, repeat: int, tests: Iterable[LoggedTest], results: Sequence[CaseResult]
 ) -> str:
     """The first hash covers what the log says, and the second what import's flags can change."""
     printed = [(one.facts.reported_s, one.status) for one in results], [one.pids for one in tests]

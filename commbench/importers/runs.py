@@ -15,7 +15,7 @@ from commbench.core.plan import Sampling, World
 from commbench.core.results import IMPORTED, CaseResult, RankInfo, Run
 from commbench.importers import MODULES
 from commbench.importers.log_text import LogError, NoLogError, streams_of
-from commbench.importers.logged import Hints, LoggedTest, Setting
+from commbench.importers.logged import Hints, LoggedTest, Setup
 from commbench.importers.run_ids import run_id
 
 # A file has a row for each rank of each case.
@@ -45,16 +45,16 @@ def read_log(text: str, name: str, written_at: datetime, hints: Hints) -> Readin
                 reading.notes.append(f"{where}it has no row of a size above 0")
         except LogError as error:
             reading.problems.append(f"{where}{error}")
-    unnamed = [test.command for test in tests if not test.setting.places[0][0]]
+    unnamed = [test.command for test in tests if not test.setup.places[0][0]]
     if hints.ranks and len(set(unnamed)) < len(unnamed):
         reading.notes.append(
             f"it repeats a test, and each repeat is taken to have {hints.ranks} ranks; if they "
             "differed, import them apart"
         )
-    if sum(len(test.results) * len(test.setting.places) for test in tests) > MAX_ROWS:
+    if sum(len(test.results) * len(test.setup.places) for test in tests) > MAX_ROWS:
         raise LogError(f"its ranks times its results pass the limit of {MAX_ROWS:,}; split it")
-    for (setting, repeat), parts in _by_run(tests).items():
-        reading.runs.append(_run(setting, repeat, parts, name, written_at))
+    for (setup, repeat), parts in _by_run(tests).items():
+        reading.runs.append(_run(setup, repeat, parts, name, written_at))
     return reading
 
 
@@ -66,12 +66,12 @@ def _readers(text: str, hints: Hints) -> Iterator[tuple[int, Callable[[], Logged
             yield table.line, partial(importer.read_test, table, hints)
 
 
-def _by_run(tests: Sequence[LoggedTest]) -> dict[tuple[Setting, int], list[Part]]:
+def _by_run(tests: Sequence[LoggedTest]) -> dict[tuple[Setup, int], list[Part]]:
     """A run has one set of ranks, and each case once: a case's repeat goes to a further run."""
-    runs: dict[tuple[Setting, int], list[Part]] = defaultdict(list)
-    seen: dict[Setting, Counter[Case | str]] = defaultdict(Counter)
+    runs: dict[tuple[Setup, int], list[Part]] = defaultdict(list)
+    seen: dict[Setup, Counter[Case | str]] = defaultdict(Counter)
     for test in tests:
-        counts, parts = seen[test.setting], defaultdict(list)
+        counts, parts = seen[test.setup], defaultdict(list)
         # A failure belongs with the rows of its own test, though its case may be the first such.
         first = max([counts[test.command], *(counts[one.case] for one in test.results)])
         counts[test.command] = first + 1
@@ -81,12 +81,12 @@ def _by_run(tests: Sequence[LoggedTest]) -> dict[tuple[Setting, int], list[Part]
             counts[result.case] = repeat + 1
             parts[repeat].append((test, result))
         for repeat, part in parts.items():
-            runs[test.setting, repeat] += part
+            runs[test.setup, repeat] += part
     return runs
 
 
 def _run(
-    setting: Setting,
+    setup: Setup,
     repeat: int,
     parts: Sequence[Part],
     name: str,
@@ -96,26 +96,24 @@ def _run(
     failed = next((result for result in results if result.status == "failed"), None)
     tests = {id(test): test for test, _ in parts}.values()
     return Run(
-        run_id=run_id(setting, repeat, tests, results),
+        run_id=run_id(setup, repeat, tests, results),
         # Keeps a log's repeats in their order.
         started_at=written_at + timedelta(microseconds=repeat),
         label=None,
         command="; ".join(dict.fromkeys(test.command for test in tests)),
-        world=World(setting.backend, setting.device, len(setting.places), False, 1),
+        world=World(setup.backend, setup.device, len(setup.places), False, 1),
         sampling=Sampling(None, None, 0.0),
         planned_cases=len(results),
         ranks=tuple(
             # The versions are those that rank 0 printed.
-            RankInfo(
-                rank, host, device, None, None, None, {} if rank else dict(setting.versions), {}
-            )
-            for rank, (host, device) in enumerate(setting.places)
+            RankInfo(rank, host, device, None, None, None, {} if rank else dict(setup.versions), {})
+            for rank, (host, device) in enumerate(setup.places)
         ),
         results=results,
         outcome="failed" if failed else "complete",
         outcome_reason=failed.reason if failed else None,
         outcome_failure=failed.failure if failed else None,
         source=IMPORTED,
-        statistic=setting.statistic,
+        statistic=setup.statistic,
         log=name,
     )

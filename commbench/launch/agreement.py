@@ -9,8 +9,8 @@ from itertools import zip_longest
 
 from commbench.core.errors import UsageError
 from commbench.core.plan import Plan
-from commbench.core.roster import ranks_by
 from commbench.core.text import rank_list
+from commbench.core.topology import ranks_by
 from commbench.planning.requests import Request
 
 MAX_LISTED = 6
@@ -22,15 +22,15 @@ def check_agreement(by_rank: Sequence[Sequence[Request]], plan: Callable[[Reques
         json.dumps([asdict(replace(request, origin=None)) for request in requests], sort_keys=True)
         for requests in by_rank
     )
-    ours, odd_ranks, lines = by_rank[0], [], []
+    ours, differing, lines = by_rank[0], [], []
     for ranks in variants.values():
         pairs = zip_longest(ours, by_rank[ranks[0]])
         if odd := next((pair for pair in pairs if not _agree(*pair, plan)), None):
-            odd_ranks += ranks
+            differing += ranks
             lines += [f"rank 0: {_command(odd[0])}", f"{rank_list(ranks)}: {_command(odd[1])}"]
-    if odd_ranks:
+    if differing:
         raise UsageError(
-            f"The plan of {rank_list(odd_ranks)} differs from rank 0's. Give every rank the same "
+            f"The plan of {rank_list(differing)} differs from rank 0's. Give every rank the same "
             "command.",
             "\n".join(list(dict.fromkeys(lines))[:MAX_LISTED]),
         )

@@ -14,20 +14,35 @@ from pydantic import ValidationError
 from commbench.core.errors import ExplainedError, Failure, Interruption, RunError, UsageError
 from commbench.core.models import model_spelling
 from commbench.core.plan import Plan
-from commbench.core.roster import is_loopback
+from commbench.core.topology import is_loopback
 from commbench.launch.alarm import WakeUpAlarm
-from commbench.launch.events import EVENT, Crashed, Event, Hello, Lost, Pong, Signalled
+from commbench.launch.event_loop import Channel, EventLoop
 from commbench.launch.launcher import Launcher
 from commbench.launch.leader import WAKE_MARGIN_S
-from commbench.launch.member import describe_member, own_address
-from commbench.launch.orders import ORDER, Assign, Dismiss, End, Order, Ping, Start, StoreAddress
-from commbench.launch.site import Heard, Site, open_board
-from commbench.launch.switchboard import Channel, Switchboard
+from commbench.launch.pool import RankEvent, WorkerPool, open_event_loop
+from commbench.launch.protocol import (
+    COMMAND,
+    EVENT,
+    Assign,
+    Command,
+    Crashed,
+    End,
+    Event,
+    Hello,
+    Lost,
+    Ping,
+    Pong,
+    Signaled,
+    Start,
+    Stop,
+    StoreAddress,
+)
+from commbench.launch.rendezvous import describe_member, own_address
 from commbench.planning.requests import Request
 
 CONNECT_WAIT_S, RETRY_PAUSE_S = 2.0, 0.1
 # Rank 0 knows more, so it gets to speak first: after a silence, and after a signal.
-PATIENCE_MARGIN_S, SIGNAL_WAIT_S = 1.0, 3.0
+TIMEOUT_MARGIN_S, SIGNAL_WAIT_S = 1.0, 3.0
 # A launcher kills every rank when one exits with an error, and rank 0 may still be printing.
 LINGER_S = 1.0
 
@@ -37,22 +52,22 @@ def follow(
 ) -> None:
     """Returns when the run is complete, and otherwise raises what rank 0 raised."""
     connection = _connect(launcher, timeout_s)
-    with open_board() as board, closing(WakeUpAlarm()) as alarm:
-        site = _FollowerSite(board, connection, launcher, requests, alarm, verbose)
+    with open_event_loop() as loop, closing(WakeUpAlarm()) as alarm:
+        pool = _FollowerPool(loop, connection, launcher, requests, alarm, verbose)
         try:
-            end = site.serve(timeout_s)
+            end = pool.serve(timeout_s)
         finally:
-            site.dismiss()
+            pool.stop_workers()
         if end.outcome == "complete":
             return
-        board.hang_up()
+        loop.shut_down()
         time.sleep(LINGER_S)
-        is_echo = end.shown and (launcher.merges_output or not site.has_own_console)
+        is_duplicate = end.shown and (launcher.merges_output or not pool.has_own_console)
         if end.outcome == "interrupted":
-            raise Interruption("" if is_echo else end.reason)
+            raise Interruption("" if is_duplicate else end.reason)
         is_refused = end.outcome == "refused"
         error = UsageError(end.reason) if is_refused else RunError(end.reason, failure=end.failure)
-        error.is_echo = is_echo
+        error.is_duplicate = is_duplicate
         raise error
 
 
@@ -79,7 +94,7 @@ def _unreachable(launcher: Launcher, address: str, error: Exception, timeout_s: 
             hint = f" On {host}, that address means loopback, which reaches no other host."
     except (OSError, UnicodeError):
         pass
-    return _spoken_by_few(
+    return _once_per_host(
         RunError(
             f"Timed out after {timeout_s:g} s while joining: rank {launcher.rank} on {host} cannot "
             f"reach rank 0 at {address}, port {launcher.port} "
@@ -91,23 +106,23 @@ def _unreachable(launcher: Launcher, address: str, error: Exception, timeout_s: 
     )
 
 
-def _spoken_by_few(error: RunError, launcher: Launcher) -> RunError:
+def _once_per_host(error: RunError, launcher: Launcher) -> RunError:
     """Without rank 0, one rank a host reports."""
-    error.is_echo = not (launcher.first_on_host or launcher.rank == 1)
+    error.is_duplicate = not (launcher.first_on_host or launcher.rank == 1)
     return error
 
 
-class _FollowerSite(Site):
+class _FollowerPool(WorkerPool):
     def __init__(
         self,
-        board: Switchboard,
+        loop: EventLoop,
         connection: socket.socket,
         launcher: Launcher,
         requests: Sequence[Request],
         alarm: WakeUpAlarm,
         verbose: bool,
     ) -> None:
-        super().__init__(board, verbose, launcher)
+        super().__init__(loop, verbose, launcher)
         self._launcher, self._requests, self._alarm = launcher, requests, alarm
         self._leader_address = str(connection.getpeername()[0])
         member = describe_member(own_address(connection))
@@ -115,66 +130,66 @@ class _FollowerSite(Site):
             self._leader_address
         )
         self.admitted = False
-        self._orders: list[Order | None] = []
-        self._leader = board.plug(connection)
-        self._tell(Hello(launcher.job, launcher.rank, launcher.size, member, tuple(requests)))
+        self._commands: list[Command | None] = []
+        self._leader = loop.register(connection)
+        self._send(Hello(launcher.job, launcher.rank, launcher.size, member, tuple(requests)))
 
     def serve(self, timeout_s: float) -> End:
-        heard_at, signalled_at, signal_name = time.monotonic(), float("inf"), ""
+        received_at, signaled_at, signal_name = time.monotonic(), float("inf"), ""
         while True:
-            deadline = min(heard_at + timeout_s + PATIENCE_MARGIN_S, signalled_at + SIGNAL_WAIT_S)
+            deadline = min(received_at + timeout_s + TIMEOUT_MARGIN_S, signaled_at + SIGNAL_WAIT_S)
             for _, event in self.receive(deadline - time.monotonic()):
-                self._tell(event)
-                if isinstance(event, Signalled) and not signal_name:
-                    signalled_at, signal_name = time.monotonic(), event.name
-            orders, self._orders = self._orders, []
-            for order in orders:
-                if isinstance(order, End):
-                    return order
-                if order is None:
-                    raise self._without_leader(Lost.dead(0))
-                if isinstance(order, Ping):
-                    self.admitted, timeout_s = True, order.timeout_s
+                self._send(event)
+                if isinstance(event, Signaled) and not signal_name:
+                    signaled_at, signal_name = time.monotonic(), event.name
+            commands, self._commands = self._commands, []
+            for command in commands:
+                if isinstance(command, End):
+                    return command
+                if command is None:
+                    raise self._leader_lost(Lost.dead(0))
+                if isinstance(command, Ping):
+                    self.admitted, timeout_s = True, command.timeout_s
                     self._alarm.set(timeout_s + WAKE_MARGIN_S)
-                self._obey(order)
-                heard_at = time.monotonic()
-            if time.monotonic() >= signalled_at + SIGNAL_WAIT_S:
+                self._execute(command)
+                received_at = time.monotonic()
+            if time.monotonic() >= signaled_at + SIGNAL_WAIT_S:
                 return End("interrupted", f"Rank {self._rank} got {signal_name}.", shown=False)
-            if time.monotonic() >= deadline and not orders:
-                raise self._without_leader(Lost.silent(0))
+            if time.monotonic() >= deadline and not commands:
+                raise self._leader_lost(Lost.silent(0))
 
-    def _obey(self, order: Order) -> None:
-        if isinstance(order, Ping):
-            self._tell(Pong())
-        elif isinstance(order, Dismiss):
-            self.dismiss()
-        elif not self._was_asked_for(order):
-            self._tell(Crashed("it was told to run what its own command does not name.", ""))
-        elif isinstance(order, Start) and isinstance(order.store, StoreAddress):
+    def _execute(self, command: Command) -> None:
+        if isinstance(command, Ping):
+            self._send(Pong())
+        elif isinstance(command, Stop):
+            self.stop_workers()
+        elif not self._is_authorized(command):
+            self._send(Crashed("it was told to run what its own command does not name.", ""))
+        elif isinstance(command, Start) and isinstance(command.store, StoreAddress):
             try:
                 self.spawn(
-                    replace(order, store=StoreAddress(self._leader_address, order.store.port))
+                    replace(command, store=StoreAddress(self._leader_address, command.store.port))
                 )
             except OSError as error:
-                self._tell(Crashed(f"it cannot start its worker: {error.strerror}.", ""))
+                self._send(Crashed(f"it cannot start its worker: {error.strerror}.", ""))
         else:
-            self.send(range(self._rank, self._rank + 1), order)
+            self.send(range(self._rank, self._rank + 1), command)
 
-    def _was_asked_for(self, order: Order) -> bool:
+    def _is_authorized(self, command: Command) -> bool:
         """Variables and models can run code, so those come from no one but this rank's user."""
-        if isinstance(order, Start):
-            return any(order.env == request.env for request in self._requests)
-        if not isinstance(order, Assign):
+        if isinstance(command, Start):
+            return any(command.env == request.env for request in self._requests)
+        if not isinstance(command, Assign):
             return True
-        if not isinstance(order.task, Plan):
+        if not isinstance(command.task, Plan):
             return False
         given = (request.options.get("model") for request in self._requests)
         own = set(map(model_spelling, filter(None, given)))
-        return {case.user_code for case in order.task.cases} <= {None, *own}
+        return {case.user_code for case in command.task.cases} <= {None, *own}
 
-    def _without_leader(self, lost: Lost) -> ExplainedError:
+    def _leader_lost(self, lost: Lost) -> ExplainedError:
         # A rank 0 that was only stopped reads this when it wakes.
-        self._tell(lost)
+        self._send(lost)
         launcher = self._launcher
         if not self.admitted:
             error = RunError(
@@ -188,14 +203,14 @@ class _FollowerSite(Site):
                 f"{lost.why}. Finished cases are in its result folder.",
                 failure=Failure(lost.failure, (0,)),
             )
-        return _spoken_by_few(error, launcher)
+        return _once_per_host(error, launcher)
 
-    def _tell(self, event: Event) -> None:
-        self._board.send(self._leader, EVENT.dump_json(event))
+    def _send(self, event: Event) -> None:
+        self._loop.send(self._leader, EVENT.dump_json(event))
 
-    def _from_afar(self, channel: Channel, line: bytes | None) -> list[Heard]:
+    def _handle_remote(self, channel: Channel, line: bytes | None) -> list[RankEvent]:
         try:
-            self._orders.append(None if line is None else ORDER.validate_json(line))
+            self._commands.append(None if line is None else COMMAND.validate_json(line))
         except ValidationError:
             return [(self._rank, Crashed("it cannot read rank 0; install the same commbench.", ""))]
         return []

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 
 from commbench.core.backends import find_mpiexec
 from commbench.core.errors import RunError
-from commbench.launch.orders import Start
+from commbench.launch.event_loop import EventLoop
 from commbench.launch.process import WORKER_COMMAND, Child, Worker, worker_environment
-from commbench.launch.switchboard import Switchboard
+from commbench.launch.protocol import Start
 
-LOOK_EVERY_S = 0.1
+POLL_INTERVAL_S = 0.1
 # With these, mpiexec would spread the ranks over a job's hosts, or take itself for a rank.
 _OF_A_JOB = ("SLURM_", "PBS_", "LSB_", "PMI_", "PMIX_RANK", "OMPI_COMM_WORLD_")
 
@@ -35,38 +35,38 @@ def _defaults(loopback: str) -> dict[str, str]:
     }
 
 
-def spawn_mpi_workers(starts: Sequence[Start], board: Switchboard, verbose: bool) -> list[Worker]:
+def spawn_mpi_workers(starts: Sequence[Start], loop: EventLoop, verbose: bool) -> list[Worker]:
     first = starts[0]
     path = f"{first.store}/workers"
     own = {k: v for k, v in worker_environment(first).items() if not k.startswith(_OF_A_JOB)}
     command = [str(find_mpiexec()), "-n", str(len(starts)), *WORKER_COMMAND, path]
-    callers: dict[int, socket.socket] = {}
-    with socket.socket(socket.AF_UNIX) as door:
+    clients: dict[int, socket.socket] = {}
+    with socket.socket(socket.AF_UNIX) as listener:
         try:
-            door.bind(path)
+            listener.bind(path)
         except OSError as error:
             raise RunError(f"Cannot listen at {path} ({error}). Set a shorter TMPDIR.") from None
-        door.listen(len(starts))
-        door.settimeout(LOOK_EVERY_S)
-        mpiexec = Child(command, _defaults(str(first.seat.interface)) | own, verbose)
+        listener.listen(len(starts))
+        listener.settimeout(POLL_INTERVAL_S)
+        mpiexec = Child(command, _defaults(str(first.placement.interface)) | own, verbose)
         deadline = time.monotonic() + first.timeout_s
         try:
-            while len(callers) < len(starts):
-                if board.signals:
+            while len(clients) < len(starts):
+                if loop.signals:
                     raise KeyboardInterrupt
                 if mpiexec.process.poll() is not None or time.monotonic() > deadline:
-                    message = f"{command[0]} started {len(callers)} of {len(starts)} ranks."
+                    message = f"{command[0]} started {len(clients)} of {len(starts)} ranks."
                     raise RunError(message, mpiexec.output_tail())
                 with contextlib.suppress(TimeoutError):
-                    connection, _ = door.accept()
+                    connection, _ = listener.accept()
                     # A worker sends its process id, and then nothing until it has an order.
-                    callers[int(connection.recv(64) or 0)] = connection
+                    clients[int(connection.recv(64) or 0)] = connection
         except BaseException:
-            for connection in callers.values():
+            for connection in clients.values():
                 connection.close()
             mpiexec.close()
             raise
     return [
-        Worker(start, board, callers[pid], mpiexec, pid)
-        for start, pid in zip(starts, sorted(callers), strict=True)
+        Worker(start, loop, clients[pid], mpiexec, pid)
+        for start, pid in zip(starts, sorted(clients), strict=True)
     ]

@@ -16,12 +16,20 @@ from pathlib import Path
 import psutil
 
 from commbench.core.backends import MPI
-from commbench.core.roster import INTERFACE_VARIABLE
 from commbench.core.text import decode
+from commbench.core.topology import INTERFACE_VARIABLE
 from commbench.core.variables import THREAD_VARIABLES
-from commbench.launch.events import EVENT, Crashed, Event, Exited
-from commbench.launch.orders import ORDER, Order, Start, StoreAddress
-from commbench.launch.switchboard import Switchboard
+from commbench.launch.event_loop import EventLoop
+from commbench.launch.protocol import (
+    COMMAND,
+    EVENT,
+    Command,
+    Crashed,
+    Event,
+    Exited,
+    Start,
+    StoreAddress,
+)
 
 # -P: a user's own torch.py or random.py in this folder must not be imported.
 WORKER_COMMAND = (sys.executable, "-P", "-m", "commbench.worker")
@@ -52,7 +60,7 @@ class Child:
             start_new_session=True,
         )
 
-    def await_end(self) -> None:
+    def wait(self) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(END_WAIT_S)
 
@@ -64,7 +72,7 @@ class Child:
 
     def close(self) -> None:
         self.kill()
-        self.await_end()
+        self.wait()
         self._output.close()
 
     def output_tail(self) -> str:
@@ -73,7 +81,7 @@ class Child:
         return decode(os.pread(file, OUTPUT_TAIL_BYTES, start)).strip()
 
 
-def spawn_worker(start: Start, board: Switchboard, verbose: bool) -> Worker:
+def spawn_worker(start: Start, loop: EventLoop, verbose: bool) -> Worker:
     ours, theirs = socket.socketpair()
     listening = start.store.listening_fd if isinstance(start.store, StoreAddress) else None
     # Under MPICH's launcher, MPI starts up through this descriptor.
@@ -81,23 +89,23 @@ def spawn_worker(start: Start, board: Switchboard, verbose: bool) -> Worker:
     with theirs:
         fds = [theirs.fileno(), *filter(None, [listening, of_mpi])]
         child = Child([*WORKER_COMMAND, str(fds[0])], worker_environment(start), verbose, fds)
-    return Worker(start, board, ours, child, child.process.pid)
+    return Worker(start, loop, ours, child, child.process.pid)
 
 
 class Worker:
     def __init__(
-        self, start: Start, board: Switchboard, connection: socket.socket, child: Child, pid: int
+        self, start: Start, loop: EventLoop, connection: socket.socket, child: Child, pid: int
     ) -> None:
         """`child` is the worker's process, or the mpiexec that started it."""
         self.rank = start.rank
-        self._board, self._child, self._process = board, child, psutil.Process(pid)
+        self._loop, self._child, self._process = loop, child, psutil.Process(pid)
         # Anything else is simply killed; but an MPI that has not finished fails its whole job.
         self._ends_itself = start.world.backend == MPI
-        self.channel = board.plug(connection)
+        self.channel = loop.register(connection)
         self.send(start)
 
-    def send(self, order: Order) -> None:
-        self._board.send(self.channel, ORDER.dump_json(order))
+    def send(self, command: Command) -> None:
+        self._loop.send(self.channel, COMMAND.dump_json(command))
 
     def event(self, line: bytes | None) -> Event:
         if line is not None:
@@ -108,10 +116,10 @@ class Worker:
                     event, traceback=f"{self._child.output_tail()}\n{event.traceback}".strip()
                 )
             return event
-        self._child.await_end()
-        return self.exit_unheard() or Exited(None, self._child.output_tail())
+        self._child.wait()
+        return self.poll_exit() or Exited(None, self._child.output_tail())
 
-    def exit_unheard(self) -> Exited | None:
+    def poll_exit(self) -> Exited | None:
         """Its channel stays open past its death if a process that it forked lives on."""
         code = self._child.process.poll()
         return None if code is None else Exited(code, self._child.output_tail())
@@ -128,10 +136,10 @@ class Worker:
             self._child.kill()
         elif self.is_stopped:
             self._process.kill()
-        self._board.unplug(self.channel)
+        self._loop.unregister(self.channel)
 
     def close(self) -> None:
-        self._child.await_end()
+        self._child.wait()
         with contextlib.suppress(psutil.Error):
             self._process.kill()
         self._child.close()
@@ -140,7 +148,7 @@ class Worker:
 def worker_environment(start: Start) -> dict[str, str]:
     environment = os.environ | dict.fromkeys(THREAD_VARIABLES, str(start.world.threads))
     environment["OPENBLAS_NUM_THREADS"] = "1"
-    if interface := start.seat.interface:
+    if interface := start.placement.interface:
         environment[INTERFACE_VARIABLE] = interface
         # A local run is never reachable from outside, whatever the shell has set.
         if start.world.backend == "nccl" and start.world.launcher is None:

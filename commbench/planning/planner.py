@@ -11,8 +11,8 @@ from commbench.core.machine import Machine
 from commbench.core.models import ModelProfile
 from commbench.core.plan import Group, Inspection, Plan, Sampling
 from commbench.core.registry import benchmarks
-from commbench.core.roster import Roster
 from commbench.core.settings import parse_options, settings_of
+from commbench.core.topology import Topology
 from commbench.core.units import format_bytes, format_seconds
 from commbench.planning.requests import Request
 from commbench.planning.world import Resources, resolve_links, resolve_world, world_notes
@@ -24,20 +24,20 @@ def make_plan(
     request: Request,
     machine: Machine,
     inspect: Callable[[Inspection], ModelProfile],
-    roster: Roster | None = None,
+    topology: Topology | None = None,
 ) -> Plan:
     """With a roster the plan is for a launcher's ranks, and otherwise for new ones on `machine`."""
     benchmark = benchmarks()[request.benchmark]
     assert benchmark.planner
     options = parse_options(benchmark.settings, request.options)
     sampling = Sampling(*(options[one.option or key] for key, one in settings_of(Sampling).items()))
-    resources = Resources(machine, roster)
+    resources = Resources(machine, topology)
     world = resolve_world(options, resources)
     notes = world_notes(world, resources)
     links = resolve_links(
         options["link"], world, resources, benchmark.planner.emulates_link(options)
     )
-    ranks, cores = resources.crowding(world)
+    ranks, cores = resources.oversubscription(world)
     hosts, cores_full = resources.hosts(world), ranks * world.threads >= cores
     planner = benchmark.planner(
         benchmark, options, world, sampling, hosts, links, cores_full, inspect, notes

@@ -23,6 +23,6 @@ def _can_follow(plan: Plan, last: Plan) -> bool:
     # A socket that has been paced keeps part of that state.
     stays_paced = last.cases[-1].emulated and not all(case.emulated for case in plan.cases)
     # A user's code may have changed anything in the process.
-    ran_users_code = last.cases[0].user_code
+    ran_user_code = last.cases[0].user_code
     launched_once = plan.sampling.launches == last.sampling.launches == 1
-    return settings[0] == settings[1] and launched_once and not stays_paced and not ran_users_code
+    return settings[0] == settings[1] and launched_once and not stays_paced and not ran_user_code

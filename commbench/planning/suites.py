@@ -1,4 +1,4 @@
-"""Expands a suite into requests: its lists become a matrix of runs."""
+"""Finds a suite and expands it into requests: its lists become a matrix of runs."""
 
 from __future__ import annotations
 
@@ -9,21 +9,43 @@ import os
 import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from commbench.core.errors import UsageError, flag_of
+from commbench.core.files import read_toml, user_path
 from commbench.core.registry import all_options, benchmark_name, benchmarks
 from commbench.core.settings import BOOLEAN
 from commbench.core.text import decode
-from commbench.core.toml_file import read_toml
 from commbench.core.variables import recordable
 from commbench.planning.requests import Request, errors_at, make_requests
-from commbench.planning.suite_file import find_suite
 
+_PACKAGE = Path(__file__).parents[1]
 MAX_RUNS = 1000
 _COMMAND_LINE_ONLY = ("out", "format", "dry_run", "resume", "verbose", "trace", "launcher")
 
 Table = dict[str, Any]
+
+
+def shipped_suites() -> dict[str, Path]:
+    # A wheel holds them inside the package; a checkout, beside it.
+    folder = _PACKAGE / "suites" if (_PACKAGE / "suites").is_dir() else _PACKAGE.parent / "suites"
+    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
+
+
+def find_suite(given: str | os.PathLike[str]) -> Path:
+    """A file of that name comes before a shipped suite."""
+    path, shipped = user_path(given), shipped_suites()
+    name = str(given).lower()
+    if name in shipped and not os.path.isfile(path):  # noqa: PTH113 (Path's version can raise)
+        return shipped[name]
+    if os.path.lexists(path):
+        return path
+    nearest = difflib.get_close_matches(name.removesuffix(".toml"), shipped, n=1)
+    hint = f" Did you mean {nearest[0]}?" if nearest else ""
+    raise UsageError(
+        f"There is no file {given}, and no such suite.{hint} Shipped suites: {', '.join(shipped)}."
+    )
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from commbench.core.device import CPU, GPU, PLATFORM, VISIBLE_GPUS
 from commbench.core.errors import UsageError, check_range
 from commbench.core.machine import Machine
 from commbench.core.plan import World
-from commbench.core.roster import Roster
 from commbench.core.text import counted, rank_list
+from commbench.core.topology import Topology
 from commbench.core.units import NATIVE
 
 MAX_LOCAL_RANKS = 256
@@ -24,40 +24,44 @@ class Resources:
     """What a launcher's ranks have; with no roster, what local ranks would."""
 
     machine: Machine
-    roster: Roster | None
+    topology: Topology | None
 
     def all_have(self, has: Callable[[Machine], object]) -> bool:
-        return not self.roster.lacking(has) if self.roster else bool(has(self.machine))
+        return not self.topology.lacking(has) if self.topology else bool(has(self.machine))
 
-    def gpus_go_round(self, ranks: int) -> bool:
-        return not self.roster.sharing_a_gpu() if self.roster else ranks <= self.machine.gpus
+    def has_gpu_per_rank(self, ranks: int) -> bool:
+        return not self.topology.sharing_a_gpu() if self.topology else ranks <= self.machine.gpus
 
     def hosts(self, world: World) -> list[str]:
-        return self.roster.hosts if self.roster else [""] * world.world_size
+        return self.topology.hosts if self.topology else [""] * world.world_size
 
-    def crowding(self, world: World) -> tuple[int, int]:
+    def oversubscription(self, world: World) -> tuple[int, int]:
         """So many ranks share so many cores."""
-        return self.roster.most_crowded() if self.roster else (world.world_size, self.machine.cores)
+        return (
+            self.topology.most_oversubscribed()
+            if self.topology
+            else (world.world_size, self.machine.cores)
+        )
 
     def memory_share_bytes(self, world: World) -> float:
-        if self.roster:
-            return self.roster.memory_share_bytes()
+        if self.topology:
+            return self.topology.memory_share_bytes()
         return self.machine.memory_bytes / world.world_size
 
 
 def resolve_world(options: Mapping[str, Any], resources: Resources) -> World:
-    machine, roster = resources.machine, resources.roster
+    machine, topology = resources.machine, resources.topology
     backend, device, pin = options["backend"], options["device"], options["pin"]
     (asked,) = options["ranks"] or [None]
-    if roster:
-        roster.check_interfaces()
+    if topology:
+        topology.check_interfaces()
     else:
         check_range("--ranks", asked, 1, MAX_LOCAL_RANKS)
     if backend == "nccl" and device == CPU:
         raise UsageError("--backend nccl runs on GPUs only; with --device cpu use --backend gloo.")
 
     if backend in EXTRAS:
-        check_extra(backend, device, roster.launcher if roster else None)
+        check_extra(backend, device, topology.launcher if topology else None)
 
     no_gpu = _why_no_gpu(resources)
     if no_gpu and (backend == "nccl" or device == GPU):
@@ -66,10 +70,10 @@ def resolve_world(options: Mapping[str, Any], resources: Resources) -> World:
 
     on_cpu = bool(no_gpu) or device == CPU or (backend not in (None, "nccl") and not device)
     local_ranks = asked or (machine.gpus if machine.gpus > 1 and not on_cpu else 2)
-    ranks = len(roster.members) if roster else local_ranks
-    backend = backend or ("nccl" if not on_cpu and resources.gpus_go_round(ranks) else "gloo")
+    ranks = len(topology.members) if topology else local_ranks
+    backend = backend or ("nccl" if not on_cpu and resources.has_gpu_per_rank(ranks) else "gloo")
     device = device or (GPU if backend == "nccl" else CPU)
-    if backend == "nccl" and not resources.gpus_go_round(ranks):
+    if backend == "nccl" and not resources.has_gpu_per_rank(ranks):
         raise UsageError(
             f"NCCL needs a GPU for each rank: {_gpu_shortage(ranks, resources)}, "
             f"or share GPUs with --backend gloo --device {GPU}."
@@ -80,7 +84,7 @@ def resolve_world(options: Mapping[str, Any], resources: Resources) -> World:
         raise UsageError("--pin needs Linux; leave it out here.")
     pin = can_pin and device == CPU if pin is None else pin
     return World(
-        backend, device, ranks, pin, options["threads"], roster.launcher if roster else None
+        backend, device, ranks, pin, options["threads"], topology.launcher if topology else None
     )
 
 
@@ -91,18 +95,18 @@ def _why_no_gpu(resources: Resources) -> str | None:
     }
     for cause, has in causes.items():
         if not resources.all_have(has):
-            roster = resources.roster
-            return f"{cause} on {rank_list(roster.lacking(has))}" if roster else cause
+            topology = resources.topology
+            return f"{cause} on {rank_list(topology.lacking(has))}" if topology else cause
     return None
 
 
 def _gpu_shortage(ranks: int, resources: Resources) -> str:
-    if (roster := resources.roster) is None:
+    if (topology := resources.topology) is None:
         gpus = resources.machine.gpus
         return f"{ranks} ranks, {counted(gpus, 'GPU')}. Use --ranks {gpus}"
-    sharing = roster.sharing_a_gpu()
+    sharing = topology.sharing_a_gpu()
     return (
-        f"{rank_list(sharing)} would share one on {roster.hosts[sharing[0]]}. Start no more ranks "
+        f"{rank_list(sharing)} would share one on {topology.hosts[sharing[0]]}. Start no more ranks "
         f"per host than it has GPUs, and check {VISIBLE_GPUS}"
     )
 
@@ -132,20 +136,20 @@ def _pacing_obstacle(world: World, resources: Resources) -> str | None:
 
 
 def world_notes(world: World, resources: Resources) -> list[str]:
-    roster = resources.roster
-    notes = roster.interface_notes() if roster else []
+    topology = resources.topology
+    notes = topology.interface_notes() if topology else []
     if world.world_size == 1:
         notes.append("A single rank sends nothing: its transfers are the library's overhead alone.")
-    ranks, cores = resources.crowding(world)
+    ranks, cores = resources.oversubscription(world)
     if ranks * world.threads > cores:
         notes.append(
             f"More ranks or threads than cores: {counted(ranks, 'rank')} x "
             f"{counted(world.threads, 'thread')} share {counted(cores, 'core')}, "
             "so times include waiting for a core."
         )
-    if not world.on_cpu and not resources.gpus_go_round(world.world_size):
+    if not world.on_cpu and not resources.has_gpu_per_rank(world.world_size):
         notes.append("Ranks share a GPU, so times include waiting for it.")
-    gpus = len(set(roster.gpus) - {None}) if roster else resources.machine.gpus
+    gpus = len(set(topology.gpus) - {None}) if topology else resources.machine.gpus
     if world.on_cpu and gpus and world.backend not in EXTRAS:
         notes.append(f"{counted(gpus, 'GPU')} present but unused: {_use_gpus(world, resources)}.")
     return notes
@@ -155,10 +159,10 @@ def _use_gpus(world: World, resources: Resources) -> str:
     gpus = resources.machine.gpus
     if cause := _why_no_gpu(resources):
         return cause
-    if resources.roster is None:
+    if resources.topology is None:
         if gpus == 1:
             return f"NCCL needs one for each rank; --device {GPU} shares it through Gloo"
         return f"--backend nccl --ranks {gpus} uses them all"
-    if resources.gpus_go_round(world.world_size):
+    if resources.has_gpu_per_rank(world.world_size):
         return "--backend nccl uses them"
     return f"NCCL needs one for each rank, and {_gpu_shortage(world.world_size, resources)}"

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from commbench.core.errors import UsageError, choose
-from commbench.core.machine import user_path
-from commbench.core.toml_file import read_toml
+from commbench.core.files import read_toml, user_path
 from commbench.core.units import parse_rate
 from commbench.prediction.options import VALIDATED
 

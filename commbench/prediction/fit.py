@@ -17,7 +17,7 @@ from commbench.benchmarks.collectives.table import COLLECTIVES
 from commbench.benchmarks.pairs.spec import LATENCY_BYTES
 from commbench.core.errors import UsageError
 from commbench.core.results import Floats, Run
-from commbench.core.roster import host_family
+from commbench.core.topology import host_family
 
 # A curve that gained more than this over its last doubling has not reached its peak.
 STILL_RISING = 1.05

@@ -58,7 +58,7 @@ def predict_iteration(
     host_us = _PASSES_LAUNCHED[training.recompute] * cluster.layer_launch_us
     host_s = (host_us + waits * cluster.collective_launch_us) / 1e6
     # The host queues kernels while the GPU runs them.
-    layer_s = _side_by_side_s(kernels_s + sums_s, host_s)
+    layer_s = _overlapped_s(kernels_s + sums_s, host_s)
 
     # The last stage has the output layer too, and so sets the pace.
     output_s, sends_s = kernels.output_s(), 2 * chunks * links.send_s()
@@ -90,7 +90,7 @@ def predict_iteration(
     )
 
 
-def _side_by_side_s(one_s: float, other_s: float) -> float:
+def _overlapped_s(one_s: float, other_s: float) -> float:
     """The longer of two things that run at once, and up to a fifth more where they are close."""
     return float((one_s**4 + other_s**4) ** 0.25)
 
@@ -144,7 +144,7 @@ class _Links:
         total_s = self._layout.microbatches(training) * layers * each_s
         after_s = self._time_s("allgather", size_bytes, self._data) if training.zero == 2 else 0.0
         # The first layer's gathering and the last one's scattering have nothing to hide behind.
-        return max(_side_by_side_s(total_s, passes_s) - passes_s, each_s) + after_s
+        return max(_overlapped_s(total_s, passes_s) - passes_s, each_s) + after_s
 
     def _scatter_and_gather_s(self, size_bytes: float, spread: Spread) -> float:
         return sum(self._time_s(one, size_bytes, spread) for one in ("reduce-scatter", "allgather"))

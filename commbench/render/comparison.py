@@ -12,8 +12,8 @@ from commbench.core.results import CaseResult, Run
 from commbench.core.table import ABSENT, Column, table_lines
 from commbench.core.text import counted, few, joined, wrapped
 from commbench.core.units import format_bytes, format_seconds
-from commbench.core.variables import env_name, meant_to_agree
-from commbench.render.run_header import run_troubles
+from commbench.core.variables import comparable_variables, env_name
+from commbench.render.run_header import run_problems
 
 MAX_LISTED = 20
 
@@ -100,8 +100,8 @@ def side_lines(matching: Matching) -> list[str]:
         lines += ["Both sides hold the same run, so its cases were compared with themselves."]
     if matching.outdated:
         lines += ["Where one side has measured a case several times, the latest counts."]
-    troubles = (text for run in dict.fromkeys(base + new) for text in run_troubles(run))
-    return lines + [line for text in troubles for line in wrapped(text)]
+    problems = (text for run in dict.fromkeys(base + new) for text in run_problems(run))
+    return lines + [line for text in problems for line in wrapped(text)]
 
 
 def _listed(heading: str, items: Sequence[str]) -> list[str]:
@@ -131,7 +131,7 @@ def _environment(runs: Sequence[Run]) -> dict[str, set[str]]:
                 "cores a rank": rank.cores and str(len(rank.cores)),
                 "scheduler": rank.scheduler,
                 **rank.versions,
-                **meant_to_agree(rank.environment),
+                **comparable_variables(rank.environment),
             }
             for name, value in properties.items():
                 if value:

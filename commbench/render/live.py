@@ -12,7 +12,7 @@ from commbench.core.case import Case
 from commbench.core.plan import Plan
 from commbench.core.results import Run
 from commbench.core.text import counted, joined, note_lines, printable
-from commbench.launch.events import Finished, Joined, Progress, Report, Started
+from commbench.launch.protocol import Finished, Joined, Progress, Report, Started
 from commbench.render.progress import ProgressDisplay
 from commbench.render.run_tables import Tables, closing_lines, header_lines
 

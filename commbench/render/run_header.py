@@ -59,18 +59,18 @@ def _placement(run: Run) -> str:
     return f"pinned to {few([str(len(share)) for share in shares])} cores each, {policy}"
 
 
-def run_troubles(run: Run) -> list[str]:
+def run_problems(run: Run) -> list[str]:
     """What a reader must not miss: wrong, failed and missing cases."""
     counts = Counter(status for _, status in {(one.case, one.status) for one in run.results})
-    troubles = []
+    problems = []
     if counts["wrong"]:
-        troubles.append(f"{counted(counts['wrong'], 'case')} gave a WRONG result.")
+        problems.append(f"{counted(counts['wrong'], 'case')} gave a WRONG result.")
     if counts["failed"]:
         noun = "test" if run.is_imported else "case"
-        troubles.append(f"{counted(counts['failed'], noun)} failed.")
+        problems.append(f"{counted(counts['failed'], noun)} failed.")
     if counts["skipped"]:
         skipped = f"{counted(counts['skipped'], 'case')} skipped."
-        troubles.append("Some lines were left out." if run.is_imported else skipped)
+        problems.append("Some lines were left out." if run.is_imported else skipped)
     if run.outcome != "complete" and not run.is_imported:
         ending = {
             "failed": "failed",
@@ -83,8 +83,8 @@ def run_troubles(run: Run) -> list[str]:
             count = counted(finished, "case")
         if run.sampling.launches > 1 and run.results:
             count = f"reaching launch {run.results[-1].launch + 1} of {run.sampling.launches}"
-        troubles.append(f"It {ending} after {count}.")
+        problems.append(f"It {ending} after {count}.")
         # A case that failed shows the reason itself.
         if run.outcome_reason and not counts["failed"]:
-            troubles.append(run.outcome_reason)
-    return [f"{run.log or f'Run {run.run_id}'}: {' '.join(troubles)}"] if troubles else []
+            problems.append(run.outcome_reason)
+    return [f"{run.log or f'Run {run.run_id}'}: {' '.join(problems)}"] if problems else []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from commbench.analysis.choice import took_turns
+from commbench.analysis.choice import were_interleaved
 from commbench.analysis.findings import late_ranks, mismatches
 from commbench.analysis.summary import Summary, summarize_sweeps, summary_type, verdicts
 from commbench.core.case import Case
@@ -12,7 +12,7 @@ from commbench.core.results import Run
 from commbench.core.table import heading_line, row_lines, table_lines
 from commbench.core.text import note_lines, wrapped
 from commbench.render.footnotes import row_footnotes
-from commbench.render.run_header import run_header, run_troubles
+from commbench.render.run_header import run_header, run_problems
 
 _INDENT = " " * 12
 
@@ -42,7 +42,7 @@ def header_lines(run: Run) -> list[str]:
 
 def closing_lines(run: Run) -> list[str]:
     late = (f"{one.message} {one.remedy}" for one in late_ranks(run))
-    lines = [line for text in (*run_troubles(run), *late) for line in wrapped(text)]
+    lines = [line for text in (*run_problems(run), *late) for line in wrapped(text)]
     for verdict in verdicts(run):
         lines += wrapped(verdict.sentence)
         # The line to paste is never wrapped.
@@ -60,7 +60,7 @@ class Tables:
     def add(self, rows: Sequence[Summary]) -> list[str]:
         first = rows[0]
         self._footnotes += [text for row in rows for text in row_footnotes(row)]
-        if not took_turns(row.result for row in rows):
+        if not were_interleaved(row.result for row in rows):
             self._footnotes.append(
                 "For lack of memory these cases were not all timed in the same rounds, so times "
                 "may include drift. The best is chosen by exposed time."

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from commbench.analysis.timeline import StepTimeline, step_timelines
+from commbench.analysis.overlap import StepTimeline, step_timelines
 from commbench.core.results import CaseResult, Run
 from commbench.core.text import joined
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from commbench.core.errors import UsageError
 from commbench.core.results import Run
+from commbench.store.formats import UnreadableError
 from commbench.store.journal import read_journal
 from commbench.store.parquet import read_run
-from commbench.store.validation import UnreadableError
 
 Note = Callable[[str], None]
 

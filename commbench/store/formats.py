@@ -1,9 +1,12 @@
-"""The result format's version, and the migrations from earlier ones."""
+"""The result format's version, its migrations, and the checks on a stored run."""
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
 
 from commbench.core.errors import Failure, FailureKind
 from commbench.core.plan import Sampling, World
@@ -16,6 +19,7 @@ _RECORDS = (Run, World, Sampling, RankInfo, CaseResult, *_CASES, *(case.facts fo
 # The format that added each column. A file that is older reads as having the field's default.
 ADDED_IN = {name: one.since for record in _RECORDS for name, one in settings_of(record).items()}
 FORMAT_VERSION = max(ADDED_IN.values())
+RUN = TypeAdapter(Run)
 
 
 def migrated(run: Run, version: int) -> Run:
@@ -42,3 +46,61 @@ def _with_failures(run: Run) -> Run:
         for one in run.results
     )
     return replace(run, results=results, outcome_failure=failure(run.outcome, run.outcome_reason))
+
+
+class UnreadableError(Exception):
+    """A file is no result that this release can read. The message says why."""
+
+
+def checked_version(version: object) -> int:
+    if not isinstance(version, int) or version < 1:
+        raise UnreadableError("not a commbench result")
+    if version > FORMAT_VERSION:
+        raise UnreadableError(
+            f"result format {version} is newer than this release's ({FORMAT_VERSION}); "
+            "upgrade commbench"
+        )
+    return version
+
+
+def validated_run(fields: dict[str, Any], version: int) -> Run:
+    try:
+        run = migrated(RUN.validate_python(fields), version)
+        if [rank.rank for rank in run.ranks] != list(range(run.world.world_size)) or not run.ranks:
+            raise ValueError("ranks are missing")
+        if run.started_at.tzinfo is None:
+            raise ValueError("the start time has no time zone")
+        for result in run.results:
+            _check_result(result, run.world.world_size)
+            case = result.case
+            # A log says how large its groups were, but has one time for all.
+            size = case.group_size if run.is_imported and (case.group_size or 0) > 0 else None
+            if case.group_size != (len(run.groups_of(case)[0]) if case.is_grouped else size):
+                raise ValueError("the groups do not match the ranks")
+        if run.expect_bit_s is not None and run.expect_bit_s <= 0:
+            raise ValueError("the expected rate is not positive")
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise UnreadableError(f"damaged ({first['loc'][-1]}: {first['msg']})") from None
+    except ValueError as error:
+        raise UnreadableError(f"damaged ({error})") from None
+    return run
+
+
+def _check_result(result: CaseResult, ranks: int) -> None:
+    case = result.case
+    case.check_stored(ranks, result.status == "ok")
+    for time_s in (result.facts.predicted_s, result.facts.reported_s):
+        if time_s is not None and not 0 < time_s < math.inf:
+            raise ValueError("a predicted or reported time is not positive")
+    needed = case.required_samples(bool(result.facts.reported_s and not result.samples))
+    if not (result.has_times and needed):
+        return
+    if not needed <= result.samples.keys():
+        raise ValueError("samples are missing")
+    rounds = result.samples["time_s"].shape[1]
+    for name, samples in result.samples.items():
+        if len(samples) != ranks or (name not in case.extra_samples and samples.shape[1] != rounds):
+            raise ValueError(f"samples of {name} are missing")
+        if name in needed and not samples.max(axis=0).all():
+            raise ValueError(f"a sample of {name} is zero")

@@ -11,8 +11,13 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from commbench.core.results import CaseResult, Run
-from commbench.store.formats import FORMAT_VERSION
-from commbench.store.validation import RUN, UnreadableError, checked_version, validated_run
+from commbench.store.formats import (
+    FORMAT_VERSION,
+    RUN,
+    UnreadableError,
+    checked_version,
+    validated_run,
+)
 
 _RESULT = TypeAdapter(CaseResult)
 _OPENING = b'{"commbench_format":'

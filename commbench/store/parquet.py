@@ -15,8 +15,13 @@ import pyarrow.parquet as pq
 
 from commbench.core.results import IMPORTED, PREDICTED, CaseResult, Run
 from commbench.store import schema
-from commbench.store.formats import ADDED_IN, FORMAT_VERSION
-from commbench.store.validation import UnreadableError, checked_version, validated_run
+from commbench.store.formats import (
+    ADDED_IN,
+    FORMAT_VERSION,
+    UnreadableError,
+    checked_version,
+    validated_run,
+)
 
 # Null in the file of an imported run; in memory, what stands in for them.
 _NOT_IN_LOGS = {"pin": False, "threads": 1, "timeout_s": 0.0}

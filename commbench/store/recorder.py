@@ -12,7 +12,7 @@ from commbench.core.plan import Plan
 from commbench.core.results import CaseResult, Run, new_id
 from commbench.core.settings import settings_of
 from commbench.core.variables import recordable
-from commbench.launch.events import Finished, Joined, Report, Started
+from commbench.launch.protocol import Finished, Joined, Report, Started
 from commbench.store.journal import append_results, start_journal
 
 

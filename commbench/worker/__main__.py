@@ -16,12 +16,12 @@ from typing import TYPE_CHECKING, NoReturn
 
 from commbench.core.machine import allow_many_files
 from commbench.core.plan import Inspection, Plan
-from commbench.launch.orders import ORDER, Assign, Start
-from commbench.worker.placement import place_rank
+from commbench.launch.protocol import COMMAND, Assign, Start
+from commbench.worker.affinity import place_rank
 from commbench.worker.position import position
 
 if TYPE_CHECKING:
-    from commbench.launch.events import Event
+    from commbench.launch.protocol import Event
 
 IMPORT_REPORT_S = 0.5
 FINISH_WAIT_S = 2.0
@@ -43,13 +43,13 @@ class _Parent:
         self._sending = threading.Lock()
         self.tasks: queue.SimpleQueue[Plan | Inspection | None] = queue.SimpleQueue()
 
-    def first_order(self) -> Start:
-        start = ORDER.validate_json(self._lines.readline())
+    def first_command(self) -> Start:
+        start = COMMAND.validate_json(self._lines.readline())
         assert isinstance(start, Start)
         return start
 
     def emit(self, event: Event) -> None:
-        from commbench.launch.events import EVENT
+        from commbench.launch.protocol import EVENT
 
         line = EVENT.dump_json(event) + b"\n"
         with self._sending:
@@ -57,14 +57,14 @@ class _Parent:
 
     def listen(self) -> NoReturn:
         """The connection closes when the parent ends, however it ends."""
-        from commbench.launch.events import Standing
+        from commbench.launch.protocol import RankStatus
 
         with contextlib.suppress(OSError, ValueError):
             for line in self._lines:
-                if isinstance(order := ORDER.validate_json(line), Assign):
-                    self.tasks.put(order.task)
+                if isinstance(command := COMMAND.validate_json(line), Assign):
+                    self.tasks.put(command.task)
                 else:
-                    self.emit(Standing(position()))
+                    self.emit(RankStatus(position()))
         if self.is_idle:
             self.tasks.put(None)
             time.sleep(FINISH_WAIT_S)
@@ -89,15 +89,15 @@ class _ImportWatcher:
 
 def main() -> None:
     parent = _Parent(sys.argv.pop())
-    start = parent.first_order()
+    start = parent.first_command()
     # Threads inherit the placement, so it comes before any import that starts one.
-    place_rank(start.seat, start.world)
+    place_rank(start.placement, start.world)
     if sys.platform == "linux":
         # A worker that is stopped, or stuck in native code, cannot see that its parent is gone.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     allow_many_files()
 
-    from commbench.launch.events import JOINING, Done, Importing, Progress
+    from commbench.launch.protocol import JOINING, Done, Importing, Progress
     from commbench.worker.crashes import explain
 
     listener = threading.Thread(target=parent.listen, daemon=True)
@@ -122,7 +122,7 @@ def main() -> None:
             parent.is_idle = True
             parent.emit(Done())
             task = parent.tasks.get()
-        peers.stack.finish()
+        peers.backend.finish()
         os._exit(0)
     # A user's module may call sys.exit, as argparse does.
     except (Exception, SystemExit) as error:

@@ -21,7 +21,7 @@ import psutil
 import torch
 
 from commbench.core.device import CPU
-from commbench.core.roster import Seat
+from commbench.core.topology import Placement
 
 # Leaves room for what the memory estimates miss.
 USABLE_SHARE = 0.9
@@ -55,9 +55,12 @@ class Device:
     def used_bytes(self) -> int:
         return int(psutil.Process().memory_info().rss)
 
-    def free_bytes(self, seat: Seat) -> int:
+    def free_bytes(self, placement: Placement) -> int:
         """This rank's share."""
-        free = min([psutil.virtual_memory().available, *cgroup_free_bytes()]) // seat.memory_sharers
+        free = (
+            min([psutil.virtual_memory().available, *cgroup_free_bytes()])
+            // placement.ranks_on_host
+        )
         address_limit, _ = resource.getrlimit(resource.RLIMIT_AS)
         if address_limit != resource.RLIM_INFINITY:
             free = min(free, address_limit - psutil.Process().memory_info().vms)
@@ -97,8 +100,8 @@ class _Gpu(Device):
     def used_bytes(self) -> int:
         return torch.cuda.memory_allocated(self._device)
 
-    def free_bytes(self, seat: Seat) -> int:
-        return int(USABLE_SHARE * torch.cuda.mem_get_info(self._device)[0] / seat.gpu_sharers)
+    def free_bytes(self, placement: Placement) -> int:
+        return int(USABLE_SHARE * torch.cuda.mem_get_info(self._device)[0] / placement.ranks_on_gpu)
 
     def release_freed_memory(self) -> None:
         super().release_freed_memory()

@@ -9,12 +9,12 @@ import torch
 
 from commbench.core.backends import JAX
 from commbench.core.results import RankInfo
-from commbench.core.roster import INTERFACE_VARIABLE
-from commbench.core.variables import shaping_performance
+from commbench.core.topology import INTERFACE_VARIABLE
+from commbench.core.variables import performance_variables
 from commbench.core.version import __version__
+from commbench.worker.affinity import current_placement
 from commbench.worker.device import device_of
 from commbench.worker.peers import Peers
-from commbench.worker.placement import current_placement
 
 # MPI chooses its own transport.
 _INTERFACE_VARIABLES = {
@@ -28,13 +28,13 @@ def describe_rank(peers: Peers) -> RankInfo:
     cores, scheduler = current_placement()
     return RankInfo(
         rank=peers.rank,
-        host=peers.seat.host,
+        host=peers.placement.host,
         device_name=device_of(peers.device).name(),
-        interface=os.environ.get(_INTERFACE_VARIABLES.get(peers.backend, "")),
+        interface=os.environ.get(_INTERFACE_VARIABLES.get(peers.backend_name, "")),
         cores=cores,
         scheduler=scheduler,
         versions=_versions(peers),
-        environment=shaping_performance(os.environ),
+        environment=performance_variables(os.environ),
     )
 
 
@@ -45,4 +45,6 @@ def _versions(peers: Peers) -> dict[str, str]:
         "system": f"{platform.system()} {platform.release()}",
         "commbench": __version__,
     }
-    return versions | device_of(peers.device).versions(peers.backend) | peers.stack.versions()
+    return (
+        versions | device_of(peers.device).versions(peers.backend_name) | peers.backend.versions()
+    )

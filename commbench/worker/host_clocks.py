@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from commbench.core.results import Floats
-from commbench.core.roster import ranks_by
+from commbench.core.topology import ranks_by
 from commbench.worker.peers import Peers
 
 EXCHANGES = 8

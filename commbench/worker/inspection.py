@@ -14,7 +14,7 @@ from commbench.core.errors import UsageError
 from commbench.core.models import ModelProfile
 from commbench.core.plan import Inspection
 from commbench.core.units import format_bytes
-from commbench.launch.events import Event, Inspected, Progress
+from commbench.launch.protocol import Event, Inspected, Progress
 from commbench.worker.device import device_of
 from commbench.worker.models import load_trainable
 from commbench.worker.models.layers import layers_of, sharding_obstacle, weight_bytes

@@ -17,9 +17,8 @@ from commbench.analysis.stopping import more_rounds
 from commbench.core.case import NO_COMM
 from commbench.core.plan import MIN_ROUNDS, Sampling
 from commbench.worker.device import Device
-from commbench.worker.marks import Marks
 from commbench.worker.peers import Peers
-from commbench.worker.workload import Action, Workload
+from commbench.worker.workload import Action, Marks, Workload
 
 MAX_WARMUP_ROUNDS = 10
 WARMUP_BUDGET_SHARE = 0.1
@@ -79,7 +78,7 @@ class TimingLoop:
         now, run = clock.now, partial(action.run, marks) if action.marked else action.run
         with action.within():
             clock.synchronize()
-            self._peers.line_up()
+            self._peers.barrier()
             # Caches are cold after a barrier, so each Python call here adds about a microsecond.
             arrived_s = time.monotonic()
             start = marks.start = now()
@@ -92,10 +91,10 @@ class TimingLoop:
     def typical_s(self, action: Action) -> float:
         """An action's median time, the same on every rank."""
         timings = self._probe(action, WARM_PROBE_CALLS)
-        by_rank = self._peers.share([timing.time_s for timing in timings])
+        by_rank = self._peers.all_gather([timing.time_s for timing in timings])
         return float(np.median(np.max(by_rank, axis=0)))
 
-    def in_turns(self, actions: Sequence[Action], budget_s: float) -> list[list[Timing]]:
+    def interleaved(self, actions: Sequence[Action], budget_s: float) -> list[list[Timing]]:
         """Each action's timings over a few rounds, with all their spans."""
         timings: list[list[Timing]] = [[] for _ in actions]
         started = time.monotonic()
@@ -183,7 +182,7 @@ class TimingLoop:
             advance((position + 1) / len(turns))
 
     def _more_rounds(self, measured: Sequence[Measured], elapsed_s: float, budget_s: float) -> int:
-        by_rank = self._peers.collect([one.samples for one in measured])
+        by_rank = self._peers.gather([one.samples for one in measured])
         wanted = 0
         if by_rank:
             cases = [
@@ -191,7 +190,7 @@ class TimingLoop:
                 for ranks in zip(*by_rank, strict=True)
             ]
             wanted = more_rounds(cases, elapsed_s, budget_s)
-        return int(self._peers.share(wanted)[0])
+        return int(self._peers.all_gather(wanted)[0])
 
     def _add_extras(self, workloads: Sequence[Workload], measured: Sequence[Measured]) -> None:
         for workload, result in zip(workloads, measured, strict=True):
@@ -213,7 +212,7 @@ class TimingLoop:
         return timings
 
     def _agree(self, stop: bool) -> bool:
-        return any(self._peers.share(stop))
+        return any(self._peers.all_gather(stop))
 
 
 @contextmanager

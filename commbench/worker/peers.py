@@ -12,13 +12,13 @@ import torch
 import torch.distributed as dist
 
 from commbench.core.backends import EXTRAS, MPI
-from commbench.core.roster import Seat
+from commbench.core.topology import Placement
 from commbench.launch.launcher import LOOPBACK
-from commbench.launch.orders import Start
+from commbench.launch.protocol import Start
+from commbench.worker.backends.backend import Backend, ProcessGroup
+from commbench.worker.backends.torch_backend import TorchBackend
 from commbench.worker.device import select_device
-from commbench.worker.position import count_calls_of, pass_milestone
-from commbench.worker.stacks.stack import Stack, Team
-from commbench.worker.stacks.torch_stack import TorchStack
+from commbench.worker.position import count_calls_of, mark_sync_point
 
 # The launcher's watchdog should fire first: it can say which rank is stuck.
 TIMEOUT_MARGIN_S = 10
@@ -31,48 +31,48 @@ class Peers:
     rank: int
     size: int
     device: torch.device
-    backend: str
+    backend_name: str
     # A Gloo group for bookkeeping; None where the default group is one already.
     control: dist.ProcessGroup | None
-    seat: Seat = field(default_factory=lambda: Seat(""))
-    stack: Stack = field(default_factory=TorchStack)
+    placement: Placement = field(default_factory=lambda: Placement(""))
+    backend: Backend = field(default_factory=TorchBackend)
     store: dist.Store | None = None
     # Each rank's host.
     hosts: Sequence[str] = ()
-    _teams: dict[Hashable, Team] = field(default_factory=dict)
+    _groups: dict[Hashable, ProcessGroup] = field(default_factory=dict)
 
-    def line_up(self) -> None:
+    def barrier(self) -> None:
         """The barrier before a sample."""
-        pass_milestone()
-        self.stack.barrier()
+        mark_sync_point()
+        self.backend.barrier()
 
     @property
-    def world(self) -> Team:
-        return Team(range(self.size), self.rank, None)
+    def world(self) -> ProcessGroup:
+        return ProcessGroup(range(self.size), self.rank, None)
 
-    def team(self, groups: Sequence[Sequence[int]], purpose: str = "") -> Team:
+    def new_group(self, groups: Sequence[Sequence[int]], purpose: str = "") -> ProcessGroup:
         """This rank's own of `groups`. Every rank must make the first call with the same ones.
 
         The same groups for another `purpose` get connections of their own.
         """
         key = purpose, *map(tuple, groups)
-        if key not in self._teams:
+        if key not in self._groups:
             members = next(group for group in groups if self.rank in group)
-            pass_milestone()
-            own = self.stack.split(groups)
+            mark_sync_point()
+            own = self.backend.split(groups)
             # NCCL connects at a group's first call, which all of its ranks must make.
-            self.stack.barrier(own)
-            self._teams[key] = Team(members, members.index(self.rank), own)
-        return self._teams[key]
+            self.backend.barrier(own)
+            self._groups[key] = ProcessGroup(members, members.index(self.rank), own)
+        return self._groups[key]
 
-    def share(self, value: Any) -> list[Any]:
+    def all_gather(self, value: Any) -> list[Any]:
         """Every rank's value, on every rank."""
         mine = self._padded(value)
         parts = [torch.empty_like(mine) for _ in range(self.size)]
         dist.all_gather(parts, mine, group=self.control)
         return [json.loads(part.numpy().tobytes()) for part in parts]
 
-    def collect(self, value: Any) -> list[Any]:
+    def gather(self, value: Any) -> list[Any]:
         """Every rank's value on rank 0; an empty list on the others."""
         mine = self._padded(value)
         parts = [torch.empty_like(mine) for _ in range(self.size if self.rank == 0 else 0)]
@@ -81,11 +81,11 @@ class Peers:
 
     def first_problem(self, problem: str | None) -> tuple[int, str] | None:
         """The lowest rank that has one, and its text, so that all ranks act alike."""
-        found = enumerate(self.share(problem))
+        found = enumerate(self.all_gather(problem))
         return next(((rank, f"rank {rank}: {text}") for rank, text in found if text), None)
 
     def _padded(self, value: Any) -> torch.Tensor:
-        pass_milestone()
+        mark_sync_point()
         text = json.dumps(value).encode()
         lengths = [torch.zeros(1, dtype=torch.int64) for _ in range(self.size)]
         dist.all_gather(lengths, torch.tensor([len(text)]), group=self.control)
@@ -96,41 +96,43 @@ class Peers:
 def join(start: Start) -> Peers:
     world = start.world
     torch.set_num_threads(world.threads)
-    device = select_device(world.device, start.seat.gpu_index)
+    device = select_device(world.device, start.placement.gpu_index)
     timeout = timedelta(seconds=start.timeout_s + TIMEOUT_MARGIN_S)
-    pass_milestone()
+    mark_sync_point()
     store = _store(start, _IMPORT_WAIT)
     if store.add("commbench/ready", 1) == world.world_size:
         store.set("commbench/all-ready", "")
     store.wait(["commbench/all-ready"])
     store.set_timeout(timeout)
-    pass_milestone()
+    mark_sync_point()
     size, on_nccl = world.world_size, world.backend == "nccl"
     backend = "nccl" if on_nccl else "gloo"
     dist.init_process_group(backend, store=store, rank=start.rank, world_size=size, timeout=timeout)
     control = dist.new_group(backend="gloo", timeout=timeout) if on_nccl else None
     for group in filter(None, (dist.group.WORLD, control)):
         count_calls_of(group)
-    stack = TorchStack(device.index if on_nccl else None, timeout)
-    peers = Peers(start.rank, size, device, world.backend, control, start.seat, stack, store)
-    peers = replace(peers, hosts=peers.share(start.seat.host))
+    torch_backend = TorchBackend(device.index if on_nccl else None, timeout)
+    peers = Peers(
+        start.rank, size, device, world.backend, control, start.placement, torch_backend, store
+    )
+    peers = replace(peers, hosts=peers.all_gather(start.placement.host))
     if world.backend in EXTRAS:
-        peers = replace(peers, stack=_extra_stack(start, peers))
+        peers = replace(peers, backend=_optional_backend(start, peers))
     # NCCL connects only now, so a failure to do so belongs to joining.
-    peers.line_up()
+    peers.barrier()
     return peers
 
 
-def _extra_stack(start: Start, peers: Peers) -> Stack:
+def _optional_backend(start: Start, peers: Peers) -> Backend:
     if start.world.backend == MPI:
-        from commbench.worker.stacks.mpi_stack import MpiStack
+        from commbench.worker.backends.mpi_backend import MpiBackend
 
-        return MpiStack(peers.rank, peers.size)
-    from commbench.worker.stacks.jax_stack import JaxStack
+        return MpiBackend(peers.rank, peers.size)
+    from commbench.worker.backends.jax_backend import JaxBackend
 
     one_host = len(set(peers.hosts)) == 1
     rank_0 = LOOPBACK if one_host or isinstance(start.store, str) else start.store.host
-    return JaxStack(peers.rank, peers.size, rank_0, one_host, peers.share)
+    return JaxBackend(peers.rank, peers.size, rank_0, one_host, peers.all_gather)
 
 
 def _store(start: Start, timeout: timedelta) -> dist.Store:

@@ -5,14 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 _groups: list[Any] = []
-_milestones = _calls_before = 0
+_sync_points = _calls_before = 0
 
 
-def pass_milestone() -> None:
+def mark_sync_point() -> None:
     """Every rank calls this at the same points, before something that waits for all."""
-    global _milestones, _calls_before
+    global _sync_points, _calls_before
     # Sends and receives count as calls too, so ranks' totals drift apart.
-    _milestones, _calls_before = _milestones + 1, _calls()
+    _sync_points, _calls_before = _sync_points + 1, _calls()
 
 
 def count_calls_of(group: Any) -> None:
@@ -23,7 +23,7 @@ def count_calls_of(group: Any) -> None:
 
 def position() -> tuple[int, int]:
     """The milestones passed, and the calls begun since the last."""
-    return _milestones, _calls() - _calls_before
+    return _sync_points, _calls() - _calls_before
 
 
 def _calls() -> int:

@@ -17,7 +17,7 @@ from commbench.core.registry import benchmarks
 from commbench.core.results import LATE, CaseResult, RankInfo, Span
 from commbench.core.settings import validator
 from commbench.core.units import format_bytes
-from commbench.launch.events import JOINING, Event, Finished, Joined, Progress, Started
+from commbench.launch.protocol import JOINING, Event, Finished, Joined, Progress, Started
 from commbench.worker.crashes import is_out_of_memory
 from commbench.worker.device import device_of
 from commbench.worker.environment import describe_rank
@@ -50,7 +50,7 @@ class RankRunner:
 
     def run_plan(self) -> None:
         workload = next(benchmarks()[self._plan.benchmark].modules("workload"))
-        ranks = self.peers.collect(asdict(describe_rank(self.peers)))
+        ranks = self.peers.gather(asdict(describe_rank(self.peers)))
         self._emit(Joined(validator(tuple[RankInfo, ...])(ranks)))
         # Leaves torch's own objects, but none of an earlier plan's, out of later collections.
         self._device.release_freed_memory()
@@ -58,7 +58,7 @@ class RankRunner:
         for group in self._plan.groups:
             workload.run(self, group)
         # No rank may close its connections while another still reads from them.
-        self.peers.share(None)
+        self.peers.all_gather(None)
 
     def run_group(
         self, build: Build[Workloads], group: Group, join: Callable[[], object] | None = None
@@ -95,9 +95,11 @@ class RankRunner:
         self._device.release_freed_memory()
         self.setting_up(0.0)
         # All ranks free the previous group first, and none allocates until all have checked.
-        self.peers.share(None)
+        self.peers.all_gather(None)
         needed = self._plan.memory_bytes(cases)
-        if needed > (free := min(self.peers.share(self._device.free_bytes(self.peers.seat)))):
+        if needed > (
+            free := min(self.peers.all_gather(self._device.free_bytes(self.peers.placement)))
+        ):
             return (
                 f"not enough memory: needs about {format_bytes(needed)} per rank, "
                 f"and {format_bytes(free)} per rank is free"
@@ -145,7 +147,7 @@ class RankRunner:
     ) -> CaseResult:
         self.report("checking", 1.0)
         problem = self.peers.first_problem(workload.verify())
-        ranks = [Measured(**one) for one in self.peers.collect(vars(mine))]
+        ranks = [Measured(**one) for one in self.peers.gather(vars(mine))]
         timelines = tuple(
             tuple(Span(step, *span) for step, spans in enumerate(one.timelines) for span in spans)
             for one in (ranks if mine.timelines else ())

@@ -163,7 +163,7 @@ def test_caps_that_do_not_fit_together_run_in_parts_and_each_part_is_freed(tmp_p
     watch = """
         import weakref
         from commbench.worker.device import Device
-        Device.free_bytes = lambda self, seat: 9 * 2**20
+        Device.free_bytes = lambda self, placement: 9 * 2**20
         DDP, alive = torch.nn.parallel.DistributedDataParallel, weakref.WeakSet()
         build = DDP.__init__
         def counted(self, *arguments, **more):

@@ -45,11 +45,11 @@ def test_the_ring_stands_beside_the_native_algorithm_in_one_table(tmp_path):
 def test_mpi_runs_every_collective_and_is_checked(tmp_path):
     fault = """
         from dataclasses import replace
-        from commbench.worker.stacks.mpi_stack import MpiStack
-        real = MpiStack.call
+        from commbench.worker.backends.mpi_backend import MpiBackend
+        real = MpiBackend.call
         def faulty(self, one, *rest):
             return real(self, replace(one, op="min") if one.op == "max" else one, *rest)
-        MpiStack.call = faulty
+        MpiBackend.call = faulty
         dist.all_reduce = dist.broadcast = dist.barrier = dist.batch_isend_irecv = None
     """
     tables = (

@@ -2,8 +2,8 @@ import signal
 
 import pytest
 
-from commbench.launch.blame import failure, hang
-from commbench.launch.events import Crashed, Exited, Lost, Signalled, Standing
+from commbench.launch.failures import failure, hang
+from commbench.launch.protocol import Crashed, Exited, Lost, RankStatus, Signaled
 
 name = "Rank {}".format
 LOST_PEER = Crashed("Connection closed by peer", "", cause="lost-peer")
@@ -15,8 +15,8 @@ KILLED, TERMINATED = Exited(-signal.SIGKILL, ""), Exited(-signal.SIGTERM, "")
     [
         (LOST_PEER, KILLED, "Rank 1 died while measuring: killed by SIGKILL"),
         (LOST_PEER, Crashed("ValueError: no\nmore", ""), "Rank 1 failed while measuring: Value"),
-        (Signalled("SIGTERM"), Lost(1, "died", "it is gone"), "Rank 1 died while measuring: it"),
-        (TERMINATED, Signalled("SIGTERM"), "Rank 1 got SIGTERM while measuring."),
+        (Signaled("SIGTERM"), Lost(1, "died", "it is gone"), "Rank 1 died while measuring: it"),
+        (TERMINATED, Signaled("SIGTERM"), "Rank 1 got SIGTERM while measuring."),
         (LOST_PEER, TERMINATED, "Rank 1 died while measuring: killed by signal 15"),
     ],
 )
@@ -29,18 +29,18 @@ def test_the_cause_is_named_whichever_was_heard_first(symptom, cause, start):
     ("standings", "phase", "cause"),
     [
         (
-            [Standing((4, 1)), Standing((3, 7)), Standing((3, 7))],
+            [RankStatus((4, 1)), RankStatus((3, 7)), RankStatus((3, 7))],
             "measuring",
             "Ranks 1-2 keep the others waiting",
         ),
-        ([Standing((4, 1)), None], "measuring", "Rank 1 does not respond"),
+        ([RankStatus((4, 1)), None], "measuring", "Rank 1 does not respond"),
         (
-            [Standing((4, 1)), Standing((4, 1))],
+            [RankStatus((4, 1)), RankStatus((4, 1))],
             "measuring",
             "while measuring. If one step really takes",
         ),
         (
-            [Standing((2, 0)), Standing((2, 0))],
+            [RankStatus((2, 0)), RankStatus((2, 0))],
             "joining",
             "they cannot connect. Check the firewall",
         ),

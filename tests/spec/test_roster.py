@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from commbench.benchmarks.collectives.rank_groups import rank_groups
 from commbench.core.errors import UsageError
 from commbench.core.machine import Machine
-from commbench.core.roster import Member, Roster, differences
+from commbench.core.topology import Member, Topology, differences
 from commbench.planning.planner import make_plan
 from commbench.planning.requests import Request
 
@@ -24,12 +24,12 @@ def member(host, gpus="", cores=(0, 1, 2, 3), **more):
     return replace(plain, **more)
 
 
-def roster(*members):
-    return Roster("srun", members)
+def topology(*members):
+    return Topology("srun", members)
 
 
 def plan(*members, benchmark="allreduce", **options):
-    return make_plan(Request(benchmark, options), members[0].machine, None, roster(*members))
+    return make_plan(Request(benchmark, options), members[0].machine, None, topology(*members))
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ def plan(*members, benchmark="allreduce", **options):
 )
 def test_ranks_get_a_gpu_each_whether_they_see_all_or_only_their_own(seen, indices):
     members = [member(host, gpus) for host in "ab" for gpus in seen]
-    assert [seat.gpu_index for seat in roster(*members).seats] == indices
+    assert [placement.gpu_index for placement in topology(*members).placements] == indices
     assert (plan(*members).world.backend, plan(*members).notes) == ("nccl", ())
 
 
@@ -56,7 +56,9 @@ def test_a_rank_without_a_gpu_is_named():
 
 def test_only_ranks_with_the_same_binding_share_out_its_cores():
     members = [member("a", cores=cores) for cores in ((0, 1), (2, 3), (0, 1))] + [member("b")]
-    shares = [(s.core_turn, s.core_sharers, s.memory_sharers) for s in roster(*members).seats]
+    shares = [
+        (s.core_index, s.ranks_on_cores, s.ranks_on_host) for s in topology(*members).placements
+    ]
     assert shares == [(0, 2, 3), (0, 1, 3), (1, 2, 3), (0, 1, 1)]
     assert plan(*members).notes == ()
     assert "2 ranks x 2 threads share 2 cores" in plan(*members, threads=2).notes[0]
@@ -64,22 +66,25 @@ def test_only_ranks_with_the_same_binding_share_out_its_cores():
 
 def test_gloo_keeps_its_own_interface_unless_no_other_host_could_reach_it():
     debian = member("b", named_address="127.0.1.1")
-    asked = member("c", named_address=None, asked_interface="ib0")
-    made = roster(member("a"), debian, replace(debian, used_address="127.0.0.1"), asked)
-    assert [seat.interface for seat in made.seats] == ["ib0", "eth0", "eth0", "ib0"]
+    asked = member("c", named_address=None, requested_interface="ib0")
+    made = topology(member("a"), debian, replace(debian, used_address="127.0.0.1"), asked)
+    assert [placement.interface for placement in made.placements] == ["ib0", "eth0", "eth0", "ib0"]
     (note,) = made.interface_notes()
     assert note.startswith("The host name b resolves to loopback (127.0.1.1), so Gloo uses eth0")
-    assert [seat.interface for seat in roster(debian, debian).seats] == ["lo", "lo"]
+    assert [placement.interface for placement in topology(debian, debian).placements] == [
+        "lo",
+        "lo",
+    ]
 
 
 def test_an_interface_that_is_not_there_is_refused_with_those_that_are():
     with pytest.raises(UsageError, match=r"rank 1 on b names eth7.* from: eth0, ib0"):
-        plan(member("a"), member("b", asked_interface="eth7"))
+        plan(member("a"), member("b", requested_interface="eth7"))
 
 
 def test_hosts_with_one_name_are_told_apart():
     twin = member("a", network="other")
-    assert roster(member("a"), twin, member("b"), twin).hosts == ["a#1", "a#2", "b", "a#2"]
+    assert topology(member("a"), twin, member("b"), twin).hosts == ["a#1", "a#2", "b", "a#2"]
 
 
 def test_a_real_network_is_not_emulated_by_default():

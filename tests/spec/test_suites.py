@@ -13,8 +13,7 @@ from commbench.planning.planner import make_plan
 from commbench.planning.requests import errors_at
 from commbench.planning.resuming import resume
 from commbench.planning.reuse import batches
-from commbench.planning.suite_file import shipped_suites
-from commbench.planning.suites import load_suite
+from commbench.planning.suites import load_suite, shipped_suites
 from made_up import result, run
 
 MACHINE = Machine(2, 2**36, gpus=0, torch_has_gpu=False, can_pace=True, can_pin=True)

@@ -15,16 +15,15 @@ import commbench
 from commbench.analysis.summary import summary_rows
 from commbench.core.errors import RunError, UsageError
 from commbench.core.results import CaseResult, Span
-from commbench.launch.events import Finished, Joined
+from commbench.launch.protocol import Finished, Joined
 from commbench.render.run_tables import run_lines
 from commbench.store import parquet
 from commbench.store.folders import load_runs
-from commbench.store.formats import ADDED_IN
+from commbench.store.formats import ADDED_IN, RUN, UnreadableError
 from commbench.store.journal import append_results, read_journal, start_journal
 from commbench.store.parquet import read_run, write_run
 from commbench.store.recorder import Recorder
 from commbench.store.schema import SCHEMA
-from commbench.store.validation import RUN, UnreadableError
 from made_up import MIB, result, run, step
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

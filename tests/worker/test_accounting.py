@@ -11,7 +11,7 @@ from commbench.benchmarks.fsdp.workload import FullySharded
 from commbench.benchmarks.parameter_server.workload import in_ready_order
 from commbench.benchmarks.steps.live_memory import peak_bytes
 from commbench.benchmarks.strategies.reference import Reference
-from commbench.benchmarks.strategies.transfers import Recording, Silence
+from commbench.benchmarks.strategies.transfers import NoComm, Recording
 from commbench.core.case import NO_COMM
 from commbench.worker.models import load_trainable
 from commbench.worker.models.layers import sharding_obstacle
@@ -60,10 +60,10 @@ def alone():
 
 def test_silence_sends_nothing_and_a_tap_leaves_no_trace(alone):
     sent, received, recording = torch.full((64,), 5.0), torch.full((64,), torch.nan), Recording()
-    with Silence().holding():
+    with NoComm().active():
         dist.all_to_all_single(received, sent)
     assert received.abs().max() < 1
-    with recording.listening():
+    with recording.active():
         dist.all_to_all_single(received, sent)
         with pytest.raises(RuntimeError, match="cannot count"):
             dist.all_gather([received], sent)
@@ -92,7 +92,7 @@ def test_a_step_with_nan_gradients_and_no_learning_leaves_the_weights(alone, pre
     reference, strategy = Reference(FullySharded, case, peers), FullySharded(case, peers)
     assert reference.first_step_problem(strategy) is None
     before = [weight.clone() for _, weight in strategy.weights()]
-    with strategy.silenced(Silence()):
+    with strategy.without_comm(NoComm()):
         strategy._trainable.args[0].fill_(torch.nan)
         strategy.step(learn=False)
     assert all(map(torch.equal, before, (weight for _, weight in strategy.weights())))

@@ -2,16 +2,16 @@ from collections import namedtuple
 
 import psutil
 
-from commbench.core.roster import local_seat
+from commbench.core.topology import local_placement
+from commbench.worker.affinity import core_share
 from commbench.worker.device import cgroup_free_bytes
-from commbench.worker.placement import core_share
 from commbench.worker.steal import StealMeter
 
 
 def test_ranks_get_cores_of_their_own_or_none():
     def shares(cores, ranks, threads=1):
-        seats = (local_seat("host", "lo", rank, ranks, gpus=0) for rank in range(ranks))
-        return [list(core_share(cores, seat, threads)) for seat in seats]
+        placements = (local_placement("host", "lo", rank, ranks, gpus=0) for rank in range(ranks))
+        return [list(core_share(cores, placement, threads)) for placement in placements]
 
     assert shares([4, 5, 6, 7, 9], 2) == [[4, 5], [6, 7]]
     assert shares([0, 1], 3) == [[], [], []]

@@ -22,10 +22,10 @@ class Bench:
     def seconds(self, start, end):
         return end - start
 
-    def line_up(self):
+    def barrier(self):
         self.spend("barrier", 1000)
 
-    def share(self, value):
+    def all_gather(self, value):
         return [value]
 
     def spend(self, name, seconds):

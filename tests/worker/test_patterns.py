@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from commbench.benchmarks.collectives.compute import share_out
+from commbench.benchmarks.collectives.compute import distribute
 from commbench.benchmarks.collectives.patterns import PERIOD, CheckData
 from commbench.core.collective import DTYPES, OPS
 
@@ -69,7 +69,7 @@ def test_data_from_another_rank_or_place_is_wrong():
 
 @given(st.integers(1, 10**6), st.lists(st.integers(1, 10**6), min_size=1, max_size=50))
 def test_compute_work_is_the_same_however_it_is_cut(products, lengths):
-    shares = share_out(products, lengths)
+    shares = distribute(products, lengths)
     assert sum(shares) == products
     for share, length in zip(shares, lengths, strict=True):
         assert abs(share - products * length / sum(lengths)) <= 1

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from commbench.benchmarks.collectives.ring import ring, run_rings
 from commbench.benchmarks.collectives.table import COLLECTIVES
 from commbench.core.collective import OPS
-from commbench.worker.stacks.stack import Operation
+from commbench.worker.backends.backend import Operation
 
 DEADLOCK_S = 30
 

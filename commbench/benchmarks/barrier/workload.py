@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
-from commbench.benchmarks.collectives.workload import run_in_groups, team_of
+from commbench.benchmarks.collectives.workload import process_group_of, run_in_groups
 from commbench.core.case import Case
 from commbench.core.plan import Group
 from commbench.worker.peers import Peers
@@ -30,24 +30,24 @@ class BarrierWorkloads(Workloads):
     def __init__(self, cases: Sequence[Case], peers: Peers) -> None:
         (self._case,) = cases
         self._peers = peers
-        self._team = team_of(self._case, peers)
+        self._process_group = process_group_of(self._case, peers)
 
     def build(self, stopwatch: Stopwatch) -> list[Workload]:
-        barrier = partial(self._peers.stack.barrier, self._team.group)
+        barrier = partial(self._peers.backend.barrier, self._process_group.handle)
         action = Action(barrier, repeats=self._case.ops_per_sample, marked=False)
         return [Workload(action, self._verify)]
 
     def _verify(self) -> str | None:
         """Ranks sign in through the store, the last one late. None may leave before all have."""
-        store, team = self._peers.store, self._team
+        store, process_group = self._peers.store, self._process_group
         assert store is not None
-        key = f"commbench/barrier/{next(_checks)}/{team.members[0]}"
-        self._peers.share(None)
-        if team.rank == team.size - 1:
+        key = f"commbench/barrier/{next(_checks)}/{process_group.members[0]}"
+        self._peers.all_gather(None)
+        if process_group.rank == process_group.size - 1:
             time.sleep(CHECK_DELAY_S)
         store.add(key, 1)
-        self._peers.stack.barrier(team.group)
+        self._peers.backend.barrier(process_group.handle)
         arrived = store.add(key, 0)
-        if arrived == team.size:
+        if arrived == process_group.size:
             return None
-        return f"left the barrier when only {arrived} of {team.size} ranks had come"
+        return f"left the barrier when only {arrived} of {process_group.size} ranks had come"

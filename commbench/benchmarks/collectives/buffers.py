@@ -9,7 +9,7 @@ import torch
 
 from commbench.benchmarks.collectives.case import RING, CollectiveCase
 from commbench.benchmarks.collectives.patterns import CheckData, Pattern
-from commbench.worker.stacks.stack import Operation
+from commbench.worker.backends.backend import Operation
 
 # A stretch of output, the pattern that it must hold, and from which offset.
 Expected = tuple[torch.Tensor, Pattern, int]

@@ -2,24 +2,35 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from commbench.benchmarks.collectives.compute_amount import parse_compute
 from commbench.benchmarks.collectives.rank_groups import ALL, parse_groups, rank_groups
 from commbench.benchmarks.collectives.table import COLLECTIVES
 from commbench.core.backends import EXTRAS, JAX
 from commbench.core.case import Case, Facts
 from commbench.core.collective import DTYPE_ALIASES, DTYPES, OPS, Collective
+from commbench.core.errors import UsageError
 from commbench.core.models import ModelProfile
 from commbench.core.plan import World
 from commbench.core.settings import Setting, Values, list_of, one_of
-from commbench.core.units import MIB, NATIVE
+from commbench.core.units import MIB, NATIVE, NUMBER
 
 RING = "ring"
 ALGOS = (NATIVE, RING)
 ISOLATED, BACK_TO_BACK = MODES = ("isolated", "back-to-back")
+_COMPUTE = re.compile(NUMBER + r"\s*(x|us|ms|s|[mgt]flop)")
+_COMPUTE_UNITS = {
+    "x": ("ratio", 1.0),
+    "us": ("seconds", 1e-6),
+    "ms": ("seconds", 1e-3),
+    "s": ("seconds", 1.0),
+    "mflop": ("flop", 1e6),
+    "gflop": ("flop", 1e9),
+    "tflop": ("flop", 1e12),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,3 +162,15 @@ class CollectiveCase(Case):
     @property
     def labels(self) -> dict[str, str]:
         return super().labels | ({"groups": name} if (name := self.groups_name) else {})
+
+
+def parse_compute(text: str) -> tuple[str, float]:
+    """An amount of work as ("ratio" | "seconds" | "flop", amount)."""
+    match = _COMPUTE.fullmatch(text)
+    if not match or float(match[1]) == 0:
+        raise UsageError(
+            f"--compute: {text!r} is not an amount of work. Write a time (50ms), a multiple of "
+            "the transfer's time (2x) or an operation count (4gflop), above zero."
+        )
+    kind, scale = _COMPUTE_UNITS[match[2]]
+    return kind, float(match[1]) * scale

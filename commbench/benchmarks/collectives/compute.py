@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from commbench.benchmarks.collectives.compute_amount import parse_compute
+from commbench.benchmarks.collectives.case import parse_compute
 from commbench.core.device import CPU, GPU
 from commbench.worker.workload import Action, Stopwatch
 
@@ -45,7 +45,7 @@ class MatrixWork:
         return Action(lambda marks: self.run(products))
 
 
-def share_out(products: int, lengths: list[int]) -> list[int]:
+def distribute(products: int, lengths: list[int]) -> list[int]:
     """Products for each chunk in proportion to its length, summing exactly to `products`."""
     total, before, shares = sum(lengths), 0, []
     for length in lengths:

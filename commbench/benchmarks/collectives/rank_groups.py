@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 
 from commbench.core.errors import UsageError, choose
-from commbench.core.roster import ranks_by
+from commbench.core.topology import ranks_by
 
 INTRA_NODE, INTER_NODE, ALL = "intra-node", "inter-node", "all"
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 
-from commbench.worker.stacks.stack import Handle, Operation
+from commbench.worker.backends.backend import Handle, Operation
 
 # What to send and where to receive. An empty tensor stands for no message.
 Step = tuple[torch.Tensor, torch.Tensor]

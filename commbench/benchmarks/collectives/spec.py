@@ -7,8 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from commbench.benchmarks.collectives.case import ALGOS, RING, CollectiveCase
-from commbench.benchmarks.collectives.compute_amount import parse_compute
+from commbench.benchmarks.collectives.case import ALGOS, RING, CollectiveCase, parse_compute
 from commbench.benchmarks.collectives.rank_groups import rank_groups
 from commbench.benchmarks.collectives.table import COLLECTIVES
 from commbench.core.backends import JAX, MPI

@@ -9,16 +9,15 @@ import torch
 
 from commbench.benchmarks.collectives.buffers import Chunk, Transfer, offset_of, transfer_of
 from commbench.benchmarks.collectives.case import RING, CollectiveCase
-from commbench.benchmarks.collectives.compute import MatrixWork, share_out
+from commbench.benchmarks.collectives.compute import MatrixWork, distribute
 from commbench.benchmarks.collectives.patterns import CheckData
 from commbench.benchmarks.collectives.ring import ring, run_rings
 from commbench.core.case import Case, Facts
 from commbench.core.plan import Group
-from commbench.worker.marks import Marks
+from commbench.worker.backends.backend import Call, ProcessGroup
 from commbench.worker.peers import Peers
 from commbench.worker.rank_runner import Build, RankRunner
-from commbench.worker.stacks.stack import Call, Team
-from commbench.worker.workload import Action, Stopwatch, Workload, Workloads
+from commbench.worker.workload import Action, Marks, Stopwatch, Workload, Workloads
 
 Send = Callable[[], object]
 
@@ -30,32 +29,37 @@ def run(runner: RankRunner, group: Group) -> None:
 def run_in_groups(runner: RankRunner, build: Build[Workloads], group: Group) -> None:
     case = group.cases[0]
     runner.run_group(
-        build, group, partial(team_of, case, runner.peers) if case.is_grouped else None
+        build, group, partial(process_group_of, case, runner.peers) if case.is_grouped else None
     )
 
 
-def team_of(case: Case, peers: Peers) -> Team:
-    return peers.team(case.rank_groups(peers.hosts)) if case.is_grouped else peers.world
+def process_group_of(case: Case, peers: Peers) -> ProcessGroup:
+    return peers.new_group(case.rank_groups(peers.hosts)) if case.is_grouped else peers.world
 
 
 class CollectiveWorkloads(Workloads):
     tracks_arrival = True
 
     def __init__(
-        self, cases: Sequence[CollectiveCase], peers: Peers, team: Team | None = None
+        self,
+        cases: Sequence[CollectiveCase],
+        peers: Peers,
+        process_group: ProcessGroup | None = None,
     ) -> None:
         case = cases[0]
         self._cases = cases
         self._peers = peers
-        self._team = team = team or team_of(case, peers)
-        self._data = CheckData(str(case.dtype), case.op, team.size, peers.device, team.members[0])
-        self._mine = self._data.sent_by(team.rank)
+        self._process_group = process_group = process_group or process_group_of(case, peers)
+        self._data = CheckData(
+            str(case.dtype), case.op, process_group.size, peers.device, process_group.members[0]
+        )
+        self._mine = self._data.sent_by(process_group.rank)
         dtype = getattr(torch, self._data.dtype)
         self._full, self._second = (
             torch.zeros(size_bytes // dtype.itemsize, dtype=dtype, device=peers.device)
             for size_bytes in (
                 case.size_bytes,
-                case.second_buffer_bytes(peers.size, peers.backend),
+                case.second_buffer_bytes(peers.size, peers.backend_name),
             )
         )
         reduces_by_ring = case.op and any(one.algo == RING for one in cases)
@@ -74,7 +78,7 @@ class CollectiveWorkloads(Workloads):
         whole = Action(send_whole, self._load_timed_data, marked=False)
         write = Action(self._write_whole, marked=False)
         products = work.calibrate(amount, whole, write, stopwatch)
-        return [self._beside_compute(case, work, products) for case in self._cases]
+        return [self._with_compute(case, work, products) for case in self._cases]
 
     def _alone(self, case: CollectiveCase) -> Workload:
         transfers = self._transfers(case)
@@ -94,10 +98,10 @@ class CollectiveWorkloads(Workloads):
             verify=partial(self._verify, transfers, write_and_send),
         )
 
-    def _beside_compute(self, case: CollectiveCase, work: MatrixWork, products: int) -> Workload:
+    def _with_compute(self, case: CollectiveCase, work: MatrixWork, products: int) -> Workload:
         transfers = self._transfers(case)
         calls = self._calls(transfers)
-        shares = share_out(products, [len(transfer.result) for transfer in transfers])
+        shares = distribute(products, [len(transfer.result) for transfer in transfers])
         writers = list(map(self._writer, transfers))
 
         def produce(marks: Marks | None = None, *, send: bool) -> None:
@@ -129,21 +133,23 @@ class CollectiveWorkloads(Workloads):
     def _transfers(self, case: CollectiveCase) -> list[Transfer]:
         fulls, seconds = self._chunks(self._full, case), self._chunks(self._second, case)
         return [
-            transfer_of(Chunk(full, second, case, self._team.rank, self._data))
+            transfer_of(Chunk(full, second, case, self._process_group.rank, self._data))
             for full, second in zip(fulls, seconds, strict=True)
         ]
 
     def _calls(self, transfers: Sequence[Transfer]) -> list[Call]:
-        calls = [self._peers.stack.call(transfer, self._team) for transfer in transfers]
+        calls = [self._peers.backend.call(transfer, self._process_group) for transfer in transfers]
         for call in calls:
             call.load()
         return calls
 
     def _sending_by_ring(self, case: CollectiveCase, transfers: Sequence[Transfer]) -> Send:
-        team = self._team
-        exchange = partial(self._peers.stack.exchange, team)
+        process_group = self._process_group
+        exchange = partial(self._peers.backend.exchange, process_group)
         chunks = list(zip(transfers, self._chunks(self._scratch, case), strict=True))
-        return lambda: run_rings((ring(*c, team.rank, team.size) for c in chunks), exchange)
+        return lambda: run_rings(
+            (ring(*c, process_group.rank, process_group.size) for c in chunks), exchange
+        )
 
     def _writer(self, transfer: Transfer) -> Callable[[], None]:
         return self._mine.writer(transfer.source, offset_of(transfer.source))

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from commbench.benchmarks.ddp.spec import awaits_each_bucket, power_sgd_rank
 from commbench.core.results import TRANSFER_SPAN
-from commbench.worker.marks import Marks
+from commbench.worker.workload import Marks
 
 Reduced = torch.futures.Future[torch.Tensor]
 # Averages one bucket over the ranks. DDP holds it from C++, where no collector sees a cycle, so

@@ -95,7 +95,7 @@ class DdpSummary(StepSummary):
         return Verdict(f"{versus_baseline(choice, cls.baseline_name, pick, ' per step')}.")
 
     @property
-    def landmark(self) -> tuple[str, str] | None:
+    def highlight(self) -> tuple[str, str] | None:
         if self.case.is_baseline:
             return "PyTorch's default", "o"
         if self.case.uneven_bytes:

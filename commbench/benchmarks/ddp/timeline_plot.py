@@ -11,7 +11,7 @@ from matplotlib.figure import SubFigure
 from matplotlib.patches import Patch
 
 from commbench.analysis.choice import median_s
-from commbench.analysis.timeline import StepTimeline, typical_step
+from commbench.analysis.overlap import StepTimeline, typical_step
 from commbench.core.results import CaseResult
 from commbench.core.text import counted
 from commbench.core.units import format_seconds

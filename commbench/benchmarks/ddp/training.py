@@ -10,9 +10,9 @@ from torch.nn.parallel import DistributedDataParallel
 from commbench.benchmarks.ddp.spec import DdpCase
 from commbench.benchmarks.steps.optimizers import optimizers
 from commbench.worker.device import device_of
-from commbench.worker.marks import Marks
 from commbench.worker.models import load_trainable
 from commbench.worker.peers import Peers
+from commbench.worker.workload import Marks
 
 
 class Trainer:

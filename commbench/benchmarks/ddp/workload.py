@@ -25,10 +25,9 @@ from commbench.benchmarks.steps.replicas import replica_problem
 from commbench.benchmarks.steps.spec import Traffic
 from commbench.core.plan import Group
 from commbench.worker.device import device_of
-from commbench.worker.marks import Marks
 from commbench.worker.peers import Peers
 from commbench.worker.rank_runner import RankRunner
-from commbench.worker.workload import Action, Stopwatch, Workload, Workloads
+from commbench.worker.workload import Action, Marks, Stopwatch, Workload, Workloads
 
 # Any type can be laid over a buffer of bytes at a multiple of this.
 ALIGNMENT_BYTES = 16
@@ -126,7 +125,7 @@ class DdpWorkloads(Workloads):
                 cap.wrapped.step(),
                 partial(self._problem, cap.hook, replicas),
                 compute_only if overlap else None,
-                Action(partial(reduce_all, self._carve(cap.messages))) if overlap else None,
+                Action(partial(reduce_all, self._scratch_views(cap.messages))) if overlap else None,
                 extras if overlap else {},
                 instrument=partial(_instrument, cap),
                 facts=cap.facts,
@@ -135,7 +134,7 @@ class DdpWorkloads(Workloads):
         ]
 
     def _settle(self, case: DdpCase) -> _Cap:
-        peers, hook = self._peers, Traced(reduction(case.compress, self._peers.backend))
+        peers, hook = self._peers, Traced(reduction(case.compress, self._peers.backend_name))
         # A hook has a cost of its own, so a step that needs none is timed with none.
         wrapped = Wrapped(self._trainer, case, hook if case.compressed else None, learn=True)
         buckets = wrapped.buckets()
@@ -150,16 +149,16 @@ class DdpWorkloads(Workloads):
         )
         if case.measures_overlap:
             facts = replace(
-                facts, memory_bytes=tuple(peers.share(wrapped.peak_bytes(peers.device)))
+                facts, memory_bytes=tuple(peers.all_gather(wrapped.peak_bytes(peers.device)))
             )
         return _Cap(case, wrapped, hook, messages, facts)
 
     def _problem(self, hook: Traced, replicas: Callable[[], str | None]) -> str | None:
-        if any(self._peers.share(replicas())):
+        if any(self._peers.all_gather(replicas())):
             return replicas()
         return None if hook.was_called else "DDP sent no gradients"
 
-    def _carve(self, wanted: Sequence[Gradient]) -> list[torch.Tensor]:
+    def _scratch_views(self, wanted: Sequence[Gradient]) -> list[torch.Tensor]:
         """Tensors of zeros with these sizes and types, side by side in the scratch buffer."""
         tensors, offset = [], 0
         for one in wanted:
@@ -172,7 +171,10 @@ class DdpWorkloads(Workloads):
         """The call with which DDP's constructor hands out rank 0's parameters and buffers."""
         ddp, model = self._caps[0].wrapped.ddp, self._trainer.model
         # Sending the parameters themselves would repair replicas that differ, before the check.
-        tensors = [*self._carve(list(map(_gradient_of, model.parameters()))), *model.buffers()]
+        tensors = [
+            *self._scratch_views(list(map(_gradient_of, model.parameters()))),
+            *model.buffers(),
+        ]
         dist._broadcast_coalesced(ddp.process_group, tensors, ddp.broadcast_bucket_size, 0)
 
 

@@ -25,9 +25,9 @@ from commbench.benchmarks.strategies.strategy import (
     with_first_weights,
 )
 from commbench.benchmarks.strategies.workload import run_strategy
+from commbench.worker.backends.torch_backend import function_for
 from commbench.worker.models.trainable import Trainable, autocast
 from commbench.worker.peers import Peers
-from commbench.worker.stacks.torch_stack import function_for
 
 
 class _ByTable:

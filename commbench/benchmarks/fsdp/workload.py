@@ -15,8 +15,7 @@ from torch.distributed.fsdp import (
 from torch.utils._pytree import tree_map_only
 
 from commbench.benchmarks.fsdp.spec import FsdpCase
-from commbench.benchmarks.strategies.mesh import device_mesh
-from commbench.benchmarks.strategies.strategy import EndPhase, Strategy
+from commbench.benchmarks.strategies.strategy import EndPhase, Strategy, device_mesh
 from commbench.benchmarks.strategies.workload import run_strategy
 from commbench.worker.device import device_of
 from commbench.worker.models.layers import layers_of, recompute

@@ -15,7 +15,7 @@ from commbench.analysis.summary import Summary, summarize_run
 from commbench.benchmarks.barrier.spec import BarrierCase
 from commbench.benchmarks.pairs.spec import LATENCY_BYTES, RANKS
 from commbench.core.results import Run
-from commbench.core.roster import host_family
+from commbench.core.topology import host_family
 from commbench.core.units import KIB
 
 # Healthy pairs of one cluster lie within a fifth of each other; a lost lane or rail halves a link.
@@ -174,8 +174,8 @@ def _share(rows: Sequence[tuple[Summary, float]], is_expected: bool) -> Share | 
         return None
     shares = np.array([(row.busbw_gb_s or 0) / usual for row, usual in rows])
     # At the quick end of its interval, so that noise accuses no pair.
-    doubts = [(row.time_s or 0) / (row.time_lo_s or row.time_s or 1) for row, _ in rows]
-    is_slow = bool(np.median(shares * doubts) < SLOW_SHARE)
+    margins = [(row.time_s or 0) / (row.time_lo_s or row.time_s or 1) for row, _ in rows]
+    is_slow = bool(np.median(shares * margins) < SLOW_SHARE)
     usual_gb_s = float(np.median([usual for _, usual in rows]))
     return Share(float(np.median(shares)), is_slow, usual_gb_s, is_expected)
 

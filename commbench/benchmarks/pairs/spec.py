@@ -17,8 +17,8 @@ from commbench.benchmarks.collectives.table import COLLECTIVES
 from commbench.core.benchmark import Benchmark
 from commbench.core.collective import Collective
 from commbench.core.errors import UsageError
-from commbench.core.roster import ranks_by
 from commbench.core.settings import Setting, empty_or, one_of, stored
+from commbench.core.topology import ranks_by
 from commbench.core.units import MIB
 
 HOSTS, RANKS = "hosts", "ranks"

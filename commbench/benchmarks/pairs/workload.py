@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from commbench.benchmarks.collectives.workload import CollectiveWorkloads
 from commbench.benchmarks.pairs.spec import PairCase
 from commbench.core.plan import Group
+from commbench.worker.backends.backend import ProcessGroup
 from commbench.worker.peers import Peers
 from commbench.worker.rank_runner import RankRunner
-from commbench.worker.stacks.stack import Team
 from commbench.worker.workload import Action, Stopwatch, Workload, Workloads
 
 
@@ -31,5 +31,5 @@ def _workloads(cases: Sequence[PairCase], peers: Peers) -> Workloads:
     for pair in cases[0].rank_groups(peers.hosts):
         if peers.rank in pair:
             # Sends need no process group, and one per round would open n times the connections.
-            return _Pair(cases, peers, Team(pair, pair.index(peers.rank), None))
+            return _Pair(cases, peers, ProcessGroup(pair, pair.index(peers.rank), None))
     return _Idle()

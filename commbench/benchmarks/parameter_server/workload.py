@@ -22,12 +22,12 @@ from torch import nn
 from commbench.benchmarks.parameter_server.spec import ServerCase
 from commbench.benchmarks.steps.optimizers import optimizers
 from commbench.benchmarks.strategies.strategy import EndPhase, Gradients, Strategy
-from commbench.benchmarks.strategies.transfers import Silence
+from commbench.benchmarks.strategies.transfers import NoComm
 from commbench.benchmarks.strategies.workload import run_strategy
-from commbench.core.roster import ranks_by
+from commbench.core.topology import ranks_by
+from commbench.worker.backends.backend import ProcessGroup
 from commbench.worker.models.trainable import Trainable
 from commbench.worker.peers import Peers
-from commbench.worker.stacks.stack import Team
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class _Links:
     push: Any
     pull: Any
     # The workers that sum their gradients before the first of them pushes; by default, one.
-    host: Team
+    host: ProcessGroup
     pushers: Sequence[int]
 
 
@@ -67,7 +67,7 @@ class _Worker:
 
     def _begin(self) -> None:
         # Set for one step, in which a chunk's first value stands for it, and nothing comes back.
-        self.is_silent = False
+        self.no_comm = False
         self._is_ready = [False] * len(self._weights)
         self._ready_count = 0
         self._pushes: list[Any] = []
@@ -89,9 +89,9 @@ class _Worker:
             if chunk.span.stop > ready_values:
                 return
             gradients, pull = self._gradients[chunk.span], None
-            if links.host.size > 1 and not self.is_silent:
-                dist.reduce(gradients, links.host.members[0], group=links.host.group)
-            if links.host.rank == 0 and self.is_silent:
+            if links.host.size > 1 and not self.no_comm:
+                dist.reduce(gradients, links.host.members[0], group=links.host.handle)
+            if links.host.rank == 0 and self.no_comm:
                 self._pushes.append(dist.isend(gradients[:1], chunk.server, links.push))
             elif links.host.rank == 0:
                 self._pushes.append(dist.isend(gradients, chunk.server, links.push))
@@ -109,8 +109,8 @@ class _Worker:
         for chunk, pull in zip(self._chunks, self._pulls, strict=True):
             if pull is not None:
                 pull.wait()
-            if host.size > 1 and not self.is_silent:
-                dist.broadcast(self._flat[chunk.span], host.members[0], host.group)
+            if host.size > 1 and not self.no_comm:
+                dist.broadcast(self._flat[chunk.span], host.members[0], host.handle)
         for push in self._pushes:
             push.wait()
         self._begin()
@@ -132,12 +132,12 @@ class _Server:
         for shard, inbox in zip(self.shards, self.inboxes, strict=True):
             shard.grad = inbox[0]
 
-    def serve(self, *, updates: bool = True, is_silent: bool = False) -> None:
+    def serve(self, *, updates: bool = True, no_comm: bool = False) -> None:
         """Even with communication off, an update waits until its gradients are there."""
         links, sends = self._links, []
         arrivals = [
             [
-                dist.irecv(part[:1] if is_silent else part, rank, links.push)
+                dist.irecv(part[:1] if no_comm else part, rank, links.push)
                 for part, rank in zip(inbox, links.pushers, strict=True)
             ]
             for inbox in self.inboxes
@@ -146,8 +146,8 @@ class _Server:
             for arrival in filter(None, arrivals[index]):
                 arrival.wait()
             if updates:
-                self._update(index, learn=not is_silent)
-            if not is_silent:
+                self._update(index, learn=not no_comm)
+            if not no_comm:
                 sends += [dist.isend(shard, rank, links.pull) for rank in links.pushers]
         for send in filter(None, sends):
             send.wait()
@@ -165,7 +165,7 @@ class ParameterServer(Strategy[ServerCase]):
     def __init__(self, case: ServerCase, peers: Peers) -> None:
         super().__init__(case, peers)
         whole = self.load_whole(case, peers)
-        self.names = peers.share(in_ready_order(whole, case.precision))[0]
+        self.names = peers.all_gather(in_ready_order(whole, case.precision))[0]
         weights = list(map(whole.model.get_parameter, self.names))
         flat = torch.cat([weight.detach().flatten() for weight in weights])
         workers, links = case.replicas(peers.size), _links(case, peers)
@@ -185,25 +185,25 @@ class ParameterServer(Strategy[ServerCase]):
         return peers.rank if peers.rank < case.replicas(peers.size) else None
 
     def step(self, end_phase: EndPhase = lambda name: None, *, learn: bool = True) -> None:
-        self._take_part(learn)
+        self._run_role(learn)
 
     def find_gradients(self, end_phase: EndPhase) -> torch.Tensor | None:
         """The whole step: a server updates each chunk as it comes, and keeps its gradient."""
-        return self._take_part(learn=True)
+        return self._run_role(learn=True)
 
     def update(self, learn: bool, end_phase: EndPhase) -> None:
         pass
 
     @contextmanager
-    def silenced(self, silence: Silence) -> Iterator[None]:
+    def without_comm(self, no_comm: NoComm) -> Iterator[None]:
         """It keeps silent by itself, which costs less than a tap."""
         yield
 
-    def _take_part(self, learn: bool) -> torch.Tensor | None:
+    def _run_role(self, learn: bool) -> torch.Tensor | None:
         if isinstance(self._role, _Server):
-            self._role.serve(is_silent=not learn)
+            self._role.serve(no_comm=not learn)
             return None
-        self._role.is_silent = not learn
+        self._role.no_comm = not learn
         loss = self._trainable.loss(self._trainable.model, self.case.precision)
         loss.backward()
         self._role.zero_unused()
@@ -254,12 +254,12 @@ def _chunks(case: ServerCase, flat: torch.Tensor, servers: Sequence[int]) -> lis
 
 def _links(case: ServerCase, peers: Peers) -> _Links:
     workers, everyone = case.replicas(peers.size), [list(range(peers.size))]
-    push, pull = (peers.team(everyone, purpose).group for purpose in ("push", "pull"))
+    push, pull = (peers.new_group(everyone, purpose).handle for purpose in ("push", "pull"))
     if not case.host_sum:
-        return _Links(push, pull, Team([peers.rank], 0, None), range(workers))
+        return _Links(push, pull, ProcessGroup([peers.rank], 0, None), range(workers))
     hosts = list(ranks_by(peers.hosts[:workers]).values())
-    team = peers.team([*hosts, list(range(workers, peers.size))])
-    return _Links(push, pull, team, [ranks[0] for ranks in hosts])
+    group = peers.new_group([*hosts, list(range(workers, peers.size))])
+    return _Links(push, pull, group, [ranks[0] for ranks in hosts])
 
 
 run = partial(run_strategy, ParameterServer)

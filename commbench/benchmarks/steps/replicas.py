@@ -19,7 +19,7 @@ def replica_problem(weights: Iterable[tuple[str, torch.Tensor]], peers: Peers) -
         if (weight.isnan() | weight.isinf() & weight.requires_grad).any():
             diverged.append(name)
     firsts: dict[str, tuple[int, int]] = {}
-    for rank, checksums in enumerate(peers.share(mine)):
+    for rank, checksums in enumerate(peers.all_gather(mine)):
         firsts = {name: (rank, checksum) for name, checksum in checksums.items()} | firsts
     if differing := [name for name in mine if mine[name] != firsts[name][1]]:
         return (

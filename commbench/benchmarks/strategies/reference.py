@@ -22,7 +22,7 @@ class Reference:
         self._seed = kind.replica_of(case, peers)
         self._is_exact = case.precision == "float32" and "16" not in str(case.dtype)
         self.params = sum(weight.numel() for weight in whole.model.parameters())
-        self._draw_alike()
+        self._seed_rng()
         loss = kind.plain_loss(case, whole)
         self._loss = loss.item()
         self._gradients: dict[str, torch.Tensor] = {}
@@ -30,7 +30,7 @@ class Reference:
             return
         loss.backward()
         has_batch = self._seed is not None
-        share = has_batch / sum(peers.share(has_batch))
+        share = has_batch / sum(peers.all_gather(has_batch))
         for name, weight in whole.model.named_parameters():
             if weight.requires_grad:
                 mine = torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()
@@ -41,7 +41,7 @@ class Reference:
     def first_step_problem(self, strategy: Strategy[Any]) -> str | None:
         """Takes the strategy's first step."""
         tolerance = FULL_TOLERANCE if self._is_exact else HALF_TOLERANCE
-        self._draw_alike()
+        self._seed_rng()
         loss = strategy.find_gradients(lambda name: None)
         problems = []
         if loss is not None and not math.isclose(loss.item(), self._loss, rel_tol=tolerance / 10):
@@ -58,6 +58,6 @@ class Reference:
         strategy.update(True, lambda name: None)
         return next(iter(problems), None)
 
-    def _draw_alike(self) -> None:
+    def _seed_rng(self) -> None:
         """So that dropout drops the same values in both steps."""
         torch.manual_seed(self._seed or 0)

@@ -11,11 +11,12 @@ from typing import Generic
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from commbench.benchmarks.steps.optimizers import optimizers
 from commbench.benchmarks.strategies.spec import OwnStrategy
-from commbench.benchmarks.strategies.transfers import Silence
+from commbench.benchmarks.strategies.transfers import NoComm
 from commbench.worker.models import load_trainable
 from commbench.worker.models.trainable import Trainable
 from commbench.worker.peers import Peers
@@ -83,11 +84,11 @@ class Strategy(ABC, Generic[OwnStrategy]):
         self.update(learn, end_phase)
 
     @contextmanager
-    def silenced(self, silence: Silence) -> Iterator[None]:
+    def without_comm(self, no_comm: NoComm) -> Iterator[None]:
         """Around a step that does not learn. Its gradients may be NaN, and 0 x NaN is not 0."""
         weights = [weight.detach() for weight in self._weights.values()]
         kept = [weight.clone() for weight in weights]
-        with silence.holding():
+        with no_comm.active():
             yield
         for weight, values in zip(weights, kept, strict=True):
             weight.copy_(values)
@@ -116,3 +117,13 @@ def with_first_weights(whole: Trainable) -> Trainable:
     for tensor in (*whole.model.parameters(), *whole.model.buffers()):
         dist.broadcast(tensor.detach(), 0)
     return whole
+
+
+def device_mesh(peers: Peers, **sizes: int) -> DeviceMesh:
+    """Neighbouring ranks differ along the last dimension."""
+    ranks = torch.arange(peers.size).view(*sizes.values())
+    groups = [
+        peers.new_group(ranks.movedim(dimension, -1).reshape(-1, size).tolist()).handle
+        for dimension, size in enumerate(sizes.values())
+    ]
+    return DeviceMesh.from_group(groups, peers.device.type, ranks, mesh_dim_names=tuple(sizes))

@@ -62,18 +62,18 @@ class StrategySummary(StepSummary):
     @classmethod
     def verdict(cls, choice: Choice) -> Verdict:
         name, time = choice.best.case.variant_name, format_seconds(median_s(choice.best))
-        if (rival := choice.rival) is None:
+        if (runner_up := choice.runner_up) is None:
             return Verdict(f"a step takes {time}.")
         if lead := choice.proven_lead:
-            saved = less_time(lead, rival.case.variant_name)
+            saved = less_time(lead, runner_up.case.variant_name)
             return Verdict(f"the best is {name}, at {time} per step: {saved}.")
         return Verdict(
             f"{name} took {time} per step, and {counted(choice.rounds, 'round')} cannot show that "
-            f"it beats {rival.case.variant_name} ({format_seconds(median_s(rival))})."
+            f"it beats {runner_up.case.variant_name} ({format_seconds(median_s(runner_up))})."
         )
 
     def unproven_against(self, choice: Choice) -> str | None:
-        return "the others" if choice.rival and not choice.proven_lead else None
+        return "the others" if choice.runner_up and not choice.proven_lead else None
 
 
 SUMMARY = StrategySummary

@@ -75,7 +75,7 @@ class _Call:
 
 
 @contextmanager
-def _tap(handle: Callable[[_Call], Any]) -> Iterator[None]:
+def _intercept(handle: Callable[[_Call], Any]) -> Iterator[None]:
     def kernel(name: str, keys: Any, *arguments: Any) -> Any:
         if name in _UNKNOWN:
             raise RuntimeError(f"the model calls {name} itself, which commbench cannot count")
@@ -89,7 +89,7 @@ def _tap(handle: Callable[[_Call], Any]) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class _Room:
+class _TensorSpec:
     """Where a call had a tensor."""
 
     shape: torch.Size
@@ -106,8 +106,8 @@ class Recording:
         self._script: list[tuple[Any, Sequence[Any]]] = []
 
     @contextmanager
-    def listening(self) -> Iterator[None]:
-        with _tap(self._note):
+    def active(self) -> Iterator[None]:
+        with _intercept(self._note):
             yield
 
     def traffic(self) -> tuple[Traffic, ...]:
@@ -118,13 +118,16 @@ class Recording:
         """The same collectives on zeros, each after the one before. Not for sends and receives."""
 
         @cache
-        def zeros(place: int, room: _Room) -> torch.Tensor:
+        def zeros(place: int, room: _TensorSpec) -> torch.Tensor:
             return torch.zeros(room.shape, dtype=room.dtype, device=room.device)
 
         calls = [
             partial(
                 operator,
-                *(tree_map_only(_Room, partial(zeros, n), one) for n, one in enumerate(arguments)),
+                *(
+                    tree_map_only(_TensorSpec, partial(zeros, n), one)
+                    for n, one in enumerate(arguments)
+                ),
             )
             for operator, arguments in self._script
         ]
@@ -141,25 +144,25 @@ class Recording:
     def _note(self, call: _Call) -> Any:
         self._calls[call.collective] += 1
         self._sent_bytes[call.collective] += call.sent_bytes()
-        rooms = tree_map_only(
-            torch.Tensor, lambda one: _Room(one.shape, one.dtype, one.device), call.arguments
+        specs = tree_map_only(
+            torch.Tensor, lambda one: _TensorSpec(one.shape, one.dtype, one.device), call.arguments
         )
-        self._script.append((call.operator, rooms))
+        self._script.append((call.operator, specs))
         return call.proceed()
 
 
-class Silence:
+class NoComm:
     """Runs a step with nothing sent. What it computes then is wrong, but costs the same."""
 
     def __init__(self) -> None:
         self._noise: dict[torch.dtype, torch.Tensor] = {}
 
     @contextmanager
-    def holding(self) -> Iterator[None]:
-        with _tap(self._stand_in):
+    def active(self) -> Iterator[None]:
+        with _intercept(self._skip):
             yield
 
-    def _stand_in(self, call: _Call) -> Any:
+    def _skip(self, call: _Call) -> Any:
         outputs = call.tensors(0)
         if call.collective in (SEND, RECEIVE):
             # One value still travels, so that a rank waits for the work that it depends on.
@@ -170,10 +173,10 @@ class Silence:
         with torch.no_grad():
             if call.collective == "reduce-scatter":
                 for output, source in zip(outputs, call.tensors(1), strict=True):
-                    _lay_over(output, source)
+                    _alias(output, source)
             elif call.collective in ("allgather", "alltoall"):
                 for output in outputs:
-                    _lay_over(output, self._noise_for(output))
+                    _alias(output, self._noise_for(output))
         done: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
         done.set_result(outputs)
         work = _create_work_from_future(done).boxed()
@@ -186,5 +189,5 @@ class Silence:
         return noise
 
 
-def _lay_over(tensor: torch.Tensor, source: torch.Tensor) -> None:
+def _alias(tensor: torch.Tensor, source: torch.Tensor) -> None:
     tensor.set_(source.untyped_storage(), source.storage_offset(), tensor.shape, tensor.stride())

@@ -12,7 +12,7 @@ from commbench.benchmarks.steps.spec import StepFacts, Traffic
 from commbench.benchmarks.strategies.reference import Reference
 from commbench.benchmarks.strategies.spec import StrategyCase
 from commbench.benchmarks.strategies.strategy import Strategy
-from commbench.benchmarks.strategies.transfers import Recording, Silence
+from commbench.benchmarks.strategies.transfers import NoComm, Recording
 from commbench.core.plan import Group
 from commbench.worker.peers import Peers
 from commbench.worker.rank_runner import RankRunner
@@ -33,7 +33,7 @@ class StrategyWorkloads(Workloads):
         self._kind = kind
         self._cases = cases
         self._peers = peers
-        self._silence = Silence()
+        self._no_comm = NoComm()
         self._workloads: list[Workload] = []
 
     def connect(self, progress: Callable[[float], None]) -> None:
@@ -53,9 +53,9 @@ class StrategyWorkloads(Workloads):
         case, peers, recording = strategy.case, self._peers, Recording()
         for _ in range(strategy.settling_steps):
             strategy.step()
-        with recording.listening():
+        with recording.active():
             memory_bytes = peak_bytes(strategy.step, peers.device)
-        by_rank = peers.share(list(map(vars, recording.traffic())))
+        by_rank = peers.all_gather(list(map(vars, recording.traffic())))
         busiest = max(by_rank, key=lambda traffic: sum(one["sent_bytes"] for one in traffic))
         full = Action(lambda marks: strategy.step(marks.end_phase))
         comm_only = None
@@ -71,13 +71,13 @@ class StrategyWorkloads(Workloads):
             verify,
             compute_only=Action(
                 lambda marks: strategy.step(marks.end_phase, learn=False),
-                within=partial(strategy.silenced, self._silence),
+                within=partial(strategy.without_comm, self._no_comm),
             ),
             comm_only=comm_only,
             instrument=(lambda: full) if strategy.has_timeline else None,
             facts=StepFacts(
                 params=params,
-                memory_bytes=tuple(peers.share(memory_bytes)),
+                memory_bytes=tuple(peers.all_gather(memory_bytes)),
                 traffic=tuple(Traffic(**one) for one in busiest),
             ),
         )

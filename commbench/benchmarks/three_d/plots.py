@@ -10,8 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import SubFigure
 from matplotlib.patches import Patch
 
+from commbench.analysis.overlap import StepTimeline, typical_ranks
 from commbench.analysis.summary import Summary
-from commbench.analysis.timeline import StepTimeline, typical_ranks
 from commbench.benchmarks.three_d.spec import ThreeDCase
 from commbench.core.results import Span
 from commbench.core.units import format_seconds

@@ -21,8 +21,7 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 
-from commbench.benchmarks.strategies.mesh import device_mesh
-from commbench.benchmarks.strategies.strategy import EndPhase, Strategy
+from commbench.benchmarks.strategies.strategy import EndPhase, Strategy, device_mesh
 from commbench.benchmarks.strategies.workload import run_strategy
 from commbench.benchmarks.three_d.spec import INTERLEAVED, ThreeDCase
 from commbench.worker.models import loss_of, random_batch

@@ -75,7 +75,7 @@ def fit_costs(
         unpack_s=_typical(quiet.backward_end_s - quiet.ready_s[..., -1]),
         optimizer_s=_typical(quiet.step_end_s - quiet.backward_end_s),
         alone=alone,
-        beside_compute=_beside_compute(alone, [load.size_bytes for load in loads], beside_s),
+        beside_compute=_with_compute(alone, [load.size_bytes for load in loads], beside_s),
         # Beyond these bounds it is noise: a transfer can at worst stop the compute while it lasts.
         compute_loss=min(max(loss, 0.0), 1.0),
         largest_load_bytes=loads[-1].size_bytes,
@@ -92,7 +92,7 @@ def _typical(durations_s: Floats) -> float:
     return float(np.median(durations_s.max(axis=0)))
 
 
-def _beside_compute(alone: CostCurve, sizes: Sequence[int], times_s: Sequence[float]) -> CostCurve:
+def _with_compute(alone: CostCurve, sizes: Sequence[int], times_s: Sequence[float]) -> CostCurve:
     """Sizes above the largest that was loaded slow down as much as that one."""
     slowdown = times_s[-1] / alone.at(sizes[-1:])[0]
     larger = [size for size in alone.sizes_bytes if size > sizes[-1]]

@@ -21,9 +21,8 @@ from commbench.benchmarks.tune.simulation import CostCurve, StepCosts
 from commbench.core.results import TRANSFER_SPAN, Floats
 from commbench.core.units import KIB, MIB
 from commbench.worker.loop import Timing, TimingLoop
-from commbench.worker.marks import Marks
 from commbench.worker.peers import Peers
-from commbench.worker.workload import Action
+from commbench.worker.workload import Action, Marks
 
 READY_SPAN = "ready"
 SMALLEST_BYTES, SIZE_STEP = 4 * KIB, 4
@@ -74,8 +73,8 @@ class CostProbe:
         local_work: Reduce = partial(noop_hook, None)
         if self._case.compressed:
             # In a group of one, the real hook does all its arithmetic and sends nothing.
-            alone = self._peers.stack.split([[rank] for rank in range(self._peers.size)])
-            local_work = awaited(reduction(self._case.compress, self._peers.backend, alone))
+            alone = self._peers.backend.split([[rank] for rank in range(self._peers.size)])
+            local_work = awaited(reduction(self._case.compress, self._peers.backend_name, alone))
         self._observer = _Observer(local_work)
         # With a bucket for each tensor, the hook sees DDP's own order. Nothing is learned.
         self._wrapped = Wrapped(self._trainer, self._case.chunked(0), self._observer, learn=False)
@@ -93,13 +92,13 @@ class CostProbe:
         first = loop.time(self._step(()))
         loads = _loads(alone, LOAD_SHARE * float(self._passes([first]).gradient_span_s[0]))
         queues = [(), *(self._queue(size, count) for size, count in loads)]
-        quiet, *timings = loop.in_turns(list(map(self._step, queues)), budget_s)
+        quiet, *timings = loop.interleaved(list(map(self._step, queues)), budget_s)
         loaded = [
             Loaded(size, count, self._passes(steps), self._last_end_s(steps, TRANSFER_SPAN))
             for (size, count), steps in zip(loads, timings, strict=True)
         ]
         costs = fit_costs(self._gradients, self._passes([first, *quiet]), alone, loaded)
-        blocking = awaits_each_bucket(self._case.compress, self._peers.backend)
+        blocking = awaits_each_bucket(self._case.compress, self._peers.backend_name)
         return replace(costs, compress=self._case.compress, blocking=blocking)
 
     def _transfer_costs(self, loop: TimingLoop) -> CostCurve:
@@ -150,7 +149,7 @@ class CostProbe:
     def _spans(self, steps: Sequence[Timing], name: str) -> Floats:
         """Start and end of the spans of that name, by rank, step and span."""
         mine = [[ends for span, *ends in step.spans if span == name] for step in steps]
-        return np.array(self._peers.share(mine))
+        return np.array(self._peers.all_gather(mine))
 
 
 def _loads(alone: CostCurve, load_s: float) -> list[tuple[int, int]]:

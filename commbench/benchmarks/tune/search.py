@@ -15,7 +15,7 @@ from commbench.core.units import KIB, MIB
 
 MAX_UNEVEN_CAPS = 8
 # A longer list of caps, or one more move of the search, must gain this share of the step.
-WORTHWHILE = 0.001
+MIN_GAIN = 0.001
 # A pick with about as many buckets as another would tell nothing new.
 DISTINCT_RATIO = 1.5
 CURVE_POWERS = 12
@@ -64,10 +64,10 @@ class CapSearch:
     def _even_caps(self) -> dict[Layout, int]:
         """Every layout that a cap of two significant digits gives, under its plainest cap."""
         caps = [0, *(cap for cap in _round_caps() if cap <= 2 * self._case.size_bytes + KIB)]
-        plainest: dict[Layout, int] = {}
+        simplest: dict[Layout, int] = {}
         for cap in caps:
-            plainest.setdefault(self.layout(cap), cap)
-        return plainest
+            simplest.setdefault(self.layout(cap), cap)
+        return simplest
 
     def _best_uneven(self, best_even: int) -> list[Chunk]:
         """Improves a few starting lists, one cap at a time, until no change helps."""
@@ -80,21 +80,21 @@ class CapSearch:
                 (0.03, 0.1, 0.2, 0.25, 0.2, 0.1, 0.05),
             )
         ]
-        best = min(map(self._climb, starts), key=self._burdened_s)
-        return [best] if self._burdened_s(best) < math.inf else []
+        best = min(map(self._local_search, starts), key=self._penalized_s)
+        return [best] if self._penalized_s(best) < math.inf else []
 
-    def _climb(self, caps: tuple[int, ...]) -> tuple[int, ...]:
+    def _local_search(self, caps: tuple[int, ...]) -> tuple[int, ...]:
         while True:
-            better = min(_neighbours(caps), key=self._burdened_s)
-            if self._burdened_s(better) >= self._burdened_s(caps) * (1 - WORTHWHILE / 10):
+            better = min(_neighbors(caps), key=self._penalized_s)
+            if self._penalized_s(better) >= self._penalized_s(caps) * (1 - MIN_GAIN / 10):
                 return caps
             caps = better
 
-    def _burdened_s(self, caps: tuple[int, ...]) -> float:
+    def _penalized_s(self, caps: tuple[int, ...]) -> float:
         # A list that gives some even cap's buckets is no find.
         if len(caps) == 1 or self.layout(caps) in self._even_caps:
             return math.inf
-        return self.predicted_s(caps) * (1 + WORTHWHILE * len(caps))
+        return self.predicted_s(caps) * (1 + MIN_GAIN * len(caps))
 
 
 def _round_caps() -> Iterator[int]:
@@ -108,7 +108,7 @@ def _rounded(cap_bytes: float) -> int:
     return int(max(float(f"{cap_bytes / MIB:.2g}"), 0.001) * MIB)
 
 
-def _neighbours(caps: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
+def _neighbors(caps: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
     for index, cap in enumerate(caps):
         before, after = caps[:index], caps[index + 1 :]
         for factor in (0.25, 0.5, 0.75, 1.33, 2, 4):

@@ -11,7 +11,7 @@ from commbench.analysis.summary import Summary, summarize_sweeps
 from commbench.core.case import Case
 from commbench.core.results import Run
 from commbench.core.text import counted, few, joined
-from commbench.core.variables import THREAD_VARIABLES, env_name, meant_to_agree
+from commbench.core.variables import THREAD_VARIABLES, comparable_variables, env_name
 
 
 @dataclass(frozen=True)
@@ -153,7 +153,7 @@ def _run_traits(run: Run) -> Traits:
     first = run.ranks[0]
     settings = {
         name: value
-        for name, value in meant_to_agree(first.environment).items()
+        for name, value in comparable_variables(first.environment).items()
         if name not in (*THREAD_VARIABLES, *run.env) and value != "lo"
     }
     return {

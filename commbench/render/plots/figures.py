@@ -19,7 +19,7 @@ from commbench.core.registry import benchmarks
 from commbench.core.results import Run
 from commbench.render.plots.curves import Curve, latest_of_identical, sweep_curves
 from commbench.render.plots.style import COLORS, FIGURE_WIDTH_INCHES, RC
-from commbench.render.run_header import run_troubles
+from commbench.render.run_header import run_problems
 
 Note = Callable[[str], None]
 # Builds named figures. It is called once the shared style is in force.
@@ -73,8 +73,8 @@ def pictures(figures: Figures, image: str, note: Note) -> list[tuple[str, bytes]
 
 def build_figures(runs: Sequence[Run], note: Note) -> Iterator[tuple[str, Figure]]:
     for run in runs:
-        for trouble in run_troubles(run):
-            note(f"{trouble} Only its good cases are drawn.")
+        for problem in run_problems(run):
+            note(f"{problem} Only its good cases are drawn.")
     modules = dict.fromkeys(m for one in benchmarks().values() for m in one.modules("plots"))
     panels, rest = [], list(runs)
     # A module can also draw whole runs in its own way, and so take them out of the curves.

@@ -84,8 +84,8 @@ def draw_sweeps(
 
 def _marks(curve: Curve, point: Point, color: str) -> dict[str, dict[str, Any]]:
     marks: dict[str, dict[str, Any]] = {}
-    if landmark := point.row.landmark:
-        label, marker = landmark
+    if highlight := point.row.highlight:
+        label, marker = highlight
         frame = {"color": color, "markerfacecolor": "none", "markeredgewidth": 1.1, "zorder": 4}
         marks[label] = frame | {"marker": marker, "markersize": _MARKER_SIZES[marker]}
     if point.row.best and curve.choice:

@@ -16,12 +16,11 @@ from commbench.core.models import (
     Transformer,
     known_shape,
 )
-from commbench.worker.models.alexnet import alexnet
 from commbench.worker.models.decoder import Decoder
 from commbench.worker.models.hugging_face import from_hugging_face
-from commbench.worker.models.resnet import resnet
 from commbench.worker.models.trainable import Trainable
-from commbench.worker.models.users_code import from_users_code
+from commbench.worker.models.user_code import from_user_code
+from commbench.worker.models.vision import alexnet, resnet
 
 _IMAGE_MODELS: dict[str, Callable[[], nn.Module]] = {
     "resnet152": partial(resnet, (3, 8, 36, 3)),
@@ -42,7 +41,7 @@ def load_trainable(
     elif name.startswith(HUGGING_FACE):
         made = from_hugging_face(name.removeprefix(HUGGING_FACE), batch, seq, device)
     else:
-        made = from_users_code(name, batch, seq, device).on(device)
+        made = from_user_code(name, batch, seq, device).on(device)
         # A function that sets its own seed gives all ranks the same batch. Their gradients must
         # still differ, or replicas would agree without communicating.
         return (

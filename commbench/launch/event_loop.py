@@ -13,7 +13,7 @@ from typing import Any
 
 # How soon a write that did not fit is tried again.
 RETRY_S = 0.005
-HANG_UP_S = 0.5
+SHUTDOWN_S = 0.5
 
 
 class Channel:
@@ -52,22 +52,22 @@ class Channel:
         return list(map(bytes, lines))
 
 
-class Switchboard:
+class EventLoop:
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
         self._backlog: set[Channel] = set()
-        self._bell, self._bell_rope = socket.socketpair()
-        self._bell_rope.setblocking(False)
-        self._selector.register(self._bell, selectors.EVENT_READ)
+        self._wakeup_reader, self._wakeup_fd = socket.socketpair()
+        self._wakeup_fd.setblocking(False)
+        self._selector.register(self._wakeup_reader, selectors.EVENT_READ)
         # The names of the signals that have come and that nobody has taken yet.
         self.signals: list[str] = []
 
-    def plug(self, connection: socket.socket) -> Channel:
+    def register(self, connection: socket.socket) -> Channel:
         channel = Channel(connection)
         self._selector.register(connection, selectors.EVENT_READ, channel)
         return channel
 
-    def unplug(self, channel: Channel) -> None:
+    def unregister(self, channel: Channel) -> None:
         self._backlog.discard(channel)
         if channel.connection.fileno() >= 0:
             self._selector.unregister(channel.connection)
@@ -87,28 +87,28 @@ class Switchboard:
         # A wait during which this process was stopped ends empty, whatever has come.
         for key, _ in select(min(seconds, RETRY_S) if self._backlog else seconds) or select(0):
             if (channel := key.data) is None:
-                self._bell.recv(4096)
+                self._wakeup_reader.recv(4096)
             elif (lines := channel.read()) is None:
-                self.unplug(channel)
+                self.unregister(channel)
                 arrived.append((channel, None))
             else:
                 arrived += [(channel, line) for line in lines]
         return arrived
 
-    def hang_up(self) -> None:
+    def shut_down(self) -> None:
         """Waits a moment for the other sides: closing on unread lines would drop our last ones."""
-        deadline = time.monotonic() + HANG_UP_S
+        deadline = time.monotonic() + SHUTDOWN_S
         while (channels := self._channels()) and (left_s := deadline - time.monotonic()) > 0:
             for channel in channels - self._backlog:
                 with contextlib.suppress(OSError):
                     channel.connection.shutdown(socket.SHUT_WR)
             self.wait(left_s)
         for channel in channels:
-            self.unplug(channel)
+            self.unregister(channel)
 
     def close(self) -> None:
-        self.hang_up()
-        for resource in (self._selector, self._bell, self._bell_rope):
+        self.shut_down()
+        for resource in (self._selector, self._wakeup_reader, self._wakeup_fd):
             resource.close()
 
     def _channels(self) -> set[Channel]:
@@ -120,7 +120,7 @@ class Switchboard:
         self._backlog = {channel for channel in self._backlog if channel.unsent}
 
     @contextlib.contextmanager
-    def taking_signals(self) -> Iterator[None]:
+    def queuing_signals(self) -> Iterator[None]:
         """Queues the signals that would raise KeyboardInterrupt, so that none cuts a save short."""
         interrupts = 0
 
@@ -131,7 +131,7 @@ class Switchboard:
                 raise KeyboardInterrupt
             self.signals.append(signal.Signals(number).name)
             with contextlib.suppress(OSError):
-                self._bell_rope.send(b"!")
+                self._wakeup_fd.send(b"!")
 
         taken = [
             stop

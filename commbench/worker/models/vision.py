@@ -1,4 +1,4 @@
-"""Bottleneck ResNets (He et al. 2015), striding in the 3 x 3 convolution."""
+"""Image classifiers: bottleneck ResNets (He et al. 2015) and single-tower AlexNet."""
 
 from __future__ import annotations
 
@@ -8,6 +8,15 @@ import torch
 from torch import nn
 
 from commbench.core.models import IMAGE_CLASSES
+
+# Output channels, kernel, stride, padding, and whether pooling follows.
+_CONVOLUTIONS = (
+    (64, 11, 4, 2, True),
+    (192, 5, 1, 2, True),
+    (384, 3, 1, 1, False),
+    (256, 3, 1, 1, False),
+    (256, 3, 1, 1, True),
+)
 
 
 def _normed_conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Sequential:
@@ -42,3 +51,17 @@ def resnet(depths: Sequence[int]) -> nn.Module:
             channels = 4 * width
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, IMAGE_CLASSES)
     return nn.Sequential(*layers, *head)
+
+
+def alexnet() -> nn.Module:
+    layers: list[nn.Module] = []
+    channels = 3
+    for outputs, kernel, stride, padding, pooled in _CONVOLUTIONS:
+        layers += [nn.Conv2d(channels, outputs, kernel, stride, padding), nn.ReLU(inplace=True)]
+        if pooled:
+            layers.append(nn.MaxPool2d(3, 2))
+        channels = outputs
+    layers.append(nn.Flatten())
+    for inputs in (channels * 6 * 6, 4096):
+        layers += [nn.Dropout(), nn.Linear(inputs, 4096), nn.ReLU(inplace=True)]
+    return nn.Sequential(*layers, nn.Linear(4096, IMAGE_CLASSES))

@@ -25,21 +25,21 @@ class Handles:
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     """The ranks with which this one does a collective: all of them, or its group."""
 
     members: Sequence[int]
     # This rank's place among the members.
     rank: int
     # The library's own object for them.
-    group: Any
+    handle: Any
 
     @property
     def size(self) -> int:
         return len(self.members)
 
     @property
-    def neighbours(self) -> tuple[int, int]:
+    def neighbors(self) -> tuple[int, int]:
         """The places before and after this one, in a ring."""
         return (self.rank - 1) % self.size, (self.rank + 1) % self.size
 
@@ -70,17 +70,17 @@ class Call:
         return cls(lambda: start().wait(), start, **more)
 
 
-class Stack(Protocol):
+class Backend(Protocol):
     def versions(self) -> dict[str, str]: ...
 
     def split(self, groups: Sequence[Sequence[int]]) -> Any:
         """This rank's own of `groups`. Every rank must call it, and with the same groups."""
 
-    def barrier(self, group: Any = None) -> None: ...
+    def barrier(self, handle: Any = None) -> None: ...
 
-    def call(self, operation: Operation, team: Team) -> Call: ...
+    def call(self, operation: Operation, group: ProcessGroup) -> Call: ...
 
-    def exchange(self, team: Team, sent: torch.Tensor, received: torch.Tensor) -> Handle:
+    def exchange(self, group: ProcessGroup, sent: torch.Tensor, received: torch.Tensor) -> Handle:
         """Starts to send to the next rank and receive from the one before, unless that is empty."""
 
     def finish(self) -> None: ...

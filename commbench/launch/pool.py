@@ -13,23 +13,22 @@ from commbench.core.backends import MPI
 from commbench.core.device import gpu_ids
 from commbench.core.errors import RunError
 from commbench.core.plan import World
-from commbench.core.roster import local_seat
-from commbench.launch.events import Event, Lost, Signalled, Standing
+from commbench.core.topology import local_placement
+from commbench.launch.event_loop import Channel, EventLoop
 from commbench.launch.launcher import Launcher
 from commbench.launch.mpiexec import spawn_mpi_workers
-from commbench.launch.orders import Ask, Order, Start
 from commbench.launch.process import Worker, spawn_worker
-from commbench.launch.switchboard import Channel, Switchboard
+from commbench.launch.protocol import Command, Event, GetStatus, Lost, RankStatus, Signaled, Start
 
 TICK_S = 1.0
 
 # An event, and the rank that it is from.
-Heard = tuple[int, Event]
+RankEvent = tuple[int, Event]
 
 
-class Site:
-    def __init__(self, board: Switchboard, verbose: bool, launcher: Launcher | None = None) -> None:
-        self._board = board
+class WorkerPool:
+    def __init__(self, loop: EventLoop, verbose: bool, launcher: Launcher | None = None) -> None:
+        self._loop = loop
         self._verbose = verbose
         self._rank = launcher.rank if launcher else 0
         # A shell that set the variables may well exit; a launcher that does has been killed.
@@ -39,7 +38,7 @@ class Site:
         self._workers: dict[int, Worker] = {}
         # What the workers need for as long as they live.
         self._held = ExitStack()
-        self._queued: list[Heard] = []
+        self._queued: list[RankEvent] = []
 
     def rank_name(self, rank: int) -> str:
         return f"Rank {rank}"
@@ -52,51 +51,52 @@ class Site:
         gpus = 0 if world.on_cpu else len(gpu_ids())
         host, count = socket.gethostname(), world.world_size
         self.hosts = self.hosts if len(self.hosts) >= count else [host] * count
-        seats = (local_seat(host, loopback, rank, count, gpus) for rank in range(count))
+        placements = (local_placement(host, loopback, rank, count, gpus) for rank in range(count))
         starts = [
-            Start(world, rank, seat, env, timeout_s, folder) for rank, seat in enumerate(seats)
+            Start(world, rank, placement, env, timeout_s, folder)
+            for rank, placement in enumerate(placements)
         ]
         if world.backend == MPI:
-            self._workers = dict(enumerate(spawn_mpi_workers(starts, self._board, self._verbose)))
+            self._workers = dict(enumerate(spawn_mpi_workers(starts, self._loop, self._verbose)))
             return
         for start in starts:
             self.spawn(start)
 
     def spawn(self, start: Start) -> None:
-        self._workers[start.rank] = spawn_worker(start, self._board, self._verbose)
+        self._workers[start.rank] = spawn_worker(start, self._loop, self._verbose)
 
-    def send(self, ranks: range, order: Order) -> None:
+    def send(self, ranks: range, command: Command) -> None:
         for rank, worker in self._workers.items():
-            if isinstance(order, Ask) and worker.is_stopped:
-                self._queued.append((rank, Standing(stopped=True)))
+            if isinstance(command, GetStatus) and worker.is_stopped:
+                self._queued.append((rank, RankStatus(stopped=True)))
             elif rank in ranks:
-                worker.send(order)
+                worker.send(command)
 
-    def receive(self, seconds: float = TICK_S) -> list[Heard]:
+    def receive(self, seconds: float = TICK_S) -> list[RankEvent]:
         """What comes first within that time, or within a tick."""
-        heard, self._queued = self._queued, []
-        waiting = not heard and not self._board.signals
-        arrived = self._board.wait(min(max(seconds, 0), TICK_S) if waiting else 0)
+        events, self._queued = self._queued, []
+        waiting = not events and not self._loop.signals
+        arrived = self._loop.wait(min(max(seconds, 0), TICK_S) if waiting else 0)
         workers = {worker.channel: worker for worker in self._workers.values()}
         for channel, line in arrived:
             if worker := workers.get(channel):
-                heard.append((worker.rank, worker.event(line)))
+                events.append((worker.rank, worker.event(line)))
             else:
-                heard += self._from_afar(channel, line)
+                events += self._handle_remote(channel, line)
         if not arrived:
-            exits = ((rank, worker.exit_unheard()) for rank, worker in self._workers.items())
-            heard += [(rank, exited) for rank, exited in exits if exited]
+            exits = ((rank, worker.poll_exit()) for rank, worker in self._workers.items())
+            events += [(rank, exited) for rank, exited in exits if exited]
         if self._launcher_pid not in (None, os.getppid()):
             self._launcher_pid = None
-            heard.append((self._rank, Lost(self._rank, "lost its launcher", "that has ended")))
-        while self._board.signals:
-            heard.append((self._rank, Signalled(self._board.signals.pop(0))))
-        return heard
+            events.append((self._rank, Lost(self._rank, "lost its launcher", "that has ended")))
+        while self._loop.signals:
+            events.append((self._rank, Signaled(self._loop.signals.pop(0))))
+        return events
 
-    def turn_to_files(self) -> None:
+    def extend_timeout(self) -> None:
         """Lets other hosts know that reading or saving results may bring a long silence."""
 
-    def dismiss(self) -> None:
+    def stop_workers(self) -> None:
         workers, self._workers = self._workers.values(), {}
         for worker in workers:
             worker.end()
@@ -106,22 +106,22 @@ class Site:
 
     def restart(self, world: World, env: dict[str, str], timeout_s: float) -> None:
         """New workers in the place of any old ones. The caller dismisses them in the end."""
-        self.dismiss()
+        self.stop_workers()
         try:
             self._start(world, env, timeout_s)
         except OSError as error:
             raise RunError(f"Cannot start the ranks: {error.strerror or error}.") from None
 
-    def _from_afar(self, channel: Channel, line: bytes | None) -> list[Heard]:
+    def _handle_remote(self, channel: Channel, line: bytes | None) -> list[RankEvent]:
         """Takes a line that came from none of the workers."""
         return []
 
 
 @contextmanager
-def open_board() -> Iterator[Switchboard]:
-    board = Switchboard()
+def open_event_loop() -> Iterator[EventLoop]:
+    loop = EventLoop()
     try:
-        with board.taking_signals():
-            yield board
+        with loop.queuing_signals():
+            yield loop
     finally:
-        board.close()
+        loop.close()

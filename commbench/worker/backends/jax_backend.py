@@ -15,14 +15,14 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from torch.utils.dlpack import from_dlpack
 
-from commbench.core.roster import INTERFACE_VARIABLE
-from commbench.worker.stacks.stack import Call, Handle, Operation, Team
-from commbench.worker.stacks.torch_stack import TorchStack
+from commbench.core.topology import INTERFACE_VARIABLE
+from commbench.worker.backends.backend import Call, Handle, Operation, ProcessGroup
+from commbench.worker.backends.torch_backend import TorchBackend
 
 AXIS = "ranks"
 
 
-class JaxStack(TorchStack):
+class JaxBackend(TorchBackend):
     """XLA has no barrier, so ranks line up through torch's."""
 
     def __init__(
@@ -52,8 +52,8 @@ class JaxStack(TorchStack):
     def split(self, groups: Sequence[Sequence[int]]) -> Any:
         raise NotImplementedError("the planner refuses groups")
 
-    def call(self, operation: Operation, team: Team) -> Call:
-        shape = (team.size * len(operation.source),)
+    def call(self, operation: Operation, group: ProcessGroup) -> Call:
+        shape = (group.size * len(operation.source),)
         dtype = str(operation.source.dtype).removeprefix("torch.")
         compiled = _compiled(operation.collective.xla[operation.op], shape, dtype)
         arrays: dict[str, Any] = {}

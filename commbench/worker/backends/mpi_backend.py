@@ -11,7 +11,7 @@ import torch
 
 from commbench.core.backends import MPI_LIBRARY_ADVICE
 from commbench.core.errors import UsageError
-from commbench.worker.stacks.stack import Call, Handle, Handles, Operation, Team
+from commbench.worker.backends.backend import Call, Handle, Handles, Operation, ProcessGroup
 
 
 class _Request:
@@ -21,7 +21,7 @@ class _Request:
         self.wait = request.Wait
 
 
-class MpiStack:
+class MpiBackend:
     def __init__(self, rank: int, size: int) -> None:
         # One thread makes all calls, so the library can do without its locks.
         mpi4py.rc.thread_level = "funneled"
@@ -43,30 +43,30 @@ class MpiStack:
         return {"mpi": f"{name} {'.'.join(map(str, version))}", "mpi4py": mpi4py.__version__}
 
     def split(self, groups: Sequence[Sequence[int]]) -> Any:
-        own = next(index for index, group in enumerate(groups) if self._rank in group)
+        own = next(index for index, ranks in enumerate(groups) if self._rank in ranks)
         return self._world.Split(own, self._rank)
 
-    def barrier(self, group: Any = None) -> None:
-        (group or self._world).Barrier()
+    def barrier(self, handle: Any = None) -> None:
+        (handle or self._world).Barrier()
 
-    def call(self, operation: Operation, team: Team) -> Call:
-        group = team.group or self._world
+    def call(self, operation: Operation, group: ProcessGroup) -> Call:
+        handle = group.handle or self._world
         source, result = map(self._buffer, (operation.source, operation.result))
         if operation.collective.point_to_point:
-            before, after = _neighbours(team)
-            run = partial(group.Sendrecv, source, after, 0, result, before, 0)
-            return Call(run, partial(self.exchange, team, operation.source, operation.result))
+            before, after = _neighbors(group)
+            run = partial(handle.Sendrecv, source, after, 0, result, before, 0)
+            return Call(run, partial(self.exchange, group, operation.source, operation.result))
         arguments = [result] if operation.collective.single_buffer else [source, result]
         arguments += [getattr(self._mpi, operation.op.upper())] if operation.op else []
         arguments += [] if operation.root is None else [operation.root]
         # Each method also has a non-blocking form, such as Iallreduce.
         name = str(operation.collective.mpi)
-        start = partial(getattr(group, f"I{name.lower()}"), *arguments)
-        return Call(partial(getattr(group, name), *arguments), lambda: _Request(start()))
+        start = partial(getattr(handle, f"I{name.lower()}"), *arguments)
+        return Call(partial(getattr(handle, name), *arguments), lambda: _Request(start()))
 
-    def exchange(self, team: Team, sent: torch.Tensor, received: torch.Tensor) -> Handle:
-        group, (before, after) = team.group or self._world, _neighbours(team)
-        calls = (group.Irecv, received, before), (group.Isend, sent, after)
+    def exchange(self, group: ProcessGroup, sent: torch.Tensor, received: torch.Tensor) -> Handle:
+        handle, (before, after) = group.handle or self._world, _neighbors(group)
+        calls = (handle.Irecv, received, before), (handle.Isend, sent, after)
         return Handles([_Request(call(self._buffer(t), peer)) for call, t, peer in calls if len(t)])
 
     def finish(self) -> None:
@@ -80,6 +80,6 @@ class MpiStack:
         return [self._mpi.buffer(array), self._mpi.Datatype.fromcode(array.dtype.char)]
 
 
-def _neighbours(team: Team) -> Sequence[int]:
+def _neighbors(group: ProcessGroup) -> Sequence[int]:
     """A team with no communicator of its own goes by the ranks of the world's."""
-    return team.neighbours if team.group else [team.members[place] for place in team.neighbours]
+    return group.neighbors if group.handle else [group.members[place] for place in group.neighbors]

@@ -4,20 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import os
 import socket
 import time
 from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
 
+import psutil
 from pydantic import ValidationError
 
+from commbench.core.device import gpu_ids
 from commbench.core.errors import Failure, Interruption, RunError, UsageError
-from commbench.core.machine import allow_many_files
+from commbench.core.machine import allow_many_files, allowed_cores, probe_machine
 from commbench.core.text import rank_list
-from commbench.launch.events import EVENT, Hello, Signalled
+from commbench.core.topology import INTERFACE_VARIABLE, Member
+from commbench.core.version import __version__
+from commbench.launch.event_loop import Channel, EventLoop
 from commbench.launch.launcher import LOOPBACK, Launcher
-from commbench.launch.orders import ORDER, End, Ping
-from commbench.launch.site import TICK_S
-from commbench.launch.switchboard import Channel, Switchboard
+from commbench.launch.pool import TICK_S
+from commbench.launch.protocol import COMMAND, EVENT, End, Hello, Ping, Signaled
 
 ACCEPT_EVERY_S = 0.02
 # Whatever sends more than this before it has said who it is, is no rank.
@@ -36,55 +42,55 @@ def listen(launcher: Launcher, port: int) -> socket.socket:
 
 
 @dataclass
-class Gathering:
+class Rendezvous:
     launcher: Launcher
-    board: Switchboard
+    loop: EventLoop
     # Of every rank but 0.
     hellos: dict[int, Hello] = field(default_factory=dict)
     ranks: dict[Channel, int] = field(default_factory=dict)
     # Everyone who has connected, and must hear how the run ends.
-    callers: list[Channel] = field(default_factory=list)
+    clients: list[Channel] = field(default_factory=list)
     unreadable: int = 0
 
     def wait_for_all(self, timeout_s: float) -> None:
         allow_many_files()
         deadline, pinged_at = time.monotonic() + timeout_s, time.monotonic()
-        ping = ORDER.dump_json(Ping(timeout_s))
-        with self._door() as door:
+        ping = COMMAND.dump_json(Ping(timeout_s))
+        with self._listen() as listener:
             while len(self.hellos) < self.launcher.size - 1:
-                if self.board.signals:
-                    raise Interruption(f"Rank 0 got {self.board.signals.pop()} while joining.")
+                if self.loop.signals:
+                    raise Interruption(f"Rank 0 got {self.loop.signals.pop()} while joining.")
                 if time.monotonic() > deadline:
-                    raise self._absence(timeout_s)
+                    raise self._timeout_error(timeout_s)
                 with contextlib.suppress(BlockingIOError, ConnectionAbortedError):
                     while True:
-                        self.callers.append(self.board.plug(door.accept()[0]))
-                for channel, line in self.board.wait(ACCEPT_EVERY_S):
-                    self._hear(channel, line)
-                for channel in self.callers:
+                        self.clients.append(self.loop.register(listener.accept()[0]))
+                for channel, line in self.loop.wait(ACCEPT_EVERY_S):
+                    self._handle(channel, line)
+                for channel in self.clients:
                     if len(channel.unread) > MAX_HELLO_BYTES:
-                        self.board.unplug(channel)
+                        self.loop.unregister(channel)
                 if time.monotonic() > pinged_at + TICK_S / 2:
                     pinged_at = time.monotonic()
                     for channel in self.ranks:
-                        self.board.send(channel, ping)
-        for stranger in set(self.callers) - set(self.ranks):
-            self.board.unplug(stranger)
+                        self.loop.send(channel, ping)
+        for client in set(self.clients) - set(self.ranks):
+            self.loop.unregister(client)
 
-    def _door(self) -> socket.socket:
+    def _listen(self) -> socket.socket:
         port = self.launcher.port
         try:
-            door = listen(self.launcher, port)
+            listener = listen(self.launcher, port)
         except OSError as error:
             cause = "is in use" if error.errno == errno.EADDRINUSE else f"fails ({error.strerror})"
             raise UsageError(
                 f"Port {port}, where rank 0 waits for the others, {cause} on "
                 f"{socket.gethostname()}. Choose another: {self.launcher.setting('MASTER_PORT')}"
             ) from None
-        door.setblocking(False)
-        return door
+        listener.setblocking(False)
+        return listener
 
-    def _hear(self, channel: Channel, line: bytes | None) -> None:
+    def _handle(self, channel: Channel, line: bytes | None) -> None:
         rank = self.ranks.get(channel)
         if line is None:
             if rank is not None:
@@ -98,18 +104,18 @@ class Gathering:
             event = EVENT.validate_json(line)
         except ValidationError:
             self.unreadable += line.startswith(b'{"job"')
-            self._turn_away(channel, "Rank 0 cannot read this rank: install the same commbench.")
+            self._reject(channel, "Rank 0 cannot read this rank: install the same commbench.")
             return
         if isinstance(event, Hello):
             self._admit(channel, event)
-        elif isinstance(event, Signalled) and rank is not None:
+        elif isinstance(event, Signaled) and rank is not None:
             raise Interruption(f"Rank {rank} got {event.name} while joining.")
 
     def _admit(self, channel: Channel, hello: Hello) -> None:
         launcher = self.launcher
         if hello.job != launcher.job:
             fix = launcher.setting("MASTER_PORT")
-            self._turn_away(
+            self._reject(
                 channel, f"Port {launcher.port} is in use by another job. Choose another: {fix}"
             )
             return
@@ -125,11 +131,11 @@ class Gathering:
             )
         self.hellos[hello.rank], self.ranks[channel] = hello, hello.rank
 
-    def _turn_away(self, channel: Channel, reason: str) -> None:
-        self.board.send(channel, ORDER.dump_json(End("refused", reason, shown=False)))
-        self.board.unplug(channel)
+    def _reject(self, channel: Channel, reason: str) -> None:
+        self.loop.send(channel, COMMAND.dump_json(End("refused", reason, shown=False)))
+        self.loop.unregister(channel)
 
-    def _absence(self, timeout_s: float) -> RunError:
+    def _timeout_error(self, timeout_s: float) -> RunError:
         launcher = self.launcher
         missing = set(range(1, launcher.size)) - set(self.hellos)
         advice = (
@@ -144,3 +150,41 @@ class Gathering:
             f"{launcher.size} never joined. {advice}",
             failure=Failure("unreachable", tuple(sorted(missing))),
         )
+
+
+def describe_member(used_address: str) -> Member:
+    host = socket.gethostname()
+    kernel, network, named_address, versions = host, "", None, {"commbench": __version__}
+    with contextlib.suppress(OSError):
+        kernel = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        network = str(Path("/proc/self/ns/net").readlink())
+    with contextlib.suppress(OSError, UnicodeError):
+        named_address = str(socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)[0][4][0])
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        versions["torch"] = metadata.version("torch")
+    return Member(
+        host=host,
+        machine=probe_machine(),
+        kernel=kernel,
+        network=network,
+        cores=allowed_cores(),
+        gpu_ids=gpu_ids(),
+        interfaces=_interfaces(),
+        named_address=named_address,
+        used_address=used_address,
+        requested_interface=os.environ.get(INTERFACE_VARIABLE) or None,
+        versions=versions,
+    )
+
+
+def _interfaces() -> dict[str, tuple[str, ...]]:
+    families = (socket.AF_INET, socket.AF_INET6)
+    found = {
+        name: tuple(one.address.partition("%")[0] for one in addresses if one.family in families)
+        for name, addresses in psutil.net_if_addrs().items()
+    }
+    return {name: addresses for name, addresses in found.items() if addresses}
+
+
+def own_address(connection: socket.socket) -> str:
+    return str(connection.getsockname()[0]).removeprefix("::ffff:")

@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 
 from commbench.core.collective import Collective
+from commbench.worker.backends.backend import Call, Handle, Handles, Operation, ProcessGroup
 from commbench.worker.position import count_calls_of
-from commbench.worker.stacks.stack import Call, Handle, Handles, Operation, Team
 
 _OPS = {
     "prod": dist.ReduceOp.PRODUCT,
@@ -28,7 +28,7 @@ def function_for(collective: Collective) -> Any:
 
 
 @dataclass(frozen=True)
-class TorchStack:
+class TorchBackend:
     # Set for NCCL.
     gpu_index: int | None = None
     timeout: timedelta | None = None
@@ -42,30 +42,30 @@ class TorchStack:
         count_calls_of(own)
         return own
 
-    def barrier(self, group: Any = None) -> None:
+    def barrier(self, handle: Any = None) -> None:
         if self.gpu_index is None:
-            dist.barrier(group)
+            dist.barrier(handle)
         else:
-            dist.barrier(group, device_ids=[self.gpu_index])
+            dist.barrier(handle, device_ids=[self.gpu_index])
 
-    def call(self, operation: Operation, team: Team) -> Call:
+    def call(self, operation: Operation, group: ProcessGroup) -> Call:
         collective, source, result = operation.collective, operation.source, operation.result
         if collective.point_to_point:
-            return Call.awaiting(partial(self.exchange, team, source, result))
+            return Call.awaiting(partial(self.exchange, group, source, result))
         # Defaults are left out: torch's wrappers take microseconds to pass keywords on.
         settings: dict[str, Any] = {"op": _OPS[operation.op]} if operation.op in _OPS else {}
-        if team.group is not None:
-            settings["group"] = team.group
+        if group.handle is not None:
+            settings["group"] = group.handle
         if operation.root is not None:
-            settings["dst" if operation.op else "src"] = team.members[operation.root]
+            settings["dst" if operation.op else "src"] = group.members[operation.root]
         tensors = (result,) if source is result or collective.single_buffer else (result, source)
         call = partial(function_for(collective), *tensors, **settings)
         return Call(call, partial(call, async_op=True))
 
-    def exchange(self, team: Team, sent: torch.Tensor, received: torch.Tensor) -> Handle:
-        before, after = team.neighbours
+    def exchange(self, group: ProcessGroup, sent: torch.Tensor, received: torch.Tensor) -> Handle:
+        before, after = group.neighbors
         calls = [
-            dist.P2POp(call, tensor, team.members[peer], team.group)
+            dist.P2POp(call, tensor, group.members[peer], group.handle)
             for call, tensor, peer in ((dist.irecv, received, before), (dist.isend, sent, after))
             if len(tensor)
         ]

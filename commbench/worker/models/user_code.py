@@ -15,11 +15,11 @@ import torch
 from torch import nn
 
 from commbench.core.errors import UsageError
-from commbench.core.machine import user_path
+from commbench.core.files import user_path
 from commbench.worker.models.trainable import Trainable, own_loss, tensors_in
 
 
-def from_users_code(
+def from_user_code(
     name: str, batch: int | None, seq: int | None, device: torch.device
 ) -> Trainable:
     build = _find_function(name)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from commbench.core.errors import Failure, FailureKind, Interruption, RunError
 from commbench.core.text import rank_list
-from commbench.launch.events import JOINING, Crashed, Exited, Lost, Signalled, Standing, Trouble
+from commbench.launch.protocol import JOINING, Crashed, Exited, Fault, Lost, RankStatus, Signaled
 
 Name = Callable[[int], str]
 
@@ -15,34 +15,34 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def failure(
-    troubles: Mapping[int, Trouble], name: Name, hosts: Sequence[str], phase: str
+    faults: Mapping[int, Fault], name: Name, hosts: Sequence[str], phase: str
 ) -> RunError | Interruption:
-    """`troubles` are in the order in which they were reported. `hosts` has each rank's host."""
-    rank, trouble = min(troubles.items(), key=lambda item: _precedence(item[1]))
+    """`faults` are in the order in which they were reported. `hosts` has each rank's host."""
+    rank, fault = min(faults.items(), key=lambda item: _precedence(item[1]))
     kind: FailureKind
-    match trouble:
-        case Signalled():
-            return Interruption(f"{name(rank)} got {trouble.name} while {phase}.")
+    match fault:
+        case Signaled():
+            return Interruption(f"{name(rank)} got {fault.name} while {phase}.")
         case Lost():
-            rank, kind, details = trouble.rank, trouble.failure, ""
-            text = f"{trouble.how} while {phase}: {trouble.why}."
+            rank, kind, details = fault.rank, fault.failure, ""
+            text = f"{fault.how} while {phase}: {fault.why}."
         case Exited():
-            kind, details = "died", trouble.output
-            text = f"died while {phase}: {_cause_of_death(trouble.code)}."
+            kind, details = "died", fault.output
+            text = f"died while {phase}: {_cause_of_death(fault.code)}."
         case Crashed():
-            kind = "out-of-memory" if trouble.cause == "out-of-memory" else "exception"
-            cause, details = trouble.message.partition("\n")[0], trouble.traceback
+            kind = "out-of-memory" if fault.cause == "out-of-memory" else "exception"
+            cause, details = fault.message.partition("\n")[0], fault.traceback
             text = f"failed while {phase}: {cause}"
     return RunError(f"{name(rank)} {text}", details, failure=Failure.of(kind, [rank], hosts))
 
 
-def _precedence(trouble: Trouble) -> int:
+def _precedence(fault: Fault) -> int:
     """A launcher answers a death with signals; a scheduler's signal reaches the workers too."""
-    if isinstance(trouble, Crashed):
-        return 4 if trouble.cause == "lost-peer" else 1
-    if isinstance(trouble, Exited) and -(trouble.code or 0) in _STOP_SIGNALS:
+    if isinstance(fault, Crashed):
+        return 4 if fault.cause == "lost-peer" else 1
+    if isinstance(fault, Exited) and -(fault.code or 0) in _STOP_SIGNALS:
         return 3
-    return 2 if isinstance(trouble, Signalled) else 0
+    return 2 if isinstance(fault, Signaled) else 0
 
 
 def _cause_of_death(code: int | None) -> str:
@@ -56,19 +56,19 @@ def _cause_of_death(code: int | None) -> str:
 
 
 def hang(
-    standings: Sequence[Standing | None],
+    statuses: Sequence[RankStatus | None],
     name: Name,
     hosts: Sequence[str],
     phase: str,
     timeout_s: float,
     hint: str,
 ) -> RunError:
-    """`standings` has each rank's answer, or None for one that gave none."""
-    positions = {rank: one.position for rank, one in enumerate(standings) if one}
+    """`statuses` has each rank's answer, or None for one that gave none."""
+    positions = {rank: one.position for rank, one in enumerate(statuses) if one}
     advice = f"If one step really takes that long, raise --timeout. {hint}".strip()
-    if ranks := [rank for rank, one in enumerate(standings) if one and one.stopped]:
+    if ranks := [rank for rank, one in enumerate(statuses) if one and one.stopped]:
         cause = f"{_subject(ranks, name, 'is', 'are')} stopped."
-    elif ranks := [rank for rank, one in enumerate(standings) if one is None]:
+    elif ranks := [rank for rank, one in enumerate(statuses) if one is None]:
         cause = (
             f"{_subject(ranks, name, 'does', 'do')} not respond: stuck, stopped or disconnected."
         )

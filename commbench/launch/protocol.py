@@ -1,17 +1,18 @@
-"""What ranks tell whoever leads the run: one JSON line an event."""
+"""The messages between the leader and the ranks: one line of JSON each."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from pydantic import Field, TypeAdapter
+from pydantic import ConfigDict, Field, TypeAdapter
 
 from commbench.core.case import Case
-from commbench.core.errors import FailureKind
+from commbench.core.errors import Failure, FailureKind
 from commbench.core.models import ModelProfile
+from commbench.core.plan import Inspection, Plan, World
 from commbench.core.results import CaseResult, RankInfo
-from commbench.core.roster import Member
+from commbench.core.topology import Member, Placement
 from commbench.planning.requests import Request
 
 JOINING = "joining"
@@ -67,12 +68,12 @@ class Done:
 
 
 @dataclass(frozen=True)
-class Standing:
+class RankStatus:
     """The answer to Ask. Of ranks that wait for each other, the lowest position holds them up."""
 
     position: tuple[int, int] = (0, 0)
     stopped: bool = False
-    kind: Literal["standing"] = "standing"
+    kind: Literal["status"] = "status"
 
 
 @dataclass(frozen=True)
@@ -92,9 +93,9 @@ class Exited:
 
 
 @dataclass(frozen=True)
-class Signalled:
+class Signaled:
     name: str
-    kind: Literal["signalled"] = "signalled"
+    kind: Literal["signaled"] = "signaled"
 
 
 @dataclass(frozen=True)
@@ -139,7 +140,74 @@ class Pong:
 
 
 # Any of these ends a run.
-Trouble = Crashed | Exited | Signalled | Lost
+Fault = Crashed | Exited | Signaled | Lost
 Report = Joined | Started | Progress | Finished | Inspected
-Event = Report | Importing | Done | Standing | Trouble | Hello | Pong
+Event = Report | Importing | Done | RankStatus | Fault | Hello | Pong
 EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="kind")])
+
+
+@dataclass(frozen=True)
+class StoreAddress:
+    host: str
+    port: int
+    # On rank 0, the socket that is listening there already.
+    listening_fd: int | None = None
+
+
+@dataclass(frozen=True)
+class Start:
+    """Start a worker. It stays for as many tasks as can share these settings."""
+
+    world: World
+    rank: int
+    placement: Placement
+    env: dict[str, str]
+    timeout_s: float
+    # Where torch's ranks meet. Local ones use a file in a folder, which needs no port.
+    store: StoreAddress | str
+    kind: Literal["start"] = "start"
+
+
+@dataclass(frozen=True)
+class Assign:
+    task: Plan | Inspection
+    kind: Literal["assign"] = "assign"
+
+
+@dataclass(frozen=True)
+class GetStatus:
+    """Say how far you have come."""
+
+    kind: Literal["get-status"] = "get-status"
+
+
+@dataclass(frozen=True)
+class Stop:
+    """End the worker."""
+
+    kind: Literal["stop"] = "stop"
+
+
+@dataclass(frozen=True)
+class Ping:
+    """Answer, and expect another of these within the timeout."""
+
+    timeout_s: float
+    kind: Literal["ping"] = "ping"
+
+
+@dataclass(frozen=True)
+class End:
+    outcome: Literal["complete", "refused", "failed", "interrupted"]
+    reason: str = ""
+    # Whether rank 0 prints the reason itself.
+    shown: bool = True
+    failure: Failure | None = None
+    kind: Literal["end"] = "end"
+
+
+Command = Start | Assign | GetStatus | Stop | Ping | End
+# A setting from a newer release must not be passed over: the ranks would measure different things.
+COMMAND: TypeAdapter[Command] = TypeAdapter(
+    Annotated[Command, Field(discriminator="kind")], config=ConfigDict(extra="forbid")
+)

@@ -1,8 +1,10 @@
-"""Reads a TOML file however an editor saved it."""
+"""Paths and files that users name: TOML files to read, and folders to write to."""
 
 from __future__ import annotations
 
+import os
 import re
+import tempfile
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -38,3 +40,20 @@ def _quoted(text: str, error: Exception) -> str:
     line = lines[min(int(found[1]), len(lines)) - 1 if found else -1].strip()[:80]
     bare = re.fullmatch(r"[\w-]+\s*=\s*[^\s\"'\[{].*", line)
     return f" That line is: {line}" + ' (text needs straight "quotes")' * bool(bare)
+
+
+def prepare_folder(out: str | os.PathLike[str]) -> Path:
+    folder = user_path(out)
+    try:
+        if folder.exists() and not folder.is_dir():
+            raise UsageError(f"--out: {folder} is a file; give a folder.")
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as trial:
+            trial.write(b"\0")
+    except OSError as error:
+        raise UsageError(f"--out: cannot write to {folder}: {error.strerror}.") from None
+    return folder
+
+
+def user_path(text: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's version raises on ~nobody)

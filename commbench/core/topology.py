@@ -35,7 +35,7 @@ class Member:
     # What the host's name resolves to, and the address by which it reached another rank.
     named_address: str | None
     used_address: str
-    asked_interface: str | None
+    requested_interface: str | None
     versions: dict[str, str]
 
     @property
@@ -47,28 +47,28 @@ class Member:
 
 
 @dataclass(frozen=True)
-class Seat:
+class Placement:
     """A rank's share of its host."""
 
     host: str
     # Its turn among the ranks that may use the same cores, and their number.
-    core_turn: int = 0
-    core_sharers: int = 1
+    core_index: int = 0
+    ranks_on_cores: int = 1
     gpu_index: int = 0
     # The ranks that draw on the same main memory, and on the same GPU.
-    memory_sharers: int = 1
-    gpu_sharers: int = 1
+    ranks_on_host: int = 1
+    ranks_on_gpu: int = 1
     # Gloo's interface.
     interface: str | None = None
 
 
-def local_seat(host: str, interface: str, rank: int, ranks: int, gpus: int) -> Seat:
+def local_placement(host: str, interface: str, rank: int, ranks: int, gpus: int) -> Placement:
     gpus = max(gpus, 1)
-    return Seat(host, rank, ranks, rank % gpus, ranks, -(-ranks // gpus), interface)
+    return Placement(host, rank, ranks, rank % gpus, ranks, -(-ranks // gpus), interface)
 
 
 @dataclass(frozen=True)
-class Roster:
+class Topology:
     """The ranks of a launcher's job, in order."""
 
     launcher: str
@@ -107,7 +107,7 @@ class Roster:
     def lacking(self, has: Callable[[Machine], object]) -> list[int]:
         return [rank for rank, member in enumerate(self.members) if not has(member.machine)]
 
-    def most_crowded(self) -> tuple[int, int]:
+    def most_oversubscribed(self) -> tuple[int, int]:
         """The number of ranks and of cores, where ranks have the fewest cores each."""
         sharing: dict[tuple[str, frozenset[int]], int] = Counter(
             (member.kernel, frozenset(member.cores)) for member in self.members
@@ -125,12 +125,12 @@ class Roster:
         return min(one.machine.memory_bytes / sharers[one.kernel] for one in self.members)
 
     @cached_property
-    def seats(self) -> list[Seat]:
+    def placements(self) -> list[Placement]:
         bindings = [(member.kernel, member.cores) for member in self.members]
         on_cores, on_gpu = Counter(bindings), Counter(self.gpus)
         on_kernel = Counter(member.kernel for member in self.members)
         return [
-            Seat(
+            Placement(
                 host,
                 turn,
                 on_cores[member.kernel, member.cores],
@@ -151,18 +151,18 @@ class Roster:
         ranks = [
             rank
             for rank, member in enumerate(self.members)
-            if not member.asked_interface and not _reachable(member, member.named_address)
+            if not member.requested_interface and not _reachable(member, member.named_address)
         ]
         if not ranks:
             return []
-        member, seat = self.members[ranks[0]], self.seats[ranks[0]]
+        member, placement = self.members[ranks[0]], self.placements[ranks[0]]
         others = len({self.hosts[rank] for rank in ranks}) - 1
         address = member.named_address
         named = f"loopback ({address})" if is_loopback(address) else "no address of its own"
         return [
             f"The host name {member.host} resolves to {named}"
             + f", as on {counted(others, 'other host')}" * bool(others)
-            + f", so Gloo uses {seat.interface} there, by which the ranks met. To choose another, "
+            + f", so Gloo uses {placement.interface} there, by which the ranks met. To choose another, "
             f"and in your own jobs, set {INTERFACE_VARIABLE}, or correct /etc/hosts."
         ]
 
@@ -176,8 +176,8 @@ class Roster:
         }
         interfaces: list[str | None] = []
         for member in self.members:
-            if member.asked_interface:
-                interfaces.append(member.asked_interface)
+            if member.requested_interface:
+                interfaces.append(member.requested_interface)
             elif not self.spans_hosts:
                 interfaces.append(member.interface_of("127.0.0.1"))
             elif _reachable(member, member.named_address):
@@ -188,10 +188,10 @@ class Roster:
 
     def check_interfaces(self) -> None:
         for rank, member in enumerate(self.members):
-            if member.asked_interface:
-                self._check_asked(rank, member.asked_interface.split(","))
+            if member.requested_interface:
+                self._check_requested(rank, member.requested_interface.split(","))
 
-    def _check_asked(self, rank: int, names: Sequence[str]) -> None:
+    def _check_requested(self, rank: int, names: Sequence[str]) -> None:
         interfaces = self.members[rank].interfaces
         outward = [name for name, own in interfaces.items() if not all(map(is_loopback, own))]
         for name in names:

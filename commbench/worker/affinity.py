@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from commbench.core.plan import World
-from commbench.core.roster import Seat
+from commbench.core.topology import Placement
 
 
-def place_rank(seat: Seat, world: World) -> None:
+def place_rank(placement: Placement, world: World) -> None:
     """Stays within the cores that a launcher has left this rank."""
     if not world.pin:
         return
@@ -22,15 +22,15 @@ def place_rank(seat: Seat, world: World) -> None:
     except OSError:
         return
     cores = sorted(os.sched_getaffinity(0), key=_physical_order)
-    if share := core_share(cores, seat, world.threads):
+    if share := core_share(cores, placement, world.threads):
         with contextlib.suppress(OSError):
             os.sched_setaffinity(0, share)
 
 
-def core_share(cores: Sequence[int], seat: Seat, threads: int) -> Sequence[int]:
+def core_share(cores: Sequence[int], placement: Placement, threads: int) -> Sequence[int]:
     """An equal share of `cores`. With too few, none: the kernel shares cores out best."""
-    count = len(cores) // seat.core_sharers
-    return cores[seat.core_turn * count :][:count] if count >= threads else ()
+    count = len(cores) // placement.ranks_on_cores
+    return cores[placement.core_index * count :][:count] if count >= threads else ()
 
 
 def _physical_order(core: int) -> tuple[int, int, int]:
