@@ -12,7 +12,7 @@ import time
 from commbench.benchmarks.collectives.case import CollectiveCase
 from commbench.core.plan import Sampling, World
 from commbench.core.topology import local_placement
-from commbench.launch.protocol import Start
+from commbench.launch.commands import Start
 from commbench.worker.affinity import place_rank
 
 BLOCK = 10

@@ -39,7 +39,7 @@ def predict_published(folder: Path) -> Iterator[Figure]:
     for run in runs:
         if run.source != SINGLE_NODE:
             name = f"  {run.source}, {run.training.params / 1e9:.1f}B on {run.layout.gpus}"
-            remark = f"published {run.time_s:.2f} s" + ", fitted" * run.is_fitted
+            remark = f"published {run.time_s:.2f} s" + (", fitted" if run.is_fitted else "")
             yield Figure(name, run.predicted_s(cluster), "s", remark=remark)
 
 

@@ -1,7 +1,7 @@
 """The Python API, on which the command line is built.
 
-Imports sit inside the functions: `--help` and a bad option must not wait for NumPy, and a rank
-must place itself before anything starts a thread.
+Imports are inside the functions: `--help` and a bad option must not wait for NumPy, and a rank must
+set its CPU affinity before anything starts a thread.
 """
 
 from __future__ import annotations
@@ -15,11 +15,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO, TypeAlias
 
-from commbench.benchmarks.collectives.table import NCCL_TESTS_NAMES
-from commbench.core.errors import UsageError, check_range, choose
+from commbench.core.errors import UsageError, choose
 from commbench.core.files import prepare_folder, user_path
 from commbench.core.plan import EXPECT, LABEL
-from commbench.core.registry import benchmark_aliases
 from commbench.core.text import counted, note, printable
 from commbench.core.units import parse_threshold
 
@@ -68,7 +66,7 @@ def run(
     progress and tables; a stream takes the tables in place of standard output. `trace` also
     writes a training step's timelines to `traces/` in `out`. Under a launcher every rank calls
     this, and all but rank 0 get None.
-    Raises UsageError before anything starts, and RunError if the run breaks off.
+    Raises UsageError before anything starts, and RunError if the run ends early.
     """
     from commbench.runner import Job
 
@@ -132,8 +130,8 @@ def import_logs(
 ) -> list[Run]:
     """Store the tests in logs of nccl-tests, rccl-tests or OSU as runs in `out`.
 
-    `collective` and `ranks` serve the logs that do not say. If some cannot be imported, this
-    stores the others and raises UsageError.
+    `collective` and `ranks` are for logs that do not state them. If some logs cannot be imported,
+    this stores the others and raises UsageError.
     """
     imported = import_readable(logs, out, collective, ranks, label)
     imported.check()
@@ -147,14 +145,11 @@ def import_readable(
     ranks: int | None,
     label: str | None,
 ) -> Imported:
-    if collective is not None:
-        collective = choose("--collective", collective, NCCL_TESTS_NAMES, benchmark_aliases())
     label = LABEL.parse("label", label)
     from commbench.importers import importing, logged
 
-    check_range("--ranks", ranks, 1, logged.MAX_RANKS)
     paths = list(map(user_path, [logs] if isinstance(logs, str | os.PathLike) else logs))
-    hints = logged.Hints(collective, ranks)
+    hints = logged.Hints.parse(collective, ranks)
     return importing.import_logs(paths, prepare_folder(out), hints, label, note)
 
 
@@ -172,7 +167,7 @@ def load(results: Results = DEFAULT_FOLDER, expect: str | None = None) -> list[R
 
 
 def summarize(results: Results = DEFAULT_FOLDER) -> pd.DataFrame:
-    """One row a case, with the keys of `--format json` as columns."""
+    """One row per case, with the keys of `--format json` as columns."""
     import pandas as pd
 
     from commbench.analysis.summary import summary_keys, summary_rows
@@ -186,7 +181,7 @@ def compare(
     across: str | Iterable[str] | None = None,
     threshold: str | float = DEFAULT_THRESHOLD,
 ) -> pd.DataFrame:
-    """One row a case that both sides have, with the keys of `compare --format json` as columns."""
+    """One row per case that both sides have, with the keys of `compare --format json`."""
     import pandas as pd
 
     from commbench.analysis.comparison import comparison_rows
@@ -210,14 +205,14 @@ def match_and_compare(
         differing = matching.nearest_difference(matched)
         hint = "No message size is on both sides."
         if differing:
-            hint = f"The nearest differ in {', '.join(differing)}; to compare those all the same, "
+            hint = f"The closest cases differ in {', '.join(differing)}; to compare them anyway, "
             hint += f"add --across {','.join(differing)}."
         raise UsageError(f"The two sides have no case in common. {hint}")
     return matched, comparison.compare(matched.pairs, share)
 
 
 def diagnose(results: Results = DEFAULT_FOLDER, expect: str | None = None) -> pd.DataFrame:
-    """One row a finding, with the keys of `diagnose --format json` as columns."""
+    """One row per finding, with the keys of `diagnose --format json` as columns."""
     import pandas as pd
 
     from commbench.analysis import findings
@@ -256,7 +251,7 @@ def fit(results: Results = DEFAULT_FOLDER) -> pd.DataFrame:
 
 
 def predict(results: Results | None = None, **options: Any) -> pd.DataFrame:
-    """One row a predicted layout. `options` are the command's flags, and `results` its --from."""
+    """One row per predicted layout. `options` are the command's flags, and `results` is --from."""
     import pandas as pd
 
     from commbench.prediction.forecast import prediction_rows
@@ -295,16 +290,18 @@ def plot(
     image: str = "png",
     trace: bool = False,
 ) -> list[Path]:
-    """Draw every figure that the results allow into `out`, by default `plots/` beside them.
+    """Draw all figures for the results into `out`, by default `plots/` next to them.
 
-    With `trace`, training steps' timelines are written there too, as Chrome traces.
+    With `trace`, the timelines of training steps are written there too, as Chrome traces.
     """
     image = checked_image(image, out)
     items = _listed(results)
     runs = load(items)
     if not any(result.has_times for one in runs for result in one.results):
         note_problems(runs)
-        raise UsageError("Nothing to draw: no case in these results finished with a right answer.")
+        raise UsageError(
+            "Nothing to draw: no case in these results finished with a correct result."
+        )
     folder = prepare_folder(_beside(items) / "plots" if out is None else out)
     print(f"Drawing {counted(len(runs), 'run')}", file=sys.stderr, flush=True)
 
@@ -342,7 +339,7 @@ def _writing_in(folder: Path) -> Iterator[None]:
 def _listed(results: Results) -> list[Run | PathLike]:
     from commbench.core.results import Run
 
-    # A DataFrame is iterable too, but would pass its column names off as paths.
+    # A DataFrame is iterable too, but its column names would be taken for paths.
     several = isinstance(results, Iterable) and not hasattr(results, "columns")
     items: list[Any] = list(results) if several and not isinstance(results, str) else [results]  # type: ignore[arg-type]
     for item in items:

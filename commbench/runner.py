@@ -31,9 +31,9 @@ from commbench.planning.reuse import batches
 
 if TYPE_CHECKING:
     from commbench.core.results import Run
+    from commbench.launch.events import Report
     from commbench.launch.leader import LeaderPool
     from commbench.launch.pool import WorkerPool
-    from commbench.launch.protocol import Report
     from commbench.render.live import LiveReport
 
 
@@ -100,7 +100,7 @@ def _open_runner(job: Job, verbose: bool) -> Iterator[_Runner | None]:
         try:
             yield _Runner(job, stack, leader, verbose)
         except RunError as error:
-            # Ranks that fail before they have joined never get to compare their versions.
+            # Ranks that fail before joining never compare their versions, so do that here.
             clues = differences([member.versions for member in leader.topology.members])
             error.details = "\n".join([error.details, *clues]).strip()
             raise
@@ -143,7 +143,7 @@ class _Runner:
         of_mpi = [one for one in plans if one.world.backend == MPI and one.world.launcher]
         if sum(batch[0].sampling.launches for batch in batches(of_mpi)) > 1:
             raise UsageError(
-                "MPI can start only once in a launcher's job. With --backend mpi, leave out "
+                "MPI can start only once in a launcher's job. With --backend mpi, omit "
                 "--launches, and give a suite's runs the same env, placement and timeout."
             )
         if job.suite is None:

@@ -1,1 +1,1 @@
-"""Pure functions from raw samples to figures."""
+"""Statistics and comparisons: pure functions of the raw samples."""

@@ -1,9 +1,6 @@
 """Groups results into sweeps, and picks the best case of each."""
 
-from __future__ import annotations
-
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -12,10 +9,10 @@ import numpy as np
 from commbench.analysis.launches import case_time, pooled
 from commbench.analysis.overlap import exposed_by_round, slowest
 from commbench.analysis.statistics import Estimate, trimmed_mean
-from commbench.core.case import Case
+from commbench.core.grouping import group_by
 from commbench.core.results import CaseResult, Floats, Run
 
-# Noise can leave any gap unproven, but a median this far above the best's is not called a tie.
+# A median this far above the best is never reported as a tie, however noisy the samples are.
 TIE_RATIO = 1.25
 
 
@@ -23,11 +20,11 @@ TIE_RATIO = 1.25
 class Choice:
     candidates: tuple[CaseResult, ...]
     best: CaseResult
-    # Candidates that the samples cannot tell from the best.
+    # Candidates that are statistically indistinguishable from the best.
     ties: tuple[CaseResult, ...]
     # What a user gets without tuning: PyTorch's default buckets, or the whole message.
     baseline: CaseResult | None
-    # The share of the baseline's time that the best saves, if the two took turns.
+    # The fraction of the baseline's time that the best saves, if the two were interleaved.
     gain: Estimate | None
 
     @property
@@ -40,29 +37,26 @@ class Choice:
 
     @property
     def runner_up(self) -> CaseResult | None:
-        """What the best has to beat without a baseline: a tie, or else the next quickest."""
+        """What the best is compared with if there is no baseline: a tie, or the next fastest."""
         others = [one for one in self.candidates if one is not self.best]
         return min(self.ties or others, key=median_s, default=None)
 
     @property
     def proven_lead(self) -> Estimate | None:
-        """The share of the rival's time that the best saves, if it surely saves some."""
+        """The fraction of the runner-up's time that the best saves, if that is significant."""
         runner_up = self.runner_up
         lead = time_saved(runner_up, self.best, len(self.candidates) - 1) if runner_up else None
         return lead if lead and lead.surely_positive else None
 
     @property
     def recommended(self) -> CaseResult | None:
-        """The best only if its gain is proven: a setting that may do nothing is not worth it."""
+        """The best case if its gain is significant, and otherwise the baseline."""
         return self.best if self.beats_baseline else self.baseline
 
 
 def sweeps_of(results: Iterable[CaseResult]) -> list[list[CaseResult]]:
     """One run's results, grouped by everything but the swept axis."""
-    sweeps: dict[Case, list[CaseResult]] = defaultdict(list)
-    for result in results:
-        sweeps[result.case.sweep_key()].append(result)
-    return list(sweeps.values())
+    return list(group_by(results, lambda result: result.case.sweep_key()).values())
 
 
 def were_interleaved(sweep: Iterable[CaseResult]) -> bool:
@@ -75,7 +69,7 @@ def choose_best(sweep: Sequence[CaseResult]) -> Choice | None:
         return None
     baseline = next((result for result in candidates if result.case.is_baseline), None)
 
-    # The best of many looks good by luck alone, so the intervals allow for the number compared.
+    # The best of many looks good by chance, so the intervals correct for multiple comparisons.
     comparisons = len(candidates) - 1
     gains = {
         result: gain
@@ -113,13 +107,13 @@ def _same_transfers(one: CaseResult, other: CaseResult) -> bool:
 
 
 def time_saved(old: CaseResult, new: CaseResult, comparisons: int) -> Estimate | None:
-    """The share of `old`'s time that `new` saves. Only rounds taken in turns can show that."""
+    """The fraction of `old`'s time that `new` saves. None unless their rounds were interleaved."""
     if old.group != new.group or _same_transfers(old, new) or not (old.samples and new.samples):
         return None
     old_s, new_s = _times_s(old), _times_s(new)
     if len(old_s) != len(new_s):
         return None
-    # In ratios, the spread of a much slower candidate does not drown the gap.
+    # With log ratios, the variance of a much slower candidate does not hide the difference.
     ratio = trimmed_mean(np.log(old_s / new_s), comparisons)
     lo, hi = (None if end is None else 1 - math.exp(-end) for end in (ratio.lo, ratio.hi))
     return Estimate(1 - math.exp(-ratio.value), lo, hi)

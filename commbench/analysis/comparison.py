@@ -1,6 +1,4 @@
-"""Says of two measurements of a case whether one is slower, with the noise in view."""
-
-from __future__ import annotations
+"""Decides whether a case got slower between two measurements, given their noise."""
 
 import math
 from collections.abc import Sequence
@@ -15,8 +13,8 @@ from commbench.analysis.summary import naming_keys, summarize_sweep
 
 Change = Literal["faster", "slower", "same", "unclear"]
 
-# Few launches cannot show how far the next would land. This standard deviation is assumed
-# for the share of the time that an emulated link does not dictate.
+# A few launches are not enough to estimate the variation between launches. This relative standard
+# deviation is assumed for the part of the time that an emulated link does not determine.
 ASSUMED_SPREAD, LEAST_ASSUMED_SPREAD = 0.15, 0.01
 ENOUGH_LAUNCHES = 10
 ADVISED_LAUNCHES = (5, 10, 15, 20, 30, 50, 100)
@@ -26,12 +24,11 @@ ADVISED_LAUNCHES = (5, 10, 15, 20, 30, 50, 100)
 class Comparison:
     base: Entry
     new: Entry
-    # The new time over the base's. Both are absent unless both sides have a time.
+    # New time / base time. This and the verdict are None unless both sides have a time.
     ratio: Estimate | None = None
     verdict: Change | None = None
     spread_assumed: bool = False
-    # For an unclear verdict: the launches a side that would settle it, if a hundred would.
-    # A log cannot be given more.
+    # For an unclear verdict: the launches per side that would settle it, if 100 or fewer would.
     launches_needed: int | None = None
 
     @property
@@ -41,12 +38,12 @@ class Comparison:
     @property
     def broke(self) -> bool:
         run, result = self.new.run, self.new.result
-        # Ranks can also fail between two launches, when no case is under way.
+        # Ranks can also fail between two launches, when no case is running.
         cut_short = (
             run.outcome == "failed" and result.case.of_all_groups() not in run.finished_cases
         )
         if run.is_imported:
-            # A log's failure has no size, and is laid at the last case before it.
+            # A failure in a log has no size, so it is attributed to the last case before it.
             stops = (two for two in pairwise(run.results) if two[1].status == "failed")
             cut_short = any(last.case == result.case for last, _ in stops)
         return self.base.result.status == "ok" and (
@@ -60,7 +57,7 @@ class Comparison:
 
 def compare(pairs: Sequence[tuple[Entry, Entry]], threshold: float) -> list[Comparison]:
     timed = [all(entry.result.has_times for entry in pair) for pair in pairs]
-    # Of many cases some would look slower by luck, so the intervals allow for their number.
+    # Bonferroni correction: of many cases, some would look slower by chance.
     error_rate = ERROR_RATE / max(sum(timed), 1)
     return [
         _compare(*pair, math.log1p(threshold), error_rate) if has_times else Comparison(*pair)
@@ -78,7 +75,7 @@ def _compare(base: Entry, new: Entry, limit: float, error_rate: float) -> Compar
         variances = [launch_variance(launch_times(entry.result)) for entry in (base, new)]
         margin = (variances[0] + variances[1]).margin(error_rate)
     if min(counts) < ENOUGH_LAUNCHES:
-        # A few launches say so little of their spread that they could settle less than one does.
+        # With few launches, the estimated variance can give a wider interval than the assumed one.
         by_assumption = (_assumed_variance(base) + _assumed_variance(new)).margin(error_rate)
         margin, assumed = min(margin, by_assumption), by_assumption < margin
     ratio = Estimate(*(math.exp(change + side * margin) for side in (0, -1, 1)))
@@ -88,7 +85,7 @@ def _compare(base: Entry, new: Entry, limit: float, error_rate: float) -> Compar
         return compared
     needed: int | None = ADVISED_LAUNCHES[0]
     if min(counts) > 1:
-        # The variance of one launch, on both sides together.
+        # The variance of a single launch, summed over both sides.
         variance = sum(count * one.variance for count, one in zip(counts, variances, strict=True))
         settling = (
             count
@@ -104,7 +101,7 @@ def _compare(base: Entry, new: Entry, limit: float, error_rate: float) -> Compar
 def _assumed_variance(entry: Entry) -> Variance:
     case, times = entry.result.case, launch_times(entry.result)
     wire_s = case.least_transfer_s(entry.run.world.world_size)
-    # A transfer that beats the wire's time has not been held to it.
+    # A transfer that is faster than the link's rate was not limited by it.
     unpaced_share = min(abs(1 - wire_s / case_time(entry.result).value), 1.0)
     spread = max(ASSUMED_SPREAD * unpaced_share, LEAST_ASSUMED_SPREAD)
     seen = launch_variance(times).variance if len(times) > 1 else log_variance(times[0])

@@ -1,18 +1,16 @@
-"""What a diagnosis is made of, and the findings that one run shows by itself."""
-
-from __future__ import annotations
+"""The findings of a diagnosis, and those that a single run can produce."""
 
 import statistics
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from commbench.analysis.summary import summarize_run
 from commbench.core.device import GPU
 from commbench.core.errors import Failure
+from commbench.core.grouping import group_by
 from commbench.core.results import Run
 from commbench.core.text import counted, few
-from commbench.core.topology import differences
+from commbench.core.topology import differences, differing
 from commbench.core.units import format_bytes, format_seconds
 from commbench.core.variables import comparable_variables
 
@@ -26,7 +24,7 @@ class Finding:
     kind: str
     hosts: tuple[str, ...]
     message: str
-    # What to try. Findings of one kind mostly share it.
+    # What to try.
     remedy: str
     # False for advice.
     fault: bool = True
@@ -38,7 +36,7 @@ def run_name(run: Run) -> str:
 
 
 def rank_settings(run: Run) -> list[dict[str, str]]:
-    """What should be the same on all ranks. A log gives versions for rank 0 alone."""
+    """The settings that should be equal on all ranks. A log has versions only for rank 0."""
     return [
         {"device": rank.device_model}
         if run.is_imported
@@ -54,19 +52,15 @@ def mismatches(run: Run) -> list[str]:
 
 
 def mismatch_findings(run: Run) -> Iterator[Finding]:
-    settings = rank_settings(run)
-    for name in sorted({name for one in settings for name in one}) if mismatches(run) else ():
-        by_value = defaultdict(list)
-        for rank, own in zip(run.ranks, settings, strict=True):
-            by_value[own.get(name, "unset")].append(rank.host)
-        if len(by_value) > 1:
-            yield mismatch(name, by_value, f"in {run_name(run)}", (run.run_id,))
+    for name, by_value in differing(rank_settings(run)).items() if mismatches(run) else ():
+        hosts = {value: [run.ranks[n].host for n in ranks] for value, ranks in by_value.items()}
+        yield mismatch(name, hosts, f"in {run_name(run)}", (run.run_id,))
 
 
 def mismatch(
     name: str, hosts_by_value: dict[str, list[str]], where: str, run_ids: tuple[str, ...]
 ) -> Finding:
-    """Its hosts are those that differ from most; where no value has most, all."""
+    """Names the hosts that differ from the majority, or all hosts if there is no majority."""
     ranked = sorted(hosts_by_value.items(), key=lambda item: -len(set(item[1])))
     has_majority = len(set(ranked[0][1])) > len(set(ranked[1][1]))
     odd = dict.fromkeys(host for _, hosts in ranked[has_majority:] for host in hosts)
@@ -78,32 +72,27 @@ def mismatch(
 
 def late_ranks(run: Run) -> Iterator[Finding]:
     rows = summarize_run(run)
-    delays_s = defaultdict(list)
-    for row in rows:
-        if row.late_rank is not None and row.late_s:
-            delays_s[row.late_rank].append(row.late_s)
-    for rank, late_s in sorted(delays_s.items()):
+    late = group_by((row for row in rows if row.late_s), lambda row: row.late_rank)
+    for rank in sorted(late):
+        late_s = [row.late_s for row in late[rank]]
         own = sum(1 for row in rows if row.time_s and rank in (row.group_ranks or [rank]))
         host = run.ranks[rank].host
         yield Finding(
             "late-rank",
             (host,),
-            f"Rank {rank} on {host} is steadily late in {len(late_s)} of {counted(own, 'case')}, "
-            f"by about {format_seconds(statistics.median(late_s))}. Those times include the wait "
-            "for it.",
+            f"Rank {rank} on {host} is consistently late in {len(late_s)} of "
+            f"{counted(own, 'case')}, by about {format_seconds(statistics.median(late_s))}. Those "
+            "times include the wait for it.",
             "Look for other work on its cores.",
-            # One case of many may have met a passing disturbance.
+            # A single case out of many may be a transient disturbance.
             fault=len(late_s) > 1 or own < 4,
             run_ids=(run.run_id,),
         )
 
 
 def wrong_results(run: Run) -> Iterator[Finding]:
-    by_benchmark = defaultdict(list)
-    for row in summarize_run(run):
-        if row.status == "wrong":
-            by_benchmark[row.benchmark].append(row)
-    for benchmark, rows in by_benchmark.items():
+    wrong = (row for row in summarize_run(run) if row.status == "wrong")
+    for benchmark, rows in group_by(wrong, lambda row: row.benchmark).items():
         first = rows[0]
         at = f" at {format_bytes(first.size_bytes)}" if first.case.requested_bytes else ""
         yield Finding(
@@ -111,8 +100,8 @@ def wrong_results(run: Run) -> Iterator[Finding]:
             _hosts(run, first.result.failure),
             f"{benchmark} gave a wrong result in {counted(len(rows), 'case')} of {run_name(run)}, "
             f"first{at}: {first.reason}.",
-            "Train nothing there until it is found. Repeat the test on halves of the hosts, and "
-            "check the devices' memory errors and the library's version.",
+            "Do not train there until the cause is found. Repeat the test on halves of the hosts, "
+            "and check the devices' memory errors and the library's version.",
             run_ids=(run.run_id,),
         )
 

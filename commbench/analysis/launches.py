@@ -1,9 +1,6 @@
-"""Pools a case's launches. Launches differ more than the rounds of one launch do."""
-
-from __future__ import annotations
+"""Pools the launches of a case. Launches vary more than the rounds within one launch do."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -11,17 +8,15 @@ import numpy as np
 
 from commbench.analysis.overlap import slowest
 from commbench.analysis.statistics import ERROR_RATE, Estimate, Variance, median, trimmed_variance
-from commbench.core.case import Case
+from commbench.core.grouping import group_by
 from commbench.core.results import CaseResult
 
 _NORMAL_95 = 1.96
 
 
 def pooled(results: Iterable[CaseResult]) -> list[CaseResult]:
-    """One result a case. Only a launch that failed stays apart, so that it hides no figures."""
-    by_case: dict[tuple[Case, bool], list[CaseResult]] = defaultdict(list)
-    for result in results:
-        by_case[result.case, result.status == "failed"].append(result)
+    """One result per case. A failed launch stays separate, so that it does not hide the others."""
+    by_case = group_by(results, lambda result: (result.case, result.status == "failed"))
     return list(map(_pool, by_case.values()))
 
 
@@ -35,7 +30,7 @@ def _pool(launches: Sequence[CaseResult]) -> CaseResult:
     shared = (name for name in first.samples if all(name in one.samples for one in timed))
     samples = {name: np.hstack([one.samples[name] for one in timed]) for name in shared}
     facts = first.facts
-    # Each launch calibrates and measures these anew.
+    # Each launch calibrates or measures these again.
     for name, pick in (("compute_flop", np.median), ("steal_share", max), ("clock_error_s", max)):
         if values := [value for one in timed if (value := getattr(one.facts, name)) is not None]:
             facts = replace(facts, **{name: float(pick(values))})  # type: ignore[arg-type]
@@ -44,7 +39,7 @@ def _pool(launches: Sequence[CaseResult]) -> CaseResult:
 
 
 def launch_times(result: CaseResult) -> list[Estimate]:
-    """Each launch's median time. A log has one time, and nothing to make an interval from."""
+    """Each launch's median time. A log has a single time and no interval."""
     if result.facts.reported_s:
         return [Estimate(result.facts.reported_s)]
     ends = np.cumsum(result.launch_rounds[:-1], dtype=int)
@@ -52,14 +47,14 @@ def launch_times(result: CaseResult) -> list[Estimate]:
 
 
 def launch_variance(times: Sequence[Estimate]) -> Variance:
-    """Of two or more launches. They may agree by luck, so it is no less than their rounds imply."""
+    """The variance of the log time over two or more launches, at least what their rounds imply."""
     between = trimmed_variance(np.log([one.value for one in times]))
     within = float(np.median(list(map(log_variance, times)))) / len(times)
     return replace(between, variance=max(between.variance, within))
 
 
 def log_variance(time: Estimate) -> float:
-    """Of one launch's median, as its interval implies."""
+    """The variance of the log of one launch's median, derived from its interval."""
     return (math.log(time.hi / time.lo) / 2 / _NORMAL_95) ** 2 if time.lo and time.hi else 0.0
 
 

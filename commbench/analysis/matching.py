@@ -1,13 +1,13 @@
 """Matches the cases of two sets of runs."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from commbench.analysis.choice import reported_sweeps
 from commbench.core.errors import choose
+from commbench.core.grouping import group_by
 from commbench.core.plan import World
 from commbench.core.registry import case_settings
 from commbench.core.results import CaseResult, Run
@@ -37,7 +37,7 @@ class Entry:
 
     run: Run
     result: CaseResult
-    # Set where cases match only on the same hosts.
+    # Set if cases must also match in their hosts.
     place: tuple[str, ...] = ()
 
     @property
@@ -56,7 +56,7 @@ class Entry:
         }
 
     def key(self, across: Iterable[str]) -> Hashable:
-        """Equal for cases that are alike in all but those settings."""
+        """Equal for cases that differ only in the settings of `across`."""
         free = _freed_by(across)
         case = self.result.case
         # Some settings decide how a size is rounded.
@@ -71,7 +71,7 @@ class Matching:
     pairs: list[tuple[Entry, Entry]]
     only_base: list[Entry]
     only_new: list[Entry]
-    # How many cases were passed over for a later measurement of the same on their side.
+    # How many cases were ignored because their side has a later measurement of the same case.
     outdated: int
 
 
@@ -82,14 +82,13 @@ def read_across(listed: Listed | None) -> list[str]:
 
 def match(base_runs: Sequence[Run], new_runs: Sequence[Run], across: Sequence[str]) -> Matching:
     if not across:
-        # NEW may lie in BASE's folder, where it would be the latest and so meet itself.
+        # NEW may be inside BASE's folder, and would then be compared with itself.
         new_ids = {run.run_id for run in new_runs}
         base_runs = [run for run in base_runs if run.run_id not in new_ids] or base_runs
-    # A log for each pair of hosts is no history of one case.
+    # Logs of different pairs of hosts are separate cases, not repeats of one.
     places = [{frozenset(run.hosts) for run in runs} for runs in (base_runs, new_runs)]
-    by_place = (max(map(len, places)) > 1 and places[1] <= places[0]) or len(
-        places[0] & places[1]
-    ) > 1
+    shared = places[0] & places[1]
+    by_place = len(shared) > 1 or (len(places[0]) > 1 and places[1] == shared)
     by_place &= not {"hosts", "world_size"} & set(across)
     base, base_outdated = _latest(base_runs, by_place, failure_counts=False)
     new, new_outdated = _latest(new_runs, by_place, failure_counts=True)
@@ -121,29 +120,27 @@ def _latest(runs: Sequence[Run], by_place: bool, failure_counts: bool) -> tuple[
 
 
 def _pairs(base: Sequence[Entry], new: Sequence[Entry]) -> list[tuple[Entry, Entry]]:
-    """Of cases that differ only in the settings of `--across`."""
+    """Pairs up cases that differ only in the settings of `--across`."""
     if len(base) == len(new) == 1:
         return [(base[0], new[0])]
     if {entry.key(()) for entry in base} == {entry.key(()) for entry in new}:
-        # Both sides swept the setting, so its first value is the one to hold the others against.
+        # Both sides swept the setting, so the other values are compared with its first.
         base = base[:1]
     return [(old, one) for old in base for one in new if old.key(()) != one.key(())]
 
 
 def nearest_difference(matching: Matching) -> list[str]:
     """The fewest settings that keep two cases of one size from matching."""
-    by_size = defaultdict(list)
-    for entry in matching.only_base:
-        by_size[entry.result.case.requested_bytes].append(entry.settings())
+    by_size = group_by(matching.only_base, lambda entry: entry.result.case.requested_bytes)
+    settings = cache(Entry.settings)
     found = Counter(
-        tuple(name for name in SETTINGS if old[name] != new[name])
-        for entry in matching.only_new
-        for new in [entry.settings()]
-        for old in by_size[entry.result.case.requested_bytes]
+        tuple(name for name in SETTINGS if settings(old)[name] != settings(new)[name])
+        for new in matching.only_new
+        for old in by_size.get(new.result.case.requested_bytes, ())
     )
     names = min(found, key=lambda names: (len(names), -found[names]), default=())
     needed = list(names)
-    # From the end, so that of two settings that free each other the first stays.
+    # In reverse order, so that of two settings that imply each other, the first is kept.
     for name in reversed(names):
         rest = [other for other in needed if other != name]
         if _freed_by(rest) >= set(names):

@@ -1,7 +1,5 @@
 """Overlap, from paired rounds and from the timelines of instrumented steps."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,12 +8,12 @@ import numpy as np
 
 from commbench.core.results import TRANSFER_SPAN, Floats, Span
 
-# An interval wider than this cannot tell a quarter hidden from three quarters hidden.
+# A wider interval cannot distinguish 25% overlap from 75%.
 WIDE_OVERLAP_INTERVAL = 0.5
 
 
 def slowest(samples: Mapping[str, Floats], name: str) -> Floats:
-    """Each round's time: that of its slowest rank."""
+    """The maximum over the ranks, for each round."""
     return np.asarray(samples[name].max(axis=0))
 
 
@@ -28,7 +26,7 @@ def overlap_by_round(samples: Mapping[str, Floats]) -> Floats:
 
 
 def timeline_overlap(timelines: Iterable[Sequence[Span]]) -> float | None:
-    """The share of transfer time during which gradients were still being computed."""
+    """The fraction of transfer time during which gradients were still being computed."""
     shares = [
         _covered_s(step.transfers, step.tail_s[0]) / total_s
         for ranks in step_timelines(timelines)
@@ -54,7 +52,7 @@ class StepTimeline:
 
     rank: int
     phases: tuple[Span, ...]
-    # One a bucket, in the order in which they left.
+    # One per bucket, in the order in which they were sent.
     transfers: tuple[Span, ...]
 
     @property
@@ -63,7 +61,7 @@ class StepTimeline:
 
     @property
     def tail_s(self) -> tuple[float, float]:
-        """From the last gradient, when the last bucket leaves, to the end of the backward pass."""
+        """From the start of the last bucket's transfer to the end of the backward pass."""
         start_s = self.transfers[-1].start_s
         return start_s, max([start_s, *(s.end_s for s in self.phases if s.name == "backward")])
 
@@ -87,6 +85,6 @@ def typical_ranks(timelines: Iterable[Sequence[Span]]) -> list[StepTimeline]:
 
 
 def typical_step(timelines: Iterable[Sequence[Span]]) -> StepTimeline | None:
-    """That step as its slowest rank saw it, if DDP sent buckets in it."""
+    """That step on its slowest rank, if DDP sent buckets in it."""
     sending = (rank for rank in typical_ranks(timelines) if rank.transfers)
     return max(sending, key=lambda one: one.end_s, default=None)

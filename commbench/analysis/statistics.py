@@ -30,7 +30,7 @@ class Estimate:
 
 
 def median(samples: Floats) -> Estimate:
-    """The median, between the two order statistics that hold it with at least 95% confidence."""
+    """The median, with a distribution-free 95% interval from order statistics."""
     ordered = np.sort(samples)
     count = len(ordered)
     tails = special.bdtr(np.arange(count // 2), count, 0.5)
@@ -43,13 +43,13 @@ def median(samples: Floats) -> Estimate:
 
 @dataclass(frozen=True)
 class Variance:
-    """The variance of an estimate, and the degrees of freedom with which it is known."""
+    """The variance of an estimate, and its degrees of freedom."""
 
     variance: float
     degrees_of_freedom: float
 
     def __add__(self, other: Variance) -> Variance:
-        """Of the difference of two independent estimates, after Welch and Satterthwaite."""
+        """The variance of the difference of two independent estimates (Welch-Satterthwaite)."""
         variance = self.variance + other.variance
         denominator = (
             self.variance**2 / self.degrees_of_freedom
@@ -69,7 +69,7 @@ def _trimmed(values: Floats) -> Floats:
 
 
 def trimmed_variance(values: Floats) -> Variance:
-    """Of the 20% trimmed mean of two values or more, after Tukey and McLaughlin."""
+    """The variance of the 20% trimmed mean of two or more values (Tukey-McLaughlin)."""
     kept = _trimmed(values)
     winsorized = np.clip(values, kept[0], kept[-1])
     variance = winsorized.var() * len(values) / (len(kept) * (len(kept) - 1))

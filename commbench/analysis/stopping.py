@@ -1,17 +1,15 @@
 """Decides how long to sample when the user gave no count."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from commbench.analysis.overlap import overlap_by_round, slowest
 from commbench.analysis.statistics import median
 from commbench.core.results import Floats
 
-# Half-widths of the 95% intervals: a share of the time, and points of overlap.
+# Half-widths of the 95% intervals: relative for the time, absolute for the overlap.
 TIME_PRECISION = 0.02
 OVERLAP_PRECISION = 0.05
-# A handful of quick rounds can agree by sitting inside one quiet moment.
+# A few fast rounds can agree only because they all fell within one quiet period.
 PRECISE_AFTER_ROUNDS = 10
 PRECISE_AFTER_S = 0.2
 MAX_ROUNDS = 2000

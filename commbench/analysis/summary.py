@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, cached_property
 from typing import Any, ClassVar
@@ -21,6 +20,7 @@ from commbench.analysis.overlap import (
 from commbench.analysis.statistics import Estimate, median
 from commbench.analysis.verdict import Verdict
 from commbench.core.case import Case, Facts
+from commbench.core.grouping import group_by
 from commbench.core.metric import Metric, Shown, metrics_of, recorded
 from commbench.core.plan import World
 from commbench.core.registry import benchmarks, case_settings
@@ -33,8 +33,8 @@ from commbench.core.units import format_seconds
 Columns = Sequence[Column[Any]]
 
 
-def seconds(title: str, shown: Shown = Shown.JSON, width: int = 7) -> Metric:
-    return Metric(title, width, format_seconds, shown)
+def seconds(title: str, shown: Shown = Shown.JSON, width: int = 7, timed: bool = True) -> Metric:
+    return Metric(title, width, format_seconds, shown, timed)
 
 
 def case_key() -> Metric:
@@ -59,13 +59,8 @@ def _overlap(row: Summary) -> str | None:
     return None if row.overlap is None else f"{row.overlap:z.0%}{mark}"
 
 
-# Columns that combine several keys.
-LINK: Column[Summary] = Column("link", 8, lambda row: row.marked(row.link), left=True)
-TIME_INTERVAL = Column("95% CI", 11, _time_interval)
-OVERLAP, OVERLAP_INTERVAL = Column("overlap", 7, _overlap), Column("95% CI", 11, _overlap_interval)
-BEST: Column[Any] = Column(
-    "", 4, lambda row: "best" if row.best else "tie" if row.ties_best else ""
-)
+def _ranking(row: Summary) -> str:
+    return "best" if row.best else "tie" if row.ties_best else ""
 
 
 class Summary:
@@ -144,9 +139,7 @@ class Summary:
     time_s = seconds("time", Shown.REPORT).of("time.value")
     time_lo_s = Metric(shown=Shown.MARKDOWN).of("time.lo")
     time_hi_s = Metric(shown=Shown.MARKDOWN).of("time.hi")
-    predicted_s = Metric("predicted", 7, format_seconds, Shown.REPORT, timed=False).of(
-        "facts.predicted_s"
-    )
+    predicted_s = seconds("predicted", Shown.REPORT, timed=False).of("facts.predicted_s")
 
     def median_of(self, name: str) -> float | None:
         samples = self.result.samples
@@ -226,6 +219,13 @@ class Summary:
     gain_lo = Metric().of("gain_estimate.lo")
     gain_hi = Metric().of("gain_estimate.hi")
 
+    # Columns that combine several keys.
+    link_column: Column[Summary] = Column("link", 8, lambda row: row.marked(row.link), left=True)
+    time_interval = Column("95% CI", 11, _time_interval)
+    marked_overlap = Column("overlap", 7, _overlap)
+    overlap_interval = Column("95% CI", 11, _overlap_interval)
+    ranking: Column[Summary] = Column("", 4, _ranking)
+
     @property
     def status_name(self) -> str:
         return "WRONG" if self.result.status == "wrong" else self.result.status
@@ -235,7 +235,7 @@ class Summary:
 
     def naming_columns(self, width: int = 9) -> Columns:
         """What a row shows even if it has no results."""
-        return LINK, Column(self.case.axis_title, width, lambda row: row.case.variant)
+        return self.link_column, Column(self.case.axis_title, width, lambda row: row.case.variant)
 
     def tables(self) -> Sequence[Columns]:
         """The columns of each table, after the naming ones. Each must fit 80 characters."""
@@ -327,10 +327,8 @@ def naming_keys() -> list[str]:
 
 def markdown_keys() -> list[str]:
     main = {name for name, metric in all_metrics().items() if metric.shown >= Shown.MARKDOWN}
-    keys = (
-        main | set(naming_keys()) - {"statistic", *settings_of(World)} | {"backend", "world_size"}
-    )
-    return [key for key in summary_keys() if key in keys]
+    keys = main | set(naming_keys()) - {"statistic", *settings_of(World)}
+    return [key for key in summary_keys() if key in {*keys, "backend", "world_size"}]
 
 
 def summary_rows(runs: Iterable[Run]) -> list[dict[str, Any]]:
@@ -353,7 +351,6 @@ def summarize_sweep(run: Run, sweep: Sequence[CaseResult]) -> list[Summary]:
 
 
 def verdicts(run: Run) -> list[Verdict]:
-    by_kind = defaultdict(list)
-    for choice in filter(None, map(choose_best, sweeps_of(pooled(run.results)))):
-        by_kind[summary_type(choice.best.case.benchmark)].append(choice)
-    return [verdict for kind, choices in by_kind.items() for verdict in kind.verdicts(choices)]
+    choices = filter(None, map(choose_best, sweeps_of(pooled(run.results))))
+    by_name = group_by(choices, lambda choice: choice.best.case.benchmark)
+    return [one for name, own in by_name.items() for one in summary_type(name).verdicts(own)]

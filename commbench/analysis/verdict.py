@@ -1,7 +1,5 @@
 """Says in plain words which case of a sweep to use."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from commbench.analysis.choice import Choice, median_s

@@ -1,7 +1,5 @@
 """Builds a Typer command from declared settings."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """The `commbench` program: its commands, and how errors become exit codes."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import signal
@@ -84,7 +82,7 @@ def build_app(chosen: Container[str]) -> typer.Typer:
 
 def main() -> NoReturn:
     for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        # Under nohup, a hang-up stays ignored.
+        # Under nohup, SIGHUP stays ignored.
         if stop != signal.SIGHUP or signal.getsignal(stop) != signal.SIG_IGN:
             signal.signal(stop, signal.default_int_handler)
     ignore_closed_readers()
@@ -113,7 +111,7 @@ def _exit_code(words: list[str]) -> int:
     except KeyboardInterrupt:
         return EXIT_INTERRUPTED
     except UsageError as error:
-        # Bad usage hits every rank alike, and a launcher ends the rest once rank 0 has said so.
+        # Every rank gets the same usage error. The launcher kills the rest once rank 0 exits.
         with contextlib.suppress(KeyboardInterrupt):
             if _is_follower() and not error.is_duplicate:
                 time.sleep(RANK_0_FIRST_S)

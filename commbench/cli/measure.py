@@ -111,7 +111,7 @@ def _measure(job: Job, format: str, verbose: bool, trace: bool) -> None:
     try:
         runs = api.run_job(job, tables, verbose, trace)
     except (RunError, Interruption) as error:
-        # A launcher answers a failure with SIGTERM, which must not cut the explanation short.
+        # A launcher sends SIGTERM after a failure, which must not interrupt the error message.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         if isinstance(error, Interruption):
             sys.stderr.writelines(line + "\n" for line in wrapped(str(error)))

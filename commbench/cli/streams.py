@@ -1,6 +1,4 @@
-"""Standard streams that outlive their reader."""
-
-from __future__ import annotations
+"""Standard streams that keep working after their reader exits."""
 
 import errno
 import io
@@ -15,7 +13,7 @@ class _PipeTolerantFile(io.FileIO):
         try:
             return super().write(data)
         except OSError as error:
-            # A terminal that has closed answers EIO; from a disk, that means lost data.
+            # A closed terminal gives EIO. From a disk, EIO means lost data.
             is_device = stat.S_ISCHR(os.fstat(self.fileno()).st_mode)
             if error.errno != errno.EPIPE and not (error.errno == errno.EIO and is_device):
                 raise
@@ -23,7 +21,7 @@ class _PipeTolerantFile(io.FileIO):
 
 
 def ignore_closed_readers() -> None:
-    """A `head` that has enough, or a closed terminal, changes neither a run nor its exit code."""
+    """Piping into `head`, or closing the terminal, affects neither a run nor its exit code."""
     sys.stdout, sys.stderr = (
         io.TextIOWrapper(
             io.BufferedWriter(_PipeTolerantFile(stream.fileno(), "w", closefd=False)),

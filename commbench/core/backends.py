@@ -1,7 +1,5 @@
 """The communication backends, and what the optional ones need."""
 
-from __future__ import annotations
-
 import importlib.util
 import shutil
 import sys

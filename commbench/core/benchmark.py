@@ -68,16 +68,16 @@ class Planner(ABC, Generic[OwnCase]):
     sampling: Sampling
     # Each rank's host.
     hosts: Sequence[str]
-    links: Sequence[str]
     # Whether the ranks leave no core free.
     cores_full: bool
     # Builds a model of unknown shape. That is slow, so check the options first.
     inspect: Callable[[Inspection], ModelProfile]
     notes: list[str]
+    links: Sequence[str] = ()
     model: ModelProfile | None = None
 
-    @classmethod
-    def emulates_link(cls, options: Mapping[str, Any]) -> bool:
+    @property
+    def emulates_link(self) -> bool:
         """Whether to add an emulated link by default, because loopback shows no overlap."""
         return False
 

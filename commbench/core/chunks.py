@@ -1,7 +1,5 @@
 """Parses `--chunks`."""
 
-from __future__ import annotations
-
 import math
 
 from commbench.core.case import Chunk

@@ -1,7 +1,5 @@
 """What describes a collective operation, and the data types and reductions that it can use."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal

@@ -3,8 +3,6 @@
 Only this module and `worker/device.py`, its counterpart inside a rank, name CUDA.
 """
 
-from __future__ import annotations
-
 import ctypes
 import re
 import socket
@@ -31,7 +29,7 @@ def gpu_ids() -> tuple[str, ...]:
     count = ctypes.c_int()
     if driver.cuInit(0) != 0 or driver.cuDeviceGetCount(ctypes.byref(count)) != 0:
         return ()
-    # The newer call tells the partitions of one GPU apart.
+    # The newer call distinguishes the MIG partitions of one GPU.
     get_uuid = getattr(driver, "cuDeviceGetUuid_v2", None) or driver.cuDeviceGetUuid
     ids = []
     for index in range(count.value):

@@ -1,7 +1,5 @@
 """Paths and files that users name: TOML files to read, and folders to write to."""
 
-from __future__ import annotations
-
 import os
 import re
 import tempfile
@@ -27,7 +25,9 @@ def read_toml(path: Path, kind: str) -> dict[str, Any]:
         text = decode(data, errors="strict")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{path}, line {line}: this is not UTF-8 text; save it as such.") from None
+        raise UsageError(
+            f"{path}, line {line}: this is not UTF-8 text; save it as UTF-8."
+        ) from None
     try:
         return tomllib.loads(re.sub("\r+\n?", "\n", text))
     except (tomllib.TOMLDecodeError, ValueError, RecursionError) as error:
@@ -39,7 +39,8 @@ def _quoted(text: str, error: Exception) -> str:
     lines = re.split("\r+\n?|\n", text.rstrip())
     line = lines[min(int(found[1]), len(lines)) - 1 if found else -1].strip()[:80]
     bare = re.fullmatch(r"[\w-]+\s*=\s*[^\s\"'\[{].*", line)
-    return f" That line is: {line}" + ' (text needs straight "quotes")' * bool(bare)
+    hint = ' (text needs straight "quotes")' if bare else ""
+    return f" That line is: {line}{hint}"
 
 
 def prepare_folder(out: str | os.PathLike[str]) -> Path:

@@ -1,6 +1,4 @@
-"""What this machine offers, found without importing torch."""
-
-from __future__ import annotations
+"""Detects this machine's resources without importing torch."""
 
 import contextlib
 import importlib.util
@@ -47,7 +45,7 @@ def allowed_cores() -> tuple[int, ...]:
 
 
 def allow_many_files() -> None:
-    """A rank holds a connection to every other, and the usual limit is 1,024."""
+    """Raises the limit on open files, usually 1,024: a rank connects to every other rank."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

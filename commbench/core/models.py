@@ -1,6 +1,4 @@
-"""What `--model` may name, and the shapes that are known without building anything."""
-
-from __future__ import annotations
+"""Parses `--model`, and describes the built-in models without building them."""
 
 import os
 import re
@@ -32,7 +30,7 @@ class ModelProfile:
     notes: tuple[str, ...] = ()
     # Why FSDP cannot be used, if so.
     sharding_obstacle: str | None = None
-    # The repeated layers that FSDP gathers in groups: how many, and the bytes of them all.
+    # The number and total size of the repeated layers, which FSDP gathers in groups.
     layers: int = 0
     layers_bytes: int = 0
 
@@ -58,7 +56,7 @@ class Transformer:
         return self.layers_params + (2 * self.vocabulary + self.positions + 2) * self.width
 
     def activation_bytes(self, seq: int | None) -> int:
-        # A block keeps about 16 values a channel; the loss holds the logits four times over.
+        # A block keeps about 16 values per channel; the loss keeps four copies of the logits.
         return 4 * (seq or 0) * (18 * self.layers * self.width + 4 * self.vocabulary)
 
     def step_flop(self, seq: int | None) -> float:
@@ -98,7 +96,7 @@ _GPT_FIELDS = {
 
 
 def model_name(given: str) -> str:
-    """The recorded spelling of `given`, whose file, if it names one, must be there."""
+    """Normalizes `given`, and checks that its file exists if it names one."""
     name = model_spelling(given)
     source = name.rpartition(":")[0]
     is_file = source.endswith(".py") and not name.startswith(HUGGING_FACE)
@@ -138,7 +136,7 @@ def known_shape(name: str) -> Transformer | ImageModel | None:
         return MODELS.get(name)
     shape = replace(_60M, **{_GPT_FIELDS[key]: value for key, value in _gpt_settings(name).items()})
     if shape.width % shape.heads:
-        raise UsageError(f"--model: hidden={shape.width} does not divide by heads={shape.heads}.")
+        raise UsageError(f"--model: hidden={shape.width} is not divisible by heads={shape.heads}.")
     most = shape.positions
     return replace(shape, cpu_seq=min(shape.cpu_seq, most), gpu_seq=min(shape.gpu_seq, most))
 

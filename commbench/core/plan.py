@@ -117,7 +117,7 @@ RUN_OPTIONS = options_of(World) | options_of(Sampling) | {"label": LABEL, "expec
 
 @dataclass(frozen=True)
 class Group:
-    """Cases that take turns in the same rounds, so that drift affects all of them alike."""
+    """Cases that are interleaved in the same rounds, so that drift affects them equally."""
 
     cases: tuple[Case, ...]
     budget_s: float

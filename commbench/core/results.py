@@ -1,6 +1,4 @@
-"""A run's raw results, as ranks report them and as files hold them."""
-
-from __future__ import annotations
+"""A run's raw results, as ranks report them and as files store them."""
 
 import re
 import secrets
@@ -36,7 +34,7 @@ def _as_samples(value: Any) -> Floats:
     return samples
 
 
-# One row a rank, one column a round.
+# One row per rank, one column per round.
 Samples = Annotated[Floats, PlainValidator(_as_samples), PlainSerializer(np.ndarray.tolist)]
 
 
@@ -58,16 +56,16 @@ def _as_facts(values: Any, info: ValidationInfo) -> Any:
 @dataclass(frozen=True, eq=False)
 class CaseResult:
     case: Case
-    # Cases with the same number took turns in the same rounds.
+    # Cases with the same number were interleaved in the same rounds.
     group: int
     status: Status
     reason: str | None = None
     samples: dict[str, Samples] = field(default_factory=dict)
-    # One tuple of spans a rank.
+    # One tuple of spans per rank.
     timelines: tuple[tuple[Span, ...], ...] = ()
     facts: Annotated[Facts, PlainValidator(_as_facts), PlainSerializer(asdict)] = Facts()
     launch: int = stored(0, since=3)
-    # Set once launches have been pooled: how many of the rounds, in order, each one gave.
+    # Set after pooling: the number of rounds from each launch, in order.
     launch_rounds: tuple[int, ...] = ()
     # Set if the status is wrong or failed.
     failure: Failure | None = stored(since=6)
@@ -78,7 +76,7 @@ class CaseResult:
 
     @property
     def has_times(self) -> bool:
-        """Whether it was measured, and gave the right answer."""
+        """Whether it was measured and its result was correct."""
         return self.status == "ok" and not self.predicted_only
 
 
@@ -144,7 +142,7 @@ class Run:
 
     @property
     def finished_cases(self) -> set[Case]:
-        """Those that every launch got through."""
+        """Those that finished in every launch."""
         counts = Counter(result.case for result in self.results if result.status != "failed")
         return {case for case, count in counts.items() if count >= self.sampling.launches}
 

@@ -1,7 +1,5 @@
 """Declares a setting once. Its flag, suite key, API keyword, column and JSON key follow from it."""
 
-from __future__ import annotations
-
 import dataclasses
 import re
 from collections.abc import Callable, Collection, Mapping

@@ -1,7 +1,5 @@
 """Decodes users' files, and formats text for people. Nothing here interprets markup."""
 
-from __future__ import annotations
-
 import json
 import sys
 import textwrap

@@ -1,34 +1,30 @@
-"""Who the ranks are, and what each gets of its host."""
-
-from __future__ import annotations
+"""The ranks of a job: their hosts, and each rank's share of its host."""
 
 import ipaddress
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeVar
 
 from commbench.core.errors import UsageError
+from commbench.core.grouping import group_by, ranks_by
 from commbench.core.machine import Machine
-from commbench.core.text import counted, rank_list
+from commbench.core.text import counted, few, rank_list
 
 INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
-
-Key = TypeVar("Key", bound=Hashable)
 
 
 @dataclass(frozen=True)
 class Member:
-    """What a launcher's rank says of itself when it joins."""
+    """What a launcher's rank reports about itself when it joins."""
 
     host: str
     machine: Machine
     # Containers can differ in network and still share a kernel's cores and memory.
     kernel: str
     network: str
-    # What the launcher left this rank.
+    # The cores and GPUs that the launcher gave this rank.
     cores: tuple[int, ...]
     gpu_ids: tuple[str, ...]
     interfaces: dict[str, tuple[str, ...]]
@@ -39,7 +35,7 @@ class Member:
     versions: dict[str, str]
 
     @property
-    def place(self) -> tuple[str, str, str]:
+    def identity(self) -> tuple[str, str, str]:
         return self.host, self.kernel, self.network
 
     def interface_of(self, address: str | None) -> str | None:
@@ -51,11 +47,11 @@ class Placement:
     """A rank's share of its host."""
 
     host: str
-    # Its turn among the ranks that may use the same cores, and their number.
+    # Its index among the ranks that may use the same cores, and their number.
     core_index: int = 0
     ranks_on_cores: int = 1
     gpu_index: int = 0
-    # The ranks that draw on the same main memory, and on the same GPU.
+    # The number of ranks that share its main memory, and its GPU.
     ranks_on_host: int = 1
     ranks_on_gpu: int = 1
     # Gloo's interface.
@@ -76,15 +72,15 @@ class Topology:
 
     @cached_property
     def hosts(self) -> list[str]:
-        """Each rank's host. Hosts that share a name are told apart by a number."""
-        places = dict.fromkeys(member.place for member in self.members)
-        namesakes = Counter(name for name, *_ in places)
-        turns = _turns(name for name, *_ in places)
+        """Each rank's host. Hosts with the same name get a numeric suffix."""
+        identities = dict.fromkeys(member.identity for member in self.members)
+        name_counts = Counter(name for name, *_ in identities)
+        indices = _occurrences(name for name, *_ in identities)
         names = {
-            place: f"{place[0]}#{turn + 1}" if namesakes[place[0]] > 1 else place[0]
-            for place, turn in zip(places, turns, strict=True)
+            identity: f"{identity[0]}#{index + 1}" if name_counts[identity[0]] > 1 else identity[0]
+            for identity, index in zip(identities, indices, strict=True)
         }
-        return [names[member.place] for member in self.members]
+        return [names[member.identity] for member in self.members]
 
     @property
     def spans_hosts(self) -> bool:
@@ -92,11 +88,11 @@ class Topology:
 
     @cached_property
     def gpus(self) -> list[str | None]:
-        """Each rank's GPU: ranks that see the same ones take them in turn."""
-        turns = _turns(member.gpu_ids for member in self.members)
+        """Each rank's GPU. Ranks that see the same GPUs are assigned to them round-robin."""
+        indices = _occurrences(member.gpu_ids for member in self.members)
         return [
-            member.gpu_ids[turn % len(member.gpu_ids)] if member.gpu_ids else None
-            for member, turn in zip(self.members, turns, strict=True)
+            member.gpu_ids[index % len(member.gpu_ids)] if member.gpu_ids else None
+            for member, index in zip(self.members, indices, strict=True)
         ]
 
     def sharing_a_gpu(self) -> list[int]:
@@ -108,17 +104,14 @@ class Topology:
         return [rank for rank, member in enumerate(self.members) if not has(member.machine)]
 
     def most_oversubscribed(self) -> tuple[int, int]:
-        """The number of ranks and of cores, where ranks have the fewest cores each."""
-        sharing: dict[tuple[str, frozenset[int]], int] = Counter(
-            (member.kernel, frozenset(member.cores)) for member in self.members
+        """The number of ranks and of cores, on the host with the fewest cores per rank."""
+        bindings = group_by(self.members, lambda one: (one.kernel, frozenset(one.cores)))
+        kernels = group_by(self.members, lambda one: one.kernel)
+        counts = (
+            (len(members), len({core for one in members for core in one.cores}))
+            for members in (*bindings.values(), *kernels.values())
         )
-        by_kernel = defaultdict(list)
-        for (kernel, cores), count in sharing.items():
-            by_kernel[kernel].append((cores, count))
-        crowds = [(count, len(cores)) for (_, cores), count in sharing.items()]
-        for sets in by_kernel.values():
-            crowds.append((sum(n for _, n in sets), len(frozenset().union(*(c for c, _ in sets)))))
-        return max(crowds, key=lambda crowd: crowd[0] / crowd[1])
+        return max(counts, key=lambda count: count[0] / count[1])
 
     def memory_share_bytes(self) -> float:
         sharers = Counter(member.kernel for member in self.members)
@@ -132,45 +125,48 @@ class Topology:
         return [
             Placement(
                 host,
-                turn,
+                index,
                 on_cores[member.kernel, member.cores],
                 member.gpu_ids.index(gpu) if gpu else 0,
                 on_kernel[member.kernel],
                 on_gpu[gpu],
                 interface,
             )
-            for member, host, turn, gpu, interface in zip(
-                self.members, self.hosts, _turns(bindings), self.gpus, self._interfaces, strict=True
+            for member, host, index, gpu, interface in zip(
+                self.members,
+                self.hosts,
+                _occurrences(bindings),
+                self.gpus,
+                self._interfaces,
+                strict=True,
             )
         ]
 
     def interface_notes(self) -> list[str]:
-        """Warns where Gloo, left to itself, would have listened where no other host can reach."""
-        if not self.spans_hosts:
-            return []
+        """Warns if Gloo would by default listen on an address that other hosts cannot reach."""
         ranks = [
             rank
             for rank, member in enumerate(self.members)
             if not member.requested_interface and not _reachable(member, member.named_address)
         ]
-        if not ranks:
+        if not (ranks and self.spans_hosts):
             return []
-        member, placement = self.members[ranks[0]], self.placements[ranks[0]]
-        others = len({self.hosts[rank] for rank in ranks}) - 1
+        member, interface = self.members[ranks[0]], self._interfaces[ranks[0]]
         address = member.named_address
         named = f"loopback ({address})" if is_loopback(address) else "no address of its own"
+        if others := len({self.hosts[rank] for rank in ranks}) - 1:
+            named += f", as on {counted(others, 'other host')}"
         return [
-            f"The host name {member.host} resolves to {named}"
-            + f", as on {counted(others, 'other host')}" * bool(others)
-            + f", so Gloo uses {placement.interface} there, by which the ranks met. To choose another, "
-            f"and in your own jobs, set {INTERFACE_VARIABLE}, or correct /etc/hosts."
+            f"The host name {member.host} resolves to {named}, so Gloo uses {interface} there, "
+            "over which the ranks connected. To choose another interface, and in your own jobs, "
+            f"set {INTERFACE_VARIABLE} or correct /etc/hosts."
         ]
 
     @cached_property
     def _interfaces(self) -> list[str | None]:
-        # A rank may have reached rank 0 over loopback, while a neighbour knows the way out.
-        way_out = {
-            member.place: member.interface_of(member.used_address)
+        # A rank may have reached rank 0 over loopback, while another on its host used the network.
+        routes = {
+            member.identity: member.interface_of(member.used_address)
             for member in self.members
             if _reachable(member, member.used_address)
         }
@@ -183,7 +179,7 @@ class Topology:
             elif _reachable(member, member.named_address):
                 interfaces.append(member.interface_of(member.named_address))
             else:
-                interfaces.append(way_out.get(member.place) or member.interface_of("127.0.0.1"))
+                interfaces.append(routes.get(member.identity) or member.interface_of("127.0.0.1"))
         return interfaces
 
     def check_interfaces(self) -> None:
@@ -196,7 +192,7 @@ class Topology:
         outward = [name for name, own in interfaces.items() if not all(map(is_loopback, own))]
         for name in names:
             if name not in interfaces:
-                fault = "which is no interface with an address there"
+                fault = "which does not exist there or has no address"
             elif name not in outward and self.spans_hosts:
                 fault = "the loopback interface, which other hosts cannot reach"
             else:
@@ -218,33 +214,28 @@ def _reachable(member: Member, address: str | None) -> bool:
     return not is_loopback(address) and member.interface_of(address) is not None
 
 
-def _turns(keys: Iterable[Hashable]) -> list[int]:
+def _occurrences(keys: Iterable[Hashable]) -> list[int]:
     """For each key, how many equal ones came before it."""
     seen: Counter[Hashable] = Counter()
-    turns = []
+    indices = []
     for key in keys:
-        turns.append(seen[key])
+        indices.append(seen[key])
         seen[key] += 1
-    return turns
+    return indices
 
 
-def ranks_by(values: Iterable[Key]) -> dict[Key, list[int]]:
-    """The ranks that have each value."""
-    ranks = defaultdict(list)
-    for rank, value in enumerate(values):
-        ranks[value].append(rank)
-    return dict(ranks)
+def differing(settings: Sequence[Mapping[str, str]]) -> dict[str, dict[str, list[int]]]:
+    """For each name whose value is not the same on all ranks, the ranks that have each value."""
+    names = sorted({name for of_rank in settings for name in of_rank})
+    by_name = {name: ranks_by([one.get(name, "unset") for one in settings]) for name in names}
+    return {name: by_value for name, by_value in by_name.items() if len(by_value) > 1}
 
 
 def differences(settings: Sequence[Mapping[str, str]]) -> list[str]:
-    """A sentence for each name whose value is not the same on all ranks."""
     sentences = []
-    for name in sorted({name for of_rank in settings for name in of_rank}):
-        by_value = ranks_by(of_rank.get(name, "unset") for of_rank in settings)
-        if len(by_value) > 1:
-            parts = [f"{value} on {rank_list(ranks)}" for value, ranks in by_value.items()]
-            listed = "; ".join(parts[:4]) + "; ..." * (len(parts) > 4)
-            sentences.append(f"Ranks differ in {name}: {listed}.")
+    for name, by_value in differing(settings).items():
+        parts = (f"{value} on {rank_list(ranks)}" for value, ranks in by_value.items())
+        sentences.append(f"Ranks differ in {name}: {few(parts, 4, '; ')}.")
     return sentences
 
 

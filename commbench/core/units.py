@@ -1,7 +1,5 @@
 """Reads and writes sizes, link rates and times."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Iterable, Iterator
@@ -57,18 +55,18 @@ def expand_sizes(flag: str, item: str) -> list[int]:
         raise UsageError(f"{flag}: the range {item!r} needs both ends, as in 1M..256M.")
     first, last = parse_size(flag, first_text), parse_size(flag, last_text)
     if first > last:
-        raise UsageError(f"{flag}: the range {item!r} runs backwards; put the smaller size first.")
-    walk = _walk(flag, item, first, last, step.strip() if colon else "x2")
-    sizes = list(islice(walk, MAX_CASES + 1))
+        raise UsageError(f"{flag}: the range {item!r} is backward; put the smaller size first.")
+    steps = _steps(flag, item, first, last, step.strip() if colon else "x2")
+    sizes = list(islice(steps, MAX_CASES + 1))
     if len(sizes) > MAX_CASES:
         raise UsageError(
-            f"{flag}: the range {item!r} has too many sizes; the limit is {MAX_CASES} cases a run. "
-            "Use a larger step."
+            f"{flag}: the range {item!r} has too many sizes; the limit is {MAX_CASES} cases per "
+            "run. Use a larger step."
         )
     return sizes
 
 
-def _walk(flag: str, item: str, first: int, last: int, step: str) -> Iterator[int]:
+def _steps(flag: str, item: str, first: int, last: int, step: str) -> Iterator[int]:
     if step.startswith("+") and (stride := parse_size(flag, step[1:])):
         yield from range(first, last + 1, stride)
     elif re.fullmatch("x" + NUMBER, step) and (factor := Fraction(step[1:])) > 1:
@@ -106,7 +104,7 @@ def link_bit_s(link: str) -> int | None:
         return None
     if (rate := _rate(_RATE, link)) is None:
         raise UsageError(
-            f"--link: {link!r} is not a link. Write native, or a rate in bits a second "
+            f"--link: {link!r} is not a link. Write native, or a rate in bits per second "
             "such as 500mbit or 2.5gbit."
         )
     if not 10**6 <= rate <= 10**12:
@@ -120,21 +118,21 @@ def _rate(pattern: re.Pattern[str], text: str) -> int | None:
 
 
 def parse_rate(flag: str, text: str) -> int:
-    """In bits a second. Only a capital B means bytes, and a Gb/s is a gbit."""
+    """In bits per second. Only a capital B means bytes, and a Gb/s is a gbit."""
     text = text.strip()
     rate = 8 * (_rate(_BYTE_RATE, text) or 0)
     if not re.search("B(ps|/s)", text):
         rate = _rate(_RATE, text.lower().replace("b/s", "bit")) or 0
     if not 10**3 <= rate <= 10**15:
         raise UsageError(
-            f"{flag}: {text!r} is not a rate. Write bits a second as in 200gbit, or bytes a "
+            f"{flag}: {text!r} is not a rate. Write bits per second as in 200gbit, or bytes per "
             "second as in 25GB/s."
         )
     return rate
 
 
 def parse_threshold(flag: str, given: str | float) -> float:
-    """As a share. 5%, 5 and 0.05 are the same."""
+    """As a fraction. 5%, 5 and 0.05 are the same."""
     match = re.fullmatch(NUMBER + r"\s*(%?)", str(given).strip())
     if not match:
         raise UsageError(f"{flag}: {given!r} is not a percentage. Write it as in 5%.")
@@ -147,7 +145,7 @@ def format_rate(rate_bit_s: int) -> str:
 
 
 def parse_links(flag: str, listed: Listed) -> list[str]:
-    """Links under one spelling each. Native is first: a socket that was paced stays changed."""
+    """Normalizes the links. Native is first, because rate-limiting a socket has lasting effects."""
     rates = dict.fromkeys(link_bit_s(item) for item in split_list(flag, listed))
     emulated = [format_rate(rate) for rate in rates if rate is not None]
     return [NATIVE, *emulated] if None in rates else emulated
@@ -171,7 +169,7 @@ def format_seconds(time_s: float) -> str:
 
 
 def significant(value: float, digits: int = 3) -> str:
-    """`value` to so many digits, without an exponent."""
+    """`value` with that many significant digits, and no exponent."""
     if value == 0:
         return "0"
     magnitude = math.floor(math.log10(abs(float(f"{value:.{digits}g}"))))

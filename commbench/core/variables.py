@@ -1,7 +1,5 @@
 """Which environment variables are recorded, compared between ranks, or left to commbench."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 
@@ -9,7 +7,7 @@ from commbench.core.device import GPU_VARIABLES, VISIBLE_GPUS
 from commbench.core.errors import UsageError
 from commbench.core.text import encodable
 
-# Results get passed around, so only settings that shape performance are recorded.
+# Results get shared, so only variables that affect performance are recorded.
 _RECORDED = re.compile(
     r"(NCCL|TORCH_NCCL|GLOO|TORCH_GLOO)_\w+|(OMP|MKL)_NUM_THREADS|TORCH_DISTRIBUTED_DEBUG"
     r"|OMPI_MCA_(btl|coll|pml|mtl)\w*|I_MPI_(ADJUST_\w+|FABRICS)|(UCX|FI)_\w+|XLA_FLAGS"
@@ -17,7 +15,7 @@ _RECORDED = re.compile(
 )
 # InfiniBand's PKEY is a partition's number.
 _SECRET = re.compile("(?<!_P)KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH", re.IGNORECASE)
-# These rightly differ from rank to rank; and torchrun sets the last of its own accord.
+# These are expected to differ between ranks. torchrun sets the last one itself.
 _PER_RANK = re.compile(
     rf"{VISIBLE_GPUS}|GLOO_SOCKET_IFNAME|NCCL_HOSTID|\w+_FILE|TORCH_NCCL_ASYNC_ERROR_HANDLING"
 )
@@ -41,7 +39,7 @@ def comparable_variables(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def check_suite_variables(variables: Mapping[str, str], local: bool) -> None:
-    """Refuses those that the plan rests on, or that would take a local run off loopback."""
+    """Rejects variables that the plan depends on, or that would move a local run off loopback."""
     for name in variables:
         if name in THREAD_VARIABLES:
             raise UsageError(f"env.{name}: the key threads sets this.")

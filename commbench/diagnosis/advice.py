@@ -1,6 +1,4 @@
-"""Findings that are no fault of the cluster, but that a user can gain from."""
-
-from __future__ import annotations
+"""Findings that are not faults, but that can improve performance."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
@@ -13,9 +11,9 @@ from commbench.core.units import KIB, format_bytes, format_seconds, significant
 
 DIP_SHARE = 0.75
 SLOWER_RATIO = 1.15
-# Below this, times are latency and steps between protocols are small change.
+# Below this size, times are dominated by latency, and protocol switches matter little.
 LEAST_ADVISED_BYTES = 64 * KIB
-# All-reduce gives the result of each of these, or of its kind, and more.
+# All-reduce does at least as much work as each of these.
 _LESSER = ("reduce-scatter", "allgather", "reduce", "broadcast")
 _advice = partial(Finding, fault=False)
 
@@ -30,7 +28,7 @@ def advice(runs: Sequence[Run]) -> Iterator[Finding]:
 def _whole_messages(run: Run) -> Iterator[Summary]:
     for row in summarize_run(run):
         is_plain = row.chunking == "none" and not row.between
-        # A log's figure is a mean of many rounds; ours needs enough of them for an interval.
+        # A log's time is a mean of many iterations; ours needs enough of them for an interval.
         is_firm = run.is_imported or row.time_lo_s
         if is_plain and is_firm and row.busbw_gb_s and row.size_bytes >= LEAST_ADVISED_BYTES:
             yield row
@@ -50,7 +48,7 @@ def _dips(run: Run) -> Iterator[Finding]:
         curve = row.benchmark, row.link, row.algo, row.dtype, row.op, row.groups, row.group_index
         curves[curve][row.size_bytes].append(row)
     for by_size in curves.values():
-        # Of a log's two placements the quicker counts, so one stray figure makes no dip.
+        # The faster of in-place and out-of-place is used, so that one outlier is not a dip.
         rows = [min(by_size[size], key=_least_s) for size in sorted(by_size)]
         dipped, peak = [], rows[0]
         for row in rows:
@@ -66,7 +64,7 @@ def _dips(run: Run) -> Iterator[Finding]:
                 f"{low.benchmark} in {run_name(run)} dips at {' to '.join(sizes)}: "
                 f"{significant(_rate(low))} GB/s at {format_bytes(low.size_bytes)}, after "
                 f"{significant(_rate(before))} GB/s at {format_bytes(before.size_bytes)}.",
-                "Keep buckets and chunks off those sizes. With NCCL, try other values of "
+                "Avoid buckets and chunks of those sizes. With NCCL, try other values of "
                 "NCCL_PROTO and NCCL_ALGO; on CPUs, a message may have outgrown a cache.",
                 run_ids=(run.run_id,),
             )
@@ -85,7 +83,7 @@ def _chunk_gains(run: Run) -> Iterator[Finding]:
                 f"{row.benchmark} of {format_bytes(row.size_bytes)} in {run_name(run)} takes "
                 f"{row.gain:.0%} less time in chunks of {format_bytes(row.chunk_bytes)} "
                 "than whole.",
-                "Cut such messages into chunks of that size, start them all, and then wait.",
+                "Split such messages into chunks of that size, start them all, and then wait.",
                 run_ids=(run.run_id,),
             )
 
@@ -113,6 +111,6 @@ def _slower_collectives(runs: Sequence[Run]) -> Iterator[Finding]:
                         f"{format_seconds(row.time_s or 0)}, and allreduce, which does more, "
                         f"{format_seconds(full.time_s or 0)}.",
                         "The library's algorithm for it is poor here. Try --algo ring, or use "
-                        "all-reduce in its place.",
+                        "all-reduce instead.",
                         run_ids=tuple(dict.fromkeys((run.run_id, other.run_id))),
                     )

@@ -1,7 +1,5 @@
 """Finds what is wrong with a cluster, from all results on it."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -47,7 +45,7 @@ class Diagnosis:
         return [finding for finding in self.findings if finding.fault]
 
     def recurring(self, kind: str) -> list[tuple[str, int]]:
-        """Hosts in several findings of a kind that no suspect explains, and in how many."""
+        """Counts the hosts that are in several findings of this kind with no suspect."""
         suspects = {one.hosts[0] for one in self.findings if one.kind == SUSPECT_HOST}
         of_kind = (one for one in self.findings if one.kind == kind and len(one.hosts) > 1)
         between_hosts = (one for one in of_kind if not suspects & set(one.hosts))
@@ -64,7 +62,7 @@ def diagnose(runs: Sequence[Run]) -> Diagnosis:
     for pair, shortfall in sorted(shortfalls, key=lambda item: item[1].share):
         slow.setdefault(pair.ends, (pair, shortfall))
     failed = {pair.ends: pair for pair in pairs if pair.failure and _failed_alone(pair)}
-    # Those of a pair that was tested again are outdated.
+    # The runs of a pair that was tested again are outdated.
     latest = {run for pair in pairs for run in (pair.run, *pair.repeats)}
     current = [run for run in runs if run in latest or not (run.is_imported and pairs_of(run))]
     bad = {*slow, *failed, *(pair.ends for pair in pairs if pair.is_wrong and _failed_alone(pair))}
@@ -90,7 +88,7 @@ def _failed_alone(pair: Pair) -> bool:
 
 
 def _latest_failures(runs: Sequence[Run], failed: dict[Ends, Pair]) -> Iterator[Run]:
-    """The failed runs that no failed pair stands for, and that were not repeated since."""
+    """The failed runs that are not reported as a failed pair, and were not repeated since."""
     # Releases order a command's flags differently.
     latest = {
         (tuple(run.hosts), len(run.ranks), frozenset(run.command.split()), run.label): run
@@ -124,13 +122,13 @@ def _failed_pair(pair: Pair) -> Finding:
         f"{pair.name} failed in {pair.rows[0].benchmark}: {str(pair.failure).rstrip('.')} "
         f"({run_name(pair.run)}).",
         "Test each again, with NCCL_DEBUG=INFO where NCCL is used, and read both hosts' kernel "
-        "logs for link and device errors. A log also stops short when its job runs out of time.",
+        "logs for link and device errors. A log is also truncated when its job runs out of time.",
         run_ids=(pair.run.run_id,),
     )
 
 
 def _changed(pair: Pair) -> Finding | None:
-    """If a test that was set aside disagrees with the latest: the link may come and go."""
+    """Reports an earlier test that disagrees with the latest: the link may be intermittent."""
 
     def state(one: Pair) -> str:
         if one.failure or one.is_wrong:
@@ -150,16 +148,16 @@ def _changed(pair: Pair) -> Finding | None:
         "changed-pair",
         pair.hosts,
         f"{pair.name} {state(old)} in {run_name(old.run)}, and {state(pair)} in "
-        f"{run_name(pair.run)}, which is later and counts.",
-        "If nothing was repaired between them, the link comes and goes. A log is as late as its "
-        "file was when imported, so copy logs with their times (cp -p).",
+        f"{run_name(pair.run)}, which is the later result.",
+        "If nothing was repaired between them, the link is intermittent. Logs are ordered by their "
+        "files' modification times, so copy them with cp -p.",
         fault=False,
         run_ids=(old.run.run_id, pair.run.run_id),
     )
 
 
 def _version_mismatches(pairs: Sequence[Pair]) -> Iterator[Finding]:
-    """Between logs, each of which has the library's version on its first host."""
+    """Compares logs, each of which gives the library version on its first host."""
     for cluster in clusters([pair for pair in pairs if pair.run.is_imported]):
         runs = sorted({pair.run for pair in cluster}, key=lambda run: run.started_at)
         for library in ("nccl", "rccl"):

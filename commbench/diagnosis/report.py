@@ -1,6 +1,4 @@
-"""One HTML file that needs nothing else: findings, plots, tables and how to repeat each run."""
-
-from __future__ import annotations
+"""A self-contained HTML report: findings, plots, tables and the command of each run."""
 
 import base64
 from collections import defaultdict
@@ -11,16 +9,7 @@ from typing import Any
 
 import jinja2
 
-from commbench.analysis.summary import (
-    BEST,
-    LINK,
-    OVERLAP,
-    TIME_INTERVAL,
-    Summary,
-    all_metrics,
-    summarize_run,
-    verdicts,
-)
+from commbench.analysis.summary import Summary, all_metrics, summarize_run, verdicts
 from commbench.analysis.verdict import Verdict
 from commbench.benchmarks.pairs.analysis import PairSet
 from commbench.core.metric import Shown
@@ -34,7 +23,7 @@ from commbench.render.footnotes import row_footnotes
 from commbench.render.plots.figures import build_figures, pictures
 from commbench.render.run_header import run_header, run_problems
 
-# With more runs than this, each one's tables start folded.
+# With more runs than this, their tables are collapsed at first.
 MAX_OPEN_RUNS = 3
 # A cell's text, and the number that it sorts by, if any.
 Cell = tuple[str, float | None]
@@ -48,7 +37,7 @@ class Table:
 
 def report_html(diagnosis: Diagnosis, note: Callable[[str], None]) -> str:
     runs = diagnosis.runs
-    # Troubles are among the findings, so the figures need not note them.
+    # Failed and wrong cases are among the findings, so the plots need not report them.
     drawn = pictures(lambda: build_figures(runs, lambda text: None), "svg", note)
     environment = jinja2.Environment(
         autoescape=True,
@@ -128,16 +117,16 @@ def _case_cells(row: Summary) -> dict[str, Cell | str | None]:
         "benchmark": case.benchmark,
         "settings": joined(row.model, case.dtype, *case.labels.values()),
         "ranks": rank_list(row.group_ranks) if row.group_ranks else None,
-        "link": LINK.cell(row),
+        "link": Summary.link_column.cell(row),
         "size": _number(case.size_bytes or None, format_bytes),
         case.axis_title: (case.variant, case.nominal_chunk_bytes)
         if case.variant != "whole"
         else None,
         "time": _number(row.time_s, format_seconds),
-        "95% CI": TIME_INTERVAL.value(row),
+        "95% CI": Summary.time_interval.value(row),
         **{m.title: _number(m.value(row), m.show) for m in metrics if m.shown >= Shown.REPORT},
-        "overlap": _number(row.overlap, lambda _: OVERLAP.cell(row).strip()),
-        "result": BEST.cell(row),
+        "overlap": _number(row.overlap, lambda _: Summary.marked_overlap.cell(row).strip()),
+        "result": Summary.ranking.cell(row),
         "problem": None if row.status == "ok" else f"{row.status}: {row.reason}",
     }
 

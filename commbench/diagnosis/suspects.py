@@ -1,6 +1,4 @@
-"""Explains many bad pairs by few causes: a host, or the way between two groups of hosts."""
-
-from __future__ import annotations
+"""Finds the likely causes of bad pairs: a host, or the links between two groups of hosts."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -20,7 +18,7 @@ def likely_causes(tested: set[Ends], bad: set[Ends]) -> Iterator[Finding]:
     groups = DisjointSet(sorted(end.host for ends in left for end in ends))
     for one, other in left - bad:
         groups.merge(one.host, other.host)
-    # Hosts that are fine with each other and bad with another such set are a rack, and no culprits.
+    # Good links within two sets of hosts and bad links between them suggest racks, not bad hosts.
     between = {
         ends
         for ends in left & bad
@@ -34,7 +32,7 @@ def likely_causes(tested: set[Ends], bad: set[Ends]) -> Iterator[Finding]:
         yield Finding(
             "split-network",
             tuple(hosts),
-            f"These groups are fine within and bad between each other: {'; '.join(named)}.",
+            f"Links are good within these groups and bad between them: {'; '.join(named)}.",
             "If they are racks, look at the links between their switches, unless those were built "
             "with less bandwidth. Until then, keep each job in one group.",
         )
@@ -47,7 +45,7 @@ def _ends(pairs: set[Ends]) -> list[End]:
 
 
 def _suspects(left: set[Ends], bad: set[Ends]) -> Iterator[Finding]:
-    """The worst first. Its pairs then say nothing against their other ends."""
+    """The worst host first. Its pairs are then not counted against their other endpoints."""
     while True:
         tested, faulty = (Counter(end.host for end in _ends(pairs)) for pairs in (left, left & bad))
         shares = {host: count / tested[host] for host, count in faulty.items() if count > 1}
@@ -59,6 +57,6 @@ def _suspects(left: set[Ends], bad: set[Ends]) -> Iterator[Finding]:
             SUSPECT_HOST,
             (host,),
             f"{host} is the likely cause: {faulty[host]} of its {tested[host]} pairs are bad.",
-            "Take it out of jobs, and check its network card, cable, switch port and PCIe link.",
+            "Exclude it from jobs, and check its network card, cable, switch port and PCIe link.",
         )
         left = {ends for ends in left if host not in (end.host for end in ends)}

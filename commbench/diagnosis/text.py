@@ -1,13 +1,10 @@
-"""A diagnosis in sentences."""
+"""Formats a diagnosis as text."""
 
-from __future__ import annotations
-
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from commbench.analysis.findings import Finding
-from commbench.core.text import counted, wrapped
+from commbench.core.grouping import group_by
+from commbench.core.text import counted, few, wrapped
 from commbench.diagnosis.faults import FAILED_PAIR, SLOW_PAIR, Diagnosis
 
 MAX_ADVICE_LISTED = 8
@@ -20,7 +17,7 @@ _TITLES = {
     FAILED_PAIR: "Failed pairs",
     "failed-run": "Failed runs",
     SLOW_PAIR: "Slow pairs",
-    "late-rank": "Late ranks",
+    "late-rank": "Stragglers",
     "mismatch": "Hosts that differ",
     "bandwidth-dip": "Dips in bandwidth",
     "slow-collective": "Collectives slower than all-reduce",
@@ -37,9 +34,7 @@ class Section:
 
 
 def sections(diagnosis: Diagnosis) -> Iterator[Section]:
-    by_kind: dict[tuple[str, bool], list[Finding]] = defaultdict(list)
-    for finding in diagnosis.findings:
-        by_kind[finding.kind, finding.fault].append(finding)
+    by_kind = group_by(diagnosis.findings, lambda finding: (finding.kind, finding.fault))
     for (kind, fault), findings in by_kind.items():
         messages = [one.message for one in findings]
         if not fault and (more := len(messages) - MAX_ADVICE_LISTED) > 0:
@@ -52,7 +47,7 @@ def sections(diagnosis: Diagnosis) -> Iterator[Section]:
 
 
 def conclusion(diagnosis: Diagnosis) -> str:
-    """With what was looked at, so that no fault found is not taken for more than it is."""
+    """Also says what was checked, so that "no fault found" is not overinterpreted."""
     runs, faults = diagnosis.runs, len(diagnosis.faults)
     hosts = len({host for run in runs for host in run.hosts})
     tested = {pair.ends: pair for one in diagnosis.sets for pair in one.pairs if pair.largest}
@@ -62,20 +57,17 @@ def conclusion(diagnosis: Diagnosis) -> str:
         + (f" on {counted(hosts, 'host')}." if hosts else ".")
     ]
     if compared:
-        sentences.append(f"The bandwidth of {counted(len(compared), 'pair')} was judged.")
+        sentences.append(f"The bandwidth of {counted(len(compared), 'pair')} was checked.")
         if left := [pair.name for ends, pair in tested.items() if ends not in compared]:
-            sentences.append(
-                f"Not judged, for want of like pairs: {'; '.join(left[:4])}"
-                + "." * (1 + 2 * (len(left) > 4))
-            )
+            sentences.append(f"Not enough comparable pairs for: {few(left, 4, '; ')}.")
     else:
         sentences.append(
-            "No link was judged: that takes commbench pairs on 3 hosts or more, or logs of several "
+            "No link was checked: that needs commbench pairs on 3 hosts or more, logs of several "
             "pairs of hosts, or one pair and --expect."
         )
     kinds = {one.kind for one in diagnosis.faults}
     if len(compared) > 1 and kinds & {SLOW_PAIR, FAILED_PAIR} and not kinds & _CAUSES:
-        sentences.append("No one host explains the bad pairs.")
+        sentences.append("No single host explains the bad pairs.")
     if unfinished := sum(run.outcome in ("interrupted", "unfinished") for run in runs):
         sentences.append(f"{counted(unfinished, 'run')} did not finish, so cases may be missing.")
     return " ".join(sentences)

@@ -1,7 +1,5 @@
 """Finds the logs among files and folders, and stores their runs."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +12,7 @@ import pyarrow as pa
 
 from commbench.core.errors import UsageError
 from commbench.core.results import Run
-from commbench.core.text import decode
+from commbench.core.text import decode, few
 from commbench.importers.log_text import LogError, NoLogError, check_size, read_text
 from commbench.importers.logged import Hints
 from commbench.importers.runs import Reading, read_log
@@ -22,7 +20,7 @@ from commbench.store.parquet import table_of, write_table
 
 STDIN = Path("-")
 _OURS = {".parquet", ".journal", ".png", ".svg", ".pdf", ".html"}
-# Arrow writes, and the disk syncs, without holding up the reading of the next log.
+# Arrow's writes and the disk syncs run in threads while the next log is read.
 WRITERS = 4
 MAX_WAITING = 16
 
@@ -52,9 +50,9 @@ def import_logs(
     label: str | None,
     note: Callable[[str], None],
 ) -> Imported:
-    """A log that cannot be imported is a problem, and so is a named file that is no log."""
+    """Files that are not logs are skipped in a folder, and reported as problems if named."""
     done, skipped, seen = Imported(), [], set()
-    # Files that differ only in the last part of their names hold one log, read with other flags.
+    # Files whose names differ only in the last part are one log, imported with different flags.
     present = {path.name.rpartition("-")[0]: path for path in folder.glob("import-*.parquet")}
     with ThreadPoolExecutor(WRITERS) as writers:
         queue = _WriteQueue(writers)
@@ -77,13 +75,12 @@ def import_logs(
                 seen.add(run.run_id)
                 target = folder / f"import-{run.run_id}.parquet"
                 if (twin := present.get(target.name.rpartition("-")[0], target)) != target:
-                    note(f"{twin} holds {_name(path)} too, under other flags. Delete one.")
+                    note(f"{twin} also has {_name(path)}, imported with other flags. Delete one.")
                 done.runs.append(replace(run, label=label, path=target))
                 queue.add(done.runs[-1], target)
     done.known = len(done.runs) - queue.count_written()
     if skipped:
-        more = f" and {len(skipped) - 5} more" * (len(skipped) > 5)
-        note(f"Passed over what is no log: {', '.join(skipped[:5])}{more}.")
+        note(f"Skipped files that are not logs: {few(skipped, 5)}.")
     return done
 
 
@@ -97,7 +94,7 @@ class _WriteQueue:
     def add(self, run: Run, path: Path) -> None:
         if path.exists():
             return
-        # The table is made here: in a writer, it would fight the reading for the GIL.
+        # The table is built here, because a writer thread would compete for the GIL.
         self._writes.append(self._writers.submit(_store, table_of(run), path))
         if len(self._writes) > MAX_WAITING:
             self._writes[-MAX_WAITING - 1].result()

@@ -1,6 +1,4 @@
-"""Reads a log's bytes into lines, however it was saved, and takes launchers' marks off them."""
-
-from __future__ import annotations
+"""Splits a log into lines, and removes the prefixes that launchers add."""
 
 import gzip
 import io
@@ -15,7 +13,7 @@ from commbench.core.units import MIB, format_bytes
 MAX_LOG_BYTES = 256 * MIB
 MAX_LINE_LENGTH = 1000
 _COLOR = re.compile(r"\x1b(?:\[[0-9;?]{0,40}[A-Za-z]|\(B)")
-# Open MPI tags each piece that a rank flushes, so also in the middle of a line.
+# Open MPI tags each flush of a rank's output, so tags also appear within lines.
 _MPI_TAG = re.compile(
     r"(?:[A-Z][a-z]{2} [A-Z][a-z]{2} [ 0-9][0-9] [0-9:]{8} [0-9]{4})?"
     r"(?:\[[^\[\]\s,]{1,80},[0-9]{1,9}\])?<std(?:out|err)>:"
@@ -30,12 +28,12 @@ class LogError(Exception):
 
 class NoLogError(LogError):
     def __init__(self) -> None:
-        super().__init__("it is no log of nccl-tests, rccl-tests or OSU's collective benchmarks")
+        super().__init__("not an nccl-tests, rccl-tests or OSU collective benchmark log")
 
 
 def check_size(size_bytes: int) -> None:
     if size_bytes > MAX_LOG_BYTES:
-        raise LogError(f"it is larger than the limit of {format_bytes(MAX_LOG_BYTES)} a log")
+        raise LogError(f"it is larger than the limit of {format_bytes(MAX_LOG_BYTES)} per log")
 
 
 def read_text(source: IO[bytes]) -> str:
@@ -51,7 +49,7 @@ def _bounded(source: IO[bytes] | gzip.GzipFile) -> bytes:
         while len(data) <= MAX_LOG_BYTES and (piece := source.read1(MIB)):  # type: ignore[union-attr]
             data += piece
     except EOFError:
-        # A compressed log that was cut off is a log that was cut off.
+        # A truncated archive is read as a truncated log.
         pass
     except (gzip.BadGzipFile, zlib.error) as error:
         raise LogError(f"its compression is damaged ({error})") from None
@@ -60,14 +58,14 @@ def _bounded(source: IO[bytes] | gzip.GzipFile) -> bytes:
 
 
 def streams_of(text: str) -> list[Lines]:
-    """Numbered lines. Where pdsh or the like mixed several programs' output, each one's apart."""
+    """Numbered lines. If a tool like pdsh mixed several programs' output, one list per program."""
     text = _COLOR.sub("", text).replace("\ufeff", "").replace("\xa0", " ")
     text = _MPI_TAG.sub("", text) if "<std" in text else text
     cut = (line[:MAX_LINE_LENGTH] for line in re.split(r"\r*\n|\r", text))
     lines = list(enumerate(cut, start=1))
     comments = [found for _, line in lines if (found := comment_of(line))]
     openers = {prefix for prefix, words in comments if _OPENING.match(words)}
-    # A time stamp differs from line to line, so most stamps open nothing.
+    # Timestamps differ from line to line, so they are not mistaken for programs' prefixes.
     if len(openers) < 2 or "" in openers or not all(prefix in openers for prefix, _ in comments):
         return [lines]
     streams: dict[str, list[tuple[int, str]]] = {prefix: [] for prefix in sorted(openers)}
@@ -85,14 +83,14 @@ def comment_of(line: str) -> tuple[str, str] | None:
 
 
 def without_prefix(line: str, like: str) -> str:
-    """Takes off as many words as stood before the table's heading, whatever they say here."""
+    """Removes as many words as `like`, the prefix of the table's heading, has."""
     if not (words := like.split()):
         return line
     if re.fullmatch(r"\[[0-9]+\] ", like):
-        # Intel's launcher too marks each piece that is flushed.
+        # Intel's launcher also tags each flush.
         return line.replace(like, " ")
     if like[-1].isspace():
         return " ".join(line.split()[len(words) :])
     rest = " ".join(line.split()[len(words) - 1 :])
-    # The last word touches the line. It ends as it did before, and has that character as often.
+    # No space follows the prefix, so split at its last character, counting its occurrences.
     return rest.split(like[-1], words[-1].count(like[-1]))[-1]

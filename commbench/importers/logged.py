@@ -1,21 +1,21 @@
-"""One test as a log tells it, before what it leaves out is filled in."""
-
-from __future__ import annotations
+"""One test as it was read from a log, and the interface of an importer."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self
 
+from commbench.benchmarks.collectives.table import NCCL_TESTS_NAMES
 from commbench.core.case import Case, Facts
-from commbench.core.errors import Failure
-from commbench.core.registry import benchmarks
+from commbench.core.errors import Failure, check_range, choose
+from commbench.core.registry import benchmark_aliases, benchmarks
 from commbench.core.results import CaseResult, Status
+from commbench.core.text import few
 from commbench.importers.log_text import Lines, LogError
 
 MAX_RANKS = 2**17
-CUT_OFF = "the log stops short"
+CUT_OFF = "the log is truncated"
 # Bounded, so that no number is too large to store or to compute with.
 WHOLE = r"[0-9]{1,16}"
 NUMBER = r"[0-9]{1,16}(?:\.[0-9]{0,16})?(?:e[+-]?[0-9]{1,2})?"
@@ -34,10 +34,16 @@ def failure_in(line: str) -> str | None:
 
 @dataclass(frozen=True)
 class Hints:
-    """From the command line, for logs that do not say."""
+    """From the command line, for logs that do not state them."""
 
     collective: str | None = None
     ranks: int | None = None
+
+    @classmethod
+    def parse(cls, collective: str | None, ranks: int | None) -> Self:
+        if collective is not None:
+            collective = choose("--collective", collective, NCCL_TESTS_NAMES, benchmark_aliases())
+        return cls(collective, check_range("--ranks", ranks, 1, MAX_RANKS))
 
 
 @dataclass(frozen=True)
@@ -59,15 +65,14 @@ class LoggedTest:
     command: str
     results: list[CaseResult] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    # What tells two runs of a test apart even if they printed no figures.
+    # Distinguishes two runs of a test even if they printed no results.
     pids: tuple[str, ...] = ()
 
     def add_problems(self, whole: Case, failure: str | None, unread: Sequence[str]) -> None:
-        """A line that cannot be read is recorded, but is no fault of the cluster."""
-        if unread := list(dict.fromkeys(unread)):
-            reason = "; ".join(unread[:4]) + f"; and {len(unread) - 4} more" * (len(unread) > 4)
+        """An unreadable line is recorded as skipped, because it is not a fault of the cluster."""
+        if reason := few(unread, 4, "; "):
             self.add(whole, "skipped", reason)
-            self.notes.append(f"left out: {reason}")
+            self.notes.append(f"skipped: {reason}")
         if failure:
             self.add(whole, "failed", failure)
 

@@ -1,7 +1,5 @@
 """Splits a log of nccl-tests or rccl-tests into its tests, and their tables into named cells."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +7,7 @@ from dataclasses import dataclass, field
 from commbench.importers.log_text import Lines, comment_of, without_prefix
 from commbench.importers.logged import CUT_OFF, NUMBER, WHOLE, failure_in
 
-# A test prints these in this order, so one that is out of turn begins the next test.
+# A test prints these in this order, so one that is out of order begins the next test.
 _OPENINGS = (
     re.compile(r"(?P<tool>[nr]ccl-tests) version (?P<version>\S+)(?:.*library=(?P<library>\S+))?"),
     re.compile(r"Collective test starting: (?P<name>\S+)"),
@@ -50,7 +48,7 @@ class Table:
         own = [text for text in self.errors if "Test " in text]
         if not self.is_finished:
             return next(iter([*own, *self.errors]), CUT_OFF)
-        # Its launcher complains of other steps too. And wrong values end in a failure of their own.
+        # The launcher's errors may be about other steps. Wrong values are reported separately.
         return None if "wrong" in self.header else next(iter(own), None)
 
     @property
@@ -58,7 +56,7 @@ class Table:
         return [_OLD_NAMES.get(name, name) for name in self.header.get("heading", "").split()]
 
     def cells(self, words: Sequence[str]) -> list[dict[str, str]]:
-        """A row's cells by name, once for each placement that it has reached."""
+        """A row's cells by name: one dictionary each for out-of-place and in-place, if present."""
         shared: dict[str, str] = {}
         halves: list[dict[str, str]] = []
         left = list(words)
@@ -111,7 +109,7 @@ def _take_comment(table: Table, comment: str) -> None:
 
 
 def _take_row(table: Table, number: int, line: str, prefix: str) -> None:
-    """A row is printed in three pieces, and the library's own lines can land between them."""
+    """A row is printed in three pieces, and NCCL's debug lines can appear between them."""
     if debug := _DEBUG.search(line):
         line = line[: debug.start()]
         if debug[0].startswith(":"):
@@ -124,12 +122,12 @@ def _take_row(table: Table, number: int, line: str, prefix: str) -> None:
         if table.rows and len(table.rows[-1][1]) < len(table.columns) - 3:
             table.rows[-1][1].extend(bare.split())
         else:
-            # The end of a row whose start is lost. It will not read, and so is reported.
+            # The end of a row whose start is missing. It fails to parse, and so is reported.
             table.rows.append((number, bare.split()))
 
 
 def _without_host(line: str, table: Table) -> str:
-    """The name with which a debug line starts may touch the cell before it."""
+    """Removes the host name that starts a debug line, which may directly follow a cell."""
     hosts = {rank["host"] for rank in table.ranks.values()}
     last = line.rsplit(maxsplit=1)[-1] if line.strip() else ""
     starts = [last.rfind(host) for host in hosts if host in last]

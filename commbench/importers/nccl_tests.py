@@ -1,7 +1,5 @@
 """Reads the tests in a log of nccl-tests or rccl-tests."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -62,7 +60,7 @@ class _Figure:
     checked: bool
     # Whether the row counts the elements of one rank's part, and not those of the whole.
     is_sharded: bool
-    # The range in which the printed bus bandwidth puts its collective's factor.
+    # The range of bus factors that is consistent with the printed bus bandwidth.
     factors: tuple[float, float]
 
     def allows(self, collective: str, ranks: int) -> bool:
@@ -95,7 +93,7 @@ def read_test(table: Table, hints: Hints) -> LoggedTest:
         raise LogError(f"its bus bandwidths are not those of {collective} on {ranks} ranks")
     for one in figures:
         if not one.allows(collective, ranks):
-            problems.append(f"the figures in line {one.line} do not agree with each other")
+            problems.append(f"the values in line {one.line} contradict each other")
             continue
         op, root = one.op if kind.reduces else None, one.root if kind.rooted else None
         settled = case(one.size_bytes, one.dtype, op=op, root=root, in_place=one.in_place)
@@ -119,7 +117,7 @@ def _figures(table: Table) -> tuple[list[_Figure], list[str]]:
     units = table.header.get("units", "")
     unit_s = next((scale for unit, scale in _UNITS_S.items() if unit in units), None)
     if units and table.rows and unit_s is None:
-        raise LogError(f"its times are in no known unit: {' '.join(units.split())}")
+        raise LogError(f"its times are in an unknown unit: {' '.join(units.split())}")
     # The first release headed its sizes "bytes", and gave milliseconds without saying so.
     unit_s = unit_s or (1e-3 if table.header.get("heading", "").startswith("bytes") else 1e-6)
     for line, words in table.rows:
@@ -133,7 +131,7 @@ def _figures(table: Table) -> tuple[list[_Figure], list[str]]:
         figures += filter(None, read)
         is_last = line == table.rows[-1][0] and not table.is_finished
         if (len(read) < wanted or None in read) and not is_last:
-            problems.append(f"line {line} is no whole row")
+            problems.append(f"line {line} is not a complete row")
     return figures, problems
 
 
@@ -184,7 +182,7 @@ def _setup(table: Table, hints: Hints, has_figures: bool, notes: list[str]) -> S
         for number, rank in table.ranks.items()
     }
     if not (listed or hints.ranks or has_figures):
-        # It ended before naming its ranks. With no figures, their number changes nothing.
+        # It ended before listing its ranks. With no results, their number does not matter.
         listed = {0: ("", "")}
     versions = {f"{library}-tests": header.get("version"), library: header.get(library)}
     if (code := header.get("library", "")).isdecimal() and len(code) == 5:
@@ -199,15 +197,15 @@ def _setup(table: Table, hints: Hints, has_figures: bool, notes: list[str]) -> S
 
 
 def _origin(table: Table) -> dict[str, str]:
-    """What `show --format nccl-tests` says of how a run differs from one of nccl-tests."""
+    """The settings in the comment line that `show --format nccl-tests` adds."""
     origin = dict(re.findall(r"(\w+)=(\S+)", table.header.get("origin", "")))
     try:
         link_bit_s(origin.get("link", "native"))
     except UsageError:
-        raise LogError(f"it names no known link: {origin['link']}") from None
+        raise LogError(f"it names an unknown link: {origin['link']}") from None
     for name, known in (("mode", MODES), ("algo", ALGOS)):
         if origin.get(name, known[0]) not in known:
-            raise LogError(f"it names no known {name}: {origin[name]}")
+            raise LogError(f"it names an unknown {name}: {origin[name]}")
     return origin
 
 
@@ -229,12 +227,12 @@ def _collective(
         return str(hints.collective)
     if not found:
         raise LogError(
-            f"its figures fit no collective that commbench has, on {counted(ranks, 'rank')}"
+            f"its results match no collective that commbench has, on {counted(ranks, 'rank')}"
         )
     could_be = f"it could be {', '.join(found[:-1])} or {found[-1]}"
     if hints.collective:
         raise LogError(f"it does not fit --collective {hints.collective}: {could_be}")
-    failed = f"; it failed: {table.failure}" * bool(table.failure)
+    failed = f"; it failed: {table.failure}" if table.failure else ""
     raise LogError(f"it does not name its collective, and {could_be}; give --collective{failed}")
 
 
@@ -251,7 +249,7 @@ def _candidates(table: Table, figures: Sequence[_Figure], ranks: int) -> Iterato
             fits += [("redop" in columns) == (kind.reduces or name == "alltoall")]
             fits += [("root" in columns) == kind.rooted]
         if first:
-            # The newer send/receive prints a reduction that it does not make.
+            # Newer versions of sendrecv print a reduction that they do not perform.
             fits += [bool(first.op) == kind.reduces or (name == "sendrecv" and not is_old)]
             fits += [(first.root is not None) == kind.rooted]
             fits += [first.is_sharded == kind.sharded or ranks == 1]

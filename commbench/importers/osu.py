@@ -1,7 +1,5 @@
 """Reads the tests in a log of OSU's collective benchmarks."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -80,7 +78,7 @@ def tables_in(lines: Lines) -> Iterator[Table]:
             elif "(us)" in comment[1] and comment[1].startswith(("Size", "Avg", "Overall")):
                 prefix, columns = comment[0], _COLUMN.findall(comment[1])
         elif table and (failure := failure_in(line)):
-            # After its usual largest size, a launcher's complaint is about a later step.
+            # After the default largest size, a launcher's error is about a later step.
             if not (table.rows and table.rows[-1][1].get("Size") == _USUAL_END):
                 table.failure = table.failure or failure
         elif table and columns and (cells := _cells(without_prefix(line, prefix), columns)):
@@ -89,7 +87,7 @@ def tables_in(lines: Lines) -> Iterator[Table]:
 
 
 def _cells(line: str, columns: Sequence[str]) -> dict[str, str] | None:
-    """Of a line that is a row, or that may have been one. Other output can touch either end."""
+    """The cells of a complete or partial row. Other output can directly precede or follow it."""
     start = _ROW.match(line)
     words = start[0].split() if start else []
     if len(words) == len(columns):
@@ -111,12 +109,13 @@ def read_test(table: Table, hints: Hints) -> LoggedTest:
     backend = title["library"].lower()
     device = (title["device"] or (GPU if backend == "nccl" else CPU)).lower()
     versions = (("osu", title["version"]),) if title["version"] else ()
-    command = f"osu_{'nccl_' * (backend == 'nccl')}{'i' * bool(title['nonblocking'])}{program}"
+    program = f"i{program}" if title["nonblocking"] else program
+    command = f"osu_nccl_{program}" if backend == "nccl" else f"osu_{program}"
     test = LoggedTest(Setup(backend, device, STATISTIC, places, versions), command, notes=notes)
     kind = logged_case(collective, 0, None).collective
     algo = "non-blocking" if title["nonblocking"] else "native"
     case = partial(logged_case, collective, algo=algo, op="sum" if kind.reduces else None)
-    # Where each rank has a part, OSU gives that part's size; but for reduce-scatter, the whole's.
+    # OSU gives the size per rank for sharded collectives, except for reduce-scatter.
     parts = len(places) if kind.sharded and not kind.reduces else 1
     unread, is_cut = [], True
     for line, cells in table.rows:
@@ -126,7 +125,7 @@ def read_test(table: Table, hints: Hints) -> LoggedTest:
             cells["whole"] and re.fullmatch("[0-9]{1,13}", size) and _TIME.fullmatch(time)
         )
         if is_cut:
-            unread.append(f"line {line} is no whole row")
+            unread.append(f"line {line} is not a complete row")
         elif int(size) or kind is BARRIER:
             settled = case(int(size) * parts, _DTYPES.get(cells["type"]))
             if cells.get("Validation") == "Fail":

@@ -4,8 +4,6 @@ Stored files carry these ids in their names, so the text that is hashed must nev
 therefore spelled out here, and depends on no class name or message elsewhere.
 """
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Iterable, Sequence
 

@@ -1,6 +1,4 @@
-"""Makes runs of a log's tests."""
-
-from __future__ import annotations
+"""Converts a log's tests into runs."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -27,7 +25,7 @@ Part = tuple[LoggedTest, CaseResult]
 class Reading:
     runs: list[Run] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    # Of the tests that could not be imported, why not.
+    # The reason for each test that could not be imported.
     problems: list[str] = field(default_factory=list)
 
 
@@ -37,7 +35,7 @@ def read_log(text: str, name: str, written_at: datetime, hints: Hints) -> Readin
         raise NoLogError
     reading, tests = Reading(), []
     for line, read in readers:
-        where = f"the test at line {line}: " * (len(readers) > 1)
+        where = f"the test at line {line}: " if len(readers) > 1 else ""
         try:
             tests.append(read())
             reading.notes += tests[-1].notes
@@ -49,10 +47,10 @@ def read_log(text: str, name: str, written_at: datetime, hints: Hints) -> Readin
     if hints.ranks and len(set(unnamed)) < len(unnamed):
         reading.notes.append(
             f"it repeats a test, and each repeat is taken to have {hints.ranks} ranks; if they "
-            "differed, import them apart"
+            "differed, import them separately"
         )
     if sum(len(test.results) * len(test.setup.places) for test in tests) > MAX_ROWS:
-        raise LogError(f"its ranks times its results pass the limit of {MAX_ROWS:,}; split it")
+        raise LogError(f"its ranks times its results exceed the limit of {MAX_ROWS:,}; split it")
     for (setup, repeat), parts in _by_run(tests).items():
         reading.runs.append(_run(setup, repeat, parts, name, written_at))
     return reading
@@ -67,12 +65,12 @@ def _readers(text: str, hints: Hints) -> Iterator[tuple[int, Callable[[], Logged
 
 
 def _by_run(tests: Sequence[LoggedTest]) -> dict[tuple[Setup, int], list[Part]]:
-    """A run has one set of ranks, and each case once: a case's repeat goes to a further run."""
+    """A run has one set of ranks and each case once, so a repeated case goes into another run."""
     runs: dict[tuple[Setup, int], list[Part]] = defaultdict(list)
     seen: dict[Setup, Counter[Case | str]] = defaultdict(Counter)
     for test in tests:
         counts, parts = seen[test.setup], defaultdict(list)
-        # A failure belongs with the rows of its own test, though its case may be the first such.
+        # A failure must go into the same run as the rows of its test.
         first = max([counts[test.command], *(counts[one.case] for one in test.results)])
         counts[test.command] = first + 1
         for result in test.results:
@@ -85,13 +83,7 @@ def _by_run(tests: Sequence[LoggedTest]) -> dict[tuple[Setup, int], list[Part]]:
     return runs
 
 
-def _run(
-    setup: Setup,
-    repeat: int,
-    parts: Sequence[Part],
-    name: str,
-    written_at: datetime,
-) -> Run:
+def _run(setup: Setup, repeat: int, parts: Sequence[Part], name: str, written_at: datetime) -> Run:
     results = tuple(result for _, result in parts)
     failed = next((result for result in results if result.status == "failed"), None)
     tests = {id(test): test for test, _ in parts}.values()

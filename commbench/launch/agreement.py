@@ -1,16 +1,14 @@
 """Checks that every rank of a launcher's job was asked to measure the same."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from itertools import zip_longest
 
 from commbench.core.errors import UsageError
+from commbench.core.grouping import ranks_by
 from commbench.core.plan import Plan
 from commbench.core.text import rank_list
-from commbench.core.topology import ranks_by
 from commbench.planning.requests import Request
 
 MAX_LISTED = 6
@@ -18,10 +16,8 @@ MAX_LISTED = 6
 
 def check_agreement(by_rank: Sequence[Sequence[Request]], plan: Callable[[Request], Plan]) -> None:
     """Two spellings of one plan agree."""
-    variants = ranks_by(
-        json.dumps([asdict(replace(request, origin=None)) for request in requests], sort_keys=True)
-        for requests in by_rank
-    )
+    plain = ([asdict(replace(one, origin=None)) for one in requests] for requests in by_rank)
+    variants = ranks_by([json.dumps(one, sort_keys=True) for one in plain])
     ours, differing, lines = by_rank[0], [], []
     for ranks in variants.values():
         pairs = zip_longest(ours, by_rank[ranks[0]])
@@ -41,7 +37,7 @@ def _agree(ours: Request | None, theirs: Request | None, plan: Callable[[Request
         return False
     if replace(theirs, origin=ours.origin) == ours:
         return True
-    # Planning builds the model, and no rank runs code that only another rank has named.
+    # Planning builds the model, and a rank must not run code that only another rank named.
     if (theirs.env, theirs.options.get("model")) != (ours.env, ours.options.get("model")):
         return False
     if theirs.benchmark != ours.benchmark:

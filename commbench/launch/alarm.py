@@ -1,6 +1,4 @@
-"""Wakes this process if it is left stopped. A launcher would wait for a stopped rank for ever."""
-
-from __future__ import annotations
+"""Resumes this process if it stays stopped, because a launcher would wait for it forever."""
 
 import ctypes
 import math
@@ -23,7 +21,7 @@ class _Notification(ctypes.Structure):
 
 
 class WakeUpAlarm:
-    """A kernel timer that sends SIGCONT, which a running process ignores. Idle outside Linux."""
+    """A kernel timer that sends SIGCONT, which a running process ignores. Linux only."""
 
     def __init__(self) -> None:
         self._timer = ctypes.c_void_p()
@@ -38,7 +36,7 @@ class WakeUpAlarm:
 
     def set(self, seconds: float) -> None:
         if self._library:
-            # No repetition, then the time to go, each in seconds and nanoseconds.
+            # The interval (none) and the delay, each in seconds and nanoseconds.
             fraction, whole = math.modf(seconds)
             times = (ctypes.c_long * 4)(0, 0, int(whole), int(fraction * 1e9))
             self._library.timer_settime(self._timer, 0, times, None)

@@ -1,6 +1,4 @@
-"""Lines of JSON over sockets, and stop signals, all awaited in one place. Nothing else blocks."""
-
-from __future__ import annotations
+"""Waits for lines of JSON on sockets and for stop signals. Nothing else in the parent blocks."""
 
 import contextlib
 import selectors
@@ -11,7 +9,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-# How soon a write that did not fit is tried again.
+# How soon a partial write is retried.
 RETRY_S = 0.005
 SHUTDOWN_S = 0.5
 
@@ -36,7 +34,7 @@ class Channel:
             self.unsent.clear()
 
     def read(self) -> list[bytes] | None:
-        """The lines that have arrived whole; None once the other side has closed."""
+        """The complete lines that have arrived, or None once the other side has closed."""
         try:
             data = self.connection.recv(1 << 20)
         except BlockingIOError:
@@ -59,7 +57,7 @@ class EventLoop:
         self._wakeup_reader, self._wakeup_fd = socket.socketpair()
         self._wakeup_fd.setblocking(False)
         self._selector.register(self._wakeup_reader, selectors.EVENT_READ)
-        # The names of the signals that have come and that nobody has taken yet.
+        # The names of the signals that have been received and not yet handled.
         self.signals: list[str] = []
 
     def register(self, connection: socket.socket) -> Channel:
@@ -80,11 +78,11 @@ class EventLoop:
             self._backlog.add(channel)
 
     def wait(self, seconds: float) -> list[tuple[Channel, bytes | None]]:
-        """What comes first within that time. None stands for a channel's end."""
+        """The first lines that arrive within that time. None means that a channel has closed."""
         arrived: list[tuple[Channel, bytes | None]] = []
         self._flush()
         select = self._selector.select
-        # A wait during which this process was stopped ends empty, whatever has come.
+        # If this process was stopped during the wait, select returns nothing, so poll once more.
         for key, _ in select(min(seconds, RETRY_S) if self._backlog else seconds) or select(0):
             if (channel := key.data) is None:
                 self._wakeup_reader.recv(4096)
@@ -96,7 +94,7 @@ class EventLoop:
         return arrived
 
     def shut_down(self) -> None:
-        """Waits a moment for the other sides: closing on unread lines would drop our last ones."""
+        """Waits briefly for the peers: closing with unread data would drop our last messages."""
         deadline = time.monotonic() + SHUTDOWN_S
         while (channels := self._channels()) and (left_s := deadline - time.monotonic()) > 0:
             for channel in channels - self._backlog:
@@ -121,7 +119,7 @@ class EventLoop:
 
     @contextlib.contextmanager
     def queuing_signals(self) -> Iterator[None]:
-        """Queues the signals that would raise KeyboardInterrupt, so that none cuts a save short."""
+        """Queues the signals that would raise KeyboardInterrupt, so that none interrupts a save."""
         interrupts = 0
 
         def queue(number: int, frame: Any) -> None:

@@ -1,13 +1,11 @@
-"""Words a failure or a hang: which rank, in which phase, and why."""
-
-from __future__ import annotations
+"""Turns a failure or a hang into an error that names the rank, the phase and the cause."""
 
 import signal
 from collections.abc import Callable, Mapping, Sequence
 
 from commbench.core.errors import Failure, FailureKind, Interruption, RunError
 from commbench.core.text import rank_list
-from commbench.launch.protocol import JOINING, Crashed, Exited, Fault, Lost, RankStatus, Signaled
+from commbench.launch.events import JOINING, Crashed, Exited, Fault, Lost, RankStatus, Signaled
 
 Name = Callable[[int], str]
 
@@ -37,7 +35,7 @@ def failure(
 
 
 def _precedence(fault: Fault) -> int:
-    """A launcher answers a death with signals; a scheduler's signal reaches the workers too."""
+    """Lower is more likely the cause. Launchers signal the other ranks after one dies."""
     if isinstance(fault, Crashed):
         return 4 if fault.cause == "lost-peer" else 1
     if isinstance(fault, Exited) and -(fault.code or 0) in _STOP_SIGNALS:

@@ -1,6 +1,4 @@
-"""A launcher's rank other than 0: it runs a worker as rank 0 says, and passes on its events."""
-
-from __future__ import annotations
+"""A launcher's rank other than 0: runs a worker on rank 0's commands, and forwards its events."""
 
 import itertools
 import socket
@@ -16,32 +14,17 @@ from commbench.core.models import model_spelling
 from commbench.core.plan import Plan
 from commbench.core.topology import is_loopback
 from commbench.launch.alarm import WakeUpAlarm
+from commbench.launch.commands import COMMAND, Assign, Command, End, Ping, Start, Stop, StoreAddress
 from commbench.launch.event_loop import Channel, EventLoop
+from commbench.launch.events import EVENT, Crashed, Event, Hello, Lost, Pong, Signaled
 from commbench.launch.launcher import Launcher
 from commbench.launch.leader import WAKE_MARGIN_S
 from commbench.launch.pool import RankEvent, WorkerPool, open_event_loop
-from commbench.launch.protocol import (
-    COMMAND,
-    EVENT,
-    Assign,
-    Command,
-    Crashed,
-    End,
-    Event,
-    Hello,
-    Lost,
-    Ping,
-    Pong,
-    Signaled,
-    Start,
-    Stop,
-    StoreAddress,
-)
 from commbench.launch.rendezvous import describe_member, own_address
 from commbench.planning.requests import Request
 
 CONNECT_WAIT_S, RETRY_PAUSE_S = 2.0, 0.1
-# Rank 0 knows more, so it gets to speak first: after a silence, and after a signal.
+# Rank 0 has more information, so it gets time to report a timeout or a signal first.
 TIMEOUT_MARGIN_S, SIGNAL_WAIT_S = 1.0, 3.0
 # A launcher kills every rank when one exits with an error, and rank 0 may still be printing.
 LINGER_S = 1.0
@@ -76,7 +59,7 @@ def _connect(launcher: Launcher, timeout_s: float) -> socket.socket:
     for address in itertools.cycle(launcher.addresses):
         try:
             connection = socket.create_connection((address, launcher.port), CONNECT_WAIT_S)
-            # Trying a free port of one's own host again and again can connect a socket to itself.
+            # Repeatedly connecting to a free local port can connect a socket to itself.
             if connection.getsockname() != connection.getpeername():
                 return connection
             connection.close()
@@ -107,7 +90,7 @@ def _unreachable(launcher: Launcher, address: str, error: Exception, timeout_s: 
 
 
 def _once_per_host(error: RunError, launcher: Launcher) -> RunError:
-    """Without rank 0, one rank a host reports."""
+    """Without rank 0, one rank per host prints the error."""
     error.is_duplicate = not (launcher.first_on_host or launcher.rank == 1)
     return error
 
@@ -168,7 +151,10 @@ class _FollowerPool(WorkerPool):
         elif isinstance(command, Start) and isinstance(command.store, StoreAddress):
             try:
                 self.spawn(
-                    replace(command, store=StoreAddress(self._leader_address, command.store.port))
+                    replace(
+                        command,
+                        store=StoreAddress(self._leader_address, command.store.port),
+                    )
                 )
             except OSError as error:
                 self._send(Crashed(f"it cannot start its worker: {error.strerror}.", ""))
@@ -176,7 +162,7 @@ class _FollowerPool(WorkerPool):
             self.send(range(self._rank, self._rank + 1), command)
 
     def _is_authorized(self, command: Command) -> bool:
-        """Variables and models can run code, so those come from no one but this rank's user."""
+        """Variables and models can run code, so they must match this rank's own command line."""
         if isinstance(command, Start):
             return any(command.env == request.env for request in self._requests)
         if not isinstance(command, Assign):
@@ -188,7 +174,7 @@ class _FollowerPool(WorkerPool):
         return {case.user_code for case in command.task.cases} <= {None, *own}
 
     def _leader_lost(self, lost: Lost) -> ExplainedError:
-        # A rank 0 that was only stopped reads this when it wakes.
+        # If rank 0 was only stopped, it reads this when it resumes.
         self._send(lost)
         launcher = self._launcher
         if not self.admitted:

@@ -1,6 +1,4 @@
-"""Tells from the environment whether torchrun, mpirun or srun started this process as a rank."""
-
-from __future__ import annotations
+"""Detects from the environment whether torchrun, mpirun or srun started this process."""
 
 import os
 import re
@@ -11,7 +9,7 @@ from dataclasses import dataclass
 from commbench.core.errors import UsageError, check_range, choose
 
 LOOPBACK = "127.0.0.1"
-# Below the ports that the kernel hands out, and below torchrun's 29400 and 29500.
+# Below the ephemeral ports, and below torchrun's 29400 and 29500.
 DERIVED_PORTS = range(20000, 29000)
 # Slurm numbers its batch and interactive steps from the top of the range.
 _SLURM_OWN_STEPS = 0xFFFFFFF0
@@ -21,16 +19,16 @@ Environment = Mapping[str, str]
 
 @dataclass(frozen=True)
 class Launcher:
-    """This rank's place in its job, and where rank 0 waits for the others."""
+    """This process's rank in its job, and the address at which rank 0 listens."""
 
     name: str
     rank: int
     size: int
-    # Whether no lower rank shares this one's host; also true where the launcher does not say.
+    # Whether it is the lowest rank on its host. Also true if the launcher does not say.
     first_on_host: bool
-    # Keeps out the ranks of another job that came to the same port.
+    # Used to reject ranks of another job that connect to the same port.
     job: str
-    # Tried in turn.
+    # Tried in order.
     addresses: tuple[str, ...]
     port: int
     loopback_only: bool
@@ -49,13 +47,14 @@ class Launcher:
     def check_ranks(self, asked: int | None) -> None:
         if asked is not None and asked != self.size:
             raise UsageError(
-                f"--ranks {asked} is at odds with {self._described}, which started {self.size}. "
-                "Leave --ranks out, or add --launcher none to start local ranks from this process."
+                f"--ranks {asked} conflicts with {self._described}, which started {self.size}. "
+                "Omit --ranks, or add --launcher none to start local ranks from this process."
             )
         if asked is None and self.size == 1:
             more = _MORE_RANKS.get(self.name, "raise WORLD_SIZE")
             raise UsageError(
-                f"This job has a single rank, says {self._described}, so nothing would be sent. "
+                f"This job has a single rank according to {self._described}, so nothing would be "
+                f"sent. "
                 f"To start more, {more}. --ranks 1 runs it as it is, and --launcher none "
                 "starts local ranks."
             )
@@ -73,7 +72,7 @@ _MORE_RANKS = {
 
 
 def find_launcher(choice: str | None, environment: Environment = os.environ) -> Launcher | None:
-    """All of it comes from one launcher: the innermost, where they are nested."""
+    """If launchers are nested, all values come from the innermost."""
     name = choose("--launcher", choice or "auto", ("auto", "none", *_READERS))
     if name == "none":
         return None
@@ -121,7 +120,7 @@ def _hydra(environment: Environment) -> Launcher | None:
         return None
     place = _place(environment, "PMI_RANK", "PMI_SIZE")
     one_host = environment.get("MPI_LOCALNRANKS") == str(place[1])
-    # It names no job; but ranks on one host were started by the same process.
+    # It has no job id, but ranks on one host have the same parent process.
     job = f"{os.getppid()}" if one_host and "MASTER_PORT" not in environment else ""
     local_rank = environment["MPI_LOCALRANKID"]
     return _without_master(environment, "mpirun", place, local_rank, job, one_host, ())
@@ -173,7 +172,7 @@ def _without_master(
     one_host: bool,
     guesses: tuple[str, ...],
 ) -> Launcher:
-    """For launchers that name no meeting point of their own; the user's variables may."""
+    """For launchers that set no rendezvous address. The user may have set MASTER_ADDR."""
     given = environment.get("MASTER_ADDR")
     addresses = (given,) if given else (LOOPBACK,) if one_host else guesses
     if not addresses:
@@ -186,7 +185,7 @@ def _without_master(
 
 
 def first_host(node_list: str) -> str:
-    """Of a Slurm node list such as gpu[03-07,12],login2."""
+    """The first host of a Slurm node list such as gpu[03-07,12],login2."""
     return re.sub(r"\[([0-9]+)[^\]]*\]", r"\1", node_list).partition(",")[0]
 
 

@@ -1,6 +1,4 @@
-"""Rank 0 of a launcher's job: it runs its own worker, and steers the others' from afar."""
-
-from __future__ import annotations
+"""Rank 0 of a launcher's job: runs its own worker, and controls the other ranks' remotely."""
 
 import math
 import time
@@ -15,27 +13,17 @@ from commbench.core.plan import World
 from commbench.core.text import encodable
 from commbench.core.topology import Topology, is_loopback
 from commbench.launch.alarm import WakeUpAlarm
+from commbench.launch.commands import COMMAND, Command, End, Ping, Start, Stop, StoreAddress
 from commbench.launch.event_loop import Channel, EventLoop
+from commbench.launch.events import EVENT, Lost, Pong
 from commbench.launch.launcher import LOOPBACK, Launcher
 from commbench.launch.pool import TICK_S, RankEvent, WorkerPool, open_event_loop
-from commbench.launch.protocol import (
-    COMMAND,
-    EVENT,
-    Command,
-    End,
-    Lost,
-    Ping,
-    Pong,
-    Start,
-    Stop,
-    StoreAddress,
-)
 from commbench.launch.rendezvous import Rendezvous, describe_member, listen, own_address
 from commbench.planning.requests import Request
 
-# Pings are few, because each wakes a process that may share its core with a worker.
+# Pings are rare, because each wakes a process that may share its core with a worker.
 PINGS_PER_TIMEOUT = 4
-# A stopped rank is woken only once the others have given up on it.
+# A stopped rank is resumed only after the others have timed out.
 WAKE_MARGIN_S = 1.5
 FILE_ALLOWANCE_S = 60.0
 
@@ -65,7 +53,7 @@ class LeaderPool(WorkerPool):
         self._ping()
 
     def rank_name(self, rank: int) -> str:
-        return f"Rank {rank}" + f" on {self.topology.hosts[rank]}" * self.topology.spans_hosts
+        return f"Rank {rank} on {self.hosts[rank]}" if self.topology.spans_hosts else f"Rank {rank}"
 
     def _start(self, world: World, env: dict[str, str], timeout_s: float) -> None:
         self._timeout_s = timeout_s
@@ -80,7 +68,8 @@ class LeaderPool(WorkerPool):
             self.spawn(replace(start, store=replace(store, listening_fd=listener.fileno())))
         for channel, rank in self._ranks.items():
             self._loop.send(
-                channel, COMMAND.dump_json(replace(start, rank=rank, placement=placements[rank]))
+                channel,
+                COMMAND.dump_json(replace(start, rank=rank, placement=placements[rank])),
             )
 
     def send(self, ranks: range, command: Command) -> None:
@@ -109,7 +98,7 @@ class LeaderPool(WorkerPool):
 
     def extend_timeout(self) -> None:
         self._ping(FILE_ALLOWANCE_S)
-        # The next wait takes the allowance back.
+        # The next call of `receive` pings again, which restores the normal timeout.
         self._pinged_at = -math.inf
 
     def _ping(self, allowance_s: float = 0.0) -> None:
@@ -136,7 +125,7 @@ class LeaderPool(WorkerPool):
 def lead(
     launcher: Launcher, requests: Sequence[Request], timeout_s: float, verbose: bool
 ) -> Iterator[LeaderPool]:
-    """Waits for the other ranks. When the block ends, they are told how, and end likewise."""
+    """Waits for the other ranks. When the block ends, they get its outcome and exit with it."""
     with open_event_loop() as loop, closing(WakeUpAlarm()) as alarm:
         rendezvous = Rendezvous(launcher, loop)
         alarm.set(timeout_s + WAKE_MARGIN_S)

@@ -1,6 +1,4 @@
-"""Local ranks for MPI. Only mpiexec can start those, so its workers call us back."""
-
-from __future__ import annotations
+"""Starts local MPI ranks. Only mpiexec can start them, so the workers connect back to us."""
 
 import contextlib
 import socket
@@ -9,17 +7,17 @@ from collections.abc import Sequence
 
 from commbench.core.backends import find_mpiexec
 from commbench.core.errors import RunError
+from commbench.launch.commands import Start
 from commbench.launch.event_loop import EventLoop
 from commbench.launch.process import WORKER_COMMAND, Child, Worker, worker_environment
-from commbench.launch.protocol import Start
 
 POLL_INTERVAL_S = 0.1
-# With these, mpiexec would spread the ranks over a job's hosts, or take itself for a rank.
+# With these, mpiexec would spread the ranks over a job's hosts, or act as a rank itself.
 _OF_A_JOB = ("SLURM_", "PBS_", "LSB_", "PMI_", "PMIX_RANK", "OMPI_COMM_WORLD_")
 
 
 def _defaults(loopback: str) -> dict[str, str]:
-    """We place the ranks ourselves, and keep them on loopback. The shell has the last word."""
+    """Disables binding and keeps traffic on loopback. The user's environment overrides these."""
     return {
         "OMPI_ALLOW_RUN_AS_ROOT": "1",
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
@@ -59,7 +57,7 @@ def spawn_mpi_workers(starts: Sequence[Start], loop: EventLoop, verbose: bool) -
                     raise RunError(message, mpiexec.output_tail())
                 with contextlib.suppress(TimeoutError):
                     connection, _ = listener.accept()
-                    # A worker sends its process id, and then nothing until it has an order.
+                    # A worker sends its process id, and then nothing until it gets a command.
                     clients[int(connection.recv(64) or 0)] = connection
         except BaseException:
             for connection in clients.values():

@@ -1,6 +1,4 @@
-"""Where ranks run. A plain site is this machine, with a worker for each rank."""
-
-from __future__ import annotations
+"""The pool of worker processes. The base class runs one worker per rank on this machine."""
 
 import os
 import socket
@@ -14,11 +12,12 @@ from commbench.core.device import gpu_ids
 from commbench.core.errors import RunError
 from commbench.core.plan import World
 from commbench.core.topology import local_placement
+from commbench.launch.commands import Command, GetStatus, Start
 from commbench.launch.event_loop import Channel, EventLoop
+from commbench.launch.events import Event, Lost, RankStatus, Signaled
 from commbench.launch.launcher import Launcher
 from commbench.launch.mpiexec import spawn_mpi_workers
 from commbench.launch.process import Worker, spawn_worker
-from commbench.launch.protocol import Command, Event, GetStatus, Lost, RankStatus, Signaled, Start
 
 TICK_S = 1.0
 
@@ -31,12 +30,12 @@ class WorkerPool:
         self._loop = loop
         self._verbose = verbose
         self._rank = launcher.rank if launcher else 0
-        # A shell that set the variables may well exit; a launcher that does has been killed.
+        # A shell that set the variables may exit normally; a launcher exits only if it is killed.
         self._launcher_pid = os.getppid() if launcher and launcher.name != "env" else None
         # Each rank's host.
         self.hosts: Sequence[str] = ()
         self._workers: dict[int, Worker] = {}
-        # What the workers need for as long as they live.
+        # Resources that must last as long as the workers.
         self._held = ExitStack()
         self._queued: list[RankEvent] = []
 
@@ -73,7 +72,7 @@ class WorkerPool:
                 worker.send(command)
 
     def receive(self, seconds: float = TICK_S) -> list[RankEvent]:
-        """What comes first within that time, or within a tick."""
+        """The first events that arrive within `seconds`, or within TICK_S if that is shorter."""
         events, self._queued = self._queued, []
         waiting = not events and not self._loop.signals
         arrived = self._loop.wait(min(max(seconds, 0), TICK_S) if waiting else 0)
@@ -88,13 +87,13 @@ class WorkerPool:
             events += [(rank, exited) for rank, exited in exits if exited]
         if self._launcher_pid not in (None, os.getppid()):
             self._launcher_pid = None
-            events.append((self._rank, Lost(self._rank, "lost its launcher", "that has ended")))
+            events.append((self._rank, Lost(self._rank, "lost its launcher", "it has exited")))
         while self._loop.signals:
             events.append((self._rank, Signaled(self._loop.signals.pop(0))))
         return events
 
     def extend_timeout(self) -> None:
-        """Lets other hosts know that reading or saving results may bring a long silence."""
+        """Tells other hosts to wait longer, because reading or saving results can be slow."""
 
     def stop_workers(self) -> None:
         workers, self._workers = self._workers.values(), {}
@@ -105,7 +104,7 @@ class WorkerPool:
         self._held.close()
 
     def restart(self, world: World, env: dict[str, str], timeout_s: float) -> None:
-        """New workers in the place of any old ones. The caller dismisses them in the end."""
+        """Replaces any running workers with new ones. The caller must stop them when it is done."""
         self.stop_workers()
         try:
             self._start(world, env, timeout_s)
@@ -113,7 +112,7 @@ class WorkerPool:
             raise RunError(f"Cannot start the ranks: {error.strerror or error}.") from None
 
     def _handle_remote(self, channel: Channel, line: bytes | None) -> list[RankEvent]:
-        """Takes a line that came from none of the workers."""
+        """Handles a line from another rank of a launcher's job."""
         return []
 
 

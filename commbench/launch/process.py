@@ -1,4 +1,4 @@
-"""A worker: the child process in which one rank's measuring happens."""
+"""Starts and stops a worker: the child process that does one rank's measuring."""
 
 from __future__ import annotations
 
@@ -19,27 +19,19 @@ from commbench.core.backends import MPI
 from commbench.core.text import decode
 from commbench.core.topology import INTERFACE_VARIABLE
 from commbench.core.variables import THREAD_VARIABLES
+from commbench.launch.commands import COMMAND, Command, Start, StoreAddress
 from commbench.launch.event_loop import EventLoop
-from commbench.launch.protocol import (
-    COMMAND,
-    EVENT,
-    Command,
-    Crashed,
-    Event,
-    Exited,
-    Start,
-    StoreAddress,
-)
+from commbench.launch.events import EVENT, Crashed, Event, Exited
 
 # -P: a user's own torch.py or random.py in this folder must not be imported.
 WORKER_COMMAND = (sys.executable, "-P", "-m", "commbench.worker")
 OUTPUT_TAIL_BYTES = 4000
-# A process stuck in a driver does not even end when killed.
+# A process that is stuck in a driver does not exit even when it is killed.
 END_WAIT_S = 2.0
 
 
 class Child:
-    """A process of ours, in a session of its own, whose output is kept for when it fails."""
+    """A child process in its own session. Its output is kept in case it fails."""
 
     def __init__(
         self,
@@ -56,7 +48,7 @@ class Child:
             stderr=subprocess.STDOUT,
             pass_fds=fds,
             env=environment,
-            # Ctrl-C then reaches the parent alone, which ends the ranks in good order.
+            # Ctrl-C then reaches only the parent, which shuts the ranks down cleanly.
             start_new_session=True,
         )
 
@@ -65,7 +57,7 @@ class Child:
             self.process.wait(END_WAIT_S)
 
     def kill(self) -> None:
-        """With whatever a user's model has started, such as a data loader's processes."""
+        """Also kills what a user's model has started, such as data loader processes."""
         if self.process.returncode is None:
             with contextlib.suppress(OSError):
                 os.killpg(self.process.pid, signal.SIGKILL)
@@ -99,7 +91,7 @@ class Worker:
         """`child` is the worker's process, or the mpiexec that started it."""
         self.rank = start.rank
         self._loop, self._child, self._process = loop, child, psutil.Process(pid)
-        # Anything else is simply killed; but an MPI that has not finished fails its whole job.
+        # Other workers are killed, but an MPI rank that does not finalize fails its whole job.
         self._ends_itself = start.world.backend == MPI
         self.channel = loop.register(connection)
         self.send(start)
@@ -120,7 +112,7 @@ class Worker:
         return self.poll_exit() or Exited(None, self._child.output_tail())
 
     def poll_exit(self) -> Exited | None:
-        """Its channel stays open past its death if a process that it forked lives on."""
+        """Its channel stays open after it dies if a process that it forked is still running."""
         code = self._child.process.poll()
         return None if code is None else Exited(code, self._child.output_tail())
 
@@ -153,9 +145,9 @@ def worker_environment(start: Start) -> dict[str, str]:
         # A local run is never reachable from outside, whatever the shell has set.
         if start.world.backend == "nccl" and start.world.launcher is None:
             environment["NCCL_SOCKET_IFNAME"] = interface
-    # A suite's empty value stands for a variable that is not set.
+    # An empty value in a suite unsets the variable.
     environment = {k: v for k, v in (environment | start.env).items() if v or k not in start.env}
-    # Ranks must find this very package, also where it was imported without being installed.
+    # Ranks must import this same package, even if it is not installed.
     home = Path(__file__).parents[2]
     if home.name not in ("site-packages", "dist-packages"):
         paths = [environment.get("PYTHONPATH"), str(home)]

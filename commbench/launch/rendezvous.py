@@ -1,6 +1,4 @@
-"""Rank 0 waits for the other ranks of a launcher's job, and checks that they form one job."""
-
-from __future__ import annotations
+"""The rendezvous of a launcher's job: each rank describes itself, and rank 0 checks them."""
 
 import contextlib
 import errno
@@ -20,18 +18,19 @@ from commbench.core.machine import allow_many_files, allowed_cores, probe_machin
 from commbench.core.text import rank_list
 from commbench.core.topology import INTERFACE_VARIABLE, Member
 from commbench.core.version import __version__
+from commbench.launch.commands import COMMAND, End, Ping
 from commbench.launch.event_loop import Channel, EventLoop
+from commbench.launch.events import EVENT, Hello, Signaled
 from commbench.launch.launcher import LOOPBACK, Launcher
 from commbench.launch.pool import TICK_S
-from commbench.launch.protocol import COMMAND, EVENT, End, Hello, Ping, Signaled
 
 ACCEPT_EVERY_S = 0.02
-# Whatever sends more than this before it has said who it is, is no rank.
+# A client that sends more than this before its Hello is not a rank.
 MAX_HELLO_BYTES = 1 << 24
 
 
 def listen(launcher: Launcher, port: int) -> socket.socket:
-    # Not on MASTER_ADDR alone: on rank 0's own host, that name may well mean loopback.
+    # On all addresses, because MASTER_ADDR may resolve to loopback on rank 0's own host.
     backlog = max(launcher.size, 128)
     if launcher.loopback_only:
         return socket.create_server((LOOPBACK, port), backlog=backlog)
@@ -45,10 +44,10 @@ def listen(launcher: Launcher, port: int) -> socket.socket:
 class Rendezvous:
     launcher: Launcher
     loop: EventLoop
-    # Of every rank but 0.
+    # From every rank but 0.
     hellos: dict[int, Hello] = field(default_factory=dict)
     ranks: dict[Channel, int] = field(default_factory=dict)
-    # Everyone who has connected, and must hear how the run ends.
+    # Every client that has connected, and must be told how the run ends.
     clients: list[Channel] = field(default_factory=list)
     unreadable: int = 0
 

@@ -1,6 +1,4 @@
-"""Has the ranks carry out a task, and finds the cause when one fails or hangs."""
-
-from __future__ import annotations
+"""Runs a task on the ranks, and finds the cause if one fails or hangs."""
 
 import time
 from collections.abc import Callable
@@ -8,23 +6,14 @@ from collections.abc import Callable
 from commbench.core.errors import RunError, UsageError
 from commbench.core.models import ModelProfile
 from commbench.core.plan import Inspection, Plan
+from commbench.launch.commands import Assign, GetStatus
+from commbench.launch.events import Crashed, Done, Fault, Inspected, Progress, RankStatus, Report
 from commbench.launch.failures import failure, hang
 from commbench.launch.pool import RankEvent, WorkerPool
-from commbench.launch.protocol import (
-    Assign,
-    Crashed,
-    Done,
-    Fault,
-    GetStatus,
-    Inspected,
-    Progress,
-    RankStatus,
-    Report,
-)
 
-# One trouble brings others. Waiting a moment shows which is the cause.
+# One fault causes others. Waiting briefly collects them, so that the cause can be named.
 SETTLE_S = 0.2
-# Ranks that merely lost a peer say nothing of the cause, so word of it gets longer to come.
+# How much longer to wait for the cause if the ranks have only reported lost connections.
 CAUSE_WAIT_S = 2.0
 ANSWER_WAIT_S = 1.0
 
@@ -32,20 +21,20 @@ ANSWER_WAIT_S = 1.0
 def run_task(
     pool: WorkerPool, task: Plan | Inspection, report: Callable[[Report | None], None]
 ) -> None:
-    """Passes on the ranks' reports, and None about once a second between them."""
+    """Calls `report` with each of the ranks' reports, and with None about once per second."""
     watch = Watchdog(pool, task, report)
     pool.send(watch.ranks, Assign(task))
     watch.until_done()
 
 
 def inspect_model(pool: WorkerPool, inspection: Inspection, env: dict[str, str]) -> ModelProfile:
-    """One process does it, so an error in the model shows once, and before any rank starts."""
+    """Uses a single process, so that an error in the model is shown once, before ranks start."""
     reports: list[Report | None] = []
     try:
         pool.restart(inspection.world, env, inspection.sampling.timeout_s)
         run_task(pool, inspection, reports.append)
     except RunError as error:
-        # Under a launcher, another rank can die meanwhile, through no fault of the model.
+        # Under a launcher, another rank can die meanwhile for an unrelated reason.
         if set(error.failure.ranks) - {0}:
             raise
         raise UsageError(str(error), error.details) from None
@@ -89,7 +78,7 @@ class Watchdog:
             self._handle(self._pool.receive(left_s))
 
     def _handle(self, events: list[RankEvent]) -> bool:
-        """Whether the task moved on."""
+        """Returns whether the task made progress."""
         before = self._progress_at
         for rank, event in events:
             if isinstance(event, Fault):

@@ -1,7 +1,5 @@
 """Makes the plan for a request, and checks that it can be carried out."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -26,7 +24,7 @@ def make_plan(
     inspect: Callable[[Inspection], ModelProfile],
     topology: Topology | None = None,
 ) -> Plan:
-    """With a roster the plan is for a launcher's ranks, and otherwise for new ones on `machine`."""
+    """For a launcher's ranks if there is a topology, and otherwise for new ones on `machine`."""
     benchmark = benchmarks()[request.benchmark]
     assert benchmark.planner
     options = parse_options(benchmark.settings, request.options)
@@ -34,30 +32,19 @@ def make_plan(
     resources = Resources(machine, topology)
     world = resolve_world(options, resources)
     notes = world_notes(world, resources)
-    links = resolve_links(
-        options["link"], world, resources, benchmark.planner.emulates_link(options)
-    )
-    ranks, cores = resources.oversubscription(world)
+    ranks, cores = resources.ranks_and_cores(world)
     hosts, cores_full = resources.hosts(world), ranks * world.threads >= cores
     planner = benchmark.planner(
-        benchmark, options, world, sampling, hosts, links, cores_full, inspect, notes
+        benchmark, options, world, sampling, hosts, cores_full, inspect, notes
     )
+    planner.links = resolve_links(options["link"], world, resources, planner.emulates_link)
     planner.prepare()
     groups: list[Group] = []
-    for sweep in (sweep for link in links for sweep in planner.sweeps(link)):
+    for sweep in (sweep for link in planner.links for sweep in planner.sweeps(link)):
         check_case_count(len(sweep) + sum(len(group.cases) for group in groups))
         groups.append(planner.group(sweep))
-    plan = Plan(
-        world,
-        sampling,
-        tuple(groups),
-        options["label"],
-        request.command,
-        (),
-        planner.model,
-        request.env,
-        options["expect"],
-    )
+    plan = Plan(world, sampling, tuple(groups), options["label"], request.command, ())
+    plan = replace(plan, model=planner.model, env=request.env, expect_bit_s=options["expect"])
 
     # The ranks decide what fits. Cases that clearly cannot are reported now, and take no time.
     limit_bytes = resources.memory_share_bytes(world)

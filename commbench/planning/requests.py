@@ -1,7 +1,5 @@
 """One run as the user asked for it, before it is planned for a machine."""
 
-from __future__ import annotations
-
 import re
 import shlex
 from collections.abc import Iterator, Mapping

@@ -1,7 +1,5 @@
 """Finds what an earlier pass through a suite has finished, and what is left."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -37,7 +35,7 @@ def resume(
 
 
 def _what_is_left(plans: Sequence[Plan], earlier: Sequence[Run]) -> list[Plan]:
-    """What failed before comes last, so that a case that always fails holds up nothing else."""
+    """Cases that failed before come last, so that one that always fails blocks nothing else."""
     untried: list[Plan] = []
     retried: list[Plan] = []
     for plan in plans:

@@ -1,14 +1,12 @@
 """Which plans can run on the same ranks, one after the other."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from commbench.core.plan import Plan
 
 
 def batches(plans: Sequence[Plan]) -> list[list[Plan]]:
-    """Each plan joins the first batch whose ranks would serve it as well as new ones."""
+    """Each plan joins the first batch whose ranks it can reuse without affecting its results."""
     found: list[list[Plan]] = []
     for plan in plans:
         if batch := next((batch for batch in found if _can_follow(plan, batch[-1])), None):
@@ -20,7 +18,7 @@ def batches(plans: Sequence[Plan]) -> list[list[Plan]]:
 
 def _can_follow(plan: Plan, last: Plan) -> bool:
     settings = [(one.world, one.env, one.sampling.timeout_s, one.is_retry) for one in (plan, last)]
-    # A socket that has been paced keeps part of that state.
+    # A socket that was rate-limited keeps part of that state.
     stays_paced = last.cases[-1].emulated and not all(case.emulated for case in plan.cases)
     # A user's code may have changed anything in the process.
     ran_user_code = last.cases[0].user_code

@@ -1,7 +1,5 @@
 """Finds a suite and expands it into requests: its lists become a matrix of runs."""
 
-from __future__ import annotations
-
 import difflib
 import itertools
 import math
@@ -28,13 +26,13 @@ Table = dict[str, Any]
 
 
 def shipped_suites() -> dict[str, Path]:
-    # A wheel holds them inside the package; a checkout, beside it.
+    # They are inside the package in a wheel, and next to it in a checkout.
     folder = _PACKAGE / "suites" if (_PACKAGE / "suites").is_dir() else _PACKAGE.parent / "suites"
     return {path.stem: path for path in sorted(folder.glob("*.toml"))}
 
 
 def find_suite(given: str | os.PathLike[str]) -> Path:
-    """A file of that name comes before a shipped suite."""
+    """A file of that name takes precedence over a shipped suite."""
     path, shipped = user_path(given), shipped_suites()
     name = str(given).lower()
     if name in shipped and not os.path.isfile(path):  # noqa: PTH113 (Path's version can raise)
@@ -55,7 +53,7 @@ class Suite:
 
 
 def load_suite(given: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Suite:
-    """`overrides` take the place of the file's own settings, wherever they apply."""
+    """`overrides` replace the file's own settings in every benchmark that they apply to."""
     path = find_suite(given)
     shown = str(given)
     top = _checked_keys(read_toml(path, "suite"), ["description", "benchmark", "env"], shown)
@@ -92,7 +90,7 @@ def load_suite(given: str | os.PathLike[str], overrides: Mapping[str, Any]) -> S
 
 
 def _checked_keys(table: Mapping[str, Any], special: list[str], where: str) -> Table:
-    """The table with its keys spelled as options are. A key may be written as its flag is."""
+    """Checks and normalizes the keys, which may also be written as flags."""
     known = [*special, *all_options()]
     checked: Table = {}
     for key, value in table.items():
@@ -104,7 +102,7 @@ def _checked_keys(table: Mapping[str, Any], special: list[str], where: str) -> T
         accepted = all_options()[name].values if name in all_options() else None
         has_bool = accepted and any(isinstance(item, bool) for item in _values(value, name, where))
         if accepted and has_bool and not (accepted.is_switch or accepted is BOOLEAN):
-            raise UsageError(f"{where}: {name}: true and false mean nothing here.")
+            raise UsageError(f"{where}: {name}: true and false are not valid values.")
         checked[name] = value
     return checked
 
@@ -115,7 +113,7 @@ def _hint(key: str, name: str, known: list[str]) -> str:
     if key.isupper() and "_" in key:
         return f"For a variable, write env.{key}."
     if nearest := difflib.get_close_matches(name, known, n=2):
-        # The second only where it is nearly as likely.
+        # The second suggestion only if it is also a close match.
         close = difflib.get_close_matches(name, nearest[1:], cutoff=0.75)
         return f"Did you mean {' or '.join([nearest[0], *close])}?"
     return f"Known keys: {', '.join(known)}."
@@ -129,7 +127,7 @@ def _values(value: Any, key: str, where: str) -> list[Any]:
 
 
 def _axis(value: Any, key: str, where: str) -> list[Any]:
-    """Commas make a list too, as in a flag; but a label or a model may hold some of its own."""
+    """Commas separate values as in a flag, except in a label or a model name."""
     listed = isinstance(value, str) and key not in ("label", "model")
     return _values(value.split(",") if listed else value, key, where)
 
@@ -156,7 +154,7 @@ def _variables(table: Any, where: str) -> dict[str, list[str]]:
     variables = {}
     for name, given in table.items():
         if not re.fullmatch("[A-Za-z_][A-Za-z0-9_]*", name):
-            raise UsageError(f"{where}: env: {name!r} is no name for a variable.")
+            raise UsageError(f"{where}: env: {name!r} is not a valid variable name.")
         values = _values(given, f"env.{name}", where)
         if not all(isinstance(one, str | int | float) and "\0" not in str(one) for one in values):
             raise UsageError(f"{where}: env.{name} must be text, a number, or a list of them.")

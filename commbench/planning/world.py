@@ -1,6 +1,4 @@
-"""Settles ranks, backend, device and links from the options and what the hosts offer."""
-
-from __future__ import annotations
+"""Resolves the ranks, backend, device and links from the options and the hosts' resources."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -21,7 +19,7 @@ DEFAULT_EMULATED_LINK = "2.5gbit"
 
 @dataclass(frozen=True)
 class Resources:
-    """What a launcher's ranks have; with no roster, what local ranks would."""
+    """The resources of a launcher's ranks or, with no topology, of this machine."""
 
     machine: Machine
     topology: Topology | None
@@ -35,8 +33,8 @@ class Resources:
     def hosts(self, world: World) -> list[str]:
         return self.topology.hosts if self.topology else [""] * world.world_size
 
-    def oversubscription(self, world: World) -> tuple[int, int]:
-        """So many ranks share so many cores."""
+    def ranks_and_cores(self, world: World) -> tuple[int, int]:
+        """The number of ranks and of cores, on the most oversubscribed host."""
         return (
             self.topology.most_oversubscribed()
             if self.topology
@@ -66,7 +64,7 @@ def resolve_world(options: Mapping[str, Any], resources: Resources) -> World:
     no_gpu = _why_no_gpu(resources)
     if no_gpu and (backend == "nccl" or device == GPU):
         flag = "--backend nccl" if backend == "nccl" else f"--device {GPU}"
-        raise UsageError(f"{flag} needs a GPU, but {no_gpu}. Leave it out to use Gloo on the CPU.")
+        raise UsageError(f"{flag} needs a GPU, but {no_gpu}. Omit it to use Gloo on the CPU.")
 
     on_cpu = bool(no_gpu) or device == CPU or (backend not in (None, "nccl") and not device)
     local_ranks = asked or (machine.gpus if machine.gpus > 1 and not on_cpu else 2)
@@ -81,7 +79,7 @@ def resolve_world(options: Mapping[str, Any], resources: Resources) -> World:
 
     can_pin = resources.all_have(lambda one: one.can_pin)
     if pin and not can_pin:
-        raise UsageError("--pin needs Linux; leave it out here.")
+        raise UsageError("--pin needs Linux; omit it here.")
     pin = can_pin and device == CPU if pin is None else pin
     return World(
         backend, device, ranks, pin, options["threads"], topology.launcher if topology else None
@@ -106,8 +104,8 @@ def _gpu_shortage(ranks: int, resources: Resources) -> str:
         return f"{ranks} ranks, {counted(gpus, 'GPU')}. Use --ranks {gpus}"
     sharing = topology.sharing_a_gpu()
     return (
-        f"{rank_list(sharing)} would share one on {topology.hosts[sharing[0]]}. Start no more ranks "
-        f"per host than it has GPUs, and check {VISIBLE_GPUS}"
+        f"{rank_list(sharing)} would share one on {topology.hosts[sharing[0]]}. Start no more "
+        f"ranks per host than it has GPUs, and check {VISIBLE_GPUS}"
     )
 
 
@@ -127,11 +125,13 @@ def resolve_links(
 
 def _pacing_obstacle(world: World, resources: Resources) -> str | None:
     if world.backend != "gloo":
-        return f"only Gloo's sockets can be paced, and the backend is {world.backend.upper()}"
+        return (
+            f"only Gloo's sockets can be rate-limited, and the backend is {world.backend.upper()}"
+        )
     if not resources.all_have(lambda one: one.can_pace):
-        return "pacing a connection needs a Linux kernel with SO_MAX_PACING_RATE"
+        return "limiting a connection's rate needs a Linux kernel with SO_MAX_PACING_RATE"
     if world.world_size == 1:
-        return "a single rank has no connection to pace"
+        return "a single rank has no connection to limit"
     return None
 
 
@@ -140,7 +140,7 @@ def world_notes(world: World, resources: Resources) -> list[str]:
     notes = topology.interface_notes() if topology else []
     if world.world_size == 1:
         notes.append("A single rank sends nothing: its transfers are the library's overhead alone.")
-    ranks, cores = resources.oversubscription(world)
+    ranks, cores = resources.ranks_and_cores(world)
     if ranks * world.threads > cores:
         notes.append(
             f"More ranks or threads than cores: {counted(ranks, 'rank')} x "

@@ -1,7 +1,5 @@
 """Reads the description of a cluster that `predict` works from."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import dataclass, fields
 from functools import cache
@@ -14,20 +12,12 @@ from commbench.core.units import parse_rate
 from commbench.prediction.options import VALIDATED
 
 _SHIPPED = Path(__file__).parent / "clusters"
-_HARDWARE = (
-    "gpus_per_node",
-    "peak_tflops",
-    "memory_gib",
-    "memory_rate",
-    "intra_node",
-    "inter_node",
-)
 _RATES = ("memory_rate", "intra_node", "inter_node", "card_rate")
 
 
 @dataclass(frozen=True)
 class Cluster:
-    """Fields have the names of the file's keys. Rates are in bytes a second."""
+    """Fields have the names of the file's keys. Rates are in bytes per second."""
 
     name: str
     gpus_per_node: int
@@ -50,6 +40,8 @@ class Cluster:
 
 
 _KEYS = [field.name for field in fields(Cluster)[1:]]
+# Those that a file with no base must give.
+_HARDWARE = _KEYS[: _KEYS.index("card_rate")]
 
 
 @cache
@@ -79,7 +71,7 @@ def _settings(path: Path) -> dict[str, Any]:
     own.pop("description", None)
     if "base" not in own and (missing := [key for key in _HARDWARE if key not in own]):
         raise UsageError(
-            f'{path}: {", ".join(missing)} must be given, or taken over with base = "{VALIDATED}".'
+            f'{path}: {", ".join(missing)} must be given, or inherited with base = "{VALIDATED}".'
         )
     base = choose(f"{path}: base", str(own.pop("base", VALIDATED)), shipped_clusters())
     return own if len(own) == len(_KEYS) else _settings(_SHIPPED / f"{base}.toml") | own

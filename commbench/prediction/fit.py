@@ -1,4 +1,4 @@
-"""Fits each collective's time against its size, from measured or imported results."""
+"""Fits each collective's time vs. message size, from measured or imported results."""
 
 from __future__ import annotations
 
@@ -16,29 +16,31 @@ from commbench.analysis.summary import Summary, summarize_run
 from commbench.benchmarks.collectives.table import COLLECTIVES
 from commbench.benchmarks.pairs.spec import LATENCY_BYTES
 from commbench.core.errors import UsageError
+from commbench.core.grouping import group_by
 from commbench.core.results import Floats, Run
 from commbench.core.topology import host_family
 
 # A curve that gained more than this over its last doubling has not reached its peak.
 STILL_RISING = 1.05
 MAX_LEFT_OUT = 64
+_SETTINGS = ("label", "backend", "link", "algo", "groups")
 
 
 @dataclass(frozen=True, eq=False)
 class CostCurve:
-    """A line of its own between any two sizes, so that it follows a library's steps."""
+    """Piecewise linear, so that it follows a library's protocol switches."""
 
     sizes: Floats
     times_s: Floats
 
     @classmethod
     def through(cls, sizes: Floats, times_s: Floats) -> CostCurve:
-        """Where a larger message was quicker, the two are averaged."""
+        """Makes the times monotonic: if a larger message was faster, the two are averaged."""
         return cls(sizes, np.exp(isotonic_regression(np.log(times_s)).x))
 
     @cached_property
     def latency_s(self) -> float:
-        """At the smallest size; if that is large, where the line through the first three starts."""
+        """The time at the smallest size or, if that is large, the intercept of the first three."""
         if self.sizes[0] <= LATENCY_BYTES:
             return float(self.times_s[0])
         if len(self.sizes) == 1:
@@ -47,7 +49,7 @@ class CostCurve:
         return float(np.clip(start_s, 0, self.times_s[0]))
 
     def time_s(self, size_bytes: float) -> float:
-        """Beyond the largest size, at that size's bandwidth."""
+        """Extrapolates at the bandwidth of the largest size."""
         if size_bytes > self.sizes[-1]:
             return float(self.times_s[-1] * size_bytes / self.sizes[-1])
         return float(np.interp(size_bytes, [0, *self.sizes], [self.latency_s, *self.times_s]))
@@ -64,7 +66,7 @@ class CostCurve:
 
     @property
     def half_size_bytes(self) -> float | None:
-        """The least size that reaches half the peak."""
+        """The smallest size that reaches half the peak bandwidth."""
         if not self.latency_s:
             return None
         sizes, times_s = np.r_[0, self.sizes], np.r_[self.latency_s, self.times_s]
@@ -73,19 +75,20 @@ class CostCurve:
         return float(np.interp(0, ahead[end - 1 : end + 1], sizes[end - 1 : end + 1]))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Fit:
-    collective: str
-    ranks: int
-    # Of one group; None where a log does not name them.
-    hosts: int | None
     # The first of the results behind it, for their settings.
-    run: Run
     row: Summary
     runs: int
     sizes: Floats
     # At each size, the median over runs and placements.
     times_s: Floats
+
+    def __post_init__(self) -> None:
+        self.run, self.collective = self.row.run, self.row.case.collective.name
+        self.ranks: int = self.row.group_size or self.row.world_size
+        # Of one group; None if a log does not name them.
+        self.hosts = _hosts(self.row)
 
     @cached_property
     def curve(self) -> CostCurve:
@@ -100,7 +103,7 @@ class Fit:
         return "unknown" if self.hosts is None else "inter-node" if self.hosts > 1 else "intra-node"
 
     def left_out_errors(self) -> list[float]:
-        """Of each size but the two ends, predicted by a fit without it."""
+        """The leave-one-out error at each size except the smallest and the largest."""
         inner, errors = range(1, len(self.sizes) - 1), []
         for index in inner[:: math.ceil(len(inner) / MAX_LEFT_OUT) or 1]:
             rest = CostCurve.through(*(np.delete(one, index) for one in (self.sizes, self.times_s)))
@@ -110,14 +113,14 @@ class Fit:
 
 def fit_collectives(runs: Iterable[Run]) -> list[Fit]:
     """One for each collective, number of ranks and hosts, and setting."""
-    alike: dict[Hashable, list[tuple[Run, Summary]]] = defaultdict(list)
+    alike: dict[Hashable, list[Summary]] = defaultdict(list)
     for run in runs:
         family = frozenset(map(host_family, run.hosts))
         for row in summarize_run(run):
             if row.busbw_gb_s and row.chunking == "none":
                 shape = row.benchmark, row.group_size or row.world_size, _hosts(row), row.groups
                 how = row.link, row.backend, row.algo, run.ranks[0].device_model, run.label
-                alike[shape, how, family, tuple(run.env.items())].append((run, row))
+                alike[shape, how, family, tuple(run.env.items())].append(row)
     if not alike:
         raise UsageError(
             "Nothing to fit: these results have no collective on whole messages, on 2 ranks or "
@@ -129,25 +132,15 @@ def fit_collectives(runs: Iterable[Run]) -> list[Fit]:
 def _hosts(row: Summary) -> int | None:
     if row.group_hosts:
         return len(row.group_hosts)
-    # A log with split groups does not say where each lay, unless all are on one host.
+    # A log with split groups does not give each group's hosts, unless there is only one.
     return None if row.group_size and row.hosts != 1 else row.hosts
 
 
-def _fit(found: Sequence[tuple[Run, Summary]]) -> Fit:
-    by_size = defaultdict(list)
-    for _, row in found:
-        by_size[row.size_bytes].append(row.time_s or 0)
-    sizes, (run, row) = sorted(by_size), found[0]
-    return Fit(
-        row.case.collective.name,
-        row.group_size or row.world_size,
-        _hosts(row),
-        run,
-        row,
-        len({run for run, _ in found}),
-        np.array(sizes, dtype=float),
-        np.array([np.median(by_size[size]) for size in sizes]),
-    )
+def _fit(rows: Sequence[Summary]) -> Fit:
+    by_size = group_by(rows, lambda row: row.size_bytes)
+    sizes, first = sorted(by_size), rows[0]
+    times_s = np.array([np.median([row.time_s for row in by_size[size]]) for size in sizes])
+    return Fit(first, len({row.run for row in rows}), np.array(sizes, dtype=float), times_s)
 
 
 def fit_rows(fits: Iterable[Fit]) -> list[dict[str, Any]]:
@@ -158,9 +151,7 @@ def fit_rows(fits: Iterable[Fit]) -> list[dict[str, Any]]:
             "scope": fit.scope,
             "world_size": fit.ranks,
             "hosts": fit.hosts,
-            **{
-                key: getattr(fit.row, key) for key in ("label", "backend", "link", "algo", "groups")
-            },
+            **{key: getattr(fit.row, key) for key in _SETTINGS},
             "device_name": fit.run.ranks[0].device_model or None,
             "runs": fit.runs,
             "sizes": len(fit.sizes),

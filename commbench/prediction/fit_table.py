@@ -1,12 +1,10 @@
 """The fitted costs of collectives, as a table."""
 
-from __future__ import annotations
-
-from collections import defaultdict
 from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any
 
+from commbench.core.grouping import group_by
 from commbench.core.table import Column, table_lines
 from commbench.core.text import counted, few, joined, note_lines, wrapped
 from commbench.core.units import format_bytes, format_seconds, significant
@@ -17,15 +15,12 @@ _SCOPES = {"intra-node": "Within a node", "inter-node": "Across nodes", "unknown
 
 
 def fit_lines(fits: Sequence[Fit]) -> list[str]:
-    rows, sections = fit_rows(fits), defaultdict(list)
-    for fit, row in zip(fits, rows, strict=True):
-        sections[_title(fit)].append(row)
-    lines = []
-    for title, section in sections.items():
-        lines += [*wrapped(title, indent="  "), *table_lines(_COLUMNS, section), ""]
+    rows, lines = fit_rows(fits), []
+    for title, section in group_by(range(len(fits)), lambda index: _title(fits[index])).items():
+        lines += [*wrapped(title, "  "), *table_lines(_COLUMNS, (rows[n] for n in section)), ""]
     notes = [
-        "peak is bus bandwidth, and half at the least size that reaches half of it. error is the "
-        "median over sizes, each predicted by a fit without it; that takes three sizes."
+        "peak = the highest bus bandwidth; half at = the smallest size that reaches half of it; "
+        "error = the median leave-one-out error over the sizes, which needs three or more."
     ]
     if any(row["latency_extrapolated"] and row["latency_s"] for row in rows):
         notes.append("~ is extrapolated: no small message was measured.")
@@ -42,13 +37,8 @@ def _title(fit: Fit) -> str:
         fit.runs > 1 and f"median of {fit.runs} runs",
         row.groups and f"groups {row.groups}",
         row.emulated and f"emulated {row.link}",
-        *(
-            row.case.labels.get("algo"),
-            row.backend,
-            run.ranks[0].device_model,
-            env_name(run.env),
-            run.label,
-        ),
+        row.case.labels.get("algo"),
+        *(row.backend, run.ranks[0].device_model, env_name(run.env), run.label),
     )
     return f"{_SCOPES[fit.scope]}: {settings}"
 

@@ -1,4 +1,4 @@
-"""Predicts a layout, or searches for the best, and says where that goes beyond the evidence."""
+"""Predicts a layout or searches for the best, with caveats where the model is not validated."""
 
 from __future__ import annotations
 
@@ -17,15 +17,16 @@ from commbench.prediction.options import MAX_GPUS, OPTIONS, VALIDATED
 
 if TYPE_CHECKING:
     from commbench.core.results import Run
-
-MAX_VALUES = 64
-_NEEDED = ("layers", "hidden", "heads", "gpus", "global_batch")
-if TYPE_CHECKING:
     from commbench.prediction.fit import Fit
     from commbench.prediction.measured_network import MeasuredNetwork, Use
 
+MAX_VALUES = 64
+_NEEDED = ("layers", "hidden", "heads", "gpus", "global_batch")
+
 # What the published runs span.
-MOST_GPUS, SEQS, WIDTHS = 3072, (1024, 2048), (1024, 25600)
+MOST_GPUS, SEQS, WIDTHS = 3072, range(1024, 2048 + 1), range(1024, 25600 + 1)
+# The pairs of --recompute and --sequence-parallel that they used.
+RECOMPUTED = (("full", False), ("selective", True))
 
 
 def make_forecast(given: Mapping[str, Any], load: Callable[[], list[Run]] | None) -> Forecast:
@@ -55,7 +56,7 @@ def make_forecast(given: Mapping[str, Any], load: Callable[[], list[Run]] | None
     across = [fit for fit in measured.fits if fit.scope == "inter-node"]
     if options["inter_node"] and not all(map(measured.is_of_part, across)):
         raise UsageError(
-            "--from has results of whole nodes, which take --inter-node's place. Give one."
+            "--from has results of whole nodes, which replace --inter-node. Give only one."
         )
     return forecast(training, choice, counts, cluster, measured)
 
@@ -63,7 +64,7 @@ def make_forecast(given: Mapping[str, Any], load: Callable[[], list[Run]] | None
 @dataclass(frozen=True)
 class Prediction:
     iteration: Iteration
-    # Among the layouts of its number of GPUs that fit, from 1.
+    # Its position, from 1, among the layouts with its number of GPUs that fit in memory.
     place: int | None
     caveats: tuple[str, ...]
     curves: tuple[Fit, ...]
@@ -74,7 +75,7 @@ class Forecast:
     training: Training
     cluster: Cluster
     is_search: bool
-    # By number of GPUs, the best first. Of a search, those that fit; if none does, the smallest.
+    # By number of GPUs, best first. A search keeps those that fit, or else the smallest.
     predictions: dict[int, list[Prediction]]
     # Why a number of GPUs has no layout.
     obstacles: dict[int, str]
@@ -93,7 +94,7 @@ def forecast(
     measured: MeasuredNetwork | None,
 ) -> Forecast:
     predictions, obstacles = {}, {}
-    doubt = list(_cluster_caveats(cluster, measured is not None))
+    general = list(_cluster_caveats(cluster, measured is not None))
     for gpus in gpu_counts:
         try:
             layouts = choice.layouts(training, gpus)
@@ -102,7 +103,8 @@ def forecast(
             continue
         ranked = _ranked(training, layouts, cluster, measured or DescribedNetwork(cluster))
         predictions[gpus] = [
-            _prediction(one, place, doubt, cluster, measured) for place, one in enumerate(ranked, 1)
+            _prediction(one, place, general, cluster, measured)
+            for place, one in enumerate(ranked, 1)
         ]
     if not predictions:
         raise UsageError(obstacles[gpu_counts[0]])
@@ -122,18 +124,22 @@ def _ranked(
 
 
 def _prediction(
-    one: Iteration, place: int, doubt: list[str], cluster: Cluster, measured: MeasuredNetwork | None
+    one: Iteration,
+    place: int,
+    general: list[str],
+    cluster: Cluster,
+    measured: MeasuredNetwork | None,
 ) -> Prediction:
     uses: list[Use] = []
     if measured:
         uses = measured.uses = []
         predict_iteration(one.training, one.layout, cluster, measured)
         measured.uses = []
-    caveats = [*doubt, *_layout_caveats(one, cluster)]
+    caveats = [*general, *_layout_caveats(one, cluster)]
     caveats += [text for use in uses for text in _network_caveats(use, one.layout, cluster)]
     curves = tuple(dict.fromkeys(use.fit for use in uses if use.fit))
     if len(devices := {fit.run.ranks[0].device_model or "unnamed" for fit in curves}) > 1:
-        caveats.append(f"The curves are from unlike devices: {', '.join(sorted(devices))}.")
+        caveats.append(f"The curves are from different devices: {', '.join(sorted(devices))}.")
     return Prediction(one, place if one.fits else None, tuple(dict.fromkeys(caveats)), curves)
 
 
@@ -141,34 +147,31 @@ def _cluster_caveats(cluster: Cluster, is_measured: bool) -> Iterator[str]:
     known, network = vars(load_cluster(VALIDATED)), ("inter_node", "intra_node")
     changed = {key for key, value in vars(cluster).items() if value != known[key]} - {"name"}
     if changed - {*network, "memory_gib"}:
-        yield f"Only the {VALIDATED} cluster has been held against real runs, and this is another."
+        yield f"Only the {VALIDATED} cluster has been validated with real runs."
     elif changed & {*network} or is_measured:
-        yield f"No real run with this network has been held against the model, only {VALIDATED}'s."
+        yield f"The model has been validated only with the {VALIDATED} cluster's network."
 
 
 def _layout_caveats(one: Iteration, cluster: Cluster) -> Iterator[str]:
     training, layout = one.training, one.layout
+    per_node, recompute = cluster.gpus_per_node, (training.recompute, training.sequence_parallel)
+    sequence = f"{'with' if training.sequence_parallel else 'without'} sequence parallelism"
     unseen = {
         f"more than {MOST_GPUS:,} GPUs": layout.gpus > MOST_GPUS,
-        f"a --seq outside {SEQS[0]} to {SEQS[1]}": not SEQS[0] <= training.seq <= SEQS[1],
-        f"a --hidden outside {WIDTHS[0]} to {WIDTHS[1]}": not WIDTHS[0]
-        <= training.hidden
-        <= WIDTHS[1],
-        "tensor parallelism across nodes": cluster.gpus_per_node % layout.tp != 0
-        and layout.gpus > cluster.gpus_per_node,
+        f"a --seq outside {SEQS[0]} to {SEQS[-1]}": training.seq not in SEQS,
+        f"a --hidden outside {WIDTHS[0]} to {WIDTHS[-1]}": training.hidden not in WIDTHS,
+        "tensor parallelism across nodes": per_node % layout.tp != 0 and layout.gpus > per_node,
         "stages with unequal numbers of layers": training.layers % layout.pp != 0,
         "--heads that do not divide --hidden": training.hidden % training.heads != 0,
         f"--zero {training.zero}": training.zero in (1, 2),
         "--zero 3 with --tp or --pp": training.zero == 3 and layout.tp * layout.pp > 1,
-        f"--recompute {training.recompute} with{'out' * (not training.sequence_parallel)} sequence "
-        "parallelism": (training.recompute, training.sequence_parallel)
-        not in (("full", False), ("selective", True)),
+        f"--recompute {training.recompute} {sequence}": recompute not in RECOMPUTED,
     }
     yield from (f"No validated run had {what}." for what, holds in unseen.items() if holds)
     if training.zero >= 2 and layout.dp > 1:
         yield (
-            "ZeRO's transfers are taken to get one GPU's share of the network, as DeepSpeed's did "
-            "in 2021, whose runs still took up to 31% longer. Today's FSDP can do much better."
+            "ZeRO's transfers are assumed to get one GPU's share of the network, as in DeepSpeed "
+            "in 2021, whose runs still took up to 31% longer. Current FSDP can do much better."
         )
     if one.is_host_bound:
         yield (
@@ -194,7 +197,7 @@ def _network_caveats(use: Use, layout: Layout, cluster: Cluster) -> Iterator[str
     if use.is_of_part:
         yield (
             f"{subject} was measured with only some of a node's GPUs sending to others; each is "
-            "taken to get as much, up to the cluster's total for a node."
+            "assumed to get as much, up to the cluster's total for a node."
         )
     if fit.row.emulated or fit.row.device == "cpu":
         how = f"an emulated {fit.row.link} link" if fit.row.emulated else "CPUs"

@@ -1,7 +1,5 @@
 """The time of one training iteration under a layout, part by part."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 
@@ -25,7 +23,7 @@ class Iteration:
     tensor_s: float
     pipeline_s: float
     data_s: float
-    # The part of that which is the wait for the slowest replica.
+    # The part of data_s that is spent waiting for stragglers.
     straggler_s: float
     bubble_s: float
     memory_bytes: int
@@ -38,14 +36,14 @@ class Iteration:
         return self.compute_s + self.tensor_s + self.pipeline_s + self.data_s + self.bubble_s
 
     def tflop_s(self, recomputed: bool = True) -> float:
-        """A GPU's."""
+        """Per GPU."""
         return self.training.flop(recomputed) / self.predicted_s / self.layout.gpus / 1e12
 
 
 def predict_iteration(
     training: Training, layout: Layout, cluster: Cluster, network: Network
 ) -> Iteration:
-    """Ranks lie as in Megatron-LM: tensor neighbours first, then replicas, then stages."""
+    """Ranks are ordered as in Megatron-LM: tensor-parallel, then data-parallel, then pipeline."""
     tp, pp, chunks = layout.tp, layout.pp, layout.interleave
     count, layers = layout.microbatches(training), layout.stage_layers(training)
     kernels = Kernels(cluster, training, tp, layout.microbatch_size)
@@ -60,7 +58,7 @@ def predict_iteration(
     # The host queues kernels while the GPU runs them.
     layer_s = _overlapped_s(kernels_s + sums_s, host_s)
 
-    # The last stage has the output layer too, and so sets the pace.
+    # The last stage also has the output layer, and so is the bottleneck.
     output_s, sends_s = kernels.output_s(), 2 * chunks * links.send_s()
     stage_s = layers * layer_s + sends_s
     ends_s = links.layer_sums_s(1)
@@ -91,7 +89,7 @@ def predict_iteration(
 
 
 def _overlapped_s(one_s: float, other_s: float) -> float:
-    """The longer of two things that run at once, and up to a fifth more where they are close."""
+    """A smooth maximum of two concurrent times: up to 19% more if they are close."""
     return float((one_s**4 + other_s**4) ** 0.25)
 
 
@@ -133,8 +131,8 @@ class _Links:
             return self._time_s("allreduce", size_bytes, self._data)
         if training.zero == 1:
             return self._scatter_and_gather_s(size_bytes, self._data)
-        # Layer by layer, for each microbatch, and beside the compute. Such small shards use only
-        # each GPU's own share of the network.
+        # Per layer and microbatch, overlapped with compute. Shards this small use only each GPU's
+        # own share of the network.
         layers, alone = self._layout.stage_layers(training), self._data
         if alone.crosses_nodes:
             alone = Spread(alone.ranks, 1)
@@ -143,7 +141,7 @@ class _Links:
             each_s += 2 * self._time_s("allgather", size_bytes / layers, alone)
         total_s = self._layout.microbatches(training) * layers * each_s
         after_s = self._time_s("allgather", size_bytes, self._data) if training.zero == 2 else 0.0
-        # The first layer's gathering and the last one's scattering have nothing to hide behind.
+        # The first layer's all-gather and the last layer's reduce-scatter cannot be overlapped.
         return max(_overlapped_s(total_s, passes_s) - passes_s, each_s) + after_s
 
     def _scatter_and_gather_s(self, size_bytes: float, spread: Spread) -> float:

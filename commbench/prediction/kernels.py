@@ -3,8 +3,6 @@
 The kernels are those of Megatron-LM in 2021 and 2022, in 16 bits: attention writes its scores out.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from commbench.prediction.cluster import Cluster
@@ -13,13 +11,13 @@ from commbench.prediction.layouts import Training
 # Bytes read and written for each value, in the forward and in the backward pass.
 # Scores: softmax and dropout, with its mask.
 _SCORE_BYTES = 9, 11
-# Hidden values that tensor parallelism leaves whole: two norms, two dropouts, two residual sums.
+# Hidden values that tensor parallelism replicates: two norms, two dropouts, two residual sums.
 _WHOLE_BYTES = 22, 46
 # Those that it splits: GELU on four times as many, the biases' sums, and the heads' reshaping.
 _SPLIT_BYTES = 20, 54
 # Logits, both passes together: a copy to 32 bits, then maximum, exponent, sum and division.
 _LOGIT_BYTES = 58
-# A parameter: adding a microbatch's gradient, and a step of Adam with its copies and clipping.
+# Per parameter: accumulating a microbatch's gradient, and an Adam step with copies and clipping.
 _ACCUMULATE_BYTES, _OPTIMIZER_BYTES = 6, 56
 
 

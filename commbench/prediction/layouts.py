@@ -1,6 +1,4 @@
-"""A GPT-style model's training, and the ways to lay it over a number of GPUs."""
-
-from __future__ import annotations
+"""The training job of a GPT-style model, and its possible parallel layouts."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -13,7 +11,7 @@ from commbench.prediction.options import MAX_GPUS, OPTIONS
 
 @dataclass(frozen=True)
 class Training:
-    """All that the layouts of one prediction share. Fields have their flags' names."""
+    """The settings that all layouts of one prediction share. Fields have their flags' names."""
 
     layers: int
     hidden: int
@@ -39,7 +37,7 @@ class Training:
         return self.layers * self.layer_params + (self.vocab + self.seq) * self.hidden
 
     def flop(self, recomputed: bool = True) -> float:
-        """Of one iteration's matrix products. Narayanan et al. 2021 count recomputation."""
+        """The matmul FLOP of one iteration. Narayanan et al. 2021 include recomputation."""
         tokens, width = self.global_batch * self.seq, self.hidden
         dense, attention = 24.0 * tokens * width**2, 4.0 * tokens * self.seq * width
         again = {"full": dense + attention, "selective": attention, "none": 0}[self.recompute]
@@ -63,7 +61,7 @@ class Layout:
         return training.global_batch // (self.dp * self.microbatch_size)
 
     def stage_layers(self, training: Training) -> int:
-        """On the GPU that has most."""
+        """On the GPU that has the most."""
         return math.ceil(training.layers / (self.pp * self.interleave)) * self.interleave
 
     def obstacle(self, training: Training) -> str | None:
@@ -83,8 +81,8 @@ class Layout:
             return "--interleave needs a pipeline: --pp 2 or more."
         if self.interleave > 1 and (training.layers % stages or self.microbatches(training) % pp):
             return (
-                f"--interleave {self.interleave} needs layers that divide by {stages} stages, and "
-                f"microbatches that divide by --pp {pp}; there are {training.layers} and "
+                f"--interleave {self.interleave} needs layers divisible by {stages} stages, and "
+                f"microbatches divisible by --pp {pp}; there are {training.layers} and "
                 f"{self.microbatches(training)}."
             )
         return None
@@ -92,7 +90,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class LayoutChoice:
-    """What the user fixed. What is None is searched."""
+    """The values that the user fixed. Those that are None are searched."""
 
     tp: int | None
     pp: int | None
@@ -116,7 +114,7 @@ class LayoutChoice:
         if any(not replace(layout, interleave=1).obstacle(training) for layout in tried):
             raise UsageError(
                 f"No layout of {gpus} GPUs is valid with that --interleave. It needs --pp 2 or "
-                "more, layers that divide by both together, and microbatches that divide by --pp."
+                "more, layers divisible by their product, and microbatches divisible by --pp."
             )
         raise UsageError(
             f"No layout of {gpus} GPUs is valid. --tp must divide the heads, --pp be at most the "

@@ -1,7 +1,5 @@
 """A cluster's network with measured curves in place of its description, where there are any."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,9 +10,9 @@ from commbench.core.units import MIB
 from commbench.prediction.fit import Fit
 from commbench.prediction.network import DescribedNetwork, Spread
 
-# A curve that ends below this shows latency, and no bandwidth.
+# A curve that ends below this size measures only latency.
 LEAST_LARGEST_BYTES = MIB
-# The collectives whose curves can serve for each, the best first.
+# For each collective, those whose curves can substitute for it, best first.
 _SERVED_BY = {
     "allreduce": ("allreduce", "allgather", "reduce-scatter", "sendrecv", "alltoall"),
     "allgather": ("allgather", "reduce-scatter", "allreduce", "sendrecv", "alltoall"),
@@ -25,7 +23,7 @@ _SERVED_BY = {
 
 @dataclass(frozen=True)
 class Use:
-    """A transfer of a prediction, and where it lay on which curve."""
+    """One transfer in a prediction, and the curve and size that it was looked up at."""
 
     collective: str
     spread: Spread
@@ -38,7 +36,7 @@ class Use:
 class MeasuredNetwork:
     def __init__(self, described: DescribedNetwork, fits: Sequence[Fit]) -> None:
         self._described = described
-        # Beyond two ranks, all-to-all loads a network as none of these do.
+        # With more than two ranks, all-to-all's traffic pattern differs from the others'.
         self.fits = [
             fit
             for fit in fits
@@ -49,7 +47,7 @@ class MeasuredNetwork:
         ]
         if not self.fits:
             raise UsageError(
-                "--from: no result is of use. It takes all-reduce, all-gather, reduce-scatter, "
+                "--from: no usable result. It needs all-reduce, all-gather, reduce-scatter, "
                 "send/receive or pairs, on hosts that are named, and up to 1 MiB at least."
             )
         self._chosen: dict[tuple[str, Spread], Fit | None] = {}
@@ -77,7 +75,7 @@ class MeasuredNetwork:
             shared_s = fit.curve.time_s(like_bytes * senders / self._shares(fit))
             time_s = max(time_s, min(shared_s, wire_bytes / self._described.crossing_rate(spread)))
         if spread.crosses_nodes and spread.per_node > self._shares(fit):
-            # More network cards than were measured cannot outrun the links within a node.
+            # Even with more NICs than were measured, the links within a node limit the rate.
             within = Spread(spread.ranks, spread.ranks)
             return max(time_s, self._described.time_s(collective, size_bytes, within))
         return time_s

@@ -1,12 +1,10 @@
-"""The memory that a layout needs on its fullest GPU, after Korthikanti et al. 2022."""
-
-from __future__ import annotations
+"""The peak GPU memory of a layout, following Korthikanti et al. 2022."""
 
 from commbench.prediction.layouts import Layout, Training
 
 # The rest goes to the CUDA context, the libraries' buffers and fragmentation.
 USABLE_SHARE = 0.9
-# Bytes a parameter, by the stage of ZeRO that shards them: Adam's 32-bit weights and two states,
+# Bytes per parameter, by the ZeRO stage that shards them: Adam's 32-bit weights and two states,
 # 16-bit gradients, 16-bit weights.
 _STATE_BYTES = {1: 12, 2: 2, 3: 2}
 # 16-bit logits, their 32-bit copy, and its softmax.
@@ -34,7 +32,7 @@ def activation_bytes(training: Training, layout: Layout) -> float:
     whole = values / (tp if training.sequence_parallel else 1)
     plain, scores = 10 * whole + 24 * values / tp, 5 * training.heads * training.seq * tokens / tp
     kept = {"full": 2 * whole, "selective": plain, "none": plain + scores}[training.recompute]
-    # The layer that is being recomputed has all of its own.
+    # The layer that is being recomputed holds all of its activations.
     working = plain + scores - kept
     chunks = layout.interleave
     ahead = [pp, 1] if chunks == 1 else [pp + (pp - 1) / chunks, pp - (pp - 1) / chunks]

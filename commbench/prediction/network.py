@@ -1,4 +1,4 @@
-"""What a collective costs on a cluster, while every GPU is in one like it."""
+"""The time of a collective on a cluster, while all other groups run the same collective."""
 
 from __future__ import annotations
 
@@ -12,17 +12,17 @@ from commbench.prediction.cluster import Cluster
 
 @dataclass(frozen=True)
 class Spread:
-    """Where the ranks of a group lie."""
+    """How the ranks of a group are distributed over nodes."""
 
     ranks: int
     # How many of them share a node. The group gets as many GPUs' share of the node's network.
     per_node: float
-    # The share of a node's GPUs that send to another node meanwhile.
+    # The fraction of a node's GPUs that send to another node at the same time.
     busy: float = 1.0
 
     @classmethod
     def of(cls, ranks: int, stride: int, gpus: int, gpus_per_node: int) -> Spread:
-        """For ranks that are `stride` apart. Of groups that lie unlike, the slowest counts."""
+        """For ranks that are `stride` apart. If groups are placed differently, the slowest."""
         span = ranks * stride
         if gpus <= gpus_per_node or gpus_per_node % span == 0:
             return cls(ranks, ranks)
@@ -42,7 +42,7 @@ class DescribedNetwork:
     cluster: Cluster
 
     def crossing_rate(self, spread: Spread) -> float:
-        """A GPU also gets what idle ones leave of the node's network, up to one card's rate."""
+        """A GPU also gets the bandwidth that idle GPUs leave, up to the rate of one NIC."""
         even = self.cluster.inter_node / self.cluster.gpus_per_node
         return spread.per_node * max(even, min(even / spread.busy, self.cluster.card_rate))
 
@@ -53,7 +53,7 @@ class DescribedNetwork:
         rate = cluster.intra_node * cluster.intra_node_efficiency
         if spread.crosses_nodes:
             rate = min(rate, self.crossing_rate(spread) * cluster.inter_node_efficiency)
-        # All-reduce goes up and down a tree of nodes; the others go round a ring.
+        # All-reduce uses a tree of nodes; the others use a ring.
         near, far = spread.ranks - nodes, nodes - 1
         if collective == "allreduce":
             near, far = 2 * (spread.per_node - 1), 2 * math.log2(nodes)

@@ -1,7 +1,5 @@
 """The predicted scaling curve."""
 
-from __future__ import annotations
-
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -29,7 +27,7 @@ def forecast_figure(made: Forecast) -> Figure:
     fitting = np.where(fits, rates, np.nan)
     keys = [
         *rate_axes.plot(gpus, fitting, "o-", color="black", markersize=5, label="predicted"),
-        *rate_axes.plot(gpus, ideal, ":", color="#777777", label="in proportion to the GPUs"),
+        *rate_axes.plot(gpus, ideal, ":", color="#777777", label="ideal scaling"),
     ]
     if not fits.all():
         look = {"marker": "X", "linestyle": "", "color": COLORS[1], "markersize": 10}
@@ -42,7 +40,7 @@ def forecast_figure(made: Forecast) -> Figure:
     stride = -(-len(gpus) // MAX_TICKS)
     rate_axes.set_xticks(gpus[::stride], list(map(str, gpus[::stride])))
     rate_axes.xaxis.set_minor_locator(NullLocator())
-    rate_axes.set(xlabel="GPUs", ylabel="Predicted samples a second")
+    rate_axes.set(xlabel="GPUs", ylabel="Predicted samples per second")
 
     below, places = np.zeros(len(shown)), np.arange(len(shown))
     fills: list[Patch | Line2D] = []
@@ -55,10 +53,10 @@ def forecast_figure(made: Forecast) -> Figure:
     share_axes.set_xticks(places[::stride], names[::stride])
     share_axes.grid(visible=False, axis="x")
     share_axes.yaxis.set_major_formatter(PercentFormatter(1.0, decimals=0))
-    share_axes.set(xlabel="GPUs, and tp x pp", ylabel="Share of the iteration", ylim=(0, 1))
+    share_axes.set(xlabel="GPUs, and TP x PP", ylabel="Fraction of the iteration time", ylim=(0, 1))
 
-    smallest = ", or the smallest where none fits" * (not fits.all())
-    remark = f" The best layout for each number{smallest}." * made.is_search
+    smallest = "" if fits.all() else ", or the smallest if none fits"
+    remark = f" The best layout for each number of GPUs{smallest}." if made.is_search else ""
     if any(one.caveats for one in made.shown()):
         remark += " Goes beyond what was validated or measured; the printed notes say how."
     heading(panel, "Predicted scaling", f"{subject(made)}.{remark}")

@@ -1,6 +1,4 @@
-"""Predictions for people. Each heading says that it is one."""
-
-from __future__ import annotations
+"""Formats predictions as text. Each heading says that it is a prediction."""
 
 from collections.abc import Sequence
 from operator import itemgetter
@@ -65,7 +63,7 @@ def forecast_lines(made: Forecast) -> list[str]:
     if caveats:
         lines.append("This prediction goes beyond what was validated or measured:")
     for text in caveats:
-        # A doubt about some rows says which.
+        # A caveat that applies only to some rows names them.
         rows = [_short_name(one.iteration, is_range) for one in shown if text in one.caveats]
         which = f"For {few(rows, 4)}: " if len(rows) < len(shown) else ""
         lines += wrapped(f"  - {which}{text}", indent="    ")

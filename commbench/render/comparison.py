@@ -1,6 +1,4 @@
-"""A comparison for people: a table, what differs between the sides, and what is left open."""
-
-from __future__ import annotations
+"""Formats a comparison as text: a table, the differences between the sides, and a conclusion."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
@@ -8,6 +6,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from commbench.analysis.comparison import ASSUMED_SPREAD, Comparison
 from commbench.analysis.launches import case_time
 from commbench.analysis.matching import SETTINGS, Entry, Matching
+from commbench.core.grouping import group_by
 from commbench.core.results import CaseResult, Run
 from commbench.core.table import ABSENT, Column, table_lines
 from commbench.core.text import counted, few, joined, wrapped
@@ -19,16 +18,12 @@ MAX_LISTED = 20
 
 
 def comparison_lines(comparisons: Sequence[Comparison]) -> list[str]:
-    sections = defaultdict(list)
-    for one in comparisons:
-        sections[_title(one)].append(one)
     lines = []
-    for title, section in sections.items():
+    for title, section in group_by(comparisons, _title).items():
+        axis_title = section[0].new.result.case.axis_title
         columns: list[Column[Comparison]] = [
             Column("size", 9, lambda one: one.new.result.case.size_bytes, format_bytes),
-            Column(
-                section[0].new.result.case.axis_title, 9, lambda one: one.new.result.case.variant
-            ),
+            Column(axis_title, 9, lambda one: one.new.result.case.variant),
             Column("base", 8, lambda one: one.base.result, _time),
             Column("new", 8, lambda one: one.new.result, _time),
             Column("ratio", 7, lambda one: one.ratio and one.ratio.value, _factor),
@@ -76,9 +71,8 @@ def _interval(one: Comparison) -> str | None:
 def _verdict(one: Comparison) -> str:
     if one.broke:
         return "BROKE"
-    return (
-        f"{one.verdict} ({one.launches_needed})" if one.launches_needed else one.verdict or ABSENT
-    )
+    needed = one.launches_needed
+    return f"{one.verdict} ({needed})" if needed else one.verdict or ABSENT
 
 
 def _factor(ratio: float) -> str:
@@ -86,18 +80,18 @@ def _factor(ratio: float) -> str:
 
 
 def side_lines(matching: Matching) -> list[str]:
-    """What the table does not show: other environments, unmatched cases, troubled runs."""
+    """What the table does not show: different environments, unmatched cases and failed runs."""
     base, new = ([*dict.fromkeys(pair[side].run for pair in matching.pairs)] for side in (0, 1))
     lines = _listed("The environments differ", list(_differences(base, new)))
     lines = lines or ["The recorded environments are the same."]
     for side, entries in (("BASE", matching.only_base), ("NEW", matching.only_new)):
-        sizes = defaultdict(list)
-        for entry in entries:
-            sizes[_subject(entry)].append(entry.result.case.short_name)
-        cases = [f"{subject}: {few(listed, MAX_LISTED)}" for subject, listed in sizes.items()]
+        cases = [
+            f"{subject}: {few((entry.result.case.short_name for entry in own), MAX_LISTED)}"
+            for subject, own in group_by(entries, _subject).items()
+        ]
         lines += _listed(f"Only in {side}, {counted(len(entries), 'case')}", cases)
     if any(old.identity == now.identity for old, now in matching.pairs):
-        lines += ["Both sides hold the same run, so its cases were compared with themselves."]
+        lines += ["Both sides contain the same run, so its cases were compared with themselves."]
     if matching.outdated:
         lines += ["Where one side has measured a case several times, the latest counts."]
     problems = (text for run in dict.fromkeys(base + new) for text in run_problems(run))
@@ -128,7 +122,7 @@ def _environment(runs: Sequence[Run]) -> dict[str, set[str]]:
                 "hosts": rank.host,
                 "device": rank.device_model,
                 "interface": rank.interface,
-                "cores a rank": rank.cores and str(len(rank.cores)),
+                "cores per rank": rank.cores and str(len(rank.cores)),
                 "scheduler": rank.scheduler,
                 **rank.versions,
                 **comparable_variables(rank.environment),
@@ -153,8 +147,8 @@ def _advice(comparisons: Sequence[Comparison]) -> Iterator[str]:
     unclear = [one for one in comparisons if one.verdict == "unclear"]
     if any(one.spread_assumed for one in comparisons):
         yield (
-            f"~ marks an interval that assumes launches to differ by {ASSUMED_SPREAD:.0%} (less on "
-            "an emulated link), because a side has too few to show it."
+            f"~ marks an interval that assumes that launches differ by {ASSUMED_SPREAD:.0%} (less "
+            "on an emulated link), because a side has too few to show it."
         )
     if of_logs := sum(one.has_log for one in unclear):
         yield f"A log is a single launch, which leaves {counted(of_logs, 'case')} unclear."
@@ -162,11 +156,11 @@ def _advice(comparisons: Sequence[Comparison]) -> Iterator[str]:
     if known := list(filter(None, needed)):
         yield (
             f"--launches {max(known)} on both sides may settle {counted(len(known), 'case')}; "
-            "each unclear row has its own count in brackets."
+            "each unclear row shows its own count in parentheses."
         )
     if None in needed:
         yield (
             f"Not even 100 launches would settle {counted(needed.count(None), 'case')}: the change "
-            "lies too near the threshold for this noise. Use another --threshold, or a quieter "
+            "is too close to the threshold for this noise. Use another --threshold, or a quieter "
             "machine."
         )

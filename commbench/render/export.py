@@ -1,6 +1,4 @@
-"""Rows of keys and values, for programs and documents."""
-
-from __future__ import annotations
+"""Exports rows as JSON, CSV or Markdown."""
 
 import csv
 import io

@@ -1,6 +1,4 @@
-"""What a reader needs to know to trust, or to doubt, a row."""
-
-from __future__ import annotations
+"""The footnotes below a table, which explain its columns and qualify its results."""
 
 from collections.abc import Iterator
 

@@ -1,6 +1,4 @@
-"""What a person sees of a run while it lasts."""
-
-from __future__ import annotations
+"""The output of a run while it is in progress."""
 
 import sys
 from collections.abc import Iterable, Sequence
@@ -12,7 +10,7 @@ from commbench.core.case import Case
 from commbench.core.plan import Plan
 from commbench.core.results import Run
 from commbench.core.text import counted, joined, note_lines, printable
-from commbench.launch.protocol import Finished, Joined, Progress, Report, Started
+from commbench.launch.events import Finished, Joined, Progress, Report, Started
 from commbench.render.progress import ProgressDisplay
 from commbench.render.run_tables import Tables, closing_lines, header_lines
 
@@ -32,7 +30,7 @@ class LiveReport:
         self._note(plan.notes)
 
     def show(self, event: Report | None, run: Run | None, launch: int) -> None:
-        """`run` is the run so far, with `event` taken in. No event means that a second passed."""
+        """`run` is the run so far, including `event`. No event means that a second has passed."""
         if isinstance(event, Joined) and run and not launch:
             self._display.restart_clock()
             self._display.write(header_lines(run), self._stream)
@@ -41,10 +39,11 @@ class LiveReport:
             self._subject = _subject(event.cases)
         elif isinstance(event, Progress) and self._subject:
             launches = self._plan.sampling.launches
-            doing = f"launch {launch + 1}, " * (launches > 1) + f"{self._subject}: {event.phase}"
-            self._display.update(doing, (launch + event.done) / launches)
+            activity = f"{self._subject}: {event.phase}"
+            activity = f"launch {launch + 1}, {activity}" if launches > 1 else activity
+            self._display.update(activity, (launch + event.done) / launches)
         elif isinstance(event, Finished) and run:
-            # A sweep that runs in parts is shown once all are in, so that it has one best.
+            # A sweep that runs in parts is shown after the last, so that it has one best case.
             coming = set(self._plan.cases) - run.finished_cases
             self._show_sweeps(run, without={case.sweep_key() for case in coming})
         else:

@@ -1,7 +1,5 @@
 """A plan as `--dry-run` lists it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from commbench.core.case import Case

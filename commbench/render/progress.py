@@ -1,6 +1,4 @@
-"""Progress on standard error: a bar on a terminal, and now and then a plain line elsewhere."""
-
-from __future__ import annotations
+"""Progress on standard error: a bar on a terminal, and otherwise an occasional plain line."""
 
 import sys
 import time
@@ -15,13 +13,13 @@ from rich.text import Text
 
 PLAIN_LINE_EVERY_S = 10.0
 REDRAW_EVERY_S = 0.5
-# In the time left, the plan's guess counts as much as this share of the run really done.
+# The weight of the plan's estimate in the time remaining, as a fraction of the run.
 GUESS_WEIGHT = 0.1
 _STARTING = "starting"
 
 
 class ProgressDisplay:
-    """Draws only when told to: a refreshing thread would take time from the ranks' cores."""
+    """Redraws only when called: a refresh thread would take CPU time from the ranks."""
 
     def __init__(self, expected_s: float, runs_before: int, runs: int) -> None:
         self._which = f"run {runs_before + 1} of {runs}, " if runs > 1 else ""
@@ -29,7 +27,7 @@ class ProgressDisplay:
         self._started = self._updated = time.monotonic()
         self._drawn: float | None = None
         self._done = 0.0
-        self._doing = _STARTING
+        self._activity = _STARTING
         self._live = None
         console = Console(stderr=True)
         if console.is_jupyter or (sys.stderr.isatty() and console.is_interactive):
@@ -44,12 +42,16 @@ class ProgressDisplay:
         self.draw()
 
     def restart_clock(self) -> None:
-        """The time that ranks took to start says nothing about the rest."""
+        """Excludes the ranks' startup time from the estimate."""
         self._started = self._updated = time.monotonic()
         self._drawn = None
 
-    def update(self, doing: str, done: float) -> None:
-        self._doing, self._done, self._updated = doing, max(done, self._done), time.monotonic()
+    def update(self, activity: str, done: float) -> None:
+        self._activity, self._done, self._updated = (
+            activity,
+            max(done, self._done),
+            time.monotonic(),
+        )
         self.draw()
 
     def draw(self) -> None:
@@ -61,7 +63,7 @@ class ProgressDisplay:
         if self._live:
             self._live.update(self._bar(), refresh=True)
         else:
-            print(f"[{self._standing()}] {self._doing}", file=sys.stderr, flush=True)
+            print(f"[{self._status()}] {self._activity}", file=sys.stderr, flush=True)
 
     def write(self, lines: Iterable[str], stream: TextIO) -> None:
         """Write above the bar."""
@@ -82,11 +84,11 @@ class ProgressDisplay:
         row.add_column(width=16)
         row.add_column(no_wrap=True)
         bar = ProgressBar(total=1.0, completed=self._done, width=16)
-        row.add_row(bar, Text(f"{self._standing()}  {self._doing}"))
+        row.add_row(bar, Text(f"{self._status()}  {self._activity}"))
         return row
 
-    def _standing(self) -> str:
-        if self._doing == _STARTING:
+    def _status(self) -> str:
+        if self._activity == _STARTING:
             return f"{self._which}{0:4.0%}"
         spent_s = self._updated - self._started
         total_s = (spent_s + GUESS_WEIGHT * self._expected_s) / (self._done + GUESS_WEIGHT)

@@ -1,49 +1,44 @@
 """The lines that describe a run: where it ran, and what went wrong."""
 
-from __future__ import annotations
-
 from collections import Counter
+from collections.abc import Sequence
 
 from commbench.core.results import Run
-from commbench.core.text import counted, few
+from commbench.core.text import counted, few, joined
 from commbench.core.variables import env_name
 
 
-def _imported_header(run: Run, label: str) -> list[str]:
-    hosts = (
-        f"{counted(len(run.hosts), 'host')} ({few(run.hosts)})" if run.hosts else "unnamed hosts"
-    )
-    versions = "".join(f", {name} {version}" for name, version in run.ranks[0].versions.items())
-    models = few([rank.device_model for rank in run.ranks if rank.device_model])
-    return [
-        f"Run {run.run_id}{label}, imported from {run.log}",
-        f"{counted(len(run.ranks), 'rank')} on {hosts}, backend {run.world.backend}{versions}",
-        f"Device {run.world.device}" + f" ({models})" * bool(models),
-    ]
-
-
 def run_header(run: Run) -> list[str]:
-    ranks, hosts, backend = run.ranks, run.hosts, run.world.backend
-    label = f' "{run.label}"' if run.label else ""
+    ranks, world = run.ranks, run.world
+    title = f'Run {run.run_id} "{run.label}"' if run.label else f"Run {run.run_id}"
+    hosts = _detailed(counted(len(run.hosts), "host"), run.hosts) if run.hosts else "unnamed hosts"
+    where = f"{counted(len(ranks), 'rank')} on {hosts}"
     if run.is_imported:
-        return _imported_header(run, label)
-    interfaces = few([rank.interface or f"left to {backend.upper()}" for rank in ranks])
-    library = few([rank.versions.get(backend, "") for rank in ranks])
-    suite = f", suite {run.suite}" if run.suite else ""
-    launcher = (
-        f"started by {run.world.launcher}, " if run.world.launcher not in (None, "env") else ""
+        versions = (f"{name} {version}" for name, version in ranks[0].versions.items())
+        return [
+            f"{title}, imported from {run.log}",
+            joined(where, f"backend {world.backend}", *versions),
+            _detailed(f"Device {world.device}", [rank.device_model for rank in ranks]),
+        ]
+    interfaces = few(rank.interface or f"chosen by {world.backend.upper()}" for rank in ranks)
+    software = (
+        world.launcher not in (None, "env") and f"started by {world.launcher}",
+        _detailed(f"backend {world.backend}", [one.versions.get(world.backend) for one in ranks]),
+        f"interface {interfaces}",
+        f"torch {few(rank.versions.get('torch', 'unknown') for rank in ranks)}",
     )
+    device = _detailed(f"Device {world.device}", [rank.device_name for rank in ranks])
+    launches = run.sampling.launches > 1 and f"{run.sampling.launches} launches"
     return [
-        f"Run {run.run_id}{label}, {run.started_at:%Y-%m-%d %H:%M} UTC{suite}",
-        f"{counted(len(ranks), 'rank')} on {counted(len(hosts), 'host')} ({few(hosts)}), {launcher}"
-        f"backend {backend}{f' ({library})' if library else ''}, interface {interfaces}, "
-        f"torch {few([rank.versions.get('torch', 'unknown') for rank in ranks])}",
-        f"Device {run.world.device} ({few([rank.device_name for rank in ranks])}), "
-        f"{counted(run.world.threads, 'thread')} a rank, {_placement(run)}"
-        + f", {run.sampling.launches} launches"
-        * (run.sampling.launches > 1),
+        joined(title, f"{run.started_at:%Y-%m-%d %H:%M} UTC", run.suite and f"suite {run.suite}"),
+        joined(where, *software),
+        joined(device, f"{counted(world.threads, 'thread')} per rank", _placement(run), launches),
         *([f"With {env_name(run.env)}"] if run.env else []),
     ]
+
+
+def _detailed(text: str, details: Sequence[str | None]) -> str:
+    return f"{text} ({few(filter(None, details))})" if any(details) else text
 
 
 def _placement(run: Run) -> str:
@@ -70,12 +65,12 @@ def run_problems(run: Run) -> list[str]:
         problems.append(f"{counted(counts['failed'], noun)} failed.")
     if counts["skipped"]:
         skipped = f"{counted(counts['skipped'], 'case')} skipped."
-        problems.append("Some lines were left out." if run.is_imported else skipped)
+        problems.append("Some lines were skipped." if run.is_imported else skipped)
     if run.outcome != "complete" and not run.is_imported:
         ending = {
             "failed": "failed",
             "interrupted": "was interrupted",
-            "unfinished": "is still going or was killed,",
+            "unfinished": "is still running or was killed,",
         }[run.outcome]
         finished = len(run.finished_cases - {one.case for one in run.results if one.predicted_only})
         count = f"{finished} of {counted(run.planned_cases, 'case')}"

@@ -1,7 +1,5 @@
 """A run as tables of 80 characters, the same whether it is live or read from a file."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from commbench.analysis.choice import were_interleaved

@@ -1,7 +1,5 @@
 """Instrumented steps as a Chrome trace, which Perfetto opens: a process for each rank."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -13,7 +11,7 @@ from commbench.core.results import CaseResult, Run
 from commbench.core.text import joined
 
 TraceEvent = dict[str, Any]
-# Steps were timed apart. They are laid end to end, with this share of a step between them.
+# Steps were timed separately. They are placed in sequence, this fraction of a step apart.
 GAP_SHARE = 0.1
 
 
@@ -22,7 +20,7 @@ def write_traces(runs: Iterable[Run], folder: Path) -> list[Path]:
     paths = []
     for run in runs:
         if events := list(_step_events(run)):
-            # The id comes from a file, so it must not choose the folder.
+            # The id comes from a file, so it must not be able to change the folder.
             name = re.sub(r"[^\w-]", "_", f"{run.results[0].case.benchmark}-{run.run_id}")
             trace = {
                 "traceEvents": [*_names(run), *events],
@@ -43,7 +41,7 @@ def _names(run: Run) -> Iterator[TraceEvent]:
 
 
 def _place(rank: int) -> TraceEvent:
-    # Perfetto takes number 0 for the kernel's idle task.
+    # Perfetto treats id 0 as the kernel's idle task.
     return {"pid": rank + 1, "tid": rank + 1}
 
 

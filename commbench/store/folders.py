@@ -1,7 +1,5 @@
 """Finds and reads the runs among files and folders."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
@@ -14,12 +12,12 @@ from commbench.store.parquet import read_run
 Note = Callable[[str], None]
 
 _READERS = {".parquet": read_run, ".journal": read_journal}
-# Pictures and notes that people keep beside results; these are passed over in silence.
+# Images and notes that people keep next to results. These are skipped silently.
 _COMPANIONS = {".png", ".svg", ".pdf", ".md", ".html"}
 
 
 def load_runs(paths: Sequence[Path], note: Note) -> list[Run]:
-    """The runs, oldest first. A named file must be readable; one in a folder is passed over."""
+    """The runs, oldest first. An unreadable file is an error if named, and skipped in a folder."""
     found: list[Run] = []
     for path in paths:
         try:
@@ -37,7 +35,7 @@ def load_runs(paths: Sequence[Path], note: Note) -> list[Run]:
 
 
 def _distinct(found: list[Run]) -> list[Run]:
-    """Oldest first. A copy of a file, or a journal left beside its result, is still one run."""
+    """Oldest first. Copies of a file, or a journal left next to its result, count as one run."""
     found.sort(key=lambda run: (run.outcome != "unfinished", len(run.results)))
     unique = {run.run_id: run for run in found}
     return sorted(unique.values(), key=lambda run: run.started_at)
@@ -51,13 +49,13 @@ def _folder_runs(folder: Path, note: Note) -> list[Run]:
         try:
             found = own_runs(child, note) if child.is_dir() else []
         except OSError as error:
-            note(f"Passed over {child}: {error.strerror}.")
+            note(f"Skipped {child}: {error.strerror}.")
             continue
         if found:
             holding.append(str(child))
             runs += found
     if runs:
-        note(f"{folder} has no runs of its own; reading its sub-folders: {', '.join(holding)}.")
+        note(f"{folder} has no runs of its own; reading its subfolders: {', '.join(holding)}.")
     return runs
 
 
@@ -75,7 +73,7 @@ def own_runs(folder: Path, note: Note) -> list[Run]:
                 raise UnreadableError("not a commbench result")
             runs.append(_read(path))
         except UnreadableError as error:
-            note(f"Passed over {path}: {error}.")
+            note(f"Skipped {path}: {error}.")
     return _distinct(runs)
 
 

@@ -1,7 +1,5 @@
 """The result format's version, its migrations, and the checks on a stored run."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 from typing import Any
@@ -49,7 +47,7 @@ def _with_failures(run: Run) -> Run:
 
 
 class UnreadableError(Exception):
-    """A file is no result that this release can read. The message says why."""
+    """A file is not a result that this release can read. The message says why."""
 
 
 def checked_version(version: object) -> int:

@@ -1,7 +1,5 @@
 """The journal of a run in progress: a JSON line for the run, then one for each finished case."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Iterable
@@ -11,20 +9,18 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from commbench.core.results import CaseResult, Run
-from commbench.store.formats import (
-    FORMAT_VERSION,
-    RUN,
-    UnreadableError,
-    checked_version,
-    validated_run,
-)
+from commbench.store import formats
+from commbench.store.formats import UnreadableError
 
 _RESULT = TypeAdapter(CaseResult)
 _OPENING = b'{"commbench_format":'
 
 
 def start_journal(run: Run, path: Path) -> None:
-    header = {"commbench_format": FORMAT_VERSION, "run": RUN.dump_python(replace(run), mode="json")}
+    header = {
+        "commbench_format": formats.FORMAT_VERSION,
+        "run": formats.RUN.dump_python(replace(run), mode="json"),
+    }
     _write(path, "xb", [json.dumps(header).encode()])
 
 
@@ -53,7 +49,7 @@ def read_journal(path: Path) -> Run:
             if number == 1 or line.endswith((b"\n", b"\r")):
                 raise UnreadableError(f"damaged (line {number} is not JSON)") from None
     header, *results = records
-    version = checked_version(header["commbench_format"])
+    version = formats.checked_version(header["commbench_format"])
     if not isinstance(header.get("run"), dict):
         raise UnreadableError("damaged (line 1 describes no run)")
-    return validated_run({**header["run"], "results": results, "path": path}, version)
+    return formats.validated_run({**header["run"], "results": results, "path": path}, version)

@@ -1,7 +1,5 @@
 """Writes a run as one Parquet file, and reads it back."""
 
-from __future__ import annotations
-
 import errno
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,16 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from commbench.core.results import IMPORTED, PREDICTED, CaseResult, Run
-from commbench.store import schema
-from commbench.store.formats import (
-    ADDED_IN,
-    FORMAT_VERSION,
-    UnreadableError,
-    checked_version,
-    validated_run,
-)
+from commbench.store import formats, schema
+from commbench.store.formats import UnreadableError
 
-# Null in the file of an imported run; in memory, what stands in for them.
+# These are null in the file of an imported run, and have these placeholders in memory.
 _NOT_IN_LOGS = {"pin": False, "threads": 1, "timeout_s": 0.0}
 _OF_RUN = [*schema.RUN_COLUMNS, *schema.WORLD_COLUMNS, *schema.SAMPLING_COLUMNS]
 _OF_CASE = [*schema.CASE_COLUMNS, *schema.FACT_COLUMNS, *schema.RESULT_COLUMNS, "group_id"]
@@ -34,8 +26,8 @@ def write_run(run: Run, path: Path) -> None:
 
 
 def write_table(table: pa.Table, path: Path) -> None:
-    """The file appears whole or not at all, and never replaces another."""
-    # In memory, since each of Arrow's many writes to a Python file would need the interpreter.
+    """Writes atomically, and never replaces an existing file."""
+    # In memory, because each of Arrow's many writes to a Python file would take the GIL.
     content = pa.BufferOutputStream()
     # Without samples there is little to compress, and setting zstd up for each column takes long.
     codec = "zstd" if _has_samples(table) else "snappy"
@@ -62,9 +54,9 @@ def _has_samples(table: pa.Table) -> bool:
 
 
 def table_of(run: Run) -> pa.Table:
-    """What a run, a case or a rank has once is converted once, and then repeated."""
+    """Values of the run, a case or a rank are converted once, and then repeated for each row."""
     of_run = {name: getattr(run, name) for name in schema.RUN_COLUMNS if name != "source"}
-    of_run |= {"commbench_format": FORMAT_VERSION, **vars(run.world), **vars(run.sampling)}
+    of_run |= {"commbench_format": formats.FORMAT_VERSION, **vars(run.world), **vars(run.sampling)}
     if run.is_imported:
         of_run |= dict.fromkeys(_NOT_IN_LOGS)
     of_cases = [_of_case(run, case_id, result) for case_id, result in enumerate(run.results)]
@@ -81,7 +73,7 @@ def table_of(run: Run) -> pa.Table:
 
 
 def _columns(rows: Sequence[Mapping[str, Any]], order: Any = None) -> dict[str, pa.Array]:
-    """Leaves out those that are null throughout, as most are."""
+    """Omits the columns that are entirely null, as most are."""
     rows = [{key: _plain(value) for key, value in row.items() if value is not None} for row in rows]
     names = tuple(dict.fromkeys(name for row in rows for name in row))
     together = pa.array(rows, _struct_of(names))
@@ -128,8 +120,8 @@ def _of_ranks(run: Run, result: CaseResult) -> Iterator[dict[str, Any]]:
 
 def read_run(path: Path) -> Run:
     try:
-        # Arrow's threads would need the interpreter to let go of a Python file, and one that does
-        # so while the interpreter ends aborts the process.
+        # Not a Python file: Arrow's threads need the GIL to release one, and doing so during
+        # interpreter shutdown aborts the process.
         with pa.OSFile(os.fsencode(path)) as source:
             file = pq.ParquetFile(source, page_checksum_verification=True)
             if "commbench_format" not in file.schema_arrow.names:
@@ -137,11 +129,11 @@ def read_run(path: Path) -> Run:
             table = file.read()
         if not len(table):
             raise UnreadableError("damaged (it has no rows)")
-        version = checked_version(table["commbench_format"][0].as_py())
+        version = formats.checked_version(table["commbench_format"][0].as_py())
         for name in set(schema.SCHEMA.names) - set(table.column_names):
-            if ADDED_IN.get(name, 1) <= version:
+            if formats.ADDED_IN.get(name, 1) <= version:
                 raise UnreadableError(f"damaged (the column {name} is missing)")
-        return validated_run(_run_fields(table) | {"path": path}, version)
+        return formats.validated_run(_run_fields(table) | {"path": path}, version)
     except PermissionError:
         raise UnreadableError(os.strerror(errno.EACCES)) from None
     except (pa.ArrowException, OSError, ValueError, KeyError, TypeError, OverflowError) as error:
@@ -157,7 +149,7 @@ def _run_fields(table: pa.Table) -> dict[str, Any]:
     if first["source"] == IMPORTED:
         first |= _NOT_IN_LOGS
     ranks = first["world_size"]
-    # Figures from some of the ranks would look right and be wrong.
+    # Results from only some of the ranks would be plausible but wrong.
     if not 0 < ranks <= len(table) or len(table) % ranks:
         raise UnreadableError("damaged (rows are missing)")
     case_ids = table["case_id"].to_numpy().reshape(-1, ranks)
@@ -171,7 +163,7 @@ def _run_fields(table: pa.Table) -> dict[str, Any]:
     return {
         **_pick(first, schema.RUN_COLUMNS),
         "env": dict(first.get("env") or ()),
-        # Rows that are only predicted say so, whatever the rest of their run is.
+        # Predicted rows have their own source; the run's is that of the other rows.
         "source": min(table["source"].unique().to_pylist(), key=PREDICTED.__eq__),
         "world": _pick(first, schema.WORLD_COLUMNS),
         "sampling": _pick(first, schema.SAMPLING_COLUMNS),
@@ -212,7 +204,7 @@ def _measured(rows: pa.Table) -> dict[str, Any]:
 
 
 def _plain_rows(rows: pa.Table, names: Sequence[str]) -> list[dict[str, Any]]:
-    """Most columns of a run are null throughout, and those need no converting."""
+    """Skips the conversion of columns that are entirely null, as most are."""
     names = _in(rows, names)
     filled = [name for name in names if rows[name].null_count < len(rows)]
     empty = dict.fromkeys(names)

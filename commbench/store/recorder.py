@@ -1,6 +1,4 @@
-"""Keeps a run safe on disk while it lasts."""
-
-from __future__ import annotations
+"""Saves a run's results as they arrive."""
 
 import contextlib
 from dataclasses import replace
@@ -12,7 +10,7 @@ from commbench.core.plan import Plan
 from commbench.core.results import CaseResult, Run, new_id
 from commbench.core.settings import settings_of
 from commbench.core.variables import recordable
-from commbench.launch.protocol import Finished, Joined, Report, Started
+from commbench.launch.events import Finished, Joined, Report, Started
 from commbench.store.journal import append_results, start_journal
 
 

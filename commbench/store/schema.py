@@ -3,8 +3,6 @@
 Columns, their types and the format version all follow from the fields of the stored records.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from dataclasses import is_dataclass
 from datetime import datetime

@@ -1,1 +1,1 @@
-"""Runs in each rank. The only package that imports torch."""
+"""The code that runs in each rank. Only this and the benchmarks' workloads import torch."""

@@ -1,4 +1,4 @@
-"""A worker: takes orders from its parent over a socket, and reports through the same."""
+"""A worker process: gets commands from its parent over a socket, and sends events back."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from typing import TYPE_CHECKING, NoReturn
 
 from commbench.core.machine import allow_many_files
 from commbench.core.plan import Inspection, Plan
-from commbench.launch.protocol import COMMAND, Assign, Start
+from commbench.launch.commands import COMMAND, Assign, Start
 from commbench.worker.affinity import place_rank
 from commbench.worker.position import position
 
 if TYPE_CHECKING:
-    from commbench.launch.protocol import Event
+    from commbench.launch.events import Event
 
 IMPORT_REPORT_S = 0.5
 FINISH_WAIT_S = 2.0
@@ -30,7 +30,7 @@ _PR_SET_PDEATHSIG = 1
 
 class _Parent:
     def __init__(self, address: str) -> None:
-        """`address` is a descriptor; or a path to call, since mpiexec hands on no descriptors."""
+        """`address` is a file descriptor or, under mpiexec, the path of a socket."""
         if address.isdecimal():
             self._connection = socket.socket(fileno=int(address))
             self._connection.set_inheritable(False)
@@ -49,7 +49,7 @@ class _Parent:
         return start
 
     def emit(self, event: Event) -> None:
-        from commbench.launch.protocol import EVENT
+        from commbench.launch.events import EVENT
 
         line = EVENT.dump_json(event) + b"\n"
         with self._sending:
@@ -57,7 +57,7 @@ class _Parent:
 
     def listen(self) -> NoReturn:
         """The connection closes when the parent ends, however it ends."""
-        from commbench.launch.protocol import RankStatus
+        from commbench.launch.events import RankStatus
 
         with contextlib.suppress(OSError, ValueError):
             for line in self._lines:
@@ -72,14 +72,14 @@ class _Parent:
 
 
 class _ImportWatcher:
-    """A module finder that finds nothing, and only reports that imports are getting on."""
+    """A module finder that finds nothing, and only reports that imports are making progress."""
 
     def __init__(self, report: Callable[[], None]) -> None:
         self._report, self._reported_at = report, 0.0
         self._seen: set[str] = set()
 
     def find_spec(self, name: str, *rest: object) -> None:
-        # An import that fails comes back each time it is tried, also from an endless loop.
+        # A failing import is retried each time, possibly in an endless loop, so it counts once.
         is_new = name not in self._seen
         self._seen.add(name)
         if is_new and time.monotonic() > self._reported_at + IMPORT_REPORT_S:
@@ -90,14 +90,14 @@ class _ImportWatcher:
 def main() -> None:
     parent = _Parent(sys.argv.pop())
     start = parent.first_command()
-    # Threads inherit the placement, so it comes before any import that starts one.
+    # Threads inherit the affinity, so it is set before any import that starts one.
     place_rank(start.placement, start.world)
     if sys.platform == "linux":
         # A worker that is stopped, or stuck in native code, cannot see that its parent is gone.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     allow_many_files()
 
-    from commbench.launch.protocol import JOINING, Done, Importing, Progress
+    from commbench.launch.events import JOINING, Done, Importing, Progress
     from commbench.worker.crashes import explain
 
     listener = threading.Thread(target=parent.listen, daemon=True)
@@ -130,7 +130,7 @@ def main() -> None:
             sys.stdout.flush()
         with contextlib.suppress(OSError):
             parent.emit(explain(error, isinstance(task, Inspection)))
-    # Staying until dismissed keeps the other ranks from failing too, and so hiding the cause.
+    # Exiting now would make the other ranks fail too, which would hide the cause.
     listener.join()
 
 

@@ -1,6 +1,4 @@
-"""Gives a rank its cores and its scheduling policy. Imports nothing that starts threads."""
-
-from __future__ import annotations
+"""Sets a rank's CPU affinity and scheduling policy. Imports nothing that starts threads."""
 
 import contextlib
 import os
@@ -12,10 +10,10 @@ from commbench.core.topology import Placement
 
 
 def place_rank(placement: Placement, world: World) -> None:
-    """Stays within the cores that a launcher has left this rank."""
+    """Stays within the cores that a launcher has given this rank."""
     if not world.pin:
         return
-    # Under the usual policy Gloo's threads pre-empt each other while one holds a lock, and
+    # Under the default policy, Gloo's threads preempt each other while one holds a lock, and
     # pinning alone makes that worse. SCHED_BATCH lets each run until it blocks.
     try:
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
@@ -28,7 +26,7 @@ def place_rank(placement: Placement, world: World) -> None:
 
 
 def core_share(cores: Sequence[int], placement: Placement, threads: int) -> Sequence[int]:
-    """An equal share of `cores`. With too few, none: the kernel shares cores out best."""
+    """An equal share of `cores`. None if there are too few, so that the kernel schedules freely."""
     count = len(cores) // placement.ranks_on_cores
     return cores[placement.core_index * count :][:count] if count >= threads else ()
 
@@ -44,7 +42,7 @@ def _physical_order(core: int) -> tuple[int, int, int]:
 
 
 def current_placement() -> tuple[tuple[int, ...] | None, str | None]:
-    """The cores and policy really in force."""
+    """The cores and the policy that are in effect."""
     if not hasattr(os, "sched_getaffinity"):
         return None, None
     policies = ("SCHED_OTHER", "SCHED_BATCH", "SCHED_IDLE", "SCHED_FIFO", "SCHED_RR")

@@ -1,6 +1,4 @@
-"""Words an exception for the user. An error in their code comes with their own traceback."""
-
-from __future__ import annotations
+"""Turns an exception into a message. An error in the user's code keeps their traceback."""
 
 import re
 import sysconfig
@@ -9,7 +7,7 @@ from pathlib import Path
 
 from commbench.core.errors import UsageError
 from commbench.core.text import encodable
-from commbench.launch.protocol import CrashCause, Crashed
+from commbench.launch.events import CrashCause, Crashed
 
 _OURS = str(Path(__file__).parents[1]) + "/"
 _LIBRARIES = tuple(sysconfig.get_path(name) + "/" for name in ("stdlib", "purelib", "platlib"))
@@ -50,7 +48,7 @@ def explain(error: BaseException, only_model_ran: bool) -> Crashed:
     elif only_model_ran:
         report.stack[:] = [f for f in report.stack[after_ours:] if "importlib" not in f.filename]
     name = type(error).__name__
-    # A rank's line is stored as the reason why its cases failed, so it must stand alone.
+    # The message is stored as the reason why its cases failed, so it must be self-contained.
     line = f"it raised the {name} above." if only_model_ran else f"{name}: {error}"
     advice = (text for symptom, text in _ADVICE.items() if symptom in str(error))
     cause: CrashCause = "exit" if isinstance(error, SystemExit) else "exception"

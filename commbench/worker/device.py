@@ -3,8 +3,6 @@
 Only this module and `core/device.py`, which detects GPUs without torch, name CUDA.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import gc
@@ -123,7 +121,7 @@ def select_device(kind: str, gpu_index: int) -> torch.device:
 def cgroup_free_bytes(
     membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")
 ) -> Iterator[int]:
-    """The room under each limit that a container or a scheduler has set."""
+    """The free memory under each limit that a container or a scheduler has set."""
     lines = membership.read_text().splitlines() if membership.exists() else []
     for _, controllers, path in (line.split(":", 2) for line in lines):
         if not controllers:

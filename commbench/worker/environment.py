@@ -1,7 +1,5 @@
 """Describes a rank for the result file."""
 
-from __future__ import annotations
-
 import os
 import platform
 
@@ -17,34 +15,24 @@ from commbench.worker.device import device_of
 from commbench.worker.peers import Peers
 
 # MPI chooses its own transport.
-_INTERFACE_VARIABLES = {
-    "gloo": INTERFACE_VARIABLE,
-    JAX: INTERFACE_VARIABLE,
-    "nccl": "NCCL_SOCKET_IFNAME",
-}
+_INTERFACES = {"gloo": INTERFACE_VARIABLE, JAX: INTERFACE_VARIABLE, "nccl": "NCCL_SOCKET_IFNAME"}
 
 
 def describe_rank(peers: Peers) -> RankInfo:
-    cores, scheduler = current_placement()
-    return RankInfo(
-        rank=peers.rank,
-        host=peers.placement.host,
-        device_name=device_of(peers.device).name(),
-        interface=os.environ.get(_INTERFACE_VARIABLES.get(peers.backend_name, "")),
-        cores=cores,
-        scheduler=scheduler,
-        versions=_versions(peers),
-        environment=performance_variables(os.environ),
-    )
-
-
-def _versions(peers: Peers) -> dict[str, str]:
+    device, (cores, scheduler) = device_of(peers.device), current_placement()
     versions = {
         "torch": str(torch.__version__),
         "python": platform.python_version(),
         "system": f"{platform.system()} {platform.release()}",
         "commbench": __version__,
     }
-    return (
-        versions | device_of(peers.device).versions(peers.backend_name) | peers.backend.versions()
+    return RankInfo(
+        rank=peers.rank,
+        host=peers.placement.host,
+        device_name=device.name(),
+        interface=os.environ.get(_INTERFACES.get(peers.backend_name, "")),
+        cores=cores,
+        scheduler=scheduler,
+        versions=versions | device.versions(peers.backend_name) | peers.backend.versions(),
+        environment=performance_variables(os.environ),
     )

@@ -1,6 +1,4 @@
-"""Puts the moments at which ranks began a call on one clock, though hosts have their own."""
-
-from __future__ import annotations
+"""Converts the ranks' start times to rank 0's clock, because each host has its own."""
 
 import time
 from collections.abc import Sequence
@@ -10,18 +8,18 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from commbench.core.grouping import ranks_by
 from commbench.core.results import Floats
-from commbench.core.topology import ranks_by
 from commbench.worker.peers import Peers
 
 EXCHANGES = 8
-# Keeps these messages apart from those of sendrecv.
+# Distinguishes these messages from those of sendrecv.
 _TAG = 1
 
 
 @dataclass(frozen=True, order=True)
 class _Reading:
-    """What a host's clock showed at a moment of ours, give or take `error_s`."""
+    """Another host's clock at a time on ours, to within `error_s`."""
 
     error_s: float
     theirs_s: float
@@ -29,7 +27,7 @@ class _Reading:
 
 
 class HostClocks:
-    """Every rank calls `compare` before and after what is timed; only rank 0 learns anything."""
+    """Every rank calls `compare` before and after the timing. Only rank 0 gets the readings."""
 
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
@@ -55,7 +53,7 @@ class HostClocks:
         return sum(sorted(errors)[-2:], 0.0)
 
     def lateness_s(self, arrivals_s: Sequence[Sequence[float]]) -> Floats:
-        """From each rank's moments, how long after each round's first rank it came."""
+        """How long after each round's first rank every rank arrived."""
         ours = np.array(arrivals_s)
         for rank, host in enumerate(self._peers.hosts):
             if readings := self._readings.get(host):

@@ -1,6 +1,4 @@
-"""Builds a model and takes a few steps with it, to tell the planner what it is like."""
-
-from __future__ import annotations
+"""Builds a model and runs a few steps, to measure its size and speed for the planner."""
 
 import time
 from collections.abc import Callable
@@ -14,14 +12,14 @@ from commbench.core.errors import UsageError
 from commbench.core.models import ModelProfile
 from commbench.core.plan import Inspection
 from commbench.core.units import format_bytes
-from commbench.launch.protocol import Event, Inspected, Progress
+from commbench.launch.events import Event, Inspected, Progress
 from commbench.worker.device import device_of
 from commbench.worker.models import load_trainable
 from commbench.worker.models.layers import layers_of, sharding_obstacle, weight_bytes
 from commbench.worker.models.trainable import Trainable
 from commbench.worker.peers import Peers
 
-# Further steps, while they are quick, show whether the model uses the same parameters in each.
+# If steps are fast, more of them show whether the model always uses the same parameters.
 MAX_STEPS, MORE_STEPS_S = 12, 1.0
 
 
@@ -44,7 +42,9 @@ def inspect_model(task: Inspection, peers: Peers, emit: Callable[[Event], None])
     unshardable = sharding_obstacle(trainable.model)
     if len({step.used for step in steps}) > 1:
         obstacle = "the model uses different parameters from step to step."
-        unshardable = "it uses other parameters in some steps, so ranks would gather unlike layers"
+        unshardable = (
+            "it uses other parameters in some steps, so ranks would gather different layers"
+        )
     notes = list(trainable.notes)
     if first.outside_bytes:
         notes.append(
@@ -58,7 +58,7 @@ def inspect_model(task: Inspection, peers: Peers, emit: Callable[[Event], None])
         dtype="+".join(sorted(dtypes)),
         batch=trainable.batch,
         seq=trainable.seq,
-        # The backward pass needs room of its own beside what the forward pass left.
+        # The backward pass needs memory in addition to the forward pass's activations.
         activation_bytes=3 * first.held_bytes // (2 * trainable.batch),
         sample_s=steps[-1].time_s / trainable.batch,
         unused_tensors=len(trained) - min(len(step.used) for step in steps),

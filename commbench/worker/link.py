@@ -1,6 +1,4 @@
-"""The emulated link: the kernel paces this rank's real TCP connections to its peers."""
-
-from __future__ import annotations
+"""The emulated link: the kernel rate-limits this rank's real TCP connections to its peers."""
 
 import os
 import socket
@@ -20,7 +18,7 @@ def on_link(link: str, peers: Peers) -> Iterator[None]:
     if rate_bit_s is None:
         yield
         return
-    # Under a launcher this takes in the connection to torch's store, which carries nothing timed.
+    # Under a launcher this includes the connection to torch's store, which is not timed.
     open_now = psutil.Process().net_connections("tcp")
     descriptors = [one.fd for one in open_now if one.status == psutil.CONN_ESTABLISHED]
     if len(descriptors) < peers.size - 1:

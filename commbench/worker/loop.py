@@ -1,7 +1,5 @@
 """The timing loop. Every time that commbench reports is taken here."""
 
-from __future__ import annotations
-
 import gc
 import random
 import time
@@ -22,14 +20,14 @@ from commbench.worker.workload import Action, Marks, Workload
 
 MAX_WARMUP_ROUNDS = 10
 WARMUP_BUDGET_SHARE = 0.1
-# What is timed outside the rounds gets this many calls, unless the time runs out first.
+# An action that is timed outside the rounds gets this many calls, or fewer if it is slow.
 PROBE_CALLS = 5
 PROBE_S = 0.5
 # The median of three leaves out a cold first call.
 WARM_PROBE_CALLS = 3
 MAX_PROBE_ROUNDS = 25
 
-# Takes the phase, and the share of the group's sampling that is done.
+# Takes the phase, and the fraction of the group's sampling that is done.
 Report = Callable[[str, float], None]
 
 
@@ -112,7 +110,7 @@ class TimingLoop:
     def measure(
         self, workloads: Sequence[Workload], budget_s: float, warm_s: float
     ) -> list[Measured]:
-        """Time the workloads in turn, round after round. They have already run for `warm_s`."""
+        """Times the workloads in interleaved rounds. They have already run for `warm_s`."""
         with _collector_paused():
             self._warm_up(workloads, WARMUP_BUDGET_SHARE * budget_s - warm_s)
             measured = self._sample(workloads, budget_s)
@@ -155,13 +153,13 @@ class TimingLoop:
         advance: Callable[[float], None] = lambda share: None,
     ) -> None:
         turns = self._order.sample(range(len(workloads)), len(workloads))
-        # With an even count, starting forwards pairs every case up. An odd one varies.
+        # With an even count, starting in forward order pairs up all cases. An odd count varies.
         first_flipped = len(turns) % 2 == 1 and self._order.random() < 0.5
         last: tuple[Action, Timing] | None = None
         for position, index in enumerate(turns):
             workload, samples = workloads[index], measured[index].samples
-            # The full action stands between the two it is compared with. Going back and forth
-            # cancels steady drift, and lets two cases meet at a shared compute-only action.
+            # The full action runs between the two that it is compared with. Alternating the order
+            # cancels linear drift, and lets adjacent cases share one compute-only sample.
             actions = [
                 ("comm_s", workload.comm_only),
                 ("time_s", workload.full),
@@ -217,7 +215,7 @@ class TimingLoop:
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """With torch loaded, one full collection takes longer than most samples."""
+    """With torch loaded, one full garbage collection takes longer than most samples."""
     gc.disable()
     try:
         yield

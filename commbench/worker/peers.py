@@ -1,7 +1,5 @@
 """Joins the other ranks, and exchanges small values with them as JSON, never as pickles."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,16 +11,16 @@ import torch.distributed as dist
 
 from commbench.core.backends import EXTRAS, MPI
 from commbench.core.topology import Placement
+from commbench.launch.commands import Start
 from commbench.launch.launcher import LOOPBACK
-from commbench.launch.protocol import Start
 from commbench.worker.backends.backend import Backend, ProcessGroup
 from commbench.worker.backends.torch_backend import TorchBackend
 from commbench.worker.device import select_device
 from commbench.worker.position import count_calls_of, mark_sync_point
 
-# The launcher's watchdog should fire first: it can say which rank is stuck.
+# The watchdog should time out first, because it can say which rank is stuck.
 TIMEOUT_MARGIN_S = 10
-# Another rank may take any time to import torch. The watchdog ends a wait that has no progress.
+# Importing torch can take arbitrarily long. The watchdog ends a wait that has no progress.
 _IMPORT_WAIT = timedelta(days=1)
 
 
@@ -32,7 +30,7 @@ class Peers:
     size: int
     device: torch.device
     backend_name: str
-    # A Gloo group for bookkeeping; None where the default group is one already.
+    # A Gloo group for control messages; None if the default group uses Gloo.
     control: dist.ProcessGroup | None
     placement: Placement = field(default_factory=lambda: Placement(""))
     backend: Backend = field(default_factory=TorchBackend)
@@ -118,7 +116,7 @@ def join(start: Start) -> Peers:
     peers = replace(peers, hosts=peers.all_gather(start.placement.host))
     if world.backend in EXTRAS:
         peers = replace(peers, backend=_optional_backend(start, peers))
-    # NCCL connects only now, so a failure to do so belongs to joining.
+    # NCCL connects lazily. This makes a connection failure part of the joining phase.
     peers.barrier()
     return peers
 
@@ -149,6 +147,6 @@ def _store(start: Start, timeout: timedelta) -> dist.Store:
         timeout=timeout,
         wait_for_workers=False,
         master_listen_fd=address.listening_fd,
-        # In torch 2.4, only the older server takes a socket that is listening already.
+        # In torch 2.4, only the older server accepts a socket that is already listening.
         use_libuv=False,
     )

@@ -1,7 +1,5 @@
 """Takes one rank through a plan: allocate, measure, verify and report, group by group."""
 
-from __future__ import annotations
-
 import gc
 import time
 from collections.abc import Callable, Sequence
@@ -17,7 +15,7 @@ from commbench.core.registry import benchmarks
 from commbench.core.results import LATE, CaseResult, RankInfo, Span
 from commbench.core.settings import validator
 from commbench.core.units import format_bytes
-from commbench.launch.protocol import JOINING, Event, Finished, Joined, Progress, Started
+from commbench.launch.events import JOINING, Event, Finished, Joined, Progress, Started
 from commbench.worker.crashes import is_out_of_memory
 from commbench.worker.device import device_of
 from commbench.worker.environment import describe_rank

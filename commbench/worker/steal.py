@@ -1,10 +1,8 @@
-"""Processor time that a virtual machine's host gave to others while we measured."""
-
-from __future__ import annotations
+"""Steal time: CPU time that a virtual machine's host gave to other guests."""
 
 import psutil
 
-# The kernel counts in ticks of 10 ms, which says little about a shorter stretch.
+# The kernel counts in ticks of 10 ms, which is too coarse for a shorter period.
 MIN_PROCESSOR_S = 1.0
 
 
@@ -13,7 +11,7 @@ class StealMeter:
         self._start = psutil.cpu_times()._asdict()
 
     def share(self) -> float | None:
-        """Of all cores' time since the meter was made; None where that cannot be told."""
+        """The stolen fraction of all cores' time since construction, or None if it is unknown."""
         spent = {name: s - self._start[name] for name, s in psutil.cpu_times()._asdict().items()}
         total_s = sum(spent.values())
         if "steal" not in spent or total_s < MIN_PROCESSOR_S:

@@ -1,6 +1,4 @@
-"""What a benchmark hands to the timing loop. A benchmark never times, prints or saves."""
-
-from __future__ import annotations
+"""What a benchmark gives to the timing loop. A benchmark never times, prints or saves."""
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -12,7 +10,7 @@ from commbench.worker.device import Device
 
 
 class Marks:
-    """Lets a workload name the parts of one timed call, without seeing any time."""
+    """Lets a workload mark the phases of one timed call, without reading the clock itself."""
 
     def __init__(self, clock: Device) -> None:
         self._clock = clock
@@ -28,7 +26,7 @@ class Marks:
         self._phase_end = now
 
     def begin(self, name: str) -> Callable[[], None]:
-        """Open a span that runs beside the phases. Any thread may call the result to close it."""
+        """Opens a span that overlaps the phases. Any thread may call the result to close it."""
         start = self._clock.now()
         return lambda: self._spans.append((name, start, self._clock.now()))
 
@@ -43,13 +41,13 @@ class Action:
     """Something that all ranks do together, and that can be timed."""
 
     run: Callable[..., object]
-    # Done before each timed call, outside the time.
+    # Runs before each timed call, and is not timed.
     prepare: Callable[[], None] | None = None
-    # Calls a sample, with no barrier between them.
+    # Calls per sample, with no barrier between them.
     repeats: int = 1
-    # Whether `run` takes the call's Marks. A collective does without: a wrapper would cost time.
+    # Whether `run` takes the call's Marks. Collectives do not, because a wrapper adds overhead.
     marked: bool = True
-    # Entered before each timed call and left after it, outside the time.
+    # A context around each timed call. Entering and leaving it are not timed.
     within: Callable[[], AbstractContextManager[None]] = nullcontext
 
 
@@ -60,13 +58,13 @@ class Workload:
     full: Action
     # Returns what is wrong on this rank, if anything. Called once all timing is over.
     verify: Callable[[], str | None]
-    # For overlap: the same work with communication off, and the same transfers with no work.
-    # Cases may share one `compute_only`; neighbours in a round then share its sample too.
+    # For overlap: the same work with communication off, and the same transfers with no compute.
+    # Cases may share one `compute_only`; adjacent cases in a round then share its sample too.
     compute_only: Action | None = None
     comm_only: Action | None = None
     # Timed a few times after the rounds, under the name of their samples.
     extras: Mapping[str, Action] = field(default_factory=dict)
-    # Adds measuring hooks for good, so it is called after the rounds.
+    # Adds permanent measuring hooks, so it is called after the rounds.
     instrument: Callable[[], Action] | None = None
     facts: Facts = field(default_factory=Facts)
 

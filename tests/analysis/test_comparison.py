@@ -83,7 +83,7 @@ def test_few_launches_rest_on_an_assumed_spread_and_say_so(launches):
         new = launched([factor, 0.9 * factor][:launches])
         (row,) = rows(base, new)
         assert (row["verdict"], row["spread_assumed"]) == (verdict, True)
-        assert "assumes launches to differ" in words(base, new)
+        assert "assumes that launches differ" in words(base, new)
         assert ("on both sides may settle" in words(base, new)) == (verdict == "unclear")
 
 

@@ -98,7 +98,7 @@ def test_two_clusters_are_not_held_against_each_other_but_one_round_is_judged():
 
 def test_a_lone_pair_is_judged_only_against_an_expected_rate():
     alone = logged(("n1", "n2"))
-    assert "No link was judged" in flat(" ".join(diagnosis_lines(diagnose([alone]))))
+    assert "No link was checked" in flat(" ".join(diagnosis_lines(diagnose([alone]))))
     assert found([replace(alone, expect_bit_s=100 * 10**9)]) == []
     assert found([replace(alone, expect_bit_s=200 * 10**9)]) == [("slow-pair", "n1", "n2")]
 

@@ -155,7 +155,7 @@ def test_measured_curves_take_the_networks_place_and_their_limits_are_said():
         ({"tp": 7, "pp": 1}, "does not divide 512 GPUs"),
         ({"tp": 64, "pp": 1}, "does not divide 96 heads"),
         ({"tp": 8, "pp": 8, "microbatch_size": 5}, "does not divide into microbatches"),
-        ({"tp": 8, "pp": 8, "interleave": 5}, "divide by 40 stages"),
+        ({"tp": 8, "pp": 8, "interleave": 5}, "divisible by 40 stages"),
         ({"gpus": 509}, "No layout of 509 GPUs"),
         ({"interleave": 5}, "valid with that --interleave"),
         ({"hidden": 64}, "--heads 96 is more than --hidden 64"),

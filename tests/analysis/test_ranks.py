@@ -65,4 +65,4 @@ def test_each_group_is_reported_from_its_own_ranks():
     ]
     lines = run_lines(made)
     assert "  Group 1: ranks 1, 3 on a, b" in lines and max(map(len, lines)) <= 80
-    assert "Rank 3 on b is steadily late in 1 of 1 case" in " ".join(lines)
+    assert "Rank 3 on b is consistently late in 1 of 1 case" in " ".join(lines)

@@ -175,7 +175,7 @@ def test_a_barrier_that_holds_nobody_is_wrong(tmp_path):
     """
     words = ("barrier", *QUICK, "--out", tmp_path / "out")
     (row,) = rows_of(*words, env=in_ranks(tmp_path, fault), code=1)
-    assert row["reason"] == "rank 0: left the barrier when only 1 of 2 ranks had come"
+    assert row["reason"] == "rank 0: left the barrier when only 1 of 2 ranks had arrived"
 
 
 def test_timed_data_never_overflows(tmp_path):
@@ -228,7 +228,7 @@ def test_a_rank_that_comes_late_is_named_and_kept_out_of_the_transfer(tmp_path):
         assert row["late_rank"] == 1 and row["late_s"] > 0.1 and row["skew_s"] > 0.1
         assert row["transfer_s"] < row["time_s"] - 0.1
     assert done.stderr.count("rank 1 arrived ") == 2
-    assert "is steadily late in 1 of 1 case" in flat(done.stderr)
+    assert "is consistently late in 1 of 1 case" in flat(done.stderr)
 
 
 def test_a_sweep_over_ranks_is_drawn_as_scaling(tmp_path):

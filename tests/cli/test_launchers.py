@@ -73,8 +73,8 @@ def test_different_settings_only_warn_and_one_rank_reports(started, rank, tmp_pa
 @pytest.mark.parametrize(
     ("words", "env", "cause"),
     [
-        (("--ranks", 4), {}, "--ranks 4 is at odds with the launcher"),
-        (("--ranks", "2,4"), {}, "--ranks 4 is at odds with the launcher"),
+        (("--ranks", 4), {}, "--ranks 4 conflicts with the launcher"),
+        (("--ranks", "2,4"), {}, "--ranks 4 conflicts with the launcher"),
         ((), {"size": 1}, "This job has a single rank"),
         (("--dry-run",), {"MASTER_PORT": ""}, "MASTER_PORT is not"),
     ],

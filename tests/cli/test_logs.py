@@ -32,7 +32,7 @@ def imported(tmp_path_factory):
 def test_a_folder_imports_once(imported):
     folder, first = imported
     assert "6 logs into results: 6 runs with 120 results" in first.stdout
-    assert "no log: logs/notes.txt" in first.stderr
+    assert "not logs: logs/notes.txt" in first.stderr
     again = commbench("import", cwd=folder, input=(folder / "logs" / "0.out").read_text())
     assert "left unchanged: 1 run" in flat(again.stdout)
     query = f"SELECT count(*), count(time_s), count(pin) FROM '{folder}/results/*.parquet'"
@@ -47,7 +47,12 @@ def test_what_cannot_be_imported_is_named_and_the_rest_is_kept(tmp_path):
     words = ("import", "none", "huge", "osu", "gone", "good", "--format", "json")
     done = commbench(*words, cwd=tmp_path, code=2)
     assert len(json.loads(done.stdout)) == 20
-    for cause in ("none: it is no log", "huge: it is larger", "give --ranks", "gone: No such file"):
+    for cause in (
+        "none: not an nccl-tests",
+        "huge: it is larger",
+        "give --ranks",
+        "gone: No such file",
+    ):
         assert cause in done.stderr
 
 

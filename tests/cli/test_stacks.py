@@ -127,7 +127,7 @@ def test_a_missing_extra_gives_the_install_line(tmp_path, backend, package):
     [
         ("allreduce --backend mpi --op avg", "MPI has no average"),
         ("allreduce --backend mpi --dtype fp16", "MPI cannot reduce it"),
-        ("allreduce --backend mpi --link 1gbit", "only Gloo's sockets can be paced"),
+        ("allreduce --backend mpi --link 1gbit", "only Gloo's sockets can be rate-limited"),
         ("broadcast --backend jax", "XLA has no broadcast"),
         ("ddp-step --backend jax", "runs collectives only"),
         ("allreduce --algo ring --overlap", "cannot be used with --overlap"),

@@ -33,7 +33,7 @@ WATCH = """
             problem = workload.verify()
             weights = {{name: weight.clone() for name, weight in strategy.weights()}}
             weights |= {{"order": getattr(strategy, "names", None)}}
-            state = learned, weights, strategy.find_gradients(lambda name: None)
+            state = learned, weights, strategy.forward_backward(lambda name: None)
             torch.save(state, f"{folder}/{{next(numbers)}}-{{dist.get_rank()}}.pt")
             return problem
         return dataclasses.replace(workload, verify=verify)

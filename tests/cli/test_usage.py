@@ -20,7 +20,7 @@ def imported(done):
     [
         ("allreduce --sizes 1Q", "'1q' is not a size"),
         ("allreduce --sizes 0", "at least 1 byte"),
-        ("allreduce --sizes 256M..1M", "backwards"),
+        ("allreduce --sizes 256M..1M", "backward"),
         ("allreduce --sizes 1..1G:+1", "limit is 1000"),
         ("allreduce --sizes 1M..900M:+1M --chunks 1M..900M:+1M", "limit is 1000"),
         ("allreduce --sizes 1G --chunks 4", "limit is 65536"),

@@ -2,8 +2,8 @@ import signal
 
 import pytest
 
+from commbench.launch.events import Crashed, Exited, Lost, RankStatus, Signaled
 from commbench.launch.failures import failure, hang
-from commbench.launch.protocol import Crashed, Exited, Lost, RankStatus, Signaled
 
 name = "Rank {}".format
 LOST_PEER = Crashed("Connection closed by peer", "", cause="lost-peer")

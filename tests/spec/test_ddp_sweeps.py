@@ -80,7 +80,7 @@ def test_caps_are_reported_as_they_were_typed():
     [
         ("tune", {"compress": "none,fp16"}, "--compress takes one value"),
         ("tune", {"ranks": 1}, "2 ranks or more"),
-        ("tune", {"model": "gpt:hidden=100,heads=3"}, "does not divide"),
+        ("tune", {"model": "gpt:hidden=100,heads=3"}, "is not divisible"),
         ("tune", {"model": "gpt:layer=3"}, "Did you mean layers"),
         ("tune", {"model": "gpt:layers=0"}, "between 1 and"),
         ("tune", {"model": "gpt:layers=1,layers=2"}, "twice"),

@@ -111,7 +111,7 @@ def test_a_file_reads_the_same_however_it_was_saved(load, encoding, ending):
         ('model = "tiny"\n' + ONE, r"my\.toml: the key model does not apply to allreduce"),
         (ONE + "sizes = 1M", r"line 3.* That line is: sizes = 1M \(text needs"),
         (ONE + "dtype = []", "dtype: the list is empty"),
-        (ONE + "iters = true", "iters: true and false mean nothing"),
+        (ONE + "iters = true", "iters: true and false are not valid"),
         (ONE + "env.NCCL_IB_PKEY = [1, 2]\nenv.API_KEY = [1, 2]", "API_KEY looks like a secret"),
         (ONE + "env.A.B = 1", r"env\.A must be text"),
         (ONE + f"iters = {list(range(1, 40))}\nwarmup = {list(range(40))}", "too many runs"),

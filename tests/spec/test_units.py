@@ -36,7 +36,7 @@ def test_sizes(text, sizes):
         ("-1M", "not a size"),
         ("nan", "not a size"),
         ("1.5", "whole number"),
-        ("8M..1M", "backwards"),
+        ("8M..1M", "backward"),
         ("1M..", "both ends"),
         ("0..8", "cannot start at 0"),
         ("1..8:x1", "factor above 1"),

@@ -15,7 +15,7 @@ import commbench
 from commbench.analysis.summary import summary_rows
 from commbench.core.errors import RunError, UsageError
 from commbench.core.results import CaseResult, Span
-from commbench.launch.protocol import Finished, Joined
+from commbench.launch.events import Finished, Joined
 from commbench.render.run_tables import run_lines
 from commbench.store import parquet
 from commbench.store.folders import load_runs
@@ -153,7 +153,7 @@ def test_sub_folders_are_read_only_when_the_folder_has_no_runs(tmp_path):
     inner, own = mixed_run(), mixed_run()
     write_run(inner, tmp_path / "inner" / "a.parquet")
     runs, notes = load(tmp_path)
-    assert runs[0].run_id == inner.run_id and "sub-folders" in notes[0]
+    assert runs[0].run_id == inner.run_id and "subfolders" in notes[0]
     write_run(own, tmp_path / "b.parquet")
     runs, notes = load(tmp_path)
     assert ([one.run_id for one in runs], notes) == ([own.run_id], [])

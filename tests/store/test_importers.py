@@ -197,7 +197,7 @@ def test_a_log_cut_anywhere_keeps_only_true_rows_and_is_failed():
 
 def test_no_row_is_dropped_silently():
     spoiled = SHORT.replace(f"{time_us(SIZES[1], 10):.2f}", "1.00")
-    assert "line 14 do not agree" in rows(spoiled)[-1]["reason"]
+    assert "line 14 contradict" in rows(spoiled)[-1]["reason"]
     assert {row["run_outcome"] for row in rows(spoiled)} == {"complete"}
     touched = (
         osu_log(sizes=(4, 8, 16, 32))
@@ -205,7 +205,7 @@ def test_no_row_is_dropped_silently():
         .replace("\n32", "[1] x\n32")
     )
     assert [row["status"] for row in rows(touched, ranks=2)] == ["ok", "ok", "ok", "skipped"]
-    assert "line 14 is no whole row" in rows(SHORT.replace("439.43", "4x9"))[-1]["reason"]
+    assert "line 14 is not a complete row" in rows(SHORT.replace("439.43", "4x9"))[-1]["reason"]
     repeated = reading(SHORT + SHORT[: SHORT.index("# Out of")] + nccl_log(sizes=[64, 64])).runs
     assert sum(one.has_times for each in repeated for one in each.results) == 6 + 6 + 4
     assert [each.outcome for each in repeated[:2]] == ["complete", "failed"]

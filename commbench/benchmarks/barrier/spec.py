@@ -1,7 +1,5 @@
 """The barrier command."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -18,9 +16,7 @@ _DATA_FLAGS = (*OPTIONS, "dtype", "compute", "link", "expect")
 
 @dataclass(frozen=True, kw_only=True)
 class BarrierCase(CollectiveCase):
-    @property
-    def collective(self) -> Collective:
-        return BARRIER
+    collective = BARRIER
 
     def check_stored(self, ranks: int, is_ok: bool) -> None:
         super().check_stored(ranks, is_ok=False)

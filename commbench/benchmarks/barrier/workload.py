@@ -1,7 +1,5 @@
 """The workload of a barrier, which has no data to allocate or to check."""
 
-from __future__ import annotations
-
 import itertools
 import time
 from collections.abc import Sequence
@@ -14,7 +12,7 @@ from commbench.worker.peers import Peers
 from commbench.worker.rank_runner import RankRunner
 from commbench.worker.workload import Action, Stopwatch, Workload, Workloads
 
-# Long enough for a barrier that holds nobody to let a rank through.
+# Long enough for a broken barrier to let a rank through early.
 CHECK_DELAY_S = 0.05
 
 _checks = itertools.count()
@@ -30,24 +28,24 @@ class BarrierWorkloads(Workloads):
     def __init__(self, cases: Sequence[Case], peers: Peers) -> None:
         (self._case,) = cases
         self._peers = peers
-        self._process_group = process_group_of(self._case, peers)
+        self._group = process_group_of(self._case, peers)
 
     def build(self, stopwatch: Stopwatch) -> list[Workload]:
-        barrier = partial(self._peers.backend.barrier, self._process_group.handle)
+        barrier = partial(self._peers.backend.barrier, self._group.handle)
         action = Action(barrier, repeats=self._case.ops_per_sample, marked=False)
         return [Workload(action, self._verify)]
 
     def _verify(self) -> str | None:
-        """Ranks sign in through the store, the last one late. None may leave before all have."""
-        store, process_group = self._peers.store, self._process_group
+        """Ranks check in at the store, the last one late. None may leave before all have."""
+        store, group = self._peers.store, self._group
         assert store is not None
-        key = f"commbench/barrier/{next(_checks)}/{process_group.members[0]}"
+        key = f"commbench/barrier/{next(_checks)}/{group.members[0]}"
         self._peers.all_gather(None)
-        if process_group.rank == process_group.size - 1:
+        if group.rank == group.size - 1:
             time.sleep(CHECK_DELAY_S)
         store.add(key, 1)
-        self._peers.backend.barrier(process_group.handle)
+        self._peers.backend.barrier(group.handle)
         arrived = store.add(key, 0)
-        if arrived == process_group.size:
+        if arrived == group.size:
             return None
-        return f"left the barrier when only {arrived} of {process_group.size} ranks had come"
+        return f"left the barrier when only {arrived} of {group.size} ranks had arrived"

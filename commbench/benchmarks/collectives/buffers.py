@@ -1,6 +1,4 @@
-"""Each collective's buffers, and what it must leave behind, whichever stack carries it out."""
-
-from __future__ import annotations
+"""Each collective's buffers and its expected result, for any backend."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -11,18 +9,18 @@ from commbench.benchmarks.collectives.case import RING, CollectiveCase
 from commbench.benchmarks.collectives.patterns import CheckData, Pattern
 from commbench.worker.backends.backend import Operation
 
-# A stretch of output, the pattern that it must hold, and from which offset.
+# A slice of the output, the pattern that it must contain, and the offset into that pattern.
 Expected = tuple[torch.Tensor, Pattern, int]
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """A stretch of the full buffer, and the matching stretch of the second one, if any."""
+    """A slice of the full buffer, and the matching slice of the second buffer, if there is one."""
 
     full: torch.Tensor
     second: torch.Tensor
     case: CollectiveCase
-    # This rank's place in its group.
+    # This rank's index within its group.
     rank: int
     data: CheckData
 

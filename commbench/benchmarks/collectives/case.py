@@ -1,7 +1,5 @@
 """One collective at one message size, and its settings."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace

@@ -1,6 +1,4 @@
-"""The fixed compute work that `--overlap` runs beside the transfers."""
-
-from __future__ import annotations
+"""The fixed compute work that `--overlap` runs alongside the transfers."""
 
 import torch
 
@@ -8,7 +6,7 @@ from commbench.benchmarks.collectives.case import parse_compute
 from commbench.core.device import CPU, GPU
 from commbench.worker.workload import Action, Stopwatch
 
-# Small enough to share out evenly among many chunks; large enough to outweigh its launch.
+# Small enough to divide evenly among many chunks; large enough to outweigh the launch overhead.
 _MATRIX_WIDTH = {CPU: 96, GPU: 1024}
 _CALIBRATION_PRODUCTS = 500
 
@@ -28,7 +26,7 @@ class MatrixWork:
             torch.mm(self._left, self._right, out=self._product)
 
     def calibrate(self, amount: str, transfer: Action, write: Action, stopwatch: Stopwatch) -> int:
-        """How many products make up `amount`, together with the time to `write` the message."""
+        """The number of products that, together with `write`, take the time given by `amount`."""
         kind, wanted = parse_compute(amount)
         if kind == "flop":
             return max(round(wanted / self.product_flop), 1)

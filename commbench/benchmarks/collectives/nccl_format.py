@@ -1,16 +1,16 @@
 """Runs in the layout of nccl-tests, for scripts that read its logs."""
 
-from __future__ import annotations
-
 import re
 import statistics
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from operator import attrgetter
 
 from commbench.analysis.summary import Summary, summarize_run
 from commbench.benchmarks.collectives.table import COLLECTIVES, NCCL_TESTS_NAMES
 from commbench.core.collective import DTYPES
 from commbench.core.errors import UsageError
+from commbench.core.grouping import group_by
 from commbench.core.results import Run
 from commbench.core.text import counted, note, printable
 
@@ -30,7 +30,7 @@ def nccl_tests_lines(runs: Sequence[Run]) -> list[str]:
 
 
 def tests_of(run: Run) -> list[list[Summary]]:
-    """The layout has room for whole messages of its own collectives, timed with no compute."""
+    """The layout can only represent whole messages of its own collectives, with no compute."""
     tests: dict[Hashable, list[Summary]] = defaultdict(list)
     for row in summarize_run(run):
         is_plain = row.chunking == "none" and not row.compute and row.status != "skipped"
@@ -71,7 +71,7 @@ def layout_lines(run: Run, rows: Sequence[Summary]) -> Iterator[str]:
         if row.status != "ok":
             text = printable(f"{row.status} at {row.size_bytes} bytes: {row.reason}")
             yield f"# {text}" if row.status == "wrong" else f" .. Test failure: {text}"
-    # As there, a test that did not end has no last lines.
+    # As in nccl-tests, a test that did not finish has no footer.
     if all(row.status != "failed" for row in rows) and (run.outcome == "complete" or run.log):
         wrong = sum(row.status == "wrong" for row in rows)
         yield f"# Out of bounds values : {wrong} {'FAILED' if wrong else 'OK'}"
@@ -82,9 +82,7 @@ def layout_lines(run: Run, rows: Sequence[Summary]) -> Iterator[str]:
 
 
 def _row_lines(timed: Sequence[Summary], ranks: int) -> Iterator[str]:
-    by_case = defaultdict(list)
-    for row in timed:
-        by_case[row.size_bytes, str(row.dtype), row.op, row.root].append(row)
+    by_case = group_by(timed, attrgetter("size_bytes", "dtype", "op", "root"))
     for (size_bytes, dtype, op, root), halves in by_case.items():
         parts = ranks if COLLECTIVES[halves[0].benchmark].sharded else 1
         count = size_bytes // DTYPES[dtype].size_bytes // parts

@@ -1,6 +1,4 @@
-"""Check data that depends on rank and position, and that stays exact in any order of reduction."""
-
-from __future__ import annotations
+"""Test data that depends on rank and position, and stays exact in any order of reduction."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,7 +10,7 @@ from numpy.typing import NDArray
 
 from commbench.core.collective import DTYPES
 
-# A prime, so that data shifted by any usual chunk size does not land on a copy of itself.
+# A prime, so that data shifted by any common chunk size does not match itself.
 PERIOD = 65521
 # Ranks that take part at one position of a product; 3^4 fits the narrowest type.
 MAX_FACTORS = 4
@@ -30,14 +28,14 @@ _REDUCTIONS = {
 
 @dataclass(frozen=True)
 class Pattern:
-    """An endless sequence of values, of which any stretch can be written or checked."""
+    """A periodic sequence of values, any slice of which can be written or checked."""
 
     # Two periods, so that one period from any offset is a plain slice.
     tile: torch.Tensor
     tolerance: float = 0.0
 
     def writer(self, target: torch.Tensor, offset: int = 0) -> Callable[[], None]:
-        """Does the slicing now, so that a timed write costs its copies alone."""
+        """Slices in advance, so that a timed write includes only the copies."""
         blocks = [pair for pair in self._blocks(target, offset) if pair[0].numel()]
 
         def write() -> None:
@@ -78,7 +76,7 @@ class CheckData:
     op: str | None
     ranks: int
     device: torch.device
-    # Gives each group of ranks other data, so that traffic between groups shows.
+    # Gives each group of ranks different data, so that traffic between groups is detected.
     seed: int = 0
 
     def sent_by(self, rank: int) -> Pattern:
@@ -114,7 +112,7 @@ def _sent_by(data: CheckData, rank: int) -> Pattern:
 
 @lru_cache(maxsize=1)
 def _reduced(data: CheckData) -> Pattern:
-    # Worked out in NumPy, apart from the library under test.
+    # Computed in NumPy, independently of the library under test.
     tile = data._tile(reduce(_REDUCTIONS[data.op or "sum"], map(data.values, range(data.ranks))))
     if data.op != "avg":
         return Pattern(tile)

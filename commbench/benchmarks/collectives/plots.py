@@ -1,7 +1,5 @@
 """The figures of collectives: over message size, chunk size and the number of ranks."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -17,6 +15,7 @@ from commbench.analysis.summary import Summary
 from commbench.benchmarks.collectives.case import CollectiveCase
 from commbench.core.results import Run
 from commbench.core.units import format_bytes, format_rate
+from commbench.render.plots import scaling, style
 from commbench.render.plots.curves import (
     Curve,
     Point,
@@ -27,21 +26,6 @@ from commbench.render.plots.curves import (
     swept,
 )
 from commbench.render.plots.figures import Note, Panel, paged
-from commbench.render.plots.scaling import (
-    baseline_points,
-    curves_across_runs,
-    draw_scaling,
-    over_ranks,
-)
-from commbench.render.plots.style import (
-    byte_axis,
-    caption,
-    draw_lines,
-    draw_rates,
-    time_axis,
-    time_estimate,
-    times_of,
-)
 from commbench.render.plots.sweeps import draw_overlap, draw_sweeps
 
 # How many of a sweep's message sizes get a scaling curve.
@@ -91,10 +75,14 @@ def _scaling_curves(sweeps: Iterable[Curve]) -> list[Curve]:
     def overrides(row: Summary) -> Traits:
         # The real size depends on the number of ranks.
         size_bytes = row.requested_bytes
-        return over_ranks(row) | {"subject": format_bytes(size_bytes) if size_bytes else None}
+        return scaling.over_ranks(row) | {
+            "subject": format_bytes(size_bytes) if size_bytes else None
+        }
 
     by_setting = defaultdict(list)
-    for curve in curves_across_runs(baseline_points(sweeps), "world_size", overrides):
+    for curve in scaling.curves_across_runs(
+        scaling.baseline_points(sweeps), "world_size", overrides
+    ):
         # A case with no size has no other figure.
         if len(curve.points) > 1 or not curve.case.size_bytes:
             by_setting[tuple((curve_traits(curve) | {"subject": None}).items())].append(curve)
@@ -108,32 +96,33 @@ def _scaling_curves(sweeps: Iterable[Curve]) -> list[Curve]:
 
 def _draw_scaling(panel: SubFigure, curves: Sequence[Curve]) -> None:
     has_rate = any(point.row.busbw_gb_s for curve in curves for point in curve.points)
-    draw_scaling(panel, curves, "Time", _draw_bandwidths if has_rate else None)
+    scaling.draw_scaling(panel, curves, "Time", _draw_bandwidths if has_rate else None)
 
 
 def _draw_sizes(panel: SubFigure, curves: Sequence[Curve]) -> None:
     time_axes, bandwidth_axes = panel.subplots(1, 2)
-    draw_lines(time_axes, curves, time_estimate)
-    time_axis(time_axes, times_of(curves), "Time")
+    style.draw_times(time_axes, curves, "Time")
     keys = _draw_bandwidths(bandwidth_axes, curves)
     for axes in (time_axes, bandwidth_axes):
-        byte_axis(axes, [point.x for curve in curves for point in curve.points], "Message size")
-    caption(panel, "Time and bus bandwidth vs. message size", curves, keys)
+        style.byte_axis(
+            axes, [point.x for curve in curves for point in curve.points], "Message size"
+        )
+    style.caption(panel, "Time and bus bandwidth vs. message size", curves, keys)
 
 
 def _draw_chunk_times(panel: SubFigure, curves: Sequence[Curve]) -> None:
     axes = panel.subplots()
-    keys = draw_sweeps(axes, curves, time_estimate)
-    time_axis(axes, times_of(curves), "Total time")
-    caption(panel, "Total time vs. chunk size", curves, keys)
+    keys = draw_sweeps(axes, curves, style.time_estimate)
+    style.time_axis(axes, style.times_of(curves), "Total time")
+    style.caption(panel, "Total time vs. chunk size", curves, keys)
 
 
 def _draw_bandwidths(axes: Axes, curves: Sequence[Curve]) -> list[Artist]:
     """With a line at each expected rate. Returns keys for the legend."""
-    draw_rates(axes, curves, "busbw_gb_s", "Bus bandwidth (GB/s)")
+    style.draw_rates(axes, curves, "busbw_gb_s", "Bus bandwidth (GB/s)")
     look: dict[str, Any] = {"color": "#555555", "linestyle": ":", "linewidth": 1.2}
     keys: list[Artist] = []
-    # Far above the curves, a line would flatten them.
+    # A line far above the curves would squeeze them against the axis.
     reach_gb_s = 3 * axes.get_ylim()[1]
     rates_bit_s = sorted({curve.run.expect_bit_s or 0 for curve in curves} - {0})
     for rate_bit_s in rates_bit_s:

@@ -1,18 +1,16 @@
 """Reads `--groups`: how the ranks are split so that a collective runs in all groups at once."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 
 from commbench.core.errors import UsageError, choose
-from commbench.core.topology import ranks_by
+from commbench.core.grouping import ranks_by
 
 INTRA_NODE, INTER_NODE, ALL = "intra-node", "inter-node", "all"
 
 
 def parse_groups(flag: str, item: str) -> str | None:
-    """None stands for all ranks together."""
+    """None means all ranks in one group."""
     if re.fullmatch("[0-9]{1,9}", item):
         return str(int(item))
     try:
@@ -23,7 +21,7 @@ def parse_groups(flag: str, item: str) -> str | None:
 
 
 def rank_groups(grouping: str | None, hosts: Sequence[str]) -> list[list[int]]:
-    """`hosts` has each rank's host. The groups are equally large, and in the order torch gives."""
+    """`hosts` has each rank's host. The groups have equal sizes, and are in torch's order."""
     count = len(hosts)
     if grouping is None:
         return [list(range(count))]

@@ -1,10 +1,8 @@
 """The four main collectives as rings of point-to-point calls, pipelined over chunks.
 
-A ring is a generator of steps. Each step sends a tensor to the next rank and receives one from
-the rank before; the generator goes on once both are done.
+A ring is a generator of steps. Each step sends a tensor to the next rank and receives one from the
+previous rank; the generator continues once both have completed.
 """
-
-from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,7 +11,7 @@ import torch
 
 from commbench.worker.backends.backend import Handle, Operation
 
-# What to send and where to receive. An empty tensor stands for no message.
+# What to send and where to receive. An empty tensor means no message.
 Step = tuple[torch.Tensor, torch.Tensor]
 Steps = Iterator[Step]
 Exchange = Callable[[torch.Tensor, torch.Tensor], Handle]
@@ -28,10 +26,10 @@ _COMBINE: dict[str, Callable[..., torch.Tensor]] = {
 
 
 def run_rings(rings: Iterable[Steps], exchange: Exchange) -> None:
-    """While one chunk is being reduced, the others travel.
+    """While one chunk is being reduced, the others are in flight.
 
-    Every rank takes the rings in the same turns, and a ring has equally many steps on all ranks.
-    So messages match in order, and no rank waits for one that its neighbour will not post.
+    Every rank advances the rings in the same order, and a ring has the same number of steps on all
+    ranks. So messages match in order, and no rank waits for one that its neighbor will not post.
     """
     under_way: deque[tuple[Steps, Handle]] = deque()
 
@@ -48,7 +46,7 @@ def run_rings(rings: Iterable[Steps], exchange: Exchange) -> None:
 
 
 def ring(operation: Operation, scratch: torch.Tensor, rank: int, size: int) -> Steps:
-    """`scratch` is this chunk's own, with room for one rank's part of a reduction."""
+    """`scratch` belongs to this chunk, and must fit one rank's part of a reduction."""
     source, result, op = operation.source, operation.result, str(operation.op)
     name = operation.collective.name
     if name == "allreduce":
@@ -79,7 +77,7 @@ def _reduce_scatter(
     parts = data.tensor_split(size)
     partial = parts[(rank - 1) % size]
     for step in range(1, size):
-        # The two buffers take turns, so that the last step lands in `result`.
+        # The two buffers alternate, so that the last step writes to `result`.
         received = result if (size - step) % 2 else scratch[: len(result)]
         yield partial, received
         partial = _COMBINE[op](received, parts[(rank - step - 1) % size], out=received)
@@ -104,6 +102,6 @@ def _broadcast(data: torch.Tensor, root: int, rank: int, size: int) -> Steps:
 
 
 def _pass_around(parts: Sequence[torch.Tensor], rank: int) -> Steps:
-    """Each rank starts with its own part, and ends with all."""
+    """Each rank starts with its own part, and ends with all parts."""
     for step in range(len(parts) - 1):
         yield parts[(rank - step) % len(parts)], parts[(rank - step - 1) % len(parts)]

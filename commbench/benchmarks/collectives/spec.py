@@ -1,11 +1,8 @@
 """The commands for collectives, and their sweeps over message and chunk sizes."""
 
-from __future__ import annotations
-
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 from commbench.benchmarks.collectives.case import ALGOS, RING, CollectiveCase, parse_compute
 from commbench.benchmarks.collectives.rank_groups import rank_groups
@@ -49,9 +46,9 @@ OPTIONS = {
 
 
 class CollectivePlanner(Planner[CollectiveCase]):
-    @classmethod
-    def emulates_link(cls, options: Mapping[str, Any]) -> bool:
-        return bool(options["overlap"])
+    @property
+    def emulates_link(self) -> bool:
+        return bool(self.options["overlap"])
 
     def prepare(self) -> None:
         options = self.options
@@ -74,7 +71,7 @@ class CollectivePlanner(Planner[CollectiveCase]):
             for algo in algos:
                 self.check_supported(replace(template, algo=algo))
             for sweep in self.size_sweeps(template):
-                # Algorithms take turns in the same rounds, as chunk sizes do.
+                # Algorithms are interleaved in the same rounds, as chunk sizes are.
                 yield [replace(case, algo=algo) for algo in algos for case in sweep]
 
     def size_sweeps(self, template: CollectiveCase) -> Iterator[list[CollectiveCase]]:

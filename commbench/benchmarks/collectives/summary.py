@@ -1,7 +1,5 @@
 """A collective's bandwidths, tables and conclusions."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -9,14 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from commbench.analysis.choice import Choice, median_s
-from commbench.analysis.summary import (
-    BEST,
-    OVERLAP,
-    OVERLAP_INTERVAL,
-    TIME_INTERVAL,
-    Columns,
-    Summary,
-)
+from commbench.analysis.summary import Columns, Summary
 from commbench.analysis.verdict import Verdict, versus_baseline
 from commbench.benchmarks.collectives.case import RING, CollectiveCase
 from commbench.core.metric import Metric, Shown
@@ -76,16 +67,16 @@ class CollectiveSummary(Summary):
 
     def tables(self) -> Sequence[Columns]:
         cls = type(self)
-        time = cls.time_s, TIME_INTERVAL
+        time = cls.time_s, cls.time_interval
         expected = [cls.expect_share] if self.expect_bit_s else []
         if self.case.compute:
-            overlap = cls.exposed_s, OVERLAP, OVERLAP_INTERVAL
+            overlap = cls.exposed_s, cls.marked_overlap, cls.overlap_interval
             parts = cls.chunks, cls.compute_s, cls.comm_s
-            return (*time, *overlap, cls.samples, BEST), (*parts, *expected)
+            return (*time, *overlap, cls.samples, cls.ranking), (*parts, *expected)
         if not self.case.size_bytes:
             return [(*time, cls.samples)]
         rates = (cls.busbw_gb_s, *expected) if expected else (cls.algbw_gb_s, cls.busbw_gb_s)
-        return [(*time, *rates, cls.samples, BEST)]
+        return [(*time, *rates, cls.samples, cls.ranking)]
 
     @property
     def section(self) -> CollectiveCase:
@@ -122,10 +113,8 @@ class CollectiveSummary(Summary):
         bests: dict[Any, Choice] = {choice.best.case.sweep_key(): choice for choice in choices}
         chunking, algos = {}, {}
         for case, choice in bests.items():
-            best, where = (
-                choice.best,
-                f"For {format_bytes(case.size_bytes)} on the {case.link_name}",
-            )
+            best = choice.best
+            where = f"For {format_bytes(case.size_bytes)} on the {case.link_name}"
             where += f" in {case.groups_name}" if case.groups else ""
             if len(choice.candidates) > 1:
                 pick = f"a chunk size of {best.case.variant}"

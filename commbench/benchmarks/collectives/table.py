@@ -1,7 +1,5 @@
 """The collectives. Each row becomes a command."""
 
-from __future__ import annotations
-
 from commbench.core.collective import Collective
 
 

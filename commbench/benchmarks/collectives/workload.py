@@ -1,6 +1,4 @@
-"""Workloads for one message size of a collective: whole or in chunks, alone or beside compute."""
-
-from __future__ import annotations
+"""Workloads for one message size of a collective: whole or chunked, with or without compute."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -28,9 +26,8 @@ def run(runner: RankRunner, group: Group) -> None:
 
 def run_in_groups(runner: RankRunner, build: Build[Workloads], group: Group) -> None:
     case = group.cases[0]
-    runner.run_group(
-        build, group, partial(process_group_of, case, runner.peers) if case.is_grouped else None
-    )
+    join = partial(process_group_of, case, runner.peers) if case.is_grouped else None
+    runner.run_group(build, group, join)
 
 
 def process_group_of(case: Case, peers: Peers) -> ProcessGroup:
@@ -44,27 +41,23 @@ class CollectiveWorkloads(Workloads):
         self,
         cases: Sequence[CollectiveCase],
         peers: Peers,
-        process_group: ProcessGroup | None = None,
+        group: ProcessGroup | None = None,
     ) -> None:
         case = cases[0]
         self._cases = cases
         self._peers = peers
-        self._process_group = process_group = process_group or process_group_of(case, peers)
-        self._data = CheckData(
-            str(case.dtype), case.op, process_group.size, peers.device, process_group.members[0]
-        )
-        self._mine = self._data.sent_by(process_group.rank)
+        self._group = group = group or process_group_of(case, peers)
+        self._data = CheckData(str(case.dtype), case.op, group.size, peers.device, group.members[0])
+        self._mine = self._data.sent_by(group.rank)
         dtype = getattr(torch, self._data.dtype)
+        sizes = case.size_bytes, case.second_buffer_bytes(peers.size, peers.backend_name)
         self._full, self._second = (
             torch.zeros(size_bytes // dtype.itemsize, dtype=dtype, device=peers.device)
-            for size_bytes in (
-                case.size_bytes,
-                case.second_buffer_bytes(peers.size, peers.backend_name),
-            )
+            for size_bytes in sizes
         )
         reduces_by_ring = case.op and any(one.algo == RING for one in cases)
         self._scratch = torch.empty_like(self._full) if reduces_by_ring else self._full
-        # The last case's, since a ring comes last, and may work in place where the others do not.
+        # From the last case: the ring comes last, and may work in place when the others do not.
         (self._whole,) = self._transfers(cases[-1].chunked("none"))
         self._write_whole = self._writer(self._whole)
 
@@ -124,7 +117,7 @@ class CollectiveWorkloads(Workloads):
         )
 
     def _chunks(self, buffer: torch.Tensor, case: CollectiveCase) -> Sequence[torch.Tensor]:
-        """A buffer cut at the places that match the full one's."""
+        """Splits a buffer at the positions that correspond to the full buffer's chunks."""
         length = case.nominal_chunk_bytes // self._full.element_size()
         if not len(buffer):
             return (buffer,) * -(-len(self._full) // length)
@@ -133,36 +126,34 @@ class CollectiveWorkloads(Workloads):
     def _transfers(self, case: CollectiveCase) -> list[Transfer]:
         fulls, seconds = self._chunks(self._full, case), self._chunks(self._second, case)
         return [
-            transfer_of(Chunk(full, second, case, self._process_group.rank, self._data))
+            transfer_of(Chunk(full, second, case, self._group.rank, self._data))
             for full, second in zip(fulls, seconds, strict=True)
         ]
 
     def _calls(self, transfers: Sequence[Transfer]) -> list[Call]:
-        calls = [self._peers.backend.call(transfer, self._process_group) for transfer in transfers]
+        calls = [self._peers.backend.call(transfer, self._group) for transfer in transfers]
         for call in calls:
             call.load()
         return calls
 
     def _sending_by_ring(self, case: CollectiveCase, transfers: Sequence[Transfer]) -> Send:
-        process_group = self._process_group
-        exchange = partial(self._peers.backend.exchange, process_group)
+        group = self._group
+        exchange = partial(self._peers.backend.exchange, group)
         chunks = list(zip(transfers, self._chunks(self._scratch, case), strict=True))
-        return lambda: run_rings(
-            (ring(*c, process_group.rank, process_group.size) for c in chunks), exchange
-        )
+        return lambda: run_rings((ring(*c, group.rank, group.size) for c in chunks), exchange)
 
     def _writer(self, transfer: Transfer) -> Callable[[], None]:
         return self._mine.writer(transfer.source, offset_of(transfer.source))
 
     def _load_timed_data(self) -> None:
         if self._cases[0].op and self._whole.source is self._whole.result:
-            # Reduced in place again and again, only zeros neither overflow nor fade away.
+            # Under repeated in-place reductions, only zeros neither overflow nor underflow.
             self._full.zero_()
         else:
             self._write_whole()
 
     def _verify(self, transfers: list[Transfer], write_and_send: Callable[[], None]) -> str | None:
-        # No right result holds a zero, so whatever fails to arrive shows.
+        # No correct result contains a zero, so any data that fails to arrive is detected.
         for buffer in (self._full, self._second):
             if not self._whole.source.is_set_to(buffer):
                 buffer.zero_()

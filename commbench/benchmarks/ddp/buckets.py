@@ -1,7 +1,5 @@
 """DDP's rule for putting gradients into buckets, and what each bucket then sends."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -19,7 +17,7 @@ _CAST_TO = {"fp16": "float16", "bf16": "bfloat16"}
 # PowerSGD sends a tensor whole unless it shrinks by more than this.
 POWER_SGD_LEAST_SAVING = 2
 
-# The positions, among all gradients, of each bucket's own.
+# For each bucket, the indices of its gradients.
 Layout = tuple[tuple[int, ...], ...]
 
 
@@ -41,8 +39,8 @@ class Gradient:
 def bucket_layout(gradients: Sequence[Gradient], case: DdpCase) -> Layout:
     """The buckets of `case`, in the order in which they are sent.
 
-    `gradients` are in the order in which DDP sends them when each has its own bucket: as they
-    become ready; or, where it searches for unused parameters, the reverse of the model's order.
+    `gradients` are in the order in which DDP sends them with one bucket per tensor: as they become
+    ready, or with find_unused_parameters, in the reverse of the model's order.
     """
     positions = range(len(gradients))
     if case.find_unused and not case.static_graph:
@@ -67,7 +65,7 @@ def _limits(case: DdpCase) -> Sequence[int]:
 
 
 def _fill(gradients: Sequence[Gradient], order: range, limits: Sequence[int]) -> list[list[int]]:
-    """A bucket closes once it reaches its limit. Each type has its own, and the last repeats."""
+    """A bucket closes when it reaches its limit. Dtypes fill separately; the last limit repeats."""
     closed: list[list[int]] = []
     filling: dict[str, list[int]] = {}
     held_bytes: Counter[str] = Counter()
@@ -81,7 +79,7 @@ def _fill(gradients: Sequence[Gradient], order: range, limits: Sequence[int]) ->
             closed.append(filling[dtype])
             filling[dtype], held_bytes[dtype] = [], 0
             count[dtype] += 1
-    # What is left over comes out of a hash table, which yields the type seen last first.
+    # DDP takes the unfilled buckets from a hash table, which yields the last dtype seen first.
     return closed + [bucket for bucket in reversed(filling.values()) if bucket]
 
 

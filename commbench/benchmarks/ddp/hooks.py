@@ -1,6 +1,6 @@
-"""DDP's communication hooks: PyTorch's own compressions, and a mark around each transfer."""
+"""DDP communication hooks: PyTorch's compression hooks, and one that times each transfer."""
 
-# No `from __future__ import annotations` here: DDP checks a hook's annotations as objects.
+# `from __future__ import annotations` would break this file: DDP checks a hook's annotations.
 
 from collections.abc import Callable
 from functools import partial
@@ -16,11 +16,11 @@ from commbench.core.results import TRANSFER_SPAN
 from commbench.worker.workload import Marks
 
 Reduced = torch.futures.Future[torch.Tensor]
-# Averages one bucket over the ranks. DDP holds it from C++, where no collector sees a cycle, so
-# it must not refer to its wrapper: the model and all its buckets would never be freed.
+# Averages one bucket over the ranks. DDP references it from C++, where the garbage collector cannot
+# see a cycle, so it must not refer to its wrapper: the model would never be freed.
 Reduce = Callable[[dist.GradBucket], Reduced]
 
-# The steps that PowerSGD sends whole, so that DDP has settled its buckets before it starts.
+# PowerSGD sends this many steps uncompressed, so that DDP has rebuilt its buckets by then.
 POWER_SGD_PLAIN_STEPS = 2
 _HOOKS: dict[str, Callable[[Any, dist.GradBucket], Reduced]] = {
     "none": default_hooks.allreduce_hook,
@@ -48,7 +48,7 @@ def awaited(reduce: Reduce) -> Reduce:
 
 
 def register(wrapper: DistributedDataParallel, reduce: Reduce) -> None:
-    # DDP refuses its bf16 hook on CPU builds by the function's name, though Gloo has the type.
+    # On CPU builds DDP rejects its bf16 hook by name, although Gloo supports the dtype.
     def hook(state: None, bucket: dist.GradBucket) -> Reduced:
         return reduce(bucket)
 
@@ -56,7 +56,7 @@ def register(wrapper: DistributedDataParallel, reduce: Reduce) -> None:
 
 
 class Traced:
-    """A reduction that leaves a span for each bucket, while it has `marks`."""
+    """A reduction that records a span for each bucket while `marks` is set."""
 
     def __init__(self, reduce: Reduce) -> None:
         self._reduce = reduce

@@ -1,7 +1,5 @@
 """The figures of a DDP step: over bucket size, over batch size, and as a timeline."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -13,18 +11,11 @@ from matplotlib.ticker import PercentFormatter
 from commbench.analysis.summary import Summary
 from commbench.benchmarks.ddp.spec import DdpCase
 from commbench.benchmarks.ddp.timeline_plot import draw_timeline, timelines_of
+from commbench.render.plots import style
 from commbench.render.plots.curves import Curve, Point, Traits, swept
 from commbench.render.plots.figures import Note, Panel, paged
 from commbench.render.plots.scaling import baseline_points, count_axis, curves_across_runs
-from commbench.render.plots.style import (
-    COLORS,
-    Interval,
-    caption,
-    draw_lines,
-    time_axis,
-    time_estimate,
-    times_of,
-)
+from commbench.render.plots.style import Interval
 from commbench.render.plots.sweeps import draw_overlap
 
 TIMELINES_PER_PAGE = 2
@@ -58,23 +49,23 @@ def _over_batches(row: Summary) -> Traits:
 
 def _draw_batches(panel: SubFigure, curves: Sequence[Curve]) -> None:
     time_axes, share_axes = panel.subplots(1, 2)
-    draw_lines(time_axes, curves, time_estimate)
-    draw_lines(share_axes, curves, _exposed_share)
-    times_s = times_of(curves)
-    for color, curve in zip(COLORS, curves, strict=False):
+    style.draw_lines(time_axes, curves, style.time_estimate)
+    style.draw_lines(share_axes, curves, _exposed_share)
+    times_s = style.times_of(curves)
+    for color, curve in zip(style.COLORS, curves, strict=False):
         for key, look in _PARTS.items():
             part_s = [getattr(point.row, key) for point in curve.points]
             time_axes.plot([point.x for point in curve.points], part_s, color=color, **look)
             times_s += part_s
     for axes in (time_axes, share_axes):
         count_axis(axes, curves, "Batch size per rank")
-    time_axis(time_axes, times_s, "Step time")
+    style.time_axis(time_axes, times_s, "Step time")
     bottom, top = share_axes.get_ylim()
     share_axes.set_ylim(min(bottom, 0), max(top, 1))
     share_axes.yaxis.set_major_formatter(PercentFormatter(1.0, decimals=0))
     share_axes.set_ylabel("Exposed communication / step time")
     keys = [Line2D([], [], color="#555555", **look) for look in _PARTS.values()]
-    caption(panel, "Compute and communication vs. batch size", curves, keys)
+    style.caption(panel, "Compute and communication vs. batch size", curves, keys)
 
 
 def _exposed_share(point: Point) -> Interval:

@@ -1,7 +1,5 @@
 """The ddp-step command: DDP's settings, and the sweep over bucket caps."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Hashable, Sequence

@@ -1,19 +1,10 @@
 """A DDP step's buckets, tables and conclusion."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 from commbench.analysis.choice import Choice
 from commbench.analysis.overlap import timeline_overlap
-from commbench.analysis.summary import (
-    BEST,
-    OVERLAP,
-    OVERLAP_INTERVAL,
-    TIME_INTERVAL,
-    Columns,
-    case_key,
-)
+from commbench.analysis.summary import Columns, case_key
 from commbench.analysis.verdict import Verdict, versus_baseline
 from commbench.benchmarks.ddp.spec import DdpCase, DdpFacts, awaits_each_bucket, megabytes
 from commbench.benchmarks.steps.summary import StepSummary
@@ -48,12 +39,12 @@ class DdpSummary(StepSummary):
 
     def tables(self) -> Sequence[Columns]:
         cls = type(self)
-        step = cls.time_s.titled("step"), TIME_INTERVAL, cls.samples_per_s
-        overlap = cls.exposed_s, OVERLAP, OVERLAP_INTERVAL, cls.timeline_overlap
+        step = cls.time_s.titled("step"), cls.time_interval, cls.samples_per_s
+        overlap = cls.exposed_s, cls.marked_overlap, cls.overlap_interval, cls.timeline_overlap
         phases = cls.forward_s, cls.backward_s, cls.optimizer_s
         expected = [cls.expect_share] if self.expect_bit_s else []
         return (
-            (cls.buckets, *step, cls.samples, BEST),
+            (cls.buckets, *step, cls.samples, cls.ranking),
             (cls.compute_s, cls.comm_s, *overlap),
             (*phases, cls.sent_bytes, cls.peak_memory_bytes, *expected),
         )

@@ -1,22 +1,19 @@
 """One step from start to end: its phases, each bucket's transfer, and the exposed tail."""
 
-from __future__ import annotations
-
 import textwrap
 from collections.abc import Sequence
 
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import SubFigure
-from matplotlib.patches import Patch
 
 from commbench.analysis.choice import median_s
 from commbench.analysis.overlap import StepTimeline, typical_step
 from commbench.core.results import CaseResult
 from commbench.core.text import counted
 from commbench.core.units import format_seconds
-from commbench.render.plots.curves import Curve, name_curves
-from commbench.render.plots.style import heading, time_unit
+from commbench.render.plots.curves import Curve
+from commbench.render.plots.style import finish_timeline, time_unit
 
 _TAIL, _TRANSFER = "exposed tail", "all-reduce of one bucket"
 _FILLS = {
@@ -26,7 +23,7 @@ _FILLS = {
     "optimizer": "#7F7F7F",
     _TRANSFER: "#009E73",
 }
-# Heights within a setting's row of 1.
+# Fractions of the height of one setting's row.
 _PHASES_TOP, _PHASES_HEIGHT, _TRANSFERS_HEIGHT = 0.06, 0.2, 0.6
 
 
@@ -48,21 +45,14 @@ def timelines_of(curve: Curve) -> list[tuple[CaseResult, StepTimeline]]:
 def draw_timeline(panel: SubFigure, curve: Curve) -> None:
     shown = timelines_of(curve)
     end_s = max(step.end_s for _, step in shown)
-    unit, scale = time_unit(end_s)
-    axes = panel.subplots()
+    axes, (_, scale) = panel.subplots(), time_unit(end_s)
     for row, (_, step) in enumerate(shown):
         _draw_step(axes, row, step, scale)
     axes.set_yticks([row + 0.45 for row in range(len(shown))])
     axes.set_yticklabels([_label(curve, result, step) for result, step in shown])
-    axes.tick_params(axis="y", length=0)
-    axes.grid(visible=False, axis="y")
-    axes.set(xlim=(0, 1.01 * end_s / scale), ylim=(len(shown), 0))
-    axes.set_xlabel(f"Time from the step's start ({unit})")
-    common, (link,) = name_curves([curve])
+    axes.set_ylim(len(shown), 0)
     remark = "One step each, timed with a hook on its slowest rank; it may differ from the median."
-    heading(panel, "Timeline of a step", f"{link}, {common}. {remark}")
-    keys = [Patch(color=color, label=name) for name, color in _FILLS.items()]
-    panel.legend(handles=keys, loc="outside lower center", ncols=len(keys))
+    finish_timeline(panel, curve, end_s, "Timeline of a step", remark, _FILLS)
 
 
 def _draw_step(axes: Axes, row: int, step: StepTimeline, scale: float) -> None:

@@ -1,7 +1,5 @@
 """One optimizer step of a model under DistributedDataParallel."""
 
-from __future__ import annotations
-
 from contextlib import nullcontext
 from typing import Any
 
@@ -16,19 +14,19 @@ from commbench.worker.workload import Marks
 
 
 class Trainer:
-    """Holds the one model that all caps wrap. A wrapper sends only in the steps that it ran."""
+    """Holds the one model that the DDP wrappers of all caps share."""
 
     def __init__(self, case: DdpCase, peers: Peers) -> None:
         self._case = case
         self._device = peers.device
-        # Ranks start apart and see different data, so only working communication makes them agree.
+        # Ranks get different weights and data, so they agree only if communication works.
         self._trainable = load_trainable(case.model, case.batch, case.seq, peers.rank, peers.device)
         self.model = self._trainable.model
         self.trained = [weight for weight in self.model.parameters() if weight.requires_grad]
         self._optimizers = optimizers(case.optimizer, [self.trained])
         self.model.zero_grad()
         if device_of(peers.device).is_gpu:
-            # A batch that is too large shows now, while all ranks can still agree to skip.
+            # Runs out of memory now if the batch is too large, while all ranks can still skip it.
             self._trainable.loss(self.model, case.precision).backward()
             self.model.zero_grad()
 
@@ -57,8 +55,8 @@ class Trainer:
     ) -> None:
         end_phase = marks.end_phase if marks else lambda name: None
         passes = passes or self._case.accumulate
-        # DDP broadcasts buffers if the step *before* was synchronised. Left alone, that
-        # transfer would move from the full step into the one with communication off.
+        # DDP broadcasts buffers if the *previous* step was synchronized. By default, that transfer
+        # would move from the full step into the step with communication off.
         wrapper.require_forward_param_sync = sync
         for left in reversed(range(passes)):
             with nullcontext() if sync and not left else wrapper.no_sync():
@@ -68,7 +66,7 @@ class Trainer:
                 end_phase("backward")
         optimizer = self._optimizers[sync and learn]
         optimizer.step()
-        # Setting the gradients to None would undo the bucket views. And a search for unused
-        # parameters remembers each one used since its own last step, and fails if one has none.
+        # Setting the gradients to None would undo the bucket views. Also, find_unused_parameters
+        # remembers each parameter used since the wrapper's last step, and fails if one has no grad.
         optimizer.zero_grad(set_to_none=not (self._case.bucket_view or self._case.find_unused))
         end_phase("optimizer")

@@ -1,7 +1,5 @@
 """A training step under PyTorch's DistributedDataParallel, for each bucket cap."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -10,14 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from commbench.benchmarks.ddp import hooks
 from commbench.benchmarks.ddp.buckets import Gradient, wire_messages
-from commbench.benchmarks.ddp.hooks import (
-    POWER_SGD_PLAIN_STEPS,
-    Reduce,
-    Traced,
-    reduction,
-    register,
-)
+from commbench.benchmarks.ddp.hooks import Reduce, Traced
 from commbench.benchmarks.ddp.spec import DdpCase, DdpFacts, power_sgd_rank
 from commbench.benchmarks.ddp.training import Trainer
 from commbench.benchmarks.steps.live_memory import peak_bytes
@@ -29,7 +22,7 @@ from commbench.worker.peers import Peers
 from commbench.worker.rank_runner import RankRunner
 from commbench.worker.workload import Action, Marks, Stopwatch, Workload, Workloads
 
-# Any type can be laid over a buffer of bytes at a multiple of this.
+# A byte buffer can be viewed as any dtype at a multiple of this offset.
 ALIGNMENT_BYTES = 16
 
 
@@ -38,19 +31,19 @@ def run(runner: RankRunner, group: Group) -> None:
 
 
 class Wrapped:
-    """The trainer's model under DDP with one case's buckets, settled and ready to time."""
+    """The trainer's model wrapped in DDP with one case's buckets, warmed up and ready to time."""
 
     def __init__(self, trainer: Trainer, case: DdpCase, reduce: Reduce | None, learn: bool) -> None:
         self._trainer = trainer
         self._learn = learn
         self.ddp = trainer.wrap(case)
         if reduce is not None:
-            register(self.ddp, reduce)
-        # The first step shows the order in which gradients get ready (with a static graph, the
-        # second), and the next one uses the buckets that DDP then builds.
+            hooks.register(self.ddp, reduce)
+        # DDP records the order in which gradients become ready in the first step (with a static
+        # graph, the second), and the next step uses the rebuilt buckets.
         steps = 3 if case.static_graph else 2
         if power_sgd_rank(case.compress):
-            steps = max(steps, POWER_SGD_PLAIN_STEPS + 1)
+            steps = max(steps, hooks.POWER_SGD_PLAIN_STEPS + 1)
         for _ in range(steps):
             # A static graph cannot begin under no_sync.
             trainer.step(self.ddp, learn=learn, passes=1)
@@ -62,7 +55,7 @@ class Wrapped:
         return [list(map(_gradient_of, bucket.parameters())) for bucket in settled]
 
     def peak_bytes(self, device: torch.device) -> int:
-        self._take_over_gradients()
+        self._restore_gradient_views()
         return peak_bytes(partial(self._trainer.step, self.ddp, learn=self._learn), device)
 
     def step(self, sync: bool = True, before: Callable[[Marks], None] | None = None) -> Action:
@@ -71,10 +64,10 @@ class Wrapped:
                 before(marks)
             self._trainer.step(self.ddp, marks, sync=sync, learn=self._learn)
 
-        return Action(step, self._take_over_gradients)
+        return Action(step, self._restore_gradient_views)
 
-    def _take_over_gradients(self) -> None:
-        """As if the step before had been this wrapper's too, and not another cap's."""
+    def _restore_gradient_views(self) -> None:
+        """Points the gradients at this wrapper's buckets, in case another cap ran the last step."""
         if self._views is not None:
             for weight, view in zip(self._trainer.trained, self._views, strict=True):
                 if view is not None:
@@ -86,7 +79,7 @@ class _Cap:
     case: DdpCase
     wrapped: Wrapped
     hook: Traced
-    # What it hands to all-reduce.
+    # The tensors that it passes to all-reduce.
     messages: list[Gradient]
     facts: DdpFacts
 
@@ -111,14 +104,11 @@ class DdpWorkloads(Workloads):
 
     def build(self, stopwatch: Stopwatch) -> list[Workload]:
         weights, overlap = self._trainer.model.named_parameters(), self._cases[0].measures_overlap
-        # With communication off the cap plays no part, so one action serves them all.
+        # With communication off the cap has no effect, so all caps share one action.
         compute_only = self._caps[0].wrapped.step(sync=False)
-        # Like the constructor's own, each broadcast gets fresh memory for its flat copy.
-        extras = {
-            "broadcast_s": Action(
-                self._broadcast_state, device_of(self._peers.device).release_freed_memory
-            )
-        }
+        # As in DDP's constructor, each broadcast allocates new memory for its flat copy.
+        release = device_of(self._peers.device).release_freed_memory
+        extras = {"broadcast_s": Action(self._broadcast_state, prepare=release)}
         replicas = cache(partial(replica_problem, list(weights), self._peers))
         return [
             Workload(
@@ -134,8 +124,8 @@ class DdpWorkloads(Workloads):
         ]
 
     def _settle(self, case: DdpCase) -> _Cap:
-        peers, hook = self._peers, Traced(reduction(case.compress, self._peers.backend_name))
-        # A hook has a cost of its own, so a step that needs none is timed with none.
+        peers, hook = self._peers, Traced(hooks.reduction(case.compress, self._peers.backend_name))
+        # A hook adds overhead, so a step is timed without one unless it compresses.
         wrapped = Wrapped(self._trainer, case, hook if case.compressed else None, learn=True)
         buckets = wrapped.buckets()
         messages = [one for bucket in buckets for one in wire_messages(bucket, case.compress)]
@@ -148,9 +138,8 @@ class DdpWorkloads(Workloads):
             traffic=(Traffic("allreduce", len(messages), sent_bytes),),
         )
         if case.measures_overlap:
-            facts = replace(
-                facts, memory_bytes=tuple(peers.all_gather(wrapped.peak_bytes(peers.device)))
-            )
+            by_rank = peers.all_gather(wrapped.peak_bytes(peers.device))
+            facts = replace(facts, memory_bytes=tuple(by_rank))
         return _Cap(case, wrapped, hook, messages, facts)
 
     def _problem(self, hook: Traced, replicas: Callable[[], str | None]) -> str | None:
@@ -168,7 +157,7 @@ class DdpWorkloads(Workloads):
         return tensors
 
     def _broadcast_state(self, marks: Marks) -> None:
-        """The call with which DDP's constructor hands out rank 0's parameters and buffers."""
+        """The call with which DDP's constructor broadcasts rank 0's parameters and buffers."""
         ddp, model = self._caps[0].wrapped.ddp, self._trainer.model
         # Sending the parameters themselves would repair replicas that differ, before the check.
         tensors = [
@@ -180,7 +169,7 @@ class DdpWorkloads(Workloads):
 
 def _instrument(cap: _Cap) -> Action:
     if not cap.case.compressed:
-        register(cap.wrapped.ddp, cap.hook)
+        hooks.register(cap.wrapped.ddp, cap.hook)
     return cap.wrapped.step(before=partial(setattr, cap.hook, "marks"))
 
 

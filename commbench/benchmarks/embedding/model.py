@@ -1,6 +1,4 @@
-"""A recommender: pooled embeddings and dense features meet in dot products, then a score."""
-
-from __future__ import annotations
+"""A recommender that scores the dot products of pooled embeddings and dense features."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -23,7 +21,7 @@ class DenseNetwork(nn.Module):
         self.top = _network(shape.top_widths)
         count = shape.tables + 1
         rows, columns = torch.tril_indices(count, count, -1)
-        # No buffer: DDP would broadcast one in every step.
+        # Not registered as a buffer, because DDP would broadcast it in every step.
         self._pairs = rows * count + columns
 
     def forward(self, features: torch.Tensor, pooled: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,5 @@
 """The embedding-step command: the recommender's shape, and the sweep over shardings."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
@@ -80,14 +78,11 @@ class EmbeddingCase(StrategyCase):
 
     axis = ("sharding",)
     axis_title = "sharding"
+    user_code = None
 
     @property
     def shape(self) -> Recommender:
         return Recommender(self.tables, self.rows, self.dim)
-
-    @property
-    def user_code(self) -> None:
-        return None
 
     @property
     def size_name(self) -> str:

@@ -1,10 +1,8 @@
-"""A recommender's step as in HugeCTR: tables split over the ranks, the dense network under DDP.
+"""A recommender's step as in HugeCTR: sharded tables, and the dense network under DDP.
 
-As there, every rank's reader has the row numbers of the whole global batch, so only pooled
-vectors and their gradients travel.
+As in HugeCTR, every rank reads the row indices of the whole global batch, so only pooled vectors
+and their gradients are sent.
 """
-
-from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import partial
@@ -22,7 +20,7 @@ from commbench.benchmarks.strategies.strategy import (
     EndPhase,
     Gradients,
     Strategy,
-    with_first_weights,
+    broadcast_weights,
 )
 from commbench.benchmarks.strategies.workload import run_strategy
 from commbench.worker.backends.torch_backend import function_for
@@ -31,7 +29,7 @@ from commbench.worker.peers import Peers
 
 
 class _ByTable:
-    """A rank has whole tables. It pools every sample in them, and sends each to its rank."""
+    """Each rank owns whole tables. It pools all samples in them, and sends each to its rank."""
 
     def __init__(self, shape: Recommender, ids: torch.Tensor, peers: Peers) -> None:
         parts = torch.arange(shape.tables).tensor_split(peers.size)
@@ -65,7 +63,7 @@ def _all_to_all(sent: torch.Tensor, to_each: list[int], from_each: list[int]) ->
 
 
 class _ByRow:
-    """A rank has every n-th row of every table. Its sums are partial, and are added on the way."""
+    """Each rank owns every n-th row of every table. Reduce-scatter adds the partial sums."""
 
     def __init__(self, shape: Recommender, ids: torch.Tensor, peers: Peers) -> None:
         self.owned = slice(None), slice(peers.rank, None, peers.size)
@@ -87,13 +85,13 @@ class _ByRow:
 
     def collect(self, gradient: torch.Tensor) -> torch.Tensor:
         mine = gradient.flatten(0, 1).contiguous()
-        everyones = mine.new_empty(len(mine) * self._ranks, mine.shape[1])
-        function_for(COLLECTIVES["allgather"])(everyones, mine)
-        return everyones
+        gathered = mine.new_empty(len(mine) * self._ranks, mine.shape[1])
+        function_for(COLLECTIVES["allgather"])(gathered, mine)
+        return gathered
 
 
 class _Exchange(torch.autograd.Function):
-    """As a part of the backward pass, it runs while DDP's buckets are on their way."""
+    """Part of the backward pass, so it runs while DDP's buckets are in flight."""
 
     @staticmethod
     def forward(context: Any, pooled: torch.Tensor, sharding: _ByTable | _ByRow) -> torch.Tensor:
@@ -102,17 +100,17 @@ class _Exchange(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        # The loss is a mean over the ranks, as DDP takes it to be.
+        # The loss is a mean over the ranks, as DDP assumes.
         return context.sharding.collect(gradient / dist.get_world_size()), None
 
 
 class ShardedEmbeddings(Strategy[EmbeddingCase]):
-    # DDP rebuilds its buckets in the second.
+    # DDP rebuilds its buckets in the second step.
     settling_steps = 1
 
     def __init__(self, case: EmbeddingCase, peers: Peers) -> None:
         super().__init__(case, peers)
-        whole = self.load_whole(case, peers)
+        whole = self.load_unsharded(case, peers)
         assert isinstance(whole.model, Dlrm)
         self._features, self._loss_fn = whole.args[0], whole.loss_fn
         ids = torch.cat([_samples(case, rank)[1] for rank in range(peers.size)]).to(peers.device)
@@ -129,16 +127,16 @@ class ShardedEmbeddings(Strategy[EmbeddingCase]):
         return not case.forward_only
 
     @classmethod
-    def load_whole(cls, case: EmbeddingCase, peers: Peers) -> Trainable:
+    def load_unsharded(cls, case: EmbeddingCase, peers: Peers) -> Trainable:
         torch.manual_seed(0)
         features, ids, clicks = _samples(case, peers.rank)
         loss = partial(
             nn.functional.binary_cross_entropy_with_logits, target=clicks.to(peers.device)
         )
         made = Trainable(Dlrm(case.shape), (features, ids), {}, loss, len(ids), None)
-        return with_first_weights(made.on(peers.device))
+        return broadcast_weights(made.on(peers.device))
 
-    def find_gradients(self, end_phase: EndPhase) -> torch.Tensor:
+    def forward_backward(self, end_phase: EndPhase) -> torch.Tensor:
         trains = self.trains(self.case)
         with torch.set_grad_enabled(trains):
             pooled = _Exchange.apply(self._sharding.pool(self._rows), self._sharding)  # type: ignore[no-untyped-call]
@@ -154,9 +152,9 @@ class ShardedEmbeddings(Strategy[EmbeddingCase]):
         if not self.case.forward_only:
             super().update(learn, end_phase)
 
-    def gradients(self, right: Mapping[str, torch.Tensor]) -> Gradients:
-        own = {self._tables_name: self._own_part(right["tables"])} if right else {}
-        return super().gradients({**right, **own})
+    def gradients(self, expected: Mapping[str, torch.Tensor]) -> Gradients:
+        own = {self._tables_name: self._own_part(expected["tables"])} if expected else {}
+        return super().gradients({**expected, **own})
 
     def _own_part(self, tables: torch.Tensor) -> torch.Tensor:
         return tables[self._sharding.owned].flatten(0, 1)

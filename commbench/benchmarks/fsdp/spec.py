@@ -1,11 +1,7 @@
 """The fsdp-step command: FSDP's settings, and the sweep over layers per group."""
 
-from __future__ import annotations
-
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 from commbench.benchmarks.steps.spec import with_help
 from commbench.benchmarks.strategies.spec import (
@@ -70,11 +66,8 @@ class FsdpCase(StrategyCase):
 
 class FsdpPlanner(StrategyPlanner[FsdpCase]):
     traffic_factor = 3
-
-    @classmethod
-    def emulates_link(cls, options: Mapping[str, Any]) -> bool:
-        """On CPUs FSDP waits for each transfer, so an emulated link would show no more overlap."""
-        return False
+    # On CPUs FSDP waits for each transfer, so an emulated link would show no more overlap.
+    emulates_link = False
 
     def check(self) -> None:
         super().check()

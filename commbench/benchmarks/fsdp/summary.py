@@ -1,7 +1,5 @@
 """FSDP's footnotes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from commbench.benchmarks.strategies.summary import StrategySummary

@@ -1,6 +1,4 @@
-"""A step under `fully_shard`: each group of layers is gathered for its passes, then dropped."""
-
-from __future__ import annotations
+"""A step under `fully_shard`: each group of layers is gathered for its passes, then resharded."""
 
 from dataclasses import replace
 from functools import partial
@@ -26,7 +24,7 @@ from commbench.worker.peers import Peers
 class FullySharded(Strategy[FsdpCase]):
     def __init__(self, case: FsdpCase, peers: Peers) -> None:
         super().__init__(case, peers)
-        self._trainable = self.load_whole(case, peers)
+        self._trainable = self.load_unsharded(case, peers)
         model, size = self._trainable.model, case.shard_size or peers.size
         mesh = device_mesh(peers, replicate=peers.size // size, shard=size)
         offloaded = CPUOffloadPolicy(pin_memory=device_of(peers.device).is_gpu)
@@ -42,7 +40,7 @@ class FullySharded(Strategy[FsdpCase]):
             recompute(layers)
         for start in range(0, len(layers), count):
             shard(layers[start : start + count], reshard_after_forward=case.zero == 3)
-        # The backward pass needs the rest again at once, so it stays gathered.
+        # The backward pass needs the remaining parameters first, so they stay gathered.
         shard(model, reshard_after_forward=False)
         self.train(dict(model.named_parameters()))
 
@@ -60,7 +58,7 @@ class FullySharded(Strategy[FsdpCase]):
             whole = replace(whole, args=args, kwargs=kwargs)
         return whole.loss(whole.model, "float32")
 
-    def find_gradients(self, end_phase: EndPhase) -> torch.Tensor:
+    def forward_backward(self, end_phase: EndPhase) -> torch.Tensor:
         # FSDP casts the weights itself, so there is no autocast.
         loss = self._trainable.loss(self._trainable.model, "float32")
         end_phase("forward")
@@ -74,7 +72,7 @@ def _half_type(case: FsdpCase) -> torch.dtype | None:
 
 
 def _cast_buffers(model: torch.nn.Module, case: FsdpCase) -> None:
-    """FSDP leaves them, and a batch norm's statistics must have the type of its weights."""
+    """FSDP does not cast buffers, and a batch norm's statistics must match its weights' dtype."""
     for buffer in model.buffers():
         if buffer.is_floating_point():
             buffer.data = buffer.data.to(_half_type(case) or buffer.dtype)

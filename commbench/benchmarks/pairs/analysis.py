@@ -1,4 +1,4 @@
-"""Gathers results between two hosts or two ranks, and holds each pair against the others."""
+"""Collects the results between two hosts or two ranks, and compares each pair with the others."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ from commbench.core.results import Run
 from commbench.core.topology import host_family
 from commbench.core.units import KIB
 
-# Healthy pairs of one cluster lie within a fifth of each other; a lost lane or rail halves a link.
+# Healthy pairs of one cluster are within 20% of each other; a lost lane or rail halves a link.
 SLOW_SHARE = 0.7
-# Smaller messages say little of bandwidth.
+# Smaller messages are dominated by latency.
 LEAST_JUDGED_BYTES = 256 * KIB
-# Among so few pairs, a bad host is in half of them or more.
+# With this few pairs, a bad host is in half of them or more.
 FEW_PAIRS = 6
 
 
@@ -44,12 +44,12 @@ class End:
 
 @dataclass(frozen=True, eq=False)
 class Pair:
-    """One test between two ends, in the latest run that has it."""
+    """One test between two endpoints, from the latest run that has it."""
 
     ends: tuple[End, End]
     run: Run
     rows: list[Summary] = field(default_factory=list)
-    # The further runs of its log, and the tests that it has taken the place of.
+    # The other runs from the same log, and the earlier tests that this one replaces.
     repeats: list[Run] = field(default_factory=list)
     earlier: list[Pair] = field(default_factory=list)
 
@@ -80,7 +80,7 @@ class Pair:
 
     @property
     def largest(self) -> list[Summary]:
-        """The rows that say what its bandwidth is: down to a quarter of its largest size."""
+        """The rows that determine its bandwidth: down to a quarter of its largest size."""
         return _largest(row for row in self.rows if row.size_bytes > LATENCY_BYTES)
 
     @property
@@ -93,7 +93,7 @@ class Pair:
 class Share:
     share: float
     is_slow: bool
-    # What it is a share of: the rate of --expect, or the other pairs'.
+    # The reference bandwidth: the rate of --expect, or that of the other pairs.
     usual_gb_s: float
     is_expected: bool
 
@@ -114,7 +114,7 @@ class PairSet:
 
     @cached_property
     def shares(self) -> dict[Pair, Share]:
-        """Of the pairs that have something to be held against."""
+        """Each pair's bandwidth relative to its reference, for the pairs that have one."""
         alike: dict[Hashable, dict[Pair, float]] = defaultdict(dict)
         for pair in self.pairs:
             for row in pair.rows:
@@ -149,7 +149,7 @@ def _largest(rows: Iterable[Summary]) -> list[Summary]:
 
 
 def shares_cores(pair: Pair) -> bool:
-    """Then its speed over loopback is that of the scheduler."""
+    """If so, its bandwidth over loopback depends mostly on the scheduler."""
     run = pair.run
     if len(pair.hosts) > 1 or not run.world.on_cpu or pair.rows[0].emulated:
         return False
@@ -173,7 +173,7 @@ def _share(rows: Sequence[tuple[Summary, float]], is_expected: bool) -> Share | 
     if not rows:
         return None
     shares = np.array([(row.busbw_gb_s or 0) / usual for row, usual in rows])
-    # At the quick end of its interval, so that noise accuses no pair.
+    # Uses the fast end of the interval, so that noise alone does not flag a pair.
     margins = [(row.time_s or 0) / (row.time_lo_s or row.time_s or 1) for row, _ in rows]
     is_slow = bool(np.median(shares * margins) < SLOW_SHARE)
     usual_gb_s = float(np.median([usual for _, usual in rows]))
@@ -189,7 +189,7 @@ def pair_sets(runs: Iterable[Run]) -> list[PairSet]:
 
 
 def _after(old: Pair | None, new: Pair) -> Pair:
-    """A later test takes an earlier one's place, as far as it tests as much."""
+    """A later test replaces an earlier one, but keeps its large sizes if it has none itself."""
     if old is None:
         return new
     seconds = (new.run.started_at - old.run.started_at).total_seconds()
@@ -208,16 +208,10 @@ def pairs_of(run: Run) -> dict[tuple[Hashable, tuple[End, End]], Pair]:
         if row.between:
             by_rank = row.between == RANKS
             ends = [End(run.ranks[n].host, n if by_rank else None) for n in row.group_ranks or ()]
-        elif (
-            row.model
-            or row.compute
-            or row.group_size
-            or row.chunk_bytes
-            or isinstance(row.case, BarrierCase)
-        ):
-            continue
-        else:
+        elif _is_plain_transfer(row):
             ends = list(map(End, run.hosts))
+        else:
+            continue
         first, second = sorted(ends, key=lambda end: end.order)
         test = (
             *(row.benchmark, row.between, row.link, row.backend, row.device, row.algo),
@@ -230,10 +224,16 @@ def pairs_of(run: Run) -> dict[tuple[Hashable, tuple[End, End]], Pair]:
     return found
 
 
-def clusters(pairs: Sequence[Pair]) -> Iterator[list[Pair]]:
-    """Hosts that were never paired, even through others, may be of different clusters.
+def _is_plain_transfer(row: Summary) -> bool:
+    is_special = row.model or row.compute or row.group_size or row.chunk_bytes
+    return not (is_special or isinstance(row.case, BarrierCase))
 
-    But a round or two of tests leave hosts in small trees, and like ones of those stay together.
+
+def clusters(pairs: Sequence[Pair]) -> Iterator[list[Pair]]:
+    """Splits pairs into clusters: hosts that no chain of pairs connects may be unrelated.
+
+    One or two rounds of tests connect hosts only in small trees, so trees with the same device and
+    host name pattern are kept together.
     """
     linked = DisjointSet(host for pair in pairs for host in pair.hosts)
     for pair in pairs:

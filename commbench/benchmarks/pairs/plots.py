@@ -1,7 +1,5 @@
 """Bandwidth and latency between every two hosts or ranks, as matrices."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -48,9 +46,8 @@ def _draw(
     panel: SubFigure, found: PairSet, shown: list[tuple[str, Callable[[Pair], float | None]]]
 ) -> None:
     shape = (len(shown), 1) if len(found.ends) > MAX_SMALL_ENDS else (1, len(shown))
-    for axes, (title, measure) in zip(
-        panel.subplots(*shape, squeeze=False).flat, shown, strict=True
-    ):
+    grid = panel.subplots(*shape, squeeze=False)
+    for axes, (title, measure) in zip(grid.flat, shown, strict=True):
         _draw_matrix(axes, found, title, measure)
     heading(panel, "Every pair", _settings(found))
     keys = [
@@ -77,7 +74,7 @@ def _draw_matrix(
                 frame = Rectangle((x - 0.5, y - 0.5), 1, 1, fill=False, ec=_ALARM, zorder=3)
                 axes.add_patch(frame).set_linewidth(min(40 / count, 2))
     most = float(np.nan_to_num(values).max()) or 1.0
-    # From zero, so that pairs that are nearly alike look so.
+    # From zero, so that similar pairs get similar colors.
     image = axes.imshow(values, cmap="viridis", vmin=0, vmax=most, aspect="auto")
     axes.figure.colorbar(image, ax=axes, label=title, shrink=0.85)
     for y, x in np.argwhere(np.isfinite(values)) if count <= 20 else ():

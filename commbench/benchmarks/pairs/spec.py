@@ -1,7 +1,5 @@
 """The pairs command, and which ranks are paired in which round."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -15,10 +13,9 @@ from commbench.benchmarks.collectives.spec import (
 )
 from commbench.benchmarks.collectives.table import COLLECTIVES
 from commbench.core.benchmark import Benchmark
-from commbench.core.collective import Collective
 from commbench.core.errors import UsageError
+from commbench.core.grouping import ranks_by
 from commbench.core.settings import Setting, empty_or, one_of, stored
-from commbench.core.topology import ranks_by
 from commbench.core.units import MIB
 
 HOSTS, RANKS = "hosts", "ranks"
@@ -37,13 +34,9 @@ class PairCase(CollectiveCase):
     ).field(RANKS)
     pair_round: int = stored(0, since=5, compared=True, shared=True)
 
-    @property
-    def collective(self) -> Collective:
-        return COLLECTIVES["sendrecv"]
-
-    @property
-    def is_grouped(self) -> bool:
-        return True
+    collective = COLLECTIVES["sendrecv"]
+    is_grouped = True
+    groups_name = None
 
     def rank_groups(self, hosts: Sequence[str]) -> list[list[int]]:
         return round_pairs(self.between, self.pair_round, hosts)
@@ -56,10 +49,6 @@ class PairCase(CollectiveCase):
     @property
     def subject(self) -> str:
         return f"{super().subject}, round {self.pair_round + 1}"
-
-    @property
-    def groups_name(self) -> None:
-        return None
 
 
 class PairPlanner(CollectivePlanner):

@@ -1,11 +1,9 @@
 """The table of a `pairs` run, with a row for each pair."""
 
-from __future__ import annotations
-
 import statistics
 from collections.abc import Sequence
 
-from commbench.analysis.summary import TIME_INTERVAL, Columns
+from commbench.analysis.summary import Columns
 from commbench.benchmarks.collectives.summary import CollectiveSummary
 from commbench.benchmarks.pairs.analysis import Pair, PairSet, pair_sets, shares_cores
 from commbench.benchmarks.pairs.spec import RANKS
@@ -42,16 +40,12 @@ def _set_lines(found: PairSet) -> list[str]:
         statuses = dict.fromkeys(row.status_name for row in pair.rows if row.status != "ok")
         return " ".join(["", *statuses, "slow" if pair in found.shortfalls else ""])
 
+    interval = PairSummary.time_interval.cell
     columns: list[Column[Pair]] = [
         Column("pair", max(len(_name(pair)) for pair in pairs), _name, left=True),
         Column("latency", 11, lambda pair: pair.latency_s, format_seconds),
         Column("GB/s", 11, lambda pair: pair.busbw_gb_s, significant),
-        Column(
-            "95% CI",
-            11,
-            lambda pair: pair.largest[-1] if pair.largest else None,
-            TIME_INTERVAL.cell,
-        ),
+        Column("95% CI", 11, lambda pair: next(reversed(pair.largest), None), interval),
     ]
     if rate := first.expect_bit_s:
         columns.append(

@@ -1,7 +1,5 @@
 """One round of `pairs`: each rank exchanges data with its partner, or is idle if it has none."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from commbench.benchmarks.collectives.workload import CollectiveWorkloads

@@ -1,7 +1,5 @@
 """The ps-step command: the servers, and the sweep over the size of the pushed chunks."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from commbench.benchmarks.steps.spec import STEP_OPTIONS

@@ -1,7 +1,5 @@
 """What the results of parameter servers lack, and their footnotes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from commbench.benchmarks.strategies.summary import StrategySummary

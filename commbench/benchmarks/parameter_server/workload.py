@@ -1,12 +1,10 @@
 """Synchronous training with parameter servers (Li et al. 2014), over sends and receives.
 
-The parameters lie in one flat buffer, in the order in which their gradients get ready. It is cut
-into chunks, which the servers own in turn. A worker pushes each chunk's gradients once they are
-all there. Its server sums them, updates the chunk and sends it back, while the backward pass of
-the earlier layers still runs.
+The parameters are stored in one flat buffer, in the order in which their gradients become ready. It
+is split into chunks, which are assigned to servers round-robin. A worker pushes a chunk's gradients
+once all are ready. The server sums them, updates the chunk and sends it back, while the backward
+pass of the earlier layers is still running.
 """
-
-from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -24,7 +22,7 @@ from commbench.benchmarks.steps.optimizers import optimizers
 from commbench.benchmarks.strategies.strategy import EndPhase, Gradients, Strategy
 from commbench.benchmarks.strategies.transfers import NoComm
 from commbench.benchmarks.strategies.workload import run_strategy
-from commbench.core.topology import ranks_by
+from commbench.core.grouping import ranks_by
 from commbench.worker.backends.backend import ProcessGroup
 from commbench.worker.models.trainable import Trainable
 from commbench.worker.peers import Peers
@@ -60,13 +58,14 @@ class _Worker:
         self._ends = [0, *accumulate(sizes)]
         self._slots = self._gradients.split(sizes)
         for index, (weight, values) in enumerate(zip(weights, flat.split(sizes), strict=True)):
-            # A layer whose gradient is ready needs its weight no more, so a pull may overwrite it.
+            # Once its gradient is ready, a layer's weight is not needed, so a pull may overwrite
+            # it.
             weight.data = values.view_as(weight)
             weight.register_post_accumulate_grad_hook(partial(self._take_gradient, index))
         self._begin()
 
     def _begin(self) -> None:
-        # Set for one step, in which a chunk's first value stands for it, and nothing comes back.
+        # Set for one step, in which only each chunk's first value is pushed, and nothing is pulled.
         self.no_comm = False
         self._is_ready = [False] * len(self._weights)
         self._ready_count = 0
@@ -82,7 +81,7 @@ class _Worker:
         self._push(self._ends[self._ready_count])
 
     def _push(self, ready_values: int) -> None:
-        """Chunks leave in order, so that all ranks' calls match."""
+        """Chunks are sent in order, so that all ranks' calls match."""
         links, chunks = self._links, self._chunks
         while len(self._pulls) < len(chunks):
             chunk = chunks[len(self._pulls)]
@@ -133,7 +132,7 @@ class _Server:
             shard.grad = inbox[0]
 
     def serve(self, *, updates: bool = True, no_comm: bool = False) -> None:
-        """Even with communication off, an update waits until its gradients are there."""
+        """Even with communication off, an update waits until its gradients are ready."""
         links, sends = self._links, []
         arrivals = [
             [
@@ -156,7 +155,7 @@ class _Server:
         total, *others = self.inboxes[index]
         for other in others:
             total.add_(other)
-        # With nothing received, dividing again and again would end in denormals.
+        # With nothing received, repeated division would produce denormals.
         total.div_(self._workers if learn else 1)
         self._optimizers[index][learn].step()
 
@@ -164,7 +163,7 @@ class _Server:
 class ParameterServer(Strategy[ServerCase]):
     def __init__(self, case: ServerCase, peers: Peers) -> None:
         super().__init__(case, peers)
-        whole = self.load_whole(case, peers)
+        whole = self.load_unsharded(case, peers)
         self.names = peers.all_gather(in_ready_order(whole, case.precision))[0]
         weights = list(map(whole.model.get_parameter, self.names))
         flat = torch.cat([weight.detach().flatten() for weight in weights])
@@ -187,7 +186,7 @@ class ParameterServer(Strategy[ServerCase]):
     def step(self, end_phase: EndPhase = lambda name: None, *, learn: bool = True) -> None:
         self._run_role(learn)
 
-    def find_gradients(self, end_phase: EndPhase) -> torch.Tensor | None:
+    def forward_backward(self, end_phase: EndPhase) -> torch.Tensor | None:
         """The whole step: a server updates each chunk as it comes, and keeps its gradient."""
         return self._run_role(learn=True)
 
@@ -196,7 +195,7 @@ class ParameterServer(Strategy[ServerCase]):
 
     @contextmanager
     def without_comm(self, no_comm: NoComm) -> Iterator[None]:
-        """It keeps silent by itself, which costs less than a tap."""
+        """It turns communication off itself, which costs less than intercepting the calls."""
         yield
 
     def _run_role(self, learn: bool) -> torch.Tensor | None:
@@ -210,9 +209,9 @@ class ParameterServer(Strategy[ServerCase]):
         self._role.finish()
         return loss.detach()
 
-    def gradients(self, right: Mapping[str, torch.Tensor]) -> Gradients:
+    def gradients(self, expected: Mapping[str, torch.Tensor]) -> Gradients:
         if isinstance(self._role, _Server):
-            flat = torch.cat([right[name].flatten() for name in self.names])
+            flat = torch.cat([expected[name].flatten() for name in self.names])
             for chunk, inbox in zip(self._chunks, self._role.inboxes, strict=True):
                 yield _name_of(chunk), inbox[0], flat[chunk.span]
 
@@ -225,7 +224,7 @@ class ParameterServer(Strategy[ServerCase]):
 
 
 def in_ready_order(whole: Trainable, precision: str) -> list[str]:
-    """As one backward pass shows it. Parameters that it leaves unused come last."""
+    """The parameters' names, in the order of one backward pass. Unused parameters come last."""
     trained = {name: one for name, one in whole.model.named_parameters() if one.requires_grad}
     ready: list[str] = []
 

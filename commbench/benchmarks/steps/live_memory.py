@@ -1,6 +1,4 @@
-"""The most bytes that a step's tensors hold at once. What an allocator keeps is not counted."""
-
-from __future__ import annotations
+"""The peak memory of a step's live tensors. The allocator's cache is not counted."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -14,9 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 
 def peak_bytes(step: Callable[[], object], device: torch.device) -> int:
-    """Of a step that leaves as much behind as it found. Tensors that it never uses are left out,
-    so other cases' models do not count.
-    """
+    """For a step in steady state. Tensors that it never uses do not count."""
     watcher = _Watcher(device)
     with watcher:
         step()
@@ -28,9 +24,9 @@ class _Watcher(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._device_type = device.type
         self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        # The bytes of the storages met so far, after each operation.
+        # The total size of the storages seen so far, after each operation.
         self._totals = [0]
-        # The storages that were there before the step, and when each was first met.
+        # The storages that existed before the step, and when each was first seen.
         self._older: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = (
             weakref.WeakKeyDictionary()
         )
@@ -39,14 +35,14 @@ class _Watcher(TorchDispatchMode):
         self, operator: Any, types: Sequence[type], args: Any = (), kwargs: Any = None
     ) -> Any:
         if any(kind not in (torch.Tensor, FakeTensor) for kind in types):
-            # A DTensor turns this into operations on plain tensors, which come back here.
-            # It tries each new one on fake tensors first, and those hold no memory.
+            # A DTensor lowers this to operations on plain tensors, which are dispatched here again.
+            # It first runs each new operation on fake tensors, which use no memory.
             return NotImplemented
         for storage in self._new_in((args, kwargs)):
             self._older[storage] = len(self._totals)
         result = operator(*args, **(kwargs or {}))
-        # FSDP resizes storages, which is no operation, so sizes are asked anew: at each new
-        # storage, and at each operation that writes into a list of outputs.
+        # FSDP resizes storages without dispatching an operation, so sizes are read again at each
+        # new storage, and at each operation that writes to a list of outputs.
         if self._new_in(result) or (kwargs and "out" in kwargs):
             self._totals.append(sum(map(torch.UntypedStorage.nbytes, self._storages)))
         return result

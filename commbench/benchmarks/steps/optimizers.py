@@ -1,7 +1,5 @@
 """The optimizers of a training step."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch
@@ -13,10 +11,10 @@ LEARNING_RATE = 1e-4
 def optimizers(
     name: str, groups: Sequence[Sequence[torch.Tensor]]
 ) -> dict[bool, torch.optim.Optimizer]:
-    """One that learns, and one that does not, for the steps with communication off.
+    """One optimizer that updates the weights, and one for the steps with communication off.
 
-    A rate of 0 costs the same work, and keeps unshared gradients out of the replicas. With a
-    state of its own, it keeps them out of the momentum too.
+    A learning rate of 0 does the same work, and keeps unreduced gradients out of the replicas. Its
+    separate state keeps them out of the momentum too.
     """
     return {True: _optimizer(name, groups, LEARNING_RATE), False: _optimizer(name, groups, 0.0)}
 

@@ -1,6 +1,4 @@
-"""Checks that replicas hold the same parameters."""
-
-from __future__ import annotations
+"""Checks that replicas have the same parameters."""
 
 import zlib
 from collections.abc import Iterable
@@ -11,11 +9,11 @@ from commbench.worker.peers import Peers
 
 
 def replica_problem(weights: Iterable[tuple[str, torch.Tensor]], peers: Peers) -> str | None:
-    """Compares bit for bit with the lowest rank that has each name, through a checksum."""
+    """Compares each tensor's checksum with that on the lowest rank that has the tensor."""
     mine, diverged = {}, []
     for name, weight in weights:
         mine[name] = zlib.crc32(weight.detach().cpu().flatten().view(torch.uint8).numpy().data)
-        # Replicas that are all NaN would match. A frozen mask may hold infinities.
+        # Replicas that are all NaN would match. A frozen mask may contain infinities.
         if (weight.isnan() | weight.isinf() & weight.requires_grad).any():
             diverged.append(name)
     firsts: dict[str, tuple[int, int]] = {}

@@ -1,20 +1,18 @@
 """The settings and planning that all training steps share: the model, its batch, its optimizer."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 from commbench.benchmarks.collectives.table import COLLECTIVES
 from commbench.core.backends import EXTRAS
 from commbench.core.benchmark import Planner
 from commbench.core.case import Case, Facts
 from commbench.core.chunks import check_case_count
-from commbench.core.collective import DTYPE_ALIASES, Collective
+from commbench.core.collective import DTYPE_ALIASES
 from commbench.core.device import rough_speeds
 from commbench.core.errors import UsageError, check_range
 from commbench.core.models import (
@@ -87,15 +85,9 @@ class StepCase(Case):
     ).field()
 
     facts = StepFacts
+    collective = COLLECTIVES["allreduce"]
     is_step = True
-
-    @property
-    def collective(self) -> Collective:
-        return COLLECTIVES["allreduce"]
-
-    @property
-    def measures_exposure(self) -> bool:
-        return True
+    measures_exposure = True
 
     @property
     def user_code(self) -> str | None:
@@ -158,10 +150,7 @@ class StepPlanner(Planner[OwnStep]):
     """Makes one sweep for each combination of the settings that were given as lists."""
 
     profile: ModelProfile
-
-    @classmethod
-    def emulates_link(cls, options: Mapping[str, Any]) -> bool:
-        return True
+    emulates_link = True
 
     def prepare(self) -> None:
         options = self.options

@@ -1,7 +1,5 @@
 """The results that all training steps have."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Strategies side by side: step time, split into compute and exposed communication, and memory."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
@@ -50,7 +48,7 @@ def panels(curves: Sequence[Curve], note: Note) -> Iterator[Panel]:
 
 
 def _bars(curve: Curve) -> list[Curve]:
-    """Of DDP's many caps, only the one to use."""
+    """For DDP, only the recommended cap."""
     points = curve.points
     if curve.choice and not isinstance(curve.case, StrategyCase):
         chosen = curve.choice.recommended or curve.choice.best
@@ -100,7 +98,7 @@ def _draw(panel: SubFigure, bars: Sequence[Curve]) -> None:
 
 
 def _names(bars: Sequence[Curve]) -> tuple[str, list[str]]:
-    """What the bars share, and what sets each apart."""
+    """The settings that the bars share, and those that distinguish each."""
     rows = (cast(StepSummary, bar.points[0].row) for bar in bars)
     traits = [
         curve_traits(bar) | {"shape": row.global_batch_name}

@@ -1,6 +1,4 @@
-"""Holds a strategy's first step against the same step of the plain model."""
-
-from __future__ import annotations
+"""Compares a strategy's first step with the same step of the unsharded model."""
 
 import math
 from typing import Any
@@ -12,13 +10,13 @@ from commbench.benchmarks.strategies.spec import StrategyCase
 from commbench.benchmarks.strategies.strategy import Strategy
 from commbench.worker.peers import Peers
 
-# Shares of the right value. A rank's gradient that is left out of an average is off by far more.
+# Relative errors. Leaving one rank's gradient out of an average causes a far larger one.
 FULL_TOLERANCE, HALF_TOLERANCE = 0.01, 0.15
 
 
 class Reference:
     def __init__(self, kind: type[Strategy[Any]], case: StrategyCase, peers: Peers) -> None:
-        whole = kind.load_whole(case, peers)
+        whole = kind.load_unsharded(case, peers)
         self._seed = kind.replica_of(case, peers)
         self._is_exact = case.precision == "float32" and "16" not in str(case.dtype)
         self.params = sum(weight.numel() for weight in whole.model.parameters())
@@ -39,22 +37,23 @@ class Reference:
                 dist.all_reduce(self._gradients[name])
 
     def first_step_problem(self, strategy: Strategy[Any]) -> str | None:
-        """Takes the strategy's first step."""
+        """Runs the strategy's first step, and returns the first mismatch."""
         tolerance = FULL_TOLERANCE if self._is_exact else HALF_TOLERANCE
         self._seed_rng()
-        loss = strategy.find_gradients(lambda name: None)
+        loss = strategy.forward_backward(lambda name: None)
         problems = []
         if loss is not None and not math.isclose(loss.item(), self._loss, rel_tol=tolerance / 10):
             problems.append(f"the loss is {loss.item():.6g}, and {self._loss:.6g} on one device")
-        # A gradient that should be zero is all rounding error, so it is held against the others.
+        # A gradient that should be zero is only rounding error, so the others' norms set its scale.
         norms = [float(one.norm()) for one in self._gradients.values()]
         least = 0.01 * math.hypot(*norms) / math.sqrt(len(norms) or 1)
-        for name, found, right in strategy.gradients(self._gradients):
-            error = float((found.to_dense() - right).norm()) / max(
-                float(right.norm()), least, 1e-30
-            )
+        for name, found, expected in strategy.gradients(self._gradients):
+            scale = max(float(expected.norm()), least, 1e-30)
+            error = float((found.to_dense() - expected).norm()) / scale
             if not error <= tolerance:
-                problems.append(f"the gradient of {name} is {error:.0%} off that on one device")
+                problems.append(
+                    f"the gradient of {name} differs by {error:.0%} from that on one device"
+                )
         strategy.update(True, lambda name: None)
         return next(iter(problems), None)
 

@@ -1,7 +1,5 @@
 """The settings and planning that the strategies other than DDP share."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial

@@ -1,9 +1,6 @@
-"""What a way of splitting a step must offer to be checked and timed."""
-
-from __future__ import annotations
+"""The interface that a parallelism strategy implements to be checked and timed."""
 
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Generic
@@ -17,20 +14,21 @@ from torch.distributed.tensor import DTensor
 from commbench.benchmarks.steps.optimizers import optimizers
 from commbench.benchmarks.strategies.spec import OwnStrategy
 from commbench.benchmarks.strategies.transfers import NoComm
+from commbench.core.grouping import group_by
 from commbench.worker.models import load_trainable
 from commbench.worker.models.trainable import Trainable
 from commbench.worker.peers import Peers
 
-# Ends a phase of the step, and gives its name.
+# Ends the phase of the step that has the given name.
 EndPhase = Callable[[str], None]
-# A tensor's name, this rank's gradient for it or for a part of it, and what that should be.
+# A tensor's name, this rank's gradient for it or for its shard, and the expected gradient.
 Gradients = Iterator[tuple[str, torch.Tensor, torch.Tensor]]
 
 
 class Strategy(ABC, Generic[OwnStrategy]):
     """One case on one rank. Every method is called by all ranks together."""
 
-    # Steps after the first that still differ from the rest.
+    # How many steps after the first are not yet in steady state.
     settling_steps = 0
     has_timeline = False
 
@@ -49,11 +47,11 @@ class Strategy(ABC, Generic[OwnStrategy]):
         return True
 
     @classmethod
-    def load_whole(cls, case: OwnStrategy, peers: Peers) -> Trainable:
+    def load_unsharded(cls, case: OwnStrategy, peers: Peers) -> Trainable:
         """The plain model with rank 0's weights, and this rank's batch."""
         replica = cls.replica_of(case, peers) or 0
         whole = load_trainable(case.model, case.batch, case.seq, replica, peers.device)
-        return with_first_weights(whole)
+        return broadcast_weights(whole)
 
     @classmethod
     def plain_loss(cls, case: OwnStrategy, whole: Trainable) -> torch.Tensor:
@@ -61,17 +59,15 @@ class Strategy(ABC, Generic[OwnStrategy]):
         return whole.loss(whole.model, case.precision)
 
     @abstractmethod
-    def find_gradients(self, end_phase: EndPhase) -> torch.Tensor | None:
+    def forward_backward(self, end_phase: EndPhase) -> torch.Tensor | None:
         """The forward and backward passes. Returns the loss, on a rank that knows it."""
 
     def train(self, weights: Mapping[str, nn.Parameter]) -> None:
-        """Names the weights that this rank updates, as the whole model names them."""
+        """Sets the weights that this rank updates, under their names in the unsharded model."""
         self._weights = dict(weights)
-        # An optimizer's fused calls take tensors of one mesh only.
-        by_mesh = defaultdict(list)
-        for weight in weights.values():
-            if weight.requires_grad:
-                by_mesh[getattr(weight, "device_mesh", None)].append(weight)
+        # An optimizer's fused calls take tensors of a single mesh.
+        trained = (weight for weight in weights.values() if weight.requires_grad)
+        by_mesh = group_by(trained, lambda weight: getattr(weight, "device_mesh", None))
         self._optimizers = optimizers(self.case.optimizer, list(by_mesh.values()))
 
     def update(self, learn: bool, end_phase: EndPhase) -> None:
@@ -80,12 +76,12 @@ class Strategy(ABC, Generic[OwnStrategy]):
         end_phase("optimizer")
 
     def step(self, end_phase: EndPhase = lambda name: None, *, learn: bool = True) -> None:
-        self.find_gradients(end_phase)
+        self.forward_backward(end_phase)
         self.update(learn, end_phase)
 
     @contextmanager
     def without_comm(self, no_comm: NoComm) -> Iterator[None]:
-        """Around a step that does not learn. Its gradients may be NaN, and 0 x NaN is not 0."""
+        """Restores the weights afterward: the gradients may be NaN, and 0 x NaN is not 0."""
         weights = [weight.detach() for weight in self._weights.values()]
         kept = [weight.clone() for weight in weights]
         with no_comm.active():
@@ -93,19 +89,19 @@ class Strategy(ABC, Generic[OwnStrategy]):
         for weight, values in zip(weights, kept, strict=True):
             weight.copy_(values)
 
-    def gradients(self, right: Mapping[str, torch.Tensor]) -> Gradients:
-        """Called between `find_gradients` and `update`, with the whole model's gradients."""
+    def gradients(self, expected: Mapping[str, torch.Tensor]) -> Gradients:
+        """Called between `forward_backward` and `update`, with the whole model's gradients."""
         for name, weight in self._weights.items():
-            if name in right:
+            if name in expected:
                 found = torch.zeros_like(weight) if weight.grad is None else weight.grad
-                yield name, self._whole(found), right[name]
+                yield name, self._whole(found), expected[name]
 
     def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Ranks that give the same name must hold the same values."""
+        """Ranks that yield the same name must have the same values."""
         return ((name, self._whole(weight)) for name, weight in self._weights.items())
 
     def transfers_alone(self) -> Callable[[], None] | None:
-        """For a step whose transfers cannot simply be made one after the other."""
+        """Override this if the step's transfers cannot be replayed one after the other."""
         return None
 
     def _whole(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -113,14 +109,14 @@ class Strategy(ABC, Generic[OwnStrategy]):
         return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def with_first_weights(whole: Trainable) -> Trainable:
+def broadcast_weights(whole: Trainable) -> Trainable:
     for tensor in (*whole.model.parameters(), *whole.model.buffers()):
         dist.broadcast(tensor.detach(), 0)
     return whole
 
 
 def device_mesh(peers: Peers, **sizes: int) -> DeviceMesh:
-    """Neighbouring ranks differ along the last dimension."""
+    """Adjacent ranks differ along the last dimension."""
     ranks = torch.arange(peers.size).view(*sizes.values())
     groups = [
         peers.new_group(ranks.movedim(dimension, -1).reshape(-1, size).tolist()).handle

@@ -1,18 +1,9 @@
 """The tables and the conclusion of a strategy other than DDP."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 from commbench.analysis.choice import Choice, median_s
-from commbench.analysis.summary import (
-    BEST,
-    OVERLAP,
-    OVERLAP_INTERVAL,
-    TIME_INTERVAL,
-    Columns,
-    Summary,
-)
+from commbench.analysis.summary import Columns, Summary
 from commbench.analysis.verdict import Verdict, less_time
 from commbench.benchmarks.steps.summary import StepSummary
 from commbench.core.metric import Metric
@@ -41,16 +32,16 @@ class StrategySummary(StepSummary):
 
     def tables(self) -> Sequence[Columns]:
         cls = type(self)
-        step = cls.time_s.titled("step"), TIME_INTERVAL, cls.samples_per_s
+        step = cls.time_s.titled("step"), cls.time_interval, cls.samples_per_s
         return (
-            (*step, cls.peak_memory_bytes, cls.samples, BEST),
+            (*step, cls.peak_memory_bytes, cls.samples, cls.ranking),
             self.breakdown_columns(),
             (cls.sent_bytes, Column("by collective (calls)", 0, _traffic, left=True)),
         )
 
     def breakdown_columns(self) -> Columns:
         cls = type(self)
-        return cls.compute_s, cls.comm_s, cls.exposed_s, OVERLAP, OVERLAP_INTERVAL
+        return cls.compute_s, cls.comm_s, cls.exposed_s, cls.marked_overlap, cls.overlap_interval
 
     def footnotes(self) -> Iterator[str]:
         yield from super().footnotes()

@@ -1,10 +1,8 @@
-"""Counts, repeats or switches off the transfers of a step, whoever starts them.
+"""Counts, replays or disables the transfers of a step, whichever library starts them.
 
-FSDP, DTensor, pipelining and DDP all end in the operators of torch's `c10d` library. While a
-tap is in place, those come here first. The step that is timed runs with no tap.
+FSDP, DTensor, pipelining and DDP all call the operators of torch's `c10d` library, which this
+module intercepts. The full step is timed without interception.
 """
-
-from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -35,9 +33,9 @@ _OPERATORS = {
     "send": SEND,
     "recv_": RECEIVE,
 }
-# No strategy calls these. A model that does must not have its transfers pass uncounted.
+# No strategy calls these. If a model does, that is an error, so that nothing goes uncounted.
 _UNKNOWN = ("allgather_", "allgather_coalesced_", "reduce_scatter_", "alltoall_", "gather_")
-# Every call passes this key, and torch has no kernel of its own there for these operators.
+# Every call has this dispatch key, and torch registers no kernel for these operators under it.
 _KEY = torch._C.DispatchKey.BackendSelect
 _KEYS_AFTER = torch._C._dispatch_keyset_full_after(_KEY)
 
@@ -90,7 +88,7 @@ def _intercept(handle: Callable[[_Call], Any]) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class _TensorSpec:
-    """Where a call had a tensor."""
+    """Replaces a tensor in a recorded call."""
 
     shape: torch.Size
     dtype: torch.dtype
@@ -115,7 +113,7 @@ class Recording:
         return tuple(Traffic(name, self._calls[name], self._sent_bytes[name]) for name in named)
 
     def replay(self) -> Callable[[], None]:
-        """The same collectives on zeros, each after the one before. Not for sends and receives."""
+        """Runs the same collectives on zeros, in sequence. Does not support sends and receives."""
 
         @cache
         def zeros(place: int, room: _TensorSpec) -> torch.Tensor:
@@ -135,7 +133,7 @@ class Recording:
         def run() -> None:
             for call in calls:
                 result = call()
-                # NCCL gives no work for a call that was made to block.
+                # NCCL returns no Work for a blocking call.
                 if work := dist.Work.unbox(result[-1] if isinstance(result, tuple) else result):
                     work.wait()
 
@@ -152,7 +150,7 @@ class Recording:
 
 
 class NoComm:
-    """Runs a step with nothing sent. What it computes then is wrong, but costs the same."""
+    """Runs a step with no communication. Its results are wrong, but it computes as much."""
 
     def __init__(self) -> None:
         self._noise: dict[torch.dtype, torch.Tensor] = {}
@@ -165,11 +163,11 @@ class NoComm:
     def _skip(self, call: _Call) -> Any:
         outputs = call.tensors(0)
         if call.collective in (SEND, RECEIVE):
-            # One value still travels, so that a rank waits for the work that it depends on.
+            # One value is still sent, so that a rank waits for the work that it depends on.
             token = outputs[0].detach().as_strided((1,), (1,))
             return call.proceed([token if call.collective == SEND else torch.empty_like(token)])
-        # Fresh memory may hold NaNs or denormals, which compute at another speed, and filling it
-        # would count as compute. So outputs are laid over memory that has fit values already.
+        # New memory may contain NaNs or denormals, which change the compute speed, and filling it
+        # would count as compute. So outputs alias memory that already has ordinary values.
         with torch.no_grad():
             if call.collective == "reduce-scatter":
                 for output, source in zip(outputs, call.tensors(1), strict=True):

@@ -1,6 +1,4 @@
-"""Workloads for the ways to split a step other than DDP's: check each, account for it, time it."""
-
-from __future__ import annotations
+"""Checks, profiles and times a parallelism strategy other than DDP."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -25,7 +23,7 @@ def run_strategy(kind: type[Strategy[Any]], runner: RankRunner, group: Group) ->
 
 
 class StrategyWorkloads(Workloads):
-    """Splitting a model needs the other ranks, so all is built in `connect`."""
+    """Sharding a model needs the other ranks, so everything is built in `connect`."""
 
     def __init__(
         self, kind: type[Strategy[Any]], cases: Sequence[StrategyCase], peers: Peers

@@ -1,23 +1,20 @@
 """A pipeline's step, one lane per rank: which microbatch it worked on, and when it waited."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
 from matplotlib.axes import Axes
 from matplotlib.figure import SubFigure
-from matplotlib.patches import Patch
 
 from commbench.analysis.overlap import StepTimeline, typical_ranks
 from commbench.analysis.summary import Summary
 from commbench.benchmarks.three_d.spec import ThreeDCase
 from commbench.core.results import Span
 from commbench.core.units import format_seconds
-from commbench.render.plots.curves import Curve, name_curves
+from commbench.render.plots.curves import Curve
 from commbench.render.plots.figures import Note, Panel
-from commbench.render.plots.style import heading, time_unit
+from commbench.render.plots.style import finish_timeline, time_unit
 
 # For a rank's first stage, and for its next one where stages are interleaved.
 _FILLS = {
@@ -28,7 +25,7 @@ _FILLS = {
 }
 _KEYS = {"reduce": "gradients reduced and scaled"}
 MAX_LANES = 8
-# A box narrower than this share of the axis has no room for its number.
+# A box narrower than this fraction of the axis has no room for its number.
 _NUMBERED_SHARE = 0.018
 
 
@@ -41,7 +38,7 @@ def panels(curves: Sequence[Curve], note: Note) -> Iterator[Panel]:
 
 
 def _pipelines(curve: Curve) -> Iterator[tuple[Summary, list[StepTimeline]]]:
-    """Each schedule's typical step. Of many ranks, those of the first pipeline."""
+    """Each schedule's typical step. With many ranks, only those of the first pipeline."""
     for row in (point.row for point in curve.points):
         if row.bubble is not None and (ranks := typical_ranks(row.result.timelines)):
             yield row, ranks[:: 1 if len(ranks) <= MAX_LANES else len(ranks) // row.pp]
@@ -49,7 +46,7 @@ def _pipelines(curve: Curve) -> Iterator[tuple[Summary, list[StepTimeline]]]:
 
 def _draw(panel: SubFigure, curve: Curve, shown: list[tuple[Summary, list[StepTimeline]]]) -> None:
     end_s = max(rank.end_s for _, ranks in shown for rank in ranks)
-    unit, scale = time_unit(end_s)
+    _, scale = time_unit(end_s)
     axes, lane, ticks = panel.subplots(), 0.0, {}
     for row, ranks in shown:
         title = (
@@ -64,17 +61,12 @@ def _draw(panel: SubFigure, curve: Curve, shown: list[tuple[Summary, list[StepTi
                 _draw_span(axes, span, lane, row.pp, scale, end_s)
         lane += 1
     axes.set_yticks(list(ticks), list(ticks.values()))
-    axes.tick_params(axis="y", length=0)
-    axes.grid(visible=False, axis="y")
-    axes.set(xlim=(0, 1.01 * end_s / scale), ylim=(lane - 0.3, -0.5))
-    axes.set_xlabel(f"Time from the step's start ({unit})")
-    common, (link,) = name_curves([curve])
+    axes.set_ylim(lane - 0.3, -0.5)
     remark = "One step each. Numbers are microbatches, and gaps are idle time."
     if any((row.interleave or 1) > 1 for row, _ in shown):
         remark += " The other shade is a rank's next stage."
-    heading(panel, "Timeline of a pipeline's step", f"{link}, {common}. {remark}")
-    keys = [Patch(color=fills[0], label=_KEYS.get(name, name)) for name, fills in _FILLS.items()]
-    panel.legend(handles=keys, loc="outside lower center", ncols=len(keys))
+    colors = {_KEYS.get(name, name): fills[0] for name, fills in _FILLS.items()}
+    finish_timeline(panel, curve, end_s, "Timeline of a pipelined step", remark, colors)
 
 
 def _with_losses(phases: Sequence[Span]) -> list[Span]:
@@ -95,9 +87,6 @@ def _draw_span(axes: Axes, span: Span, lane: float, pp: int, scale: float, end_s
     length_s, fill = span.end_s - span.start_s, _FILLS[name][int(stage) // pp % 2]
     axes.barh(lane, length_s / scale, 0.85, span.start_s / scale, color=fill, ec="white", lw=0.5)
     if microbatch and length_s > _NUMBERED_SHARE * end_s:
-        middle, color = (
-            (span.start_s + length_s / 2) / scale,
-            "black" if name == "forward" else "w",
-        )
-        number = str(int(microbatch) + 1)
+        middle, number = (span.start_s + length_s / 2) / scale, str(int(microbatch) + 1)
+        color = "black" if name == "forward" else "white"
         axes.text(middle, lane, number, ha="center", va="center", fontsize=8, color=color)

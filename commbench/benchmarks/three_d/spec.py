@@ -1,10 +1,6 @@
 """The 3d-step command: the parallel layout, and the sweep over pipeline schedules."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 from commbench.benchmarks.steps.spec import with_help
 from commbench.benchmarks.strategies.spec import (
@@ -94,10 +90,8 @@ class ThreeDCase(StrategyCase):
 
 
 class ThreeDPlanner(StrategyPlanner[ThreeDCase]):
-    @classmethod
-    def emulates_link(cls, options: Mapping[str, Any]) -> bool:
-        """On CPUs it waits for each transfer, so an emulated link would show no more overlap."""
-        return False
+    # On CPUs it waits for each transfer, so an emulated link would show no more overlap.
+    emulates_link = False
 
     def check(self) -> None:
         super().check()

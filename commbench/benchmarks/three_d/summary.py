@@ -1,7 +1,5 @@
 """The bubble of a pipeline, from the time that each rank worked and waited."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import cached_property
 

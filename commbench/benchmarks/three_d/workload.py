@@ -1,6 +1,4 @@
-"""The transformer split as Megatron-LM splits it: by tensors, into stages, and over the data."""
-
-from __future__ import annotations
+"""The transformer under tensor, pipeline and data parallelism, as in Megatron-LM."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -47,7 +45,7 @@ class Part(nn.Module):
         layers = len(whole.blocks)
         start, end = (layers * edge // stages for edge in (index, index + 1))
         if stages > layers:
-            # The embeddings make a stage of their own, and if need be the output layer too.
+            # The embeddings get their own stage, and if necessary so does the output layer.
             start, end = max(index - 1, 0), index
         self.blocks = whole.blocks[start:end]
         if self.is_last:
@@ -67,7 +65,7 @@ class Part(nn.Module):
         return result
 
     def split_tensors(self) -> None:
-        """The first matrix of each pair by columns and the second by rows: one sum a pair."""
+        """Each pair of matrices is split by columns, then by rows: one all-reduce per pair."""
         between = SEQUENCE if self._case.sequence_parallel else Replicate()
         plan: dict[str, Any] = {
             "blocks.*.qkv": ColwiseParallel(input_layouts=between),
@@ -107,10 +105,10 @@ class ThreeD(Strategy[ThreeDCase]):
     def __init__(self, case: ThreeDCase, peers: Peers) -> None:
         super().__init__(case, peers)
         tp, pp, dp = case.tp, case.pp, case.replicas(peers.size)
-        # Neighbours, which share a host, split tensors; the pipeline spans the farthest ranks.
+        # Tensor parallelism uses adjacent ranks, which share a host; the pipeline, the farthest.
         mesh = device_mesh(peers, pp=pp, dp=dp, tp=tp)
         self._tp, self.has_timeline = mesh["tp"], case.is_pipelined
-        whole = self.load_whole(case, peers).model
+        whole = self.load_unsharded(case, peers).model
         assert isinstance(whole, Decoder)
         count = pp * (case.interleave or 1)
         self._stages: list[_MarkedStage] = []
@@ -127,7 +125,7 @@ class ThreeD(Strategy[ThreeDCase]):
                 for module in (*part.blocks.children(), part):
                     fully_shard(module, mesh=mesh["dp"], reshard_after_forward=False)
             weights |= dict(part.named_parameters())
-            # With examples, the stages need not tell each other their shapes in pickles.
+            # With example tensors, the stages need not exchange their shapes as pickles.
             self._stages.append(
                 _MarkedStage(
                     part, index, count, peers.device, *examples, group=mesh.get_group("pp")
@@ -143,7 +141,7 @@ class ThreeD(Strategy[ThreeDCase]):
     def replica_of(cls, case: ThreeDCase, peers: Peers) -> int:
         return peers.rank // case.tp % case.replicas(peers.size)
 
-    def find_gradients(self, end_phase: EndPhase) -> torch.Tensor | None:
+    def forward_backward(self, end_phase: EndPhase) -> torch.Tensor | None:
         for stage in self._stages:
             stage.end_phase = end_phase
         losses: list[torch.Tensor] = []

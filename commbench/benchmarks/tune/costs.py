@@ -1,6 +1,4 @@
-"""Works out a step's costs from backward passes that were timed alone and beside transfers."""
-
-from __future__ import annotations
+"""Estimates a step's costs from backward passes timed with and without concurrent transfers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +11,7 @@ from commbench.benchmarks.ddp.buckets import Gradient
 from commbench.benchmarks.tune.simulation import CostCurve, StepCosts
 from commbench.core.results import CaseResult, Floats
 
-# A hook's work on a tensor this small is nothing beside the cost of calling it.
+# For a tensor this small, a hook's work is negligible compared with the call overhead.
 SMALL_TENSOR_BYTES = 16 * 1024
 
 
@@ -60,13 +58,13 @@ def fit_costs(
         computed_s = load.passes.ready_s[..., -1].max(axis=0)
         sent_s = load.queue_end_s.max(axis=0)
         together_s = np.maximum(np.minimum(computed_s, sent_s) - start_s, 0)
-        # What was left of the queue when compute ended ran at the speed that it has alone.
+        # The transfers that were still queued when compute ended ran at their standalone speed.
         queue_s = load.count * each_s
         served = np.maximum(queue_s - np.maximum(sent_s - computed_s, 0), queue_s / 20)
         beside_s.append(each_s * max(float(np.median(together_s / served)), 1.0))
         lost_s += list(load.passes.gradient_span_s - quiet_span_s)
         served_s += list(served)
-    # One pass is too noisy to show its loss, so all sizes are pooled.
+    # One pass is too noisy to estimate the slowdown, so all sizes are pooled.
     loss = trimmed_mean(np.array(lost_s)).value / trimmed_mean(np.array(served_s)).value
     return StepCosts(
         tuple(gradients),
@@ -76,7 +74,7 @@ def fit_costs(
         optimizer_s=_typical(quiet.step_end_s - quiet.backward_end_s),
         alone=alone,
         beside_compute=_with_compute(alone, [load.size_bytes for load in loads], beside_s),
-        # Beyond these bounds it is noise: a transfer can at worst stop the compute while it lasts.
+        # Values outside 0 to 1 are noise: at worst, a transfer stops the compute while it runs.
         compute_loss=min(max(loss, 0.0), 1.0),
         largest_load_bytes=loads[-1].size_bytes,
         hook_s=hook_s,
@@ -93,7 +91,7 @@ def _typical(durations_s: Floats) -> float:
 
 
 def _with_compute(alone: CostCurve, sizes: Sequence[int], times_s: Sequence[float]) -> CostCurve:
-    """Sizes above the largest that was loaded slow down as much as that one."""
+    """Sizes above the largest one measured with compute slow down by the same factor."""
     slowdown = times_s[-1] / alone.at(sizes[-1:])[0]
     larger = [size for size in alone.sizes_bytes if size > sizes[-1]]
     return CostCurve((*sizes, *larger), (*times_s, *(slowdown * s for s in alone.at(larger))))

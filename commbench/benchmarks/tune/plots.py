@@ -1,7 +1,5 @@
 """What `tune` predicted for each bucket cap, and the steps that it then measured."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,12 +13,7 @@ from commbench.render.plots.style import byte_axis, caption, line_style, time_ax
 
 _GRAY = "#555555"
 _MEASURED: dict[str, Any] = {"markersize": 6.5, "linestyle": "", "zorder": 4}
-_STAR: dict[str, Any] = {
-    "marker": "*",
-    "markersize": 17,
-    "linestyle": "",
-    "markerfacecolor": "none",
-}
+_STAR: dict[str, Any] = {"marker": "*", "markersize": 17, "linestyle": "", "mfc": "none"}
 _ASIDE = {"default": "default", "uneven": "uneven\ncaps"}
 
 
@@ -33,7 +26,7 @@ def _draw(panel: SubFigure, curves: Sequence[Curve]) -> None:
     everything = [point for curve in curves for point in (*curve.predicted, *curve.points)]
     sizes = [point.x for point in everything if point.x and _on_axis(point)]
     zero_at = zero_place(sizes)
-    # The default and uneven caps have no one size, so they stand to the right of the curve.
+    # The default and uneven caps have no single size, so they are drawn to the right.
     step = min(sizes, default=1) / zero_at
     aside = {name: max(sizes, default=1) * step ** (0.7 + 0.6 * n) for n, name in enumerate(_ASIDE)}
 

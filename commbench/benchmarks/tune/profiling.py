@@ -1,6 +1,4 @@
-"""What `tune` times before it simulates: gradients' readiness, transfers, and both at once."""
-
-from __future__ import annotations
+"""What `tune` profiles: when gradients become ready, transfers, and both concurrently."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -30,12 +28,12 @@ SMALLEST_BYTES, SIZE_STEP = 4 * KIB, 4
 LONG_TRANSFER_S = 0.04
 # A queue that is timed alone has about this size, within these counts.
 QUEUE_BYTES, LEAST_QUEUED, MOST_QUEUED = 4 * MIB, 2, 64
-# The share of the backward pass that a queue beside it would fill, were neither slowed.
+# The fraction of the backward pass that concurrent transfers would take, with no slowdown.
 LOAD_SHARE = 0.6
 
 
 class _Observer:
-    """Stands in for the transfers: notes when each gradient is ready, and may queue a load."""
+    """A hook that records when each gradient is ready, and may start other transfers."""
 
     def __init__(self, local_work: Reduce) -> None:
         self._local_work = local_work
@@ -60,7 +58,7 @@ class _Observer:
 
 
 class CostProbe:
-    """Allocates in its constructor and connects afterwards, as a benchmark does."""
+    """Allocates in its constructor and communicates only in `connect`, as `Workloads` does."""
 
     def __init__(self, cases: Sequence[DdpCase], peers: Peers) -> None:
         self._case = cases[0]
@@ -76,7 +74,7 @@ class CostProbe:
             alone = self._peers.backend.split([[rank] for rank in range(self._peers.size)])
             local_work = awaited(reduction(self._case.compress, self._peers.backend_name, alone))
         self._observer = _Observer(local_work)
-        # With a bucket for each tensor, the hook sees DDP's own order. Nothing is learned.
+        # With one bucket per tensor, the hook sees DDP's own order. The weights are not updated.
         self._wrapped = Wrapped(self._trainer, self._case.chunked(0), self._observer, learn=False)
         self._gradients = [one for bucket in self._wrapped.buckets() for one in bucket]
         largest = max(self._gradients, key=lambda gradient: gradient.size_bytes)
@@ -153,7 +151,7 @@ class CostProbe:
 
 
 def _loads(alone: CostCurve, load_s: float) -> list[tuple[int, int]]:
-    """Three sizes to run beside the backward pass, each with a count that lasts about `load_s`."""
+    """Three sizes to send during the backward pass, each with a count that takes about `load_s`."""
     costs = list(zip(alone.sizes_bytes, alone.times_s, strict=True))
     fitting = [cost for cost in costs if LEAST_QUEUED * cost[1] <= load_s] or costs[:1]
     chosen = dict([fitting[0], fitting[len(fitting) * 2 // 3], fitting[-1]])

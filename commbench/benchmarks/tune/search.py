@@ -1,7 +1,5 @@
 """Searches bucket caps, even and uneven, for the shortest predicted step."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from functools import cache, cached_property, partial
@@ -14,9 +12,9 @@ from commbench.core.case import Chunk
 from commbench.core.units import KIB, MIB
 
 MAX_UNEVEN_CAPS = 8
-# A longer list of caps, or one more move of the search, must gain this share of the step.
+# A longer list of caps, or another search step, must save this fraction of the step time.
 MIN_GAIN = 0.001
-# A pick with about as many buckets as another would tell nothing new.
+# Picks must differ by this factor in their number of buckets.
 DISTINCT_RATIO = 1.5
 CURVE_POWERS = 12
 
@@ -45,12 +43,12 @@ class CapSearch:
         return [0, *(1 << power for power in range(max(top + 1 - CURVE_POWERS, 1), top + 1))]
 
     def picks(self, timed: Sequence[Chunk], uneven: bool) -> list[Chunk]:
-        """The caps most worth timing beside `timed`, best first. Each gives buckets of its own."""
+        """The best caps to time besides `timed`, best first. Each gives different buckets."""
         ranked = sorted(self._even_caps.values(), key=self.predicted_s)
         found = [ranked[0], *(self._best_uneven(ranked[0]) if uneven else [])]
         taken = {self.layout(cap) for cap in timed}
         picks = [cap for cap in found if self.layout(cap) not in taken]
-        # In case the simulation misjudges small or large buckets, the rest lie elsewhere.
+        # The other picks are spread out, in case the simulation misjudges small or large buckets.
         counts = [len(self.layout(cap)) for cap in (ranked[0], *timed)]
         for cap in ranked:
             count = len(self.layout(cap))
@@ -62,7 +60,7 @@ class CapSearch:
 
     @cached_property
     def _even_caps(self) -> dict[Layout, int]:
-        """Every layout that a cap of two significant digits gives, under its plainest cap."""
+        """Every layout that a cap with two significant digits gives, and its simplest such cap."""
         caps = [0, *(cap for cap in _round_caps() if cap <= 2 * self._case.size_bytes + KIB)]
         simplest: dict[Layout, int] = {}
         for cap in caps:
@@ -91,7 +89,7 @@ class CapSearch:
             caps = better
 
     def _penalized_s(self, caps: tuple[int, ...]) -> float:
-        # A list that gives some even cap's buckets is no find.
+        # A list that gives the same buckets as some even cap is not useful.
         if len(caps) == 1 or self.layout(caps) in self._even_caps:
             return math.inf
         return self.predicted_s(caps) * (1 + MIN_GAIN * len(caps))

@@ -11,19 +11,19 @@ from pydantic import TypeAdapter
 
 from commbench.benchmarks.ddp.buckets import Gradient, Layout, wire_messages
 
-# However much a transfer takes from it, compute keeps this share of its speed.
+# During a transfer, compute keeps at least this fraction of its speed.
 LEAST_COMPUTE_SPEED = 0.05
 
 
 @dataclass(frozen=True)
 class CostCurve:
-    """What an all-reduce adds to a queue of them, by its size."""
+    """The time per all-reduce in a queue of them, by size."""
 
     sizes_bytes: tuple[int, ...]
     times_s: tuple[float, ...]
 
     def at(self, sizes_bytes: Sequence[int]) -> list[float]:
-        """Straight lines between the measured sizes, and the largest one's rate beyond it."""
+        """Interpolates linearly, and extrapolates at the bandwidth of the largest size."""
         sizes = np.asarray(sizes_bytes, dtype=float)
         beyond = np.maximum(sizes / self.sizes_bytes[-1], 1)
         return list(map(float, np.interp(sizes, self.sizes_bytes, self.times_s) * beyond))
@@ -40,9 +40,9 @@ class StepCosts:
     optimizer_s: float
     alone: CostCurve
     beside_compute: CostCurve
-    # Seconds that compute loses for each second's worth of transfer that runs beside it.
+    # The seconds by which compute is delayed per second of concurrent transfer.
     compute_loss: float
-    # Transfers above this size were not timed beside compute: the backward pass was too short.
+    # Larger transfers were not timed during compute, because the backward pass was too short.
     largest_load_bytes: int = 0
     # What a call of the compression hook costs, whatever its bucket's size.
     hook_s: float = 0.0
@@ -51,7 +51,7 @@ class StepCosts:
     blocking: bool = False
 
     def with_forward_s(self, forward_s: float) -> StepCosts:
-        """The same step on a machine whose speed has drifted, as its forward pass shows."""
+        """The same step, scaled to a machine on which the forward pass takes `forward_s`."""
         drift = forward_s / self.forward_s
         return replace(
             self,
@@ -74,7 +74,7 @@ def predict_step_s(costs: StepCosts, layout: Layout) -> float:
     hook_s = 0.0 if costs.compress in (None, "none") else costs.hook_s
     rank, computed_s = _Rank(costs.compute_loss), 0.0
     for index, bucket in enumerate(layout):
-        # Buckets leave in their order, so one that is ready early waits for those before it.
+        # Buckets are sent in order, so one that is ready early waits for those before it.
         ready_s = max(computed_s, *(costs.ready_s[position] for position in bucket))
         rank.compute(ready_s - computed_s + hook_s)
         computed_s = ready_s
@@ -89,11 +89,11 @@ def predict_step_s(costs: StepCosts, layout: Layout) -> float:
 
 
 class _Rank:
-    """One thread that computes, beside a link that serves a queue of transfers in order."""
+    """One compute thread, and a link that processes a queue of transfers in order."""
 
     def __init__(self, compute_loss: float) -> None:
         self.now_s = 0.0
-        # What is left of each transfer: its time alone, and its time beside compute.
+        # The remaining time of each transfer: on its own, and during compute.
         self.queue: deque[tuple[float, float]] = deque()
         self._compute_loss = compute_loss
 

@@ -1,7 +1,5 @@
 """The tune command."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -35,10 +33,7 @@ class TuneFacts(DdpFacts):
 class TuneCase(DdpCase):
     facts = TuneFacts
     picks_cases = True
-
-    @property
-    def measures_exposure(self) -> bool:
-        return False
+    measures_exposure = False
 
     @property
     def dry_run_notes(self) -> list[str]:

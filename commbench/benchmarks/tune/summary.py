@@ -1,12 +1,10 @@
 """`tune`'s table, and the setting that it recommends."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 from commbench.analysis.choice import Choice
 from commbench.analysis.statistics import MIN_PAIRS
-from commbench.analysis.summary import TIME_INTERVAL, Columns
+from commbench.analysis.summary import Columns
 from commbench.analysis.verdict import Verdict, interval, less_time
 from commbench.benchmarks.ddp.summary import DdpSummary, cap_argument
 from commbench.core.metric import Metric, Shown, recorded
@@ -31,7 +29,7 @@ class TuneSummary(DdpSummary):
 
     def tables(self) -> Sequence[Columns]:
         cls = type(self)
-        times = cls.predicted_s, cls.time_s.titled("measured"), TIME_INTERVAL
+        times = cls.predicted_s, cls.time_s.titled("measured"), cls.time_interval
         return [(cls.buckets, *times, cls.samples, cls.recommended)]
 
     @property

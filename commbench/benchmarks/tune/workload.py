@@ -1,7 +1,5 @@
 """Runs `tune` on a rank: profiles a step, picks caps by simulation, and times them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
@@ -57,7 +55,7 @@ def _profile(runner: RankRunner, group: Group) -> StepCosts | str:
 
 
 def _pick_cases(planned: Sequence[DdpCase], costs: StepCosts, budget_s: float) -> list[DdpCase]:
-    """The most promising first. Ranks have the same costs, and so come to the same picks."""
+    """The most promising first. All ranks have the same costs, and so pick the same caps."""
     search = CapSearch(planned[0], costs)
     caps = search.picks([case.chunk for case in planned], torch_has_uneven_caps())
     affordable = int(budget_s / (MIN_ROUNDS * search.predicted_s("default"))) - len(planned)
@@ -70,7 +68,7 @@ def _with_predictions(timed: Sequence[CaseResult], costs: StepCosts) -> list[Cas
     search = CapSearch(cast(DdpCase, first.case), costs.with_forward_s(typical_forward_s(timed)))
     largest = [costs.largest_load_bytes]
     slowdown = costs.beside_compute.at(largest)[0] / costs.alone.at(largest)[0]
-    # Small transfers wait for a core, which says nothing of large ones.
+    # Small transfers mostly wait for a core, so their slowdown does not apply to large ones.
     telling = costs.largest_load_bytes >= MIB
 
     results: dict[Chunk, CaseResult] = {result.case.chunk: result for result in timed}
@@ -81,7 +79,7 @@ def _with_predictions(timed: Sequence[CaseResult], costs: StepCosts) -> list[Cas
         )
         results.setdefault(cap, CaseResult(first.case.chunked(cap), first.group, "ok", facts=facts))
     for cap, result in results.items():
-        # A prediction for other buckets than DDP really made would say nothing of its step.
+        # A prediction is valid only if the simulated buckets are those that DDP built.
         if search.bucket_bytes(cap) == result.facts.transfer_bytes:
             facts = TuneFacts(
                 **vars(replace(result.facts, predicted_s=search.predicted_s(cap))),

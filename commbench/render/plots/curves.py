@@ -1,6 +1,4 @@
-"""Sorts stored results into curves. A curve never holds points of two settings."""
-
-from __future__ import annotations
+"""Groups stored results into curves. All points of a curve have the same settings."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -26,7 +24,7 @@ class Point:
 
 Traits = dict[str, str | None]
 # If curves differ in one of these, every curve names its own value.
-_NEVER_USUAL = (
+_ALWAYS_NAMED = {
     "label",
     "benchmark",
     "subject",
@@ -36,7 +34,7 @@ _NEVER_USUAL = (
     "source",
     "backend",
     "env",
-)
+}
 
 
 @dataclass(frozen=True)
@@ -72,7 +70,7 @@ def latest_of_identical(runs: Sequence[Run], note: Callable[[str], None]) -> lis
     for *earlier, latest in alike.values():
         if earlier:
             note(
-                f"Of {len(earlier) + 1} identical {latest.results[0].case.benchmark} runs the "
+                f"Of {len(earlier) + 1} identical {latest.results[0].case.benchmark} runs, the "
                 f"latest is drawn: {latest.run_id}."
             )
     return [identical[-1] for identical in alike.values()]
@@ -102,7 +100,7 @@ def in_order(points: Iterable[Point]) -> tuple[Point, ...]:
 
 
 def name_curves(curves: Sequence[Curve]) -> tuple[str, list[str]]:
-    """The settings that the curves share, and for each what sets it apart."""
+    """The settings that the curves share, and those that distinguish each."""
     traits = [curve_traits(curve) for curve in curves]
     usual: Traits = {}
     for key in dict.fromkeys(key for one in traits for key in one):
@@ -110,12 +108,11 @@ def name_curves(curves: Sequence[Curve]) -> tuple[str, list[str]]:
         ((value, count),) = Counter(values).most_common(1)
         # The link is always in the legend, so that an emulated curve is never taken for a real one.
         shared = key != "link" and count == len(traits)
-        if shared or (key not in _NEVER_USUAL and 2 * count > len(traits) and all(values)):
+        if shared or (key not in _ALWAYS_NAMED and 2 * count > len(traits) and all(values)):
             usual[key] = value
     varied = [key for key in usual if any(one.get(key) != usual[key] for one in traits)]
-    shown = joined(
-        *(usual[key] for key in usual if key in varied or key not in quiet_traits(curves))
-    )
+    quiet = quiet_traits(curves)
+    shown = joined(*(usual[key] for key in usual if key in varied or key not in quiet))
     own = ([value for key, value in one.items() if value != usual.get(key)] for one in traits)
     return f"Unless noted: {shown}" if varied else shown, distinct_names(own, curves)
 

@@ -1,7 +1,5 @@
 """Decides which figures a set of runs gives, and writes them."""
 
-from __future__ import annotations
-
 import io
 import math
 import warnings

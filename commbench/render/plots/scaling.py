@@ -1,7 +1,5 @@
 """Curves across runs, such as those that differ only in the number of ranks."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
@@ -15,7 +13,7 @@ from commbench.analysis.summary import Summary
 from commbench.core.results import Run
 from commbench.core.topology import host_family
 from commbench.render.plots.curves import Curve, Point, Traits, curve_traits, in_order
-from commbench.render.plots.style import caption, draw_lines, time_axis, time_estimate, times_of
+from commbench.render.plots.style import caption, draw_times
 
 # Draws a rate on its axes, and returns keys for the legend.
 DrawRate = Callable[[Axes, Sequence[Curve]], list[Artist]]
@@ -56,8 +54,7 @@ def draw_scaling(
     panel: SubFigure, curves: Sequence[Curve], time_title: str, draw_rate: DrawRate | None
 ) -> None:
     time_axes, *rate_axes = panel.subplots(1, 2 if draw_rate else 1, squeeze=False).flat
-    draw_lines(time_axes, curves, time_estimate)
-    time_axis(time_axes, times_of(curves), time_title)
+    draw_times(time_axes, curves, time_title)
     keys = draw_rate(rate_axes[0], curves) if draw_rate else []
     for axes in (time_axes, *rate_axes):
         count_axis(axes, curves, "Ranks")
@@ -72,7 +69,7 @@ def draw_scaling(
 
 
 def _ranks_with_own_cores(run: Run) -> int | None:
-    """How many its cores have room for, if it had more ranks than that."""
+    """The number of ranks that its cores are enough for, if it had more ranks than that."""
     cores = {(rank.host, core) for rank in run.ranks for core in rank.cores or ()}
     room = len(cores) // run.world.threads
     return room if 0 < room < len(run.ranks) else None

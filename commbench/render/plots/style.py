@@ -1,18 +1,16 @@
-"""The look that all figures share."""
-
-from __future__ import annotations
+"""The style, axes and captions that all figures share."""
 
 import math
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import SubFigure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, NullLocator
+from matplotlib.patches import Patch
+from matplotlib.ticker import LogLocator, NullFormatter, NullLocator
 
 from commbench.core.text import printable
 from commbench.core.units import format_bytes
@@ -39,10 +37,10 @@ RC: dict[Any, Any] = {
     "figure.constrained_layout.h_pad": 0.07,
     "figure.constrained_layout.w_pad": 0.1,
     "savefig.dpi": 170,
-    # A dollar sign in a label is a dollar sign.
+    # Users' labels must not be interpreted as math or TeX.
     "text.parse_math": False,
     "text.usetex": False,
-    # Text stays text, and publishers take TrueType where they refuse Type 3.
+    # Keeps text editable. Publishers accept TrueType fonts, but often not Type 3.
     "svg.fonttype": "none",
     "pdf.fonttype": 42,
 }
@@ -68,7 +66,7 @@ def draw_line(
     style: dict[str, Any],
     faint: bool = False,
 ) -> None:
-    """A line in its interval band; the band has a gap where an interval is absent."""
+    """A line with its interval as a band, which has a gap where an interval is missing."""
     values, lows, highs = (
         [math.nan if value is None else value for value in column]
         for column in zip(*estimates, strict=True)
@@ -89,7 +87,7 @@ def draw_lines(axes: Axes, curves: Sequence[Curve], estimate: Callable[[Point], 
 
 
 def draw_rates(axes: Axes, curves: Sequence[Curve], key: str, title: str) -> None:
-    """An amount over the time, with the interval that follows from the time's."""
+    """Draws a quantity per second, with an interval derived from the time's."""
 
     def estimate(point: Point) -> Interval:
         row, rate = point.row, getattr(point.row, key)
@@ -102,6 +100,11 @@ def draw_rates(axes: Axes, curves: Sequence[Curve], key: str, title: str) -> Non
     axes.set_ylabel(title)
 
 
+def draw_times(axes: Axes, curves: Sequence[Curve], title: str) -> None:
+    draw_lines(axes, curves, time_estimate)
+    time_axis(axes, times_of(curves), title)
+
+
 def time_estimate(point: Point) -> Interval:
     return point.row.time_s, point.row.time_lo_s, point.row.time_hi_s
 
@@ -111,7 +114,7 @@ def times_of(curves: Sequence[Curve]) -> list[float]:
 
 
 def zero_place(sizes: Sequence[int]) -> float:
-    """A cap of 0 has no place on a log axis; it stands one clear step to the left."""
+    """A log axis cannot show a cap of 0, so it is drawn one step left of the smallest size."""
     low, high = min(sizes, default=1), max(sizes, default=1)
     return float(low / max((high / low) ** 0.25, 2))
 
@@ -123,15 +126,16 @@ def byte_axis(
     zero_at: float | None = None,
     named: Mapping[float, str] | None = None,
 ) -> None:
-    """Powers of two, written as 1 MiB and 4 MiB. `zero_at` is where a cap of 0 stands in."""
+    """Ticks at powers of two, such as 1 MiB and 4 MiB. `zero_at` is where a cap of 0 is drawn."""
     axes.set_xscale("log", base=2)
     ticks: list[float] = []
     if sizes:
         powers = [round(math.log2(size)) for size in sizes]
         span = range(min(powers), max(powers) + 1)
         stride = math.ceil(len(span) / (MAX_BYTE_TICKS - (zero_at is not None)))
-        # Of the ways to space the ticks, the one that meets most measured sizes.
-        chosen = max((span[start::stride] for start in range(stride)), key=partial(_hits, powers))
+        # Picks the ticks that coincide with the most measured sizes.
+        spacings = (span[start::stride] for start in range(stride))
+        chosen = max(spacings, key=lambda ticks: sum(power in ticks for power in powers))
         ticks = [2.0**power for power in chosen]
     labels = [format_bytes(tick) for tick in ticks]
     if zero_at is not None:
@@ -146,33 +150,24 @@ def byte_axis(
     axes.set_xlabel(title)
 
 
-def _hits(powers: Sequence[int], ticks: range) -> int:
-    return sum(power in ticks for power in powers)
-
-
 def time_axis(axes: Axes, times_s: Sequence[float], title: str) -> None:
     spread = max(times_s) / min(times_s)
-    label: Callable[[float, int], str]
     if spread > 8:
         axes.set_yscale("log")
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if spread < 300 else (1,)))
         axes.yaxis.set_minor_formatter(NullFormatter())
-
-        def label(value: float, position: int) -> str:
-            unit, scale = time_unit(value)
-            return f"{value / scale:g} {unit}"
-
+        axes.yaxis.set_major_formatter(_time_tick)
         axes.set_ylabel(title)
     else:
         unit, scale = time_unit(max(times_s))
-
-        def label(value: float, position: int) -> str:
-            return f"{value / scale:g}"
-
+        axes.yaxis.set_major_formatter(lambda value, position: f"{value / scale:g}")
         # From zero, so that a small difference looks small.
-        axes.set_ylim(0, axes.get_ylim()[1] * 1.03)
-        axes.set_ylabel(f"{title} ({unit})")
-    axes.yaxis.set_major_formatter(FuncFormatter(label))
+        axes.set(ylim=(0, axes.get_ylim()[1] * 1.03), ylabel=f"{title} ({unit})")
+
+
+def _time_tick(time_s: float, position: float) -> str:
+    unit, scale = time_unit(time_s)
+    return f"{time_s / scale:g} {unit}"
 
 
 def time_unit(time_s: float) -> tuple[str, float]:
@@ -184,7 +179,7 @@ def time_unit(time_s: float) -> tuple[str, float]:
 def heading(panel: SubFigure, title: str, settings: str) -> None:
     settings = fitted(settings, 125)
     panel.suptitle(title, x=0.01, ha="left", fontweight="bold", fontsize=12)
-    # As a title of the first axes, the settings get room from the layout.
+    # An empty title on the first axes makes the layout reserve room for the settings.
     panel.axes[0].set_title(" " + "\n" * settings.count("\n"), pad=10)
     panel.axes[0].annotate(
         settings,
@@ -215,12 +210,26 @@ def caption(
     ]
     labels = [*(fitted(name, 120) for name in names), *(str(key.get_label()) for key in keys)]
     columns = max(min(len(labels), 130 // (max(map(len, labels)) + 8)), 1)
-    # Labels are set afterwards: a legend would drop one that starts with an underscore.
+    # Labels are set afterward, because a legend drops those that start with an underscore.
     legend = panel.legend(
         [*lines, *keys], ["-"] * len(labels), loc="outside lower center", ncols=columns
     )
     for text, name in zip(legend.get_texts(), labels, strict=True):
         text.set_text(name)
+
+
+def finish_timeline(
+    panel: SubFigure, curve: Curve, end_s: float, title: str, remark: str, fills: Mapping[str, str]
+) -> None:
+    """The time axis, heading and legend of a figure with one row per rank or setting."""
+    axes, (unit, scale) = panel.axes[0], time_unit(end_s)
+    axes.tick_params(axis="y", length=0)
+    axes.grid(visible=False, axis="y")
+    axes.set(xlim=(0, 1.01 * end_s / scale), xlabel=f"Time since the start of the step ({unit})")
+    common, (link,) = name_curves([curve])
+    heading(panel, title, f"{link}, {common}. {remark}")
+    keys = [Patch(color=color, label=name) for name, color in fills.items()]
+    panel.legend(handles=keys, loc="outside lower center", ncols=len(keys))
 
 
 def fitted(text: str, width: int) -> str:

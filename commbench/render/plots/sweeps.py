@@ -1,7 +1,5 @@
 """Curves over a sweep's own axis, such as the chunk size."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,18 +10,9 @@ from matplotlib.figure import SubFigure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
+from commbench.render.plots import style
 from commbench.render.plots.curves import Curve, Point
-from commbench.render.plots.style import (
-    Interval,
-    byte_axis,
-    caption,
-    draw_line,
-    line_style,
-    time_axis,
-    time_estimate,
-    times_of,
-    zero_place,
-)
+from commbench.render.plots.style import Interval
 
 _MARKER_SIZES = {"o": 15, "D": 8, "s": 11}
 
@@ -32,9 +21,9 @@ def draw_overlap(panel: SubFigure, curves: Sequence[Curve], time_title: str = "S
     overlap_axes, time_axes = panel.subplots(1, 2)
     keys = draw_sweeps(overlap_axes, curves, _overlap_estimate)
     _overlap_axis(overlap_axes, curves)
-    draw_sweeps(time_axes, curves, time_estimate)
-    time_axis(time_axes, times_of(curves), time_title)
-    caption(panel, f"Overlap vs. {curves[0].case.axis_label}", curves, keys)
+    draw_sweeps(time_axes, curves, style.time_estimate)
+    style.time_axis(time_axes, style.times_of(curves), time_title)
+    style.caption(panel, f"Overlap vs. {curves[0].case.axis_label}", curves, keys)
 
 
 def _overlap_estimate(point: Point) -> Interval:
@@ -43,7 +32,7 @@ def _overlap_estimate(point: Point) -> Interval:
 
 def _overlap_axis(axes: Axes, curves: Sequence[Curve]) -> None:
     medians = [point.row.overlap or 0.0 for curve in curves for point in curve.points]
-    # Every median is in view; a band that is mere noise may run off the edge.
+    # Every median is visible; a very wide band may be clipped.
     bottom, top = axes.get_ylim()
     axes.set_ylim(
         min(max(bottom, min(medians) - 0.35), -0.05), max(min(top, max(medians) + 0.35), 1.0)
@@ -59,26 +48,26 @@ def draw_sweeps(
     """Returns the legend's keys for the marks that were used."""
     places = [point.x for curve in curves for point in curve.points]
     sizes = [size for size in places if size]
-    zero_at = zero_place(sizes) if 0 in places else None
+    zero_at = style.zero_place(sizes) if 0 in places else None
     keys: dict[str, Artist] = {}
     for index, curve in enumerate(curves):
-        style = line_style(index, curve)
-        # A setting that shares its place with a fixed size is marked, but kept off the line.
+        look = style.line_style(index, curve)
+        # A setting at the same x as a fixed size is marked, but is not part of the line.
         fixed = {point.x for point in curve.points if point.case.chunking == "fixed"}
         line = [p for p in curve.points if p.case.chunking == "fixed" or p.x not in fixed]
         line = [point for point in line if not point.case.uneven_bytes]
         xs = [point.x or zero_at or 0 for point in line]
-        # A band that wide would bury the other curves.
+        # A band that wide would hide the other curves.
         faint = curve.is_noise and estimate is _overlap_estimate
         if line:
-            draw_line(axes, xs, [estimate(point) for point in line], style, faint)
+            style.draw_line(axes, xs, [estimate(point) for point in line], look, faint)
         for point in curve.points:
-            for label, mark in _marks(curve, point, style["color"]).items():
+            for label, mark in _marks(curve, point, look["color"]).items():
                 place = [point.x or zero_at or 0], np.array(estimate(point)[:1], float)
                 axes.plot(*place, linestyle="", clip_on=False, **mark)
                 gray = _marks(curve, point, "#555555")[label]
                 keys[label] = Line2D([], [], linestyle="", label=label, **gray)
-    byte_axis(axes, sizes, curves[0].case.axis_label.capitalize(), zero_at)
+    style.byte_axis(axes, sizes, curves[0].case.axis_label.capitalize(), zero_at)
     return [keys[label] for label in sorted(keys, key=str.lower)]
 
 

@@ -1,1 +1,1 @@
-"""The libraries that carry the timed traffic, a file each. Bookkeeping always goes by Gloo."""
+"""One module per communication library. Control messages always use Gloo."""

@@ -1,4 +1,4 @@
-"""What the timing of collectives needs of a library."""
+"""The interface that a communication library implements for its collectives to be timed."""
 
 from __future__ import annotations
 
@@ -12,7 +12,15 @@ from commbench.core.collective import Collective
 
 
 class Handle(Protocol):
-    def wait(self) -> object: ...
+    @property
+    def wait(self) -> Callable[[], object]: ...
+
+
+@dataclass(slots=True)
+class Pending:
+    """A handle for a library whose method to wait has another name."""
+
+    wait: Callable[[], object]
 
 
 @dataclass(frozen=True)
@@ -26,12 +34,12 @@ class Handles:
 
 @dataclass(frozen=True)
 class ProcessGroup:
-    """The ranks with which this one does a collective: all of them, or its group."""
+    """The ranks that take part in a collective with this one."""
 
     members: Sequence[int]
-    # This rank's place among the members.
+    # This rank's index among the members.
     rank: int
-    # The library's own object for them.
+    # The library's process group or communicator; None for the default one.
     handle: Any
 
     @property
@@ -40,7 +48,7 @@ class ProcessGroup:
 
     @property
     def neighbors(self) -> tuple[int, int]:
-        """The places before and after this one, in a ring."""
+        """The indices of the previous and the next rank in a ring."""
         return (self.rank - 1) % self.size, (self.rank + 1) % self.size
 
 
@@ -57,7 +65,7 @@ class Operation:
 
 @dataclass(frozen=True)
 class Call:
-    """One transfer, with all that can be done beforehand done."""
+    """One transfer, with its arguments prepared in advance."""
 
     run: Callable[[], object]
     start: Callable[[], Handle]
@@ -71,16 +79,19 @@ class Call:
 
 
 class Backend(Protocol):
-    def versions(self) -> dict[str, str]: ...
+    def versions(self) -> dict[str, str]:
+        return {}
 
     def split(self, groups: Sequence[Sequence[int]]) -> Any:
-        """This rank's own of `groups`. Every rank must call it, and with the same groups."""
+        """Returns the handle of this rank's group. Every rank must call it with the same groups."""
 
     def barrier(self, handle: Any = None) -> None: ...
 
     def call(self, operation: Operation, group: ProcessGroup) -> Call: ...
 
     def exchange(self, group: ProcessGroup, sent: torch.Tensor, received: torch.Tensor) -> Handle:
-        """Starts to send to the next rank and receive from the one before, unless that is empty."""
+        """Starts to send to the next rank and receive from the previous; skips empty tensors."""
 
-    def finish(self) -> None: ...
+    def finish(self) -> None:
+        """By default nothing: destroying a process group can hang if a peer is gone."""
+        return

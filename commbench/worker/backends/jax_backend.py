@@ -1,6 +1,4 @@
-"""XLA's collectives on the CPU, through JAX: one device a process, over Gloo's transport."""
-
-from __future__ import annotations
+"""XLA's collectives on the CPU, through JAX: one device per process, over Gloo's transport."""
 
 import os
 import socket
@@ -16,14 +14,14 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from torch.utils.dlpack import from_dlpack
 
 from commbench.core.topology import INTERFACE_VARIABLE
-from commbench.worker.backends.backend import Call, Handle, Operation, ProcessGroup
+from commbench.worker.backends.backend import Call, Handle, Operation, Pending, ProcessGroup
 from commbench.worker.backends.torch_backend import TorchBackend
 
 AXIS = "ranks"
 
 
 class JaxBackend(TorchBackend):
-    """XLA has no barrier, so ranks line up through torch's."""
+    """XLA has no barrier, so this inherits torch's."""
 
     def __init__(
         self, rank: int, size: int, rank_0: str, loopback_only: bool, share: Callable[[Any], Any]
@@ -34,7 +32,8 @@ class JaxBackend(TorchBackend):
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_enable_x64", True)
         jax.config.update("jax_num_cpu_devices", 1)
-        # JAX has no setting for the interface, and would take that of the host's name.
+        # JAX has no setting for the interface, and would use the one that the host name resolves
+        # to.
         interface = os.environ.get(INTERFACE_VARIABLE, "").partition(",")[0] or None
         transport = jaxlib._jax.make_gloo_tcp_collectives
         jaxlib._jax.make_gloo_tcp_collectives = partial(transport, interface=interface)
@@ -64,17 +63,12 @@ class JaxBackend(TorchBackend):
 
         def start() -> Handle:
             arrays["result"] = compiled(arrays["source"])
-            return _Pending(arrays["result"])
+            return Pending(arrays["result"].block_until_ready)
 
         def fetch() -> None:
             operation.result.copy_(from_dlpack(arrays.pop("result").addressable_data(0)))
 
         return Call.awaiting(start, load=load, fetch=fetch)
-
-
-class _Pending:
-    def __init__(self, array: Any) -> None:
-        self.wait = array.block_until_ready
 
 
 @cache

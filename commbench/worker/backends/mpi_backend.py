@@ -1,7 +1,5 @@
 """MPI, through mpi4py. It works on the tensors' own memory."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -11,17 +9,18 @@ import torch
 
 from commbench.core.backends import MPI_LIBRARY_ADVICE
 from commbench.core.errors import UsageError
-from commbench.worker.backends.backend import Call, Handle, Handles, Operation, ProcessGroup
+from commbench.worker.backends.backend import (
+    Backend,
+    Call,
+    Handle,
+    Handles,
+    Operation,
+    Pending,
+    ProcessGroup,
+)
 
 
-class _Request:
-    """mpi4py's own `wait` is for pickled objects."""
-
-    def __init__(self, request: Any) -> None:
-        self.wait = request.Wait
-
-
-class MpiBackend:
+class MpiBackend(Backend):
     def __init__(self, rank: int, size: int) -> None:
         # One thread makes all calls, so the library can do without its locks.
         mpi4py.rc.thread_level = "funneled"
@@ -62,18 +61,19 @@ class MpiBackend:
         # Each method also has a non-blocking form, such as Iallreduce.
         name = str(operation.collective.mpi)
         start = partial(getattr(handle, f"I{name.lower()}"), *arguments)
-        return Call(partial(getattr(handle, name), *arguments), lambda: _Request(start()))
+        return Call(partial(getattr(handle, name), *arguments), lambda: Pending(start().Wait))
 
     def exchange(self, group: ProcessGroup, sent: torch.Tensor, received: torch.Tensor) -> Handle:
         handle, (before, after) = group.handle or self._world, _neighbors(group)
         calls = (handle.Irecv, received, before), (handle.Isend, sent, after)
-        return Handles([_Request(call(self._buffer(t), peer)) for call, t, peer in calls if len(t)])
+        requests = [call(self._buffer(data), peer) for call, data, peer in calls if len(data)]
+        return Handles([Pending(request.Wait) for request in requests])
 
     def finish(self) -> None:
         self._mpi.Finalize()
 
     def _buffer(self, tensor: torch.Tensor) -> Any:
-        """With its type looked up now, and not in each timed call."""
+        """Looks up the data type now, so that timed calls do not."""
         # MPI has no 16-bit floats, but can move their bits.
         is_half = tensor.dtype in (torch.float16, torch.bfloat16)
         array = (tensor.view(torch.int16) if is_half else tensor).numpy()
@@ -81,5 +81,5 @@ class MpiBackend:
 
 
 def _neighbors(group: ProcessGroup) -> Sequence[int]:
-    """A team with no communicator of its own goes by the ranks of the world's."""
+    """A group with no communicator of its own uses the ranks of the world communicator."""
     return group.neighbors if group.handle else [group.members[place] for place in group.neighbors]

@@ -1,7 +1,5 @@
 """Gloo and NCCL, through torch.distributed."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -12,7 +10,14 @@ import torch
 import torch.distributed as dist
 
 from commbench.core.collective import Collective
-from commbench.worker.backends.backend import Call, Handle, Handles, Operation, ProcessGroup
+from commbench.worker.backends.backend import (
+    Backend,
+    Call,
+    Handle,
+    Handles,
+    Operation,
+    ProcessGroup,
+)
 from commbench.worker.position import count_calls_of
 
 _OPS = {
@@ -28,13 +33,10 @@ def function_for(collective: Collective) -> Any:
 
 
 @dataclass(frozen=True)
-class TorchBackend:
+class TorchBackend(Backend):
     # Set for NCCL.
     gpu_index: int | None = None
     timeout: timedelta | None = None
-
-    def versions(self) -> dict[str, str]:
-        return {}
 
     def split(self, groups: Sequence[Sequence[int]]) -> Any:
         # A new group would otherwise wait half an hour for a rank that is gone.
@@ -52,7 +54,7 @@ class TorchBackend:
         collective, source, result = operation.collective, operation.source, operation.result
         if collective.point_to_point:
             return Call.awaiting(partial(self.exchange, group, source, result))
-        # Defaults are left out: torch's wrappers take microseconds to pass keywords on.
+        # Defaults are omitted: torch's wrappers take microseconds to forward keyword arguments.
         settings: dict[str, Any] = {"op": _OPS[operation.op]} if operation.op in _OPS else {}
         if group.handle is not None:
             settings["group"] = group.handle
@@ -71,6 +73,3 @@ class TorchBackend:
         ]
         # As one batch: NCCL would deadlock on a ring of single sends.
         return Handles(dist.batch_isend_irecv(calls) if calls else ())
-
-    def finish(self) -> None:
-        """Tearing down a process group can wait for ever on a peer that is gone."""

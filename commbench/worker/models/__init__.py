@@ -1,7 +1,5 @@
 """Plain single-device models and their random batches. Parallelism is applied from outside."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial

@@ -1,7 +1,5 @@
 """A GPT-style decoder: learned positions, pre-norm blocks, an untied output layer, no dropout."""
 
-from __future__ import annotations
-
 import torch
 from torch import nn
 

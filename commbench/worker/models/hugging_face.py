@@ -1,7 +1,5 @@
 """A Hugging Face model, built from its config with random weights. No weights are fetched."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
@@ -31,7 +29,7 @@ def from_hugging_face(
         return Trainable(model, (), _tokens(model, batch, seq), own_loss, batch, seq)
     if model.main_input_name != "pixel_values" or hasattr(config, "decoder"):
         raise UsageError(
-            f"commbench makes up tokens or images, and {type(model).__name__} needs other "
+            f"commbench generates random tokens or images, and {type(model).__name__} needs other "
             "inputs. Build it in a function of your own, and pass file.py:build."
         )
     if seq is not None:
@@ -69,7 +67,7 @@ def _tokens(model: Any, batch: int, seq: int) -> dict[str, torch.Tensor]:
     config, kind = model.config, type(model).__name__
     tokens = torch.randint(config.get_text_config().vocab_size, (batch, seq))
     if config.is_encoder_decoder and isinstance(getattr(config, "eos_token_id", None), int):
-        # Their classifiers read the sequence at its one end mark.
+        # Their classifiers read the hidden state at the single EOS token.
         tokens[tokens == config.eos_token_id] = 0
         tokens[:, -1] = config.eos_token_id
     inputs = {"input_ids": tokens}

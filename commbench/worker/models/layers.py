@@ -1,7 +1,5 @@
 """Finds a model's repeated layers, and lets them recompute their activations."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from functools import partial
 
@@ -10,11 +8,11 @@ from torch.utils.checkpoint import checkpoint
 
 
 def layers_of(model: nn.Module) -> list[nn.Module]:
-    """The members with weights of the ModuleList or Sequential that has most weights."""
+    """The children with parameters of the largest ModuleList or Sequential."""
     lists = [one for one in model.modules() if isinstance(one, nn.ModuleList | nn.Sequential)]
     largest = max(lists, key=lambda one: weight_bytes([one]), default=nn.ModuleList())
     layers = [layer for layer in largest.children() if weight_bytes([layer])]
-    # A list that only holds other lists has no forward pass to hook.
+    # A list of other lists has no forward pass to hook.
     return [] if any(isinstance(layer, nn.ModuleList) for layer in layers) else layers
 
 

@@ -23,7 +23,7 @@ class Trainable:
     loss_fn: Callable[[Any], torch.Tensor]
     batch: int
     seq: int | None
-    # What the user should know of how the model was understood.
+    # Notes for the user on how the model was interpreted.
     notes: tuple[str, ...] = ()
     device_type: str = "cpu"
 
@@ -52,7 +52,7 @@ def autocast(device_type: str, precision: str) -> AbstractContextManager[Any]:
 
 
 def own_loss(output: Any) -> torch.Tensor:
-    """The output's `loss`. Failing that, its mean magnitude, on which training cannot run away."""
+    """The output's `loss`, or else its mean magnitude, which cannot make training diverge."""
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     if isinstance(loss, torch.Tensor):
         return loss.mean()

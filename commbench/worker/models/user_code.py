@@ -1,7 +1,5 @@
 """A model from the user's own `build` function, in a file or a module."""
 
-from __future__ import annotations
-
 import importlib
 import importlib.util
 import inspect
@@ -43,11 +41,11 @@ def from_user_code(
     notes = []
     if stated is None:
         notes.append(
-            f"Samples a second assume a batch of {rows}, the first input's first dimension. "
+            f"Samples per second assume a batch of {rows}, the first input's first dimension. "
             "If that is not the batch, give the function a batch argument."
         )
     elif all(length % stated for length in lengths):
-        notes.append(f"Samples a second assume a batch of {stated}, which fits no input's shape.")
+        notes.append(f"Samples per second assume a batch of {stated}, which fits no input's shape.")
     seq = seq or _whole_default(accepted.get("seq"))
     return Trainable(model, args, kwargs, loss_fn, stated or max(rows, 1), seq, tuple(notes))
 
@@ -63,10 +61,10 @@ def _find_function(name: str) -> Callable[..., Any]:
 
 def _import_file(path: Path) -> ModuleType:
     path = path.resolve()
-    # Its neighbours can be imported, as under `python file.py`.
+    # Modules next to it can be imported, as under `python file.py`.
     _search_in(path.parent)
     _search_in(Path.cwd(), first=False)
-    # A file called random.py must not take the place of the library's module.
+    # A file called random.py must not shadow the standard library's module.
     name = path.stem if path.stem not in sys.modules else f"_{path.stem}_model"
     loaded = sys.modules.get(name) or sys.modules.get(path.stem)
     if loaded and getattr(loaded, "__file__", None) == str(path):
@@ -83,7 +81,7 @@ def _import_module(name: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
-        # A module that the user's code imports is that code's matter.
+        # A missing module that the user's code imports is reported with their traceback.
         if not f"{name}.".startswith(f"{error.name}."):
             raise
         raise UsageError(f"there is no module {error.name}, here or installed.") from None

@@ -1,7 +1,5 @@
 """Image classifiers: bottleneck ResNets (He et al. 2015) and single-tower AlexNet."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

@@ -1,18 +1,17 @@
-"""The messages between the leader and the ranks: one line of JSON each."""
+"""The events that ranks send to whoever leads the run: one line of JSON each."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from pydantic import ConfigDict, Field, TypeAdapter
+from pydantic import Field, TypeAdapter
 
 from commbench.core.case import Case
-from commbench.core.errors import Failure, FailureKind
+from commbench.core.errors import FailureKind
 from commbench.core.models import ModelProfile
-from commbench.core.plan import Inspection, Plan, World
 from commbench.core.results import CaseResult, RankInfo
-from commbench.core.topology import Member, Placement
+from commbench.core.topology import Member
 from commbench.planning.requests import Request
 
 JOINING = "joining"
@@ -36,7 +35,7 @@ class Started:
 @dataclass(frozen=True)
 class Progress:
     phase: str
-    # The share of the whole run that is done.
+    # The fraction of the whole run that is done.
     done: float
     kind: Literal["progress"] = "progress"
 
@@ -55,7 +54,7 @@ class Inspected:
 
 @dataclass(frozen=True)
 class Importing:
-    """The worker has come to another module. From a shared file system, torch takes minutes."""
+    """The worker is still importing modules. From a shared file system, torch takes minutes."""
 
     kind: Literal["importing"] = "importing"
 
@@ -69,7 +68,7 @@ class Done:
 
 @dataclass(frozen=True)
 class RankStatus:
-    """The answer to Ask. Of ranks that wait for each other, the lowest position holds them up."""
+    """The reply to GetStatus. In a hang, the rank with the lowest position blocks the others."""
 
     position: tuple[int, int] = (0, 0)
     stopped: bool = False
@@ -86,7 +85,7 @@ class Crashed:
 
 @dataclass(frozen=True)
 class Exited:
-    # Absent for a worker that is no child of ours.
+    # None if the worker is not our child process.
     code: int | None
     output: str
     kind: Literal["exited"] = "exited"
@@ -100,7 +99,7 @@ class Signaled:
 
 @dataclass(frozen=True)
 class Lost:
-    """Contact with `rank` is gone. `how` continues a sentence about it."""
+    """Contact with `rank` was lost. `how` is a verb phrase, such as "died"."""
 
     rank: int
     how: str
@@ -114,12 +113,8 @@ class Lost:
 
     @classmethod
     def silent(cls, rank: int) -> Lost:
-        return cls(
-            rank,
-            "stopped responding",
-            "it is suspended, or its host or link is down",
-            "unreachable",
-        )
+        why = "it is suspended, or its host or link is down"
+        return cls(rank, "stopped responding", why, "unreachable")
 
 
 @dataclass(frozen=True)
@@ -144,70 +139,3 @@ Fault = Crashed | Exited | Signaled | Lost
 Report = Joined | Started | Progress | Finished | Inspected
 Event = Report | Importing | Done | RankStatus | Fault | Hello | Pong
 EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="kind")])
-
-
-@dataclass(frozen=True)
-class StoreAddress:
-    host: str
-    port: int
-    # On rank 0, the socket that is listening there already.
-    listening_fd: int | None = None
-
-
-@dataclass(frozen=True)
-class Start:
-    """Start a worker. It stays for as many tasks as can share these settings."""
-
-    world: World
-    rank: int
-    placement: Placement
-    env: dict[str, str]
-    timeout_s: float
-    # Where torch's ranks meet. Local ones use a file in a folder, which needs no port.
-    store: StoreAddress | str
-    kind: Literal["start"] = "start"
-
-
-@dataclass(frozen=True)
-class Assign:
-    task: Plan | Inspection
-    kind: Literal["assign"] = "assign"
-
-
-@dataclass(frozen=True)
-class GetStatus:
-    """Say how far you have come."""
-
-    kind: Literal["get-status"] = "get-status"
-
-
-@dataclass(frozen=True)
-class Stop:
-    """End the worker."""
-
-    kind: Literal["stop"] = "stop"
-
-
-@dataclass(frozen=True)
-class Ping:
-    """Answer, and expect another of these within the timeout."""
-
-    timeout_s: float
-    kind: Literal["ping"] = "ping"
-
-
-@dataclass(frozen=True)
-class End:
-    outcome: Literal["complete", "refused", "failed", "interrupted"]
-    reason: str = ""
-    # Whether rank 0 prints the reason itself.
-    shown: bool = True
-    failure: Failure | None = None
-    kind: Literal["end"] = "end"
-
-
-Command = Start | Assign | GetStatus | Stop | Ping | End
-# A setting from a newer release must not be passed over: the ranks would measure different things.
-COMMAND: TypeAdapter[Command] = TypeAdapter(
-    Annotated[Command, Field(discriminator="kind")], config=ConfigDict(extra="forbid")
-)
