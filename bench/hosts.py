@@ -89,11 +89,11 @@ def _name(host: Host, hosts: list[Host], folder: Path) -> None:
     host.shell(f"hostname {host.name}; mount --bind {shlex.quote(str(names))} /etc/hosts")
 
 
-def torchrun(hosts: list[Host], index: int, ranks_a_host: int, *words: object) -> list[str]:
+def torchrun(hosts: list[Host], index: int, ranks_per_host: int, *words: object) -> list[str]:
     """The command for one of the hosts."""
     return hosts[index].command(
         *(sys.executable, "-m", "torch.distributed.run", "--nnodes", len(hosts)),
-        *("--nproc-per-node", ranks_a_host, "--node-rank", index, "--master-addr", hosts[0].name),
+        *("--nproc-per-node", ranks_per_host, "--node-rank", index, "--master-addr", hosts[0].name),
         *("-m", "commbench", *words),
     )
 
@@ -108,13 +108,13 @@ def by_hand(hosts: list[Host], *words: object) -> list[list[str]]:
     ]
 
 
-def mpirun(hosts: list[Host], ranks_a_host: int, folder: Path, *words: object) -> list[str]:
+def mpirun(hosts: list[Host], ranks_per_host: int, folder: Path, *words: object) -> list[str]:
     """Open MPI on the first host. It reaches the others through a stand-in for ssh."""
     agent = folder / "enter-host"
     cases = (f'{one.name}) shift; exec {shlex.join(one.entrance())} sh -c "$*";;' for one in hosts)
     agent.write_text(f'#!/bin/sh\ncase "$1" in {" ".join(cases)} esac\n')
     agent.chmod(0o755)
-    slots = ",".join(f"{host.name}:{ranks_a_host}" for host in hosts)
+    slots = ",".join(f"{host.name}:{ranks_per_host}" for host in hosts)
     return hosts[0].command(
         *("mpirun", "--allow-run-as-root", "--mca", "plm_rsh_agent", agent, "--host", slots),
         # The hosts share this machine's cores, which each would give out from the first on.

@@ -201,6 +201,7 @@ class _Runner:
         except (KeyboardInterrupt, Exception) as error:
             # Saving takes a while, and the ranks must not wait for it.
             self.pool.stop_workers()
+            self.pool.extend_timeout()
             if (run := finish(error)) and isinstance(error, RunError):
                 error.path = run.path
             raise

@@ -1,8 +1,13 @@
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
 import pytest
 from hypothesis import settings
 
+import driving
+from commbench import api
 from commbench.core.machine import probe_machine
-from driving import Started
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -17,5 +22,58 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture
 def started():
-    with Started() as commands:
+    with driving.Started() as commands:
         yield commands
+
+
+@pytest.fixture
+def endless(started, tmp_path):
+    return driving.Endless(tmp_path, started)
+
+
+@pytest.fixture(autouse=True)
+def plants_ran():
+    yield
+    while driving.unchecked_plants:
+        driving.check_plant(driving.unchecked_plants.pop())
+
+
+@dataclass
+class Outcome:
+    """One test's part of a shared launch."""
+
+    rows: list
+    runs: list
+    # Its plant's `folder`.
+    folder: Path
+    # The output of the whole launch.
+    stderr: str
+
+    def shown(self, *words):
+        return driving.commbench("show", *(run.path for run in self.runs), *words).stdout
+
+
+@pytest.fixture(scope="module")
+def shared_launch(request, tmp_path_factory):
+    """Runs the tables of the module's `shared` tests as one suite, because ranks start slowly."""
+    folder, tables, code = tmp_path_factory.mktemp("shared"), [], 0
+    for item in request.session.items:
+        mark = item.get_closest_marker("shared")
+        is_skipped = any(skip.args[0] for skip in item.iter_markers("skipif"))
+        if mark and item.module is request.module and not is_skipped:
+            driving.write_plant(folder / item.name, mark.kwargs.get("plant", ""))
+            tables += [table | {"label": item.name} for table in mark.args]
+            code = max(code, mark.kwargs.get("code", 0))
+    suite = driving.suite_of(folder, *tables, iters=2, warmup=0)
+    words = ("run", suite, "--out", folder / "out", "--format", "json")
+    done = driving.commbench(*words, env=driving.planting_from(folder), code=code)
+    return json.loads(done.stdout), api.load(folder / "out"), folder, done.stderr
+
+
+@pytest.fixture
+def outcome(request, shared_launch):
+    """For a test marked `shared(*tables, plant=..., code=...)`: see `driving.in_ranks`."""
+    (rows, runs, folder, stderr), name = shared_launch, request.node.name
+    driving.check_plant(folder / name)
+    own_rows = [row for row in rows if row["label"] == name]
+    return Outcome(own_rows, [run for run in runs if run.label == name], folder / name, stderr)

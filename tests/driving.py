@@ -8,6 +8,7 @@ import sys
 import tempfile
 import textwrap
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -30,10 +31,9 @@ LAUNCHERS_OWN = (
 )
 COMMBENCH = [sys.executable, "-P", "-m", "commbench"]
 QUICK = ("--iters", 2, "--warmup", 0)
-# For tests that wait it out. Under load, a healthy run can stand still for some seconds.
-IMPATIENT = ("--timeout", 12)
-# The first case is over at once, and the second lasts far longer than any test waits.
-ENDLESS = ("allreduce", "--sizes", "8,256M", "--chunks", "none", "--iters", 300, "--warmup", 0)
+PLANTING = Path(__file__).parent / "planting"
+# The folders of the plants that have not yet been checked.
+unchecked_plants = []
 
 needs_pacing = pytest.mark.skipif(not probe_machine().can_pace, reason="needs Linux's pacing")
 
@@ -66,26 +66,59 @@ def flat(text):
     return " ".join(text.split())
 
 
-# Waits until the rank is about to import torch, so that it starts up as it always does.
-_PLANTING = """
-import sys
-class Planter:
-    def find_spec(self, name, *rest):
-        if name == "commbench.worker.inspection" and "planted" not in sys.modules:
-            import planted
-if "commbench.worker" in sys.orig_argv:
-    sys.meta_path.insert(0, Planter())
-"""
-
-
 def in_ranks(folder, code):
-    """An environment in which every rank first runs `code`, to plant a fault or to watch."""
-    site = folder / "site"
-    site.mkdir(exist_ok=True)
-    body = textwrap.dedent(code)
-    (site / "planted.py").write_text(f"import os, torch, torch.distributed as dist\n{body}\n")
-    (site / "sitecustomize.py").write_text(_PLANTING)
-    return {"PYTHONPATH": str(site)}
+    """An environment in which every rank first runs `code`, to plant a fault or a check.
+
+    The code can use os, time, torch, dist, `folder`, and the decorator `around`. The test fails
+    unless a rank ran the code and called every function that it wrapped.
+    """
+    write_plant(folder / "plant", code)
+    unchecked_plants.append(folder / "plant")
+    return planting_from(folder / "plant")
+
+
+def planting_from(folder):
+    return {"PYTHONPATH": PLANTING, "COMMBENCH_TEST_PLANTS": folder}
+
+
+def write_plant(folder, code):
+    folder.mkdir(parents=True)
+    (folder / "plant.py").write_text(textwrap.dedent(code))
+
+
+def check_plant(folder):
+    assert list(folder.glob("ran-*")), "no rank ran the planted code"
+    for wrapped in folder.glob("wrapped-*"):
+        name = wrapped.name.removeprefix("wrapped-")
+        assert (folder / f"called-{name}").exists(), f"no rank called the planted {name}"
+
+
+class Endless:
+    """A run whose first case ends at once, and whose second idles longer than any test waits."""
+
+    words = ("allreduce", "--sizes", "8,1K", "--chunks", "none", "--iters", 300, "--warmup", 0)
+    # For tests that wait for the timeout.
+    impatient = (*words, "--timeout", 3)
+    _PLANT = """
+        from commbench.worker.rank_runner import RankRunner
+        @around(RankRunner, "sampling")
+        def _(real, runner, phase, done):
+            real(runner, phase, done)
+            if runner._number == 1 and phase == "measuring":
+                time.sleep(0.4)
+                (folder / "measuring").touch()
+    """
+
+    def __init__(self, folder, started, more=""):
+        self.env = in_ranks(folder, textwrap.dedent(self._PLANT) + textwrap.dedent(more))
+        self.folder, self._started = folder / "plant", started
+        (self.folder / "slow-start").touch()
+
+    def await_second_case(self, out):
+        wait_until(lambda: any(p.read_text().count("\n") >= 2 for p in out.glob("*.journal")))
+        wait_until((self.folder / "measuring").exists)
+        self._started.family()
+        (self.folder / "started").touch()
 
 
 def wait_until(condition, seconds=90):
@@ -144,22 +177,6 @@ class Started:
         found = self._roots[index].children(recursive=True)
         workers = [one for one in found if one.cmdline()[1:4] == ["-P", "-m", "commbench.worker"]]
         return sorted(workers, key=lambda one: (one.create_time(), one.pid))
-
-    def await_second_case(self, out):
-        """Of ENDLESS."""
-        wait_until(lambda: any(p.read_text().count("\n") >= 2 for p in out.glob("*.journal")))
-        # Setting up is touching new memory, however slow that is. Work without growth is sampling.
-        workers, most_bytes, grew_at_s = self.workers(), 0, 0.0
-
-        def is_sampling():
-            nonlocal most_bytes, grew_at_s
-            spent_s = sum(workers[0].cpu_times()[:2])
-            if (held_bytes := sum(one.memory_info().rss for one in workers)) > most_bytes + 2**22:
-                most_bytes, grew_at_s = held_bytes, spent_s
-            return spent_s > grew_at_s + 0.5
-
-        wait_until(is_sampling)
-        self.family()
 
     def ended(self, seconds=60):
         """Each command's outcome, sooner than the default --timeout could bring it about."""

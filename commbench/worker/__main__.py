@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import gc
 import os
 import queue
 import signal
@@ -96,6 +97,8 @@ def main() -> None:
         # A worker that is stopped, or stuck in native code, cannot see that its parent is gone.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     allow_many_files()
+    # Garbage collections take a tenth of the time of importing torch, and free nothing.
+    gc.disable()
 
     from commbench.launch.events import JOINING, Done, Importing, Progress
     from commbench.worker.crashes import explain
@@ -109,6 +112,7 @@ def main() -> None:
         from commbench.worker.peers import join
         from commbench.worker.rank_runner import RankRunner
 
+        gc.enable()
         if start.rank == 0:
             parent.emit(Progress(JOINING, 0.0))
         peers = join(start)

@@ -6,7 +6,7 @@ import os
 import pytest
 
 import commbench as api
-from driving import QUICK, commbench, flat, in_ranks, needs_pacing, rows_of, suite_of
+from driving import QUICK, commbench, flat, needs_pacing, rows_of, suite_of
 
 PUBLIC_KEYS = """
 benchmark run_id label source backend device world_size hosts link dtype op algo mode statistic
@@ -96,15 +96,14 @@ def test_awkward_sizes_on_three_ranks(tmp_path):
         ({"name": "all_to_all", "dtype": "fp16"}, [6, 996, 300006], 2 / 3),
         ({"name": "sendrecv", "dtype": "int64"}, [8, 1000, 300000], 1),
     ]
-    sweep = {"sizes": "1,1001,300007", "chunks": "700,70001,none", "ranks": 3}
-    suite = suite_of(tmp_path, *(table for table, *_ in expected), **sweep)
-    done = commbench(
-        "run", suite, "--no-pin", *QUICK, "--out", tmp_path / "out", "--format", "json"
-    )
+    sweeps = {"sizes": "1,1001", "chunks": "700,none"}, {"sizes": 300007, "chunks": "70001,none"}
+    tables = (table | sweep for table, *_ in expected for sweep in sweeps)
+    words = ("run", suite_of(tmp_path, *tables, ranks=3), "--no-pin", *QUICK)
+    done = commbench(*words, "--out", tmp_path / "out", "--format", "json")
     all_rows = json.loads(done.stdout)
-    assert len(all_rows) == 6 * len(expected)
+    assert len(all_rows) == 5 * len(expected)
     for index, (_, sizes, factor) in enumerate(expected):
-        rows = all_rows[6 * index :][:6]
+        rows = all_rows[5 * index :][:5]
         assert [row["size_bytes"] for row in rows if row["chunking"] == "none"] == sizes
         for row in rows:
             assert (row["status"], row["samples"], row["time_lo_s"]) == ("ok", 2, None)
@@ -116,92 +115,170 @@ def test_awkward_sizes_on_three_ranks(tmp_path):
     assert "SCHED_BATCH" not in {rank.scheduler for rank in run.ranks}
 
 
-def test_a_fault_in_the_library_is_wrong_and_exits_1(tmp_path):
-    fault = f"""
-        class Done:
-            def wait(self):
-                pass
-        def faulty(real):
-            def call(output, *rest, async_op=False, **more):
-                work = real(output, *rest, async_op=async_op, **more)
-                if async_op and dist.get_rank() == 1:
-                    work.wait()
-                    output[-1] += 1
-                    return Done()
-                return work
-            return call
+@pytest.mark.shared(
+    *(
+        {"name": name, "sizes": "64K", "chunks": "16K,none"}
+        | ({"root": 1} if name == "reduce" else {})
+        for name in (*CALLS, "sendrecv")
+    ),
+    code=1,
+    plant=f"""
+        def faulty(real, output, *rest, async_op=False, **more):
+            work = real(output, *rest, async_op=async_op, **more)
+            if async_op and dist.get_rank() == 1:
+                work.wait()
+                output[-1] += 1
+                return type("Done", (), dict(wait=lambda: None))
+            return work
         for names in {list(CALLS.values())}:
-            name = next(name for name in names if hasattr(dist, name))
-            setattr(dist, name, faulty(getattr(dist, name)))
+            around(dist, next(name for name in names if hasattr(dist, name)))(faulty)
 
-        exchange = dist.batch_isend_irecv
-        def faulty_exchange(calls):
-            for work in exchange(calls):
+        @around(dist, "batch_isend_irecv")
+        def _(real, calls):
+            for work in real(calls):
                 work.wait()
             if len(calls[0].tensor) == 4096 and dist.get_rank() == 1:
                 calls[0].tensor[-1] += 1
             return []
-        dist.batch_isend_irecv = faulty_exchange
-    """
-    names = [name for name in CALLS if name != "reduce"]
-    tables = ({"name": [*names, "sendrecv"]}, {"name": "reduce", "root": 1})
-    suite = suite_of(tmp_path, *tables, sizes="64K", chunks="16K,none")
-    words = ("run", suite, *QUICK, "--out", tmp_path / "out")
-    rows = rows_of(*words, env=in_ranks(tmp_path, fault), code=1)
+    """,
+)
+def test_a_fault_in_the_library_is_wrong_and_exits_1(outcome):
+    rows = outcome.rows
     assert len(rows) == 14
     for chunked, whole in zip(rows[::2], rows[1::2], strict=True):
         assert (chunked["status"], chunked["time_s"], whole["status"]) == ("wrong", None, "ok")
         assert chunked["reason"].startswith("rank 1: element")
-    assert flat(commbench("show", tmp_path / "out").stdout).count("1 case gave a WRONG result") == 7
+    assert {run.results[0].failure.ranks for run in outcome.runs} == {(1,)}
+    assert flat(outcome.shown()).count("1 case gave a WRONG result") == 7
 
 
-def test_a_barrier_that_holds_nobody_is_wrong(tmp_path):
-    # Rank 1 is held back until rank 0 has looked, so that no load can hide the fault.
-    fault = f"""
-        import pathlib, time
-        from commbench.benchmarks.barrier import workload as barrier_benchmark
-        looked = pathlib.Path({str(tmp_path / "looked")!r})
-        verify = barrier_benchmark.BarrierWorkloads._verify
-        def watched(self):
-            problem = verify(self)
-            looked.touch()
+@pytest.mark.shared(
+    {"name": "barrier"},
+    code=1,
+    # Rank 1 waits until rank 0 has checked, so that no load can hide the fault.
+    plant="""
+        from commbench.benchmarks.barrier import workload
+        @around(workload.BarrierWorkloads, "_verify")
+        def _(real, self):
+            problem = real(self)
+            (folder / "checked").touch()
             return problem
-        def until_looked(seconds):
-            while not looked.exists():
-                time.sleep(0.01)
-        barrier_benchmark.BarrierWorkloads._verify = watched
-        barrier_benchmark.time = type("Time", (), dict(sleep=until_looked))
-        dist.barrier = lambda group=None: None
-    """
-    words = ("barrier", *QUICK, "--out", tmp_path / "out")
-    (row,) = rows_of(*words, env=in_ranks(tmp_path, fault), code=1)
+        @around(time, "sleep")
+        def _(real, seconds):
+            while not (folder / "checked").exists():
+                real(0.01)
+        around(dist, "barrier")(lambda real, group=None: None)
+    """,
+)
+def test_a_barrier_that_holds_nobody_is_wrong(outcome):
+    (row,) = outcome.rows
     assert row["reason"] == "rank 0: left the barrier when only 1 of 2 ranks had arrived"
 
 
-def test_timed_data_never_overflows(tmp_path):
-    watch = """
-        def watched(real):
-            def call(tensor, **more):
-                assert tensor.isfinite().all() and tensor.max() <= 2048, "the data grew"
-                return real(tensor, **more)
-            return call
-        dist.all_reduce, dist.reduce = watched(dist.all_reduce), watched(dist.reduce)
-    """
-    table = {"name": ["allreduce", "reduce"], "overlap": [False, True], "link": "native"}
-    suite = suite_of(
-        tmp_path, table, sizes="4K", chunks="2K,none", dtype="fp16", mode="back-to-back"
-    )
-    words = ("run", suite, *QUICK, "--out", tmp_path / "out")
-    rows = rows_of(*words, env=in_ranks(tmp_path, watch))
-    assert [(row["status"], row["ops_per_sample"]) for row in rows] == [("ok", 20)] * 8
+@pytest.mark.shared(
+    {"name": ["allreduce", "reduce"], "overlap": [False, True], "link": "native"}
+    | {"sizes": "4K", "chunks": "2K,none", "dtype": "fp16", "mode": "back-to-back"},
+    plant="""
+        def watched(real, tensor, **more):
+            if not (tensor.isfinite().all() and tensor.max() <= 2048):
+                (folder / "grew").touch()
+            return real(tensor, **more)
+        around(dist, "all_reduce")(watched), around(dist, "reduce")(watched)
+    """,
+)
+def test_timed_data_never_overflows(outcome):
+    assert [(row["status"], row["ops_per_sample"]) for row in outcome.rows] == [("ok", 20)] * 8
+    assert not (outcome.folder / "grew").exists()
+
+
+LATE = {"sizes": "1K", "chunks": "none", "iters": 8}
+
+
+@pytest.mark.shared(
+    {"name": "allreduce", **LATE},
+    {"name": "broadcast", "root": 1, **LATE},
+    plant="""
+        @around(dist, "barrier")
+        def _(real, group=None):
+            real(group)
+            time.sleep(0.2 if dist.get_rank() == 1 else 0)
+    """,
+)
+def test_a_straggler_is_named_and_kept_out_of_the_transfer_time(outcome):
+    for row in outcome.rows:
+        assert row["late_rank"] == 1 and row["late_s"] > 0.1 and row["skew_s"] > 0.1
+        assert row["transfer_s"] < row["time_s"] - 0.1
+    assert outcome.stderr.count("rank 1 arrived ") == len(outcome.rows) == 2
+    assert "is consistently late in 1 of 1 case" in flat(outcome.stderr)
+
+
+@pytest.mark.shared(
+    {"name": "allreduce", "sizes": "1K", "chunks": "none", "ranks": "1,2", "expect": "1gbit"}
+)
+def test_a_sweep_over_ranks_is_drawn_as_scaling(outcome, tmp_path):
+    alone, pair = sorted(outcome.rows, key=lambda row: row["world_size"])
+    assert (alone["world_size"], alone["expect_share"], pair["world_size"]) == (1, None, 2)
+    assert pair["expect_share"] == pytest.approx(8 * pair["busbw_gb_s"])
+    assert tmp_path / "scaling.png" in api.plot(outcome.runs, tmp_path)
+    shown = outcome.shown("--expect", "0.001GB/s")
+    assert f"{1000 * pair['busbw_gb_s']:.1%}" in shown and "as a percentage of 8mbit" in shown
+
+
+EIGHT_PRODUCTS_FLOP = 8 * 2 * 96**3
+
+
+@pytest.mark.shared(
+    {"name": "allreduce", "overlap": True, "compute": f"{EIGHT_PRODUCTS_FLOP / 1e6}mflop"}
+    | {"link": "native", "sizes": "64K", "chunks": "16K"},
+    plant="""
+        log = undo.enter_context((folder / f"log{dist.get_rank()}").open("w"))
+        letters = (torch, "mm", "m"), (dist, "all_reduce", "S"), (dist, "barrier", " ")
+        for owner, name, letter in letters:
+            @around(owner, name)
+            def _(real, *arguments, letter=letter, **more):
+                log.write(letter)
+                log.flush()
+                return real(*arguments, **more)
+    """,
+)
+def test_each_chunk_is_sent_as_soon_as_its_share_of_the_work_is_done(outcome):
+    (row,) = outcome.rows
+    assert row["compute_flop"] == EIGHT_PRODUCTS_FLOP
+    first_round = (outcome.folder / "log0").read_text().split()[:3]
+    assert sorted(first_round) == ["SSSS", "mmS" * 4, "m" * 8]
+
+
+@pytest.mark.shared({"name": "allgather", "sizes": "1K,100T", "chunks": "none"})
+def test_a_case_too_large_for_memory_is_skipped_by_all(outcome):
+    assert [row["status"] for row in outcome.rows] == ["ok", "skipped"]
+    assert "not enough memory" in outcome.rows[1]["reason"]
+
+
+@pytest.mark.shared(
+    {"name": "allreduce", "sizes": "1K..4K", "chunks": "none"},
+    plant="""
+        @around(torch, "zeros")
+        def _(real, length, **more):
+            return real(2**60 if length == 512 and dist.get_rank() == 1 else length, **more)
+    """,
+)
+def test_an_allocation_that_fails_on_one_rank_is_skipped_by_all(outcome):
+    assert [row["status"] for row in outcome.rows] == ["ok", "skipped", "ok"]
+    assert outcome.rows[1]["reason"].startswith("rank 1: out of memory")
+
+
+# Tests with an emulated link come last: after one, a native link needs new ranks.
+OVERLAP = {"overlap": True, "sizes": "1000003", "chunks": "300K,none"}
 
 
 @needs_pacing
-def test_overlap_holds_the_work_fixed_across_chunk_sizes(tmp_path):
-    others = [name for name in (*CALLS, "sendrecv") if name != "allreduce"]
-    tables = ({"name": others, "link": "native"}, {"name": "allreduce"})
-    suite = suite_of(tmp_path, *tables, overlap=True, sizes="1000003", chunks="100K,none")
-    rows = rows_of("run", suite, *QUICK, "--out", tmp_path / "out")
+@pytest.mark.shared(
+    {"name": [name for name in (*CALLS, "sendrecv") if name != "allreduce"], "link": "native"}
+    | OVERLAP,
+    {"name": "allreduce"} | OVERLAP,
+)
+def test_overlap_holds_the_work_fixed_across_chunk_sizes(outcome):
+    rows = outcome.rows
     assert [(row["link"], row["emulated"], row["status"]) for row in rows] == [
         *[("native", False, "ok")] * 14,
         *[("2.5gbit", True, "ok")] * 2,
@@ -211,99 +288,11 @@ def test_overlap_holds_the_work_fixed_across_chunk_sizes(tmp_path):
     assert all(row["compute_s"] > 0 and row["comm_s"] > 0 and row["overlap"] for row in rows)
 
 
-def test_a_rank_that_comes_late_is_named_and_kept_out_of_the_transfer(tmp_path):
-    fault = """
-        real = dist.barrier
-        def dawdling(group=None):
-            real(group)
-            if dist.get_rank() == 1:
-                __import__("time").sleep(0.2)
-        dist.barrier = dawdling
-    """
-    tables = ({"name": "allreduce"}, {"name": "broadcast", "root": 1})
-    suite = suite_of(tmp_path, *tables, sizes="1K", chunks="none", iters=8, warmup=0)
-    words = ("run", suite, "--out", tmp_path / "out", "--format", "json")
-    done = commbench(*words, env=in_ranks(tmp_path, fault))
-    for row in json.loads(done.stdout):
-        assert row["late_rank"] == 1 and row["late_s"] > 0.1 and row["skew_s"] > 0.1
-        assert row["transfer_s"] < row["time_s"] - 0.1
-    assert done.stderr.count("rank 1 arrived ") == 2
-    assert "is consistently late in 1 of 1 case" in flat(done.stderr)
-
-
-def test_a_sweep_over_ranks_is_drawn_as_scaling(tmp_path):
-    words = (
-        "allreduce",
-        "--sizes",
-        "1K",
-        "--chunks",
-        "none",
-        "--ranks",
-        "1,2",
-        "--expect",
-        "1gbit",
-    )
-    alone, pair = rows_of(*words, *QUICK, "--out", tmp_path)
-    assert (alone["world_size"], alone["expect_share"], pair["world_size"]) == (1, None, 2)
-    assert pair["expect_share"] == pytest.approx(8 * pair["busbw_gb_s"])
-    assert tmp_path / "plots" / "scaling.png" in api.plot(tmp_path)
-    shown = commbench("show", tmp_path, "--expect", "0.001GB/s").stdout
-    assert f"{1000 * pair['busbw_gb_s']:.1%}" in shown and "as a percentage of 8mbit" in shown
-
-
-def test_each_chunk_is_sent_as_soon_as_its_share_of_the_work_is_done(tmp_path):
-    watch = f"""
-        log = open({str(tmp_path / "log")!r} + str(os.getpid()), "w", buffering=1)
-        def logged(call, letter):
-            def wrapper(*arguments, **more):
-                log.write(letter)
-                log.flush()
-                return call(*arguments, **more)
-            return wrapper
-        torch.mm, dist.all_reduce = logged(torch.mm, "m"), logged(dist.all_reduce, "S")
-        dist.barrier = logged(dist.barrier, " ")
-    """
-    flop = 8 * 2 * 96**3
-    words = ("allreduce", "--overlap", "--compute", f"{flop / 1e6}mflop", "--link", "native")
-    sweep = ("--sizes", "64K", "--chunks", "16K", *QUICK, "--out", tmp_path / "out")
-    (row,) = rows_of(*words, *sweep, env=in_ranks(tmp_path, watch))
-    assert row["compute_flop"] == flop
-    first_round = next(tmp_path.glob("log*")).read_text().split()[:3]
-    assert sorted(first_round) == ["SSSS", "mmS" * 4, "m" * 8]
-
-
 @needs_pacing
-def test_an_emulated_link_is_never_faster_than_its_rate(tmp_path):
+@pytest.mark.shared(
+    {"name": "allreduce", "sizes": "8M", "chunks": "none", "link": "400mbit,200mbit"}
+)
+def test_an_emulated_link_is_never_faster_than_its_rate(outcome):
     # A bound that load cannot break. How close the link comes is for `make bench`.
-    words = ("allreduce", "--sizes", "8M", "--chunks", "none", "--link", "400mbit,200mbit")
-    rows = rows_of(*words, *QUICK, "--out", tmp_path)
-    for row, rate_gb_s in zip(rows, (0.05, 0.025), strict=True):
+    for row, rate_gb_s in zip(outcome.rows, (0.05, 0.025), strict=True):
         assert row["busbw_gb_s"] < 1.05 * rate_gb_s
-
-
-def test_a_case_too_large_for_memory_is_skipped_by_all(tmp_path):
-    rows = rows_of("allgather", "--sizes", "1K,100T", "--chunks", "none", *QUICK, "--out", tmp_path)
-    assert [row["status"] for row in rows] == ["ok", "skipped"]
-    assert "not enough memory" in rows[1]["reason"]
-
-
-def test_an_allocation_that_fails_on_one_rank_is_skipped_by_all(tmp_path):
-    fault = """
-        real = torch.zeros
-        def zeros(length, **more):
-            return real(2**60 if length == 512 and dist.get_rank() == 1 else length, **more)
-        torch.zeros = zeros
-    """
-    words = (
-        "allreduce",
-        "--sizes",
-        "1K..4K",
-        "--chunks",
-        "none",
-        *QUICK,
-        "--out",
-        tmp_path / "out",
-    )
-    rows = rows_of(*words, env=in_ranks(tmp_path, fault))
-    assert [row["status"] for row in rows] == ["ok", "skipped", "ok"]
-    assert rows[1]["reason"].startswith("rank 1: out of memory")

@@ -8,11 +8,10 @@ from made_up import result, run
 
 @needs_pacing
 def test_launches_are_new_processes_and_a_far_slower_link_fails_the_gate(tmp_path):
-    out, pids = tmp_path / "out", tmp_path / "pids"
-    env = in_ranks(tmp_path, f"print(os.getpid(), file=open({str(pids)!r}, 'a'))")
-    words = ("allreduce", "--sizes", "1M", "--chunks", "none", "--link", "200mbit,10mbit")
+    out, env = tmp_path / "out", in_ranks(tmp_path, "")
+    words = ("allreduce", "--sizes", "1M", "--chunks", "none", "--link", "400mbit,20mbit")
     done = commbench(*words, *QUICK, "--launches", 2, "--out", out, env=env)
-    assert len(set(pids.read_text().split())) == 4
+    assert len(list((tmp_path / "plant").glob("ran-*"))) == 4
     assert commbench("show", out).stdout == done.stdout
     assert [(row["launches"], row["samples"]) for row in rows_of("show", out)] == [(2, 4)] * 2
     (stored,) = api.load(out)
@@ -20,7 +19,7 @@ def test_launches_are_new_processes_and_a_far_slower_link_fails_the_gate(tmp_pat
 
     compared = commbench("compare", out, "--across", "link", "--format", "json", code=1)
     (row,) = json.loads(compared.stdout)
-    assert (row["link"], row["verdict"]) == ("10mbit", "slower")
+    assert (row["link"], row["verdict"]) == ("20mbit", "slower")
     assert "At a threshold of 5%: 1 slower." in compared.stderr
     assert "2 same" in commbench("compare", out, out).stdout
 

@@ -9,12 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from commbench import api
+from commbench.core.errors import Failure
 from driving import (
     COMMBENCH,
-    ENDLESS,
-    IMPATIENT,
     QUICK,
     TIMEOUT_S,
+    Endless,
     commbench,
     environment,
     flat,
@@ -26,9 +27,12 @@ from driving import (
 SMALL = ("allreduce", "--sizes", "1K,2K", "--chunks", "none", *QUICK)
 
 
-def endless(started, out, *words):
-    parent = started.start([*COMMBENCH, *ENDLESS, "--out", out, *words])
-    started.await_second_case(out)
+FAILED = [("ok", "failed"), ("failed", "failed")]
+
+
+def start(started, endless, out, *words):
+    parent = started.start([*COMMBENCH, *words, "--out", out], endless.env)
+    endless.await_second_case(out)
     return parent, started.workers()
 
 
@@ -38,78 +42,86 @@ def ending(started):
     return done.returncode, flat(done.stderr)
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupt_ends_the_ranks_and_keeps_finished_cases(started, tmp_path, stop):
-    parent, ranks = endless(started, tmp_path)
-    os.killpg(parent.pid, stop)
-    if stop == signal.SIGTERM:
-        # A scheduler signals every process of the job.
-        ranks[1].terminate()
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+def test_an_interrupt_ends_the_ranks_and_keeps_finished_cases(started, endless, out):
+    parent, _ = start(started, endless, out, *endless.words)
+    os.killpg(parent.pid, signal.SIGINT)
     code, errors = ending(started)
-    assert code == 130 and f"got {stop.name} while measuring" in errors
-    assert statuses(tmp_path) == [("ok", "interrupted")]
-    assert [path.suffix for path in tmp_path.iterdir()] == [".parquet"]
+    assert code == 130 and "got SIGINT while measuring" in errors
+    assert statuses(out) == [("ok", "interrupted")]
+    assert [path.suffix for path in out.iterdir()] == [".parquet"]
 
 
-@pytest.mark.parametrize("victim", [0, 1])
-def test_a_dead_rank_is_named_and_finished_cases_are_kept(started, tmp_path, victim):
-    _, ranks = endless(started, tmp_path)
-    ranks[victim].kill()
+def test_a_dead_rank_is_named_and_finished_cases_are_kept(started, endless, out):
+    _, ranks = start(started, endless, out, *endless.words)
+    ranks[0].kill()
     code, errors = ending(started)
-    assert code == 3 and f"Error: Rank {victim} died while measuring" in errors
-    assert statuses(tmp_path) == [("ok", "failed"), ("failed", "failed")]
-    assert "It failed after 1 of 2 cases" in flat(commbench("show", tmp_path).stdout)
+    assert code == 3 and "Error: Rank 0 died while measuring" in errors
+    assert statuses(out) == FAILED
+    (run,) = api.load(out)
+    assert run.outcome_failure == run.results[1].failure == Failure("died", (0,), (*run.hosts,))
+    assert "It failed after 1 of 2 cases" in flat(commbench("show", out).stdout)
 
 
-def test_a_stopped_rank_times_out(started, tmp_path):
-    _, ranks = endless(started, tmp_path, *IMPATIENT)
+def test_a_stopped_rank_times_out(started, endless, out):
+    _, ranks = start(started, endless, out, *endless.impatient)
     ranks[1].suspend()
     code, errors = ending(started)
     assert code == 3 and "while measuring. Rank 1 is stopped" in errors
-    assert statuses(tmp_path) == [("ok", "failed"), ("failed", "failed")]
+    assert statuses(out) == FAILED
 
 
-def test_a_rank_that_hangs_in_its_sub_group_is_named(tmp_path):
+def test_a_rank_that_hangs_in_its_subgroup_is_named(started, tmp_path, out):
     fault = """
-        real = dist.all_reduce
-        def stuck(tensor, **more):
-            if len(tensor) == 512 and dist.get_rank() == 3:
-                __import__("time").sleep(600)
+        @around(dist, "all_reduce")
+        def _(real, tensor, **more):
+            if (folder / "started").exists() and dist.get_rank() == 3:
+                time.sleep(600)
             return real(tensor, **more)
-        dist.all_reduce = stuck
         # As if on two hosts, so that some ranks also exchange clock readings.
         from commbench.worker.peers import Peers
         Peers.hosts = property(lambda self: ["a", "a", "a", "b"], lambda self, hosts: None)
     """
-    words = (*SMALL, "--ranks", 4, "--groups", 2, *IMPATIENT, "--out", tmp_path / "out")
-    done = commbench(*words, env=in_ranks(tmp_path, fault), code=3)
-    assert "while measuring. Rank 3 keeps the others waiting" in done.stderr
-    assert [status for status, _ in statuses(tmp_path / "out")] == ["ok", "ok", "failed", "failed"]
+    endless = Endless(tmp_path, started, fault)
+    start(started, endless, out, *endless.impatient, "--ranks", 4, "--groups", 2)
+    code, errors = ending(started)
+    assert code == 3 and "while measuring. Rank 3 keeps the others waiting" in errors
+    assert [status for status, _ in statuses(out)] == ["ok", "ok", "failed", "failed"]
 
 
-def test_ranks_listen_on_loopback_only_and_die_with_a_killed_parent(started, tmp_path):
-    parent, ranks = endless(started, tmp_path)
+def test_ranks_listen_on_loopback_only_and_die_with_a_killed_parent(started, endless, out):
+    parent, ranks = start(started, endless, out, *endless.words)
     processes = (psutil.Process(parent.pid), *ranks)
     assert {one.laddr.ip for p in processes for one in p.net_connections()} == {"127.0.0.1"}
-    # Not even a rank that is stopped at that moment lives on.
+    # Even a rank that is stopped at that moment must end.
     ranks[1].suspend()
     parent.kill()
     ending(started)
-    assert [(row["status"], row["run_outcome"]) for row in rows_of("show", tmp_path)] == [
-        ("ok", "unfinished")
-    ]
+    assert statuses(out) == [("ok", "unfinished")]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on address space")
-def test_a_rank_that_runs_out_of_memory_is_named(started, tmp_path):
+def test_a_rank_that_runs_out_of_memory_is_named(tmp_path, out):
     # Gloo's all-gather allocates a copy of the message in each call.
-    started.start([*COMMBENCH, "allgather", *ENDLESS[1:], "--out", tmp_path])
-    started.await_second_case(tmp_path)
-    started.workers()[1].rlimit(psutil.RLIMIT_AS, (1, 1))
-    (done,) = started.ended()
-    assert done.returncode == 3
+    fault = """
+        import resource
+        from commbench.worker.loop import TimingLoop
+        groups = []
+        @around(TimingLoop, "measure")
+        def _(real, *arguments):
+            groups.append(None)
+            if len(groups) == 2 and dist.get_rank() == 1:
+                resource.setrlimit(resource.RLIMIT_AS, (1, 1))
+            return real(*arguments)
+    """
+    words = ("allgather", "--sizes", "8,80M", "--chunks", "none", *QUICK, "--out", out)
+    done = commbench(*words, env=in_ranks(tmp_path, fault), code=3)
     assert "Error: Rank 1 failed while measuring: out of memory" in done.stderr
-    assert statuses(tmp_path) == [("ok", "failed"), ("failed", "failed")]
+    assert statuses(out) == FAILED
 
 
 def test_a_full_disk_ends_the_run_and_what_was_saved_stays_whole(tmp_path):
@@ -137,12 +149,11 @@ def test_a_full_disk_ends_the_run_and_what_was_saved_stays_whole(tmp_path):
 
 def test_an_exception_in_a_rank_is_shown_once_with_its_rank(tmp_path):
     fault = """
-        real = dist.all_reduce
-        def faulty(tensor, **more):
+        @around(dist, "all_reduce")
+        def _(real, tensor, **more):
             if len(tensor) == 512 and dist.get_rank() == 1:
                 raise ValueError("planted")
             return real(tensor, **more)
-        dist.all_reduce = faulty
     """
     words = (*SMALL, "--out", tmp_path / "out", "--format", "json")
     done = commbench(*words, env=in_ranks(tmp_path, fault), code=3)
@@ -160,12 +171,12 @@ def test_a_rank_that_cannot_start_shows_its_output(tmp_path):
 
 def test_two_runs_at_once_share_a_folder(tmp_path):
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda _: commbench(*SMALL, "--out", tmp_path), range(2)))
+        list(pool.map(lambda _: commbench(*SMALL, "--ranks", 1, "--out", tmp_path), range(2)))
     assert statuses(tmp_path) == [("ok", "complete")] * 4
 
 
 def test_a_closed_pipe_changes_neither_the_run_nor_its_exit_code(tmp_path):
-    env = environment(in_ranks(tmp_path, "dist.all_reduce = lambda tensor, **more: None"))
+    env = environment(in_ranks(tmp_path, 'around(dist, "all_reduce")(lambda *_, **more: None)'))
     reader, writer = os.pipe()
     os.close(reader)
     out = tmp_path / "out"

@@ -3,13 +3,14 @@
 import json
 import shutil
 import signal
+import time
 
 import pytest
 from hosts import NoHostsError, hosts_on_a_bridge, mpirun, torchrun
 
 import own_models
 from commbench import api
-from driving import COMMBENCH, ENDLESS, IMPATIENT, QUICK, flat, statuses, suite_of
+from driving import COMMBENCH, QUICK, Endless, flat, statuses, suite_of
 
 needs_mpirun = pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
 FAILED = [("ok", "failed"), ("failed", "failed")]
@@ -87,9 +88,9 @@ def test_mpirun_across_hosts_with_groups(started, hosts, tmp_path):
 
 
 @needs_mpirun
-def test_a_rank_that_mpirun_started_is_killed(started, hosts, tmp_path):
-    started.start(mpirun(hosts, 1, tmp_path, *ENDLESS), cwd=tmp_path)
-    started.await_second_case(tmp_path / "results")
+def test_a_rank_that_mpirun_started_is_killed(started, endless, hosts, tmp_path):
+    started.start(mpirun(hosts, 1, tmp_path, *endless.words), endless.env, tmp_path)
+    endless.await_second_case(tmp_path / "results")
     (victim,) = (w for w in started.workers() if w.environ()["OMPI_COMM_WORLD_RANK"] == "1")
     victim.parent().kill()
     (done,) = started.ended()
@@ -99,15 +100,15 @@ def test_a_rank_that_mpirun_started_is_killed(started, hosts, tmp_path):
 
 
 def test_loopback_as_the_interface_is_refused_across_hosts(started, on_each):
-    on_each(*ENDLESS, GLOO_SOCKET_IFNAME="lo")
+    on_each(*Endless.words, GLOO_SOCKET_IFNAME="lo")
     for done in started.ended():
         assert done.returncode == 2
         assert "which other hosts cannot reach" in done.stderr and "from: eth0" in done.stderr
 
 
-def test_a_cut_link_ends_both_sides(started, hosts, on_each):
-    out = on_each(*ENDLESS, *IMPATIENT)
-    started.await_second_case(out)
+def test_a_cut_link_ends_both_sides(started, endless, hosts, on_each):
+    out = on_each(*endless.impatient, **endless.env)
+    endless.await_second_case(out)
     hosts[1].shell("ip link set eth0 down")
     first, second = started.ended()
     assert (first.returncode, second.returncode) == (3, 3)
@@ -118,9 +119,11 @@ def test_a_cut_link_ends_both_sides(started, hosts, on_each):
 
 
 @pytest.mark.parametrize(("victim", "with_worker"), [(0, True), (1, False)])
-def test_a_stopped_rank_ends_with_the_others(started, on_each, victim, with_worker):
-    out = on_each(*ENDLESS, *IMPATIENT)
-    started.await_second_case(out)
+def test_a_stopped_rank_ends_with_the_others(started, endless, on_each, victim, with_worker):
+    out = on_each(*endless.impatient, **endless.env)
+    endless.await_second_case(out)
+    # A ping at the normal speed of the clock sets the timer that resumes a stopped rank.
+    time.sleep(2)
     (worker,) = started.workers(victim)
     worker.parent().suspend()
     if with_worker:
@@ -132,18 +135,18 @@ def test_a_stopped_rank_ends_with_the_others(started, on_each, victim, with_work
     assert statuses(out) == FAILED
 
 
-def test_the_others_end_when_rank_0_is_killed(started, on_each):
-    out = on_each(*ENDLESS)
-    started.await_second_case(out)
+def test_the_others_end_when_rank_0_is_killed(started, endless, on_each):
+    out = on_each(*endless.words, **endless.env)
+    endless.await_second_case(out)
     started.processes[0].kill()
     _, second = started.ended()
     assert second.returncode == 3 and "Error: Rank 0 died" in second.stderr
     assert statuses(out) == [("ok", "unfinished")]
 
 
-def test_a_signal_on_one_host_ends_all_in_good_order(started, on_each):
-    out = on_each(*ENDLESS)
-    started.await_second_case(out)
+def test_a_signal_on_one_host_ends_all_cleanly(started, endless, on_each):
+    out = on_each(*endless.words, **endless.env)
+    endless.await_second_case(out)
     started.processes[1].send_signal(signal.SIGTERM)
     for done in started.ended():
         assert done.returncode == 130

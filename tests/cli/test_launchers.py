@@ -11,7 +11,7 @@ import typer
 
 from commbench import api
 from commbench.cli.main import build_app, commands
-from driving import COMMBENCH, ENDLESS, QUICK, commbench, flat, stored_rows, wait_until
+from driving import COMMBENCH, QUICK, commbench, flat, stored_rows, wait_until
 
 SMALL = ("allreduce", "--sizes", "1K", "--chunks", "none", *QUICK)
 
@@ -147,11 +147,12 @@ def test_mpiruns_binding_is_kept(started, tmp_path):
     assert [row["status"] for row in stored_rows(run)] == ["ok"]
 
 
-def test_ranks_end_when_their_launcher_is_killed(started, tmp_path):
+def test_ranks_end_when_their_launcher_is_killed(started, endless, tmp_path):
     torchrun = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2)
     meeting = ("--standalone", "--local-addr", "127.0.0.1")
-    agent = started.start([*torchrun, *meeting, "-m", "commbench", *ENDLESS], cwd=tmp_path)
-    started.await_second_case(tmp_path / "results")
+    command = [*torchrun, *meeting, "-m", "commbench", *endless.words]
+    agent = started.start(command, endless.env, tmp_path)
+    endless.await_second_case(tmp_path / "results")
     agent.kill()
     assert "lost its launcher while measuring" in started.ended()[0].stderr
     assert [row["status"] for row in stored_rows(tmp_path / "results")] == ["ok", "failed"]

@@ -1,8 +1,11 @@
+import importlib.util
 import json
 from pathlib import Path
 
+import pytest
+
 import own_models
-from driving import QUICK, commbench, flat, rows_of, skip_without_hub
+from driving import QUICK, commbench, flat, rows_of
 
 FILE = own_models.__file__
 NATIVE = ("--link", "native", *QUICK)
@@ -46,10 +49,14 @@ def test_an_error_on_one_rank_names_it_and_has_the_users_traceback(tmp_path):
     assert done.stderr.count("Traceback") == done.stderr.count('  File "') == 1
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs transformers")
 def test_a_hugging_face_model(tmp_path):
-    skip_without_hub("distilbert/distilgpt2")
-    words = ("ddp-step", "--model", "hf:distilbert/distilgpt2", "--seq", 4, "--chunks", "default")
-    (row,) = rows_of(*words, "--link", "native", "--iters", 1, "--warmup", 0, "--out", tmp_path)
+    config = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "vocab_size": 100}
+    config |= {"n_layer": 1, "n_embd": 16, "n_head": 2, "n_positions": 8}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    words = ("ddp-step", "--model", f"hf:{tmp_path}", "--seq", 4, "--chunks", "default")
+    (row,) = rows_of(*words, *NATIVE, "--out", tmp_path / "out")
     assert (row["status"], row["seq"], row["find_unused"]) == ("ok", 4, False)
-    # The output layer is the token embedding, and travels once.
-    assert sum(row["bucket_bytes"]) == 4 * row["params"] == 4 * 81_912_576
+    # The output layer shares the token embedding's weights, which are sent once.
+    params = (100 + 8 + 2) * 16 + 12 * 16**2 + 13 * 16
+    assert sum(row["bucket_bytes"]) == 4 * row["params"] == 4 * params

@@ -21,8 +21,9 @@ WATCH = """
     from commbench.benchmarks.steps import optimizers
     from commbench.benchmarks.strategies import workload as strategy_benchmark
     optimizers.LEARNING_RATE = {rate}
-    numbers, make = itertools.count(), strategy_benchmark.StrategyWorkloads._workload
-    def watched(self, strategy, *more):
+    numbers = itertools.count()
+    @around(strategy_benchmark.StrategyWorkloads, "_workload")
+    def _(make, self, strategy, *more):
         learned, step = [True], strategy.step
         def counted(*phase, learn=True):
             learned.append(learn)
@@ -37,7 +38,6 @@ WATCH = """
             torch.save(state, f"{folder}/{{next(numbers)}}-{{dist.get_rank()}}.pt")
             return problem
         return dataclasses.replace(workload, verify=verify)
-    strategy_benchmark.StrategyWorkloads._workload = watched
 """
 LAYOUTS = {
     "zero-3": {"name": "fsdp-step", "layers_per_group": 1},
@@ -182,15 +182,15 @@ def side_by_side(tmp_path_factory):
     folder = tmp_path_factory.mktemp("two")
     fault = """
         from commbench.benchmarks.strategies import workload as benchmark
-        connect, send = benchmark.StrategyWorkloads.connect, dist.isend
+        send = dist.isend
         def own_part(output, input, *more, **keywords):
             output.copy_(input.chunk(2)[dist.get_rank()])
-        def faulty(self, progress):
+        @around(benchmark.StrategyWorkloads, "connect")
+        def _(connect, self, progress):
             if self._cases[0].precision == "bfloat16":
                 dist.reduce_scatter_single = dist.reduce_scatter_tensor = own_part
                 dist.isend = lambda tensor, *more: send(tensor.roll(1), *more)
             connect(self, progress)
-        benchmark.StrategyWorkloads.connect = faulty
     """
     steps = [{"name": name} for name in ("fsdp-step", "3d-step", "ps-step")]
     small = {"name": "embedding-step", "rows": 100, "forward_only": "off,on"}

@@ -33,18 +33,16 @@ def test_a_killed_suite_resumes_on_reused_ranks_without_repeating_a_case(started
     suite, out, log = tmp_path / "mine.toml", tmp_path / "out", tmp_path / "log"
     suite.write_bytes(SUITE.replace("\n", "\r\n").encode("utf-16"))
     watch = f"""
-        def logged(name):
-            real = getattr(dist, name)
-            def call(tensor, **more):
+        for name in ("all_reduce", "broadcast"):
+            @around(dist, name)
+            def _(real, tensor, name=name, **more):
                 algo = os.environ.get("NCCL_ALGO")
                 if "STALL" in os.environ and (name, len(tensor)) == ("broadcast", 512):
-                    __import__("time").sleep(600)
+                    time.sleep(600)
                 if dist.get_rank() == 0:
                     with open({str(log)!r}, "a") as file:
                         print(os.getpid(), name, tensor.nbytes, algo, file=file)
                 return real(tensor, **more)
-            setattr(dist, name, call)
-        logged("all_reduce"), logged("broadcast")
     """
     env = in_ranks(tmp_path, watch) | {"NCCL_ALGO": "FromTheShell"}
     words = ("run", suite, *QUICK, "--out", out)

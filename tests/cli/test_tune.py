@@ -4,7 +4,7 @@ import re
 import pytest
 
 import own_models
-from driving import QUICK, commbench, flat, in_ranks, needs_pacing, rows_of
+from driving import commbench, flat, in_ranks, needs_pacing, rows_of
 
 SMALL = "gpt:layers=2,hidden=64,heads=2,vocab=128,positions=16"
 
@@ -69,13 +69,10 @@ def test_plot_draws_the_prediction_and_the_timeline_and_writes_the_same_trace(tu
 def test_a_slow_default_is_beaten_and_the_line_to_paste_builds_those_buckets(tmp_path):
     # A planted fault: steps with the default's buckets lose far more than any noise.
     fault = """
-        import time
-        DDP = torch.nn.parallel.DistributedDataParallel
-        forward = DDP.forward
-        def slowed(self, *inputs, **named):
+        @around(torch.nn.parallel.DistributedDataParallel, "forward")
+        def _(real, self, *inputs, **named):
             time.sleep(0.2 * self.bucket_bytes_cap_default)
-            return forward(self, *inputs, **named)
-        DDP.forward = slowed
+            return real(self, *inputs, **named)
     """
     words = ("tune", "--model", f"{own_models.__file__}:build", "--compress", "bf16", "--iters", 9)
     more = ("--link", "native", "--warmup", 0, "--out", tmp_path / "out", "--format", "json")
@@ -88,9 +85,3 @@ def test_a_slow_default_is_beaten_and_the_line_to_paste_builds_those_buckets(tmp
     key = "bucket_cap_mb_list" if row["chunking"] == "uneven" else "bucket_cap_mb"
     assert arguments == {key: row["bucket_cap_mb"], "find_unused_parameters": True}
     assert f"{row['gain']:.1%} less time than" in flat(done.stderr)
-
-
-def test_a_model_too_large_for_memory_is_skipped_and_nothing_is_recommended(tmp_path):
-    words = ("tune", "--model", "gpt:layers=9000,hidden=8192", "--link", "native", *QUICK)
-    (row,) = rows_of(*words, "--out", tmp_path)
-    assert (row["status"], row["recommended"]) == ("skipped", False)

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
-from scipy.cluster.hierarchy import DisjointSet
 
 from commbench.analysis.summary import Summary, summarize_run
 from commbench.benchmarks.barrier.spec import BarrierCase
@@ -235,6 +234,9 @@ def clusters(pairs: Sequence[Pair]) -> Iterator[list[Pair]]:
     One or two rounds of tests connect hosts only in small trees, so trees with the same device and
     host name pattern are kept together.
     """
+    # Slow to import, and most results have no pairs.
+    from scipy.cluster.hierarchy import DisjointSet
+
     linked = DisjointSet(host for pair in pairs for host in pair.hosts)
     for pair in pairs:
         linked.merge(pair.hosts[0], pair.hosts[-1])

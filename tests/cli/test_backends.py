@@ -8,17 +8,7 @@ import pytest
 
 from commbench.benchmarks.collectives.table import COLLECTIVES
 from commbench.core.backends import find_mpiexec
-from driving import (
-    COMMBENCH,
-    ENDLESS,
-    QUICK,
-    commbench,
-    flat,
-    in_ranks,
-    rows_of,
-    statuses,
-    suite_of,
-)
+from driving import COMMBENCH, QUICK, commbench, flat, in_ranks, rows_of, statuses, suite_of
 
 needs_mpi = pytest.mark.skipif(
     not (importlib.util.find_spec("mpi4py") and find_mpiexec()), reason="needs mpi4py and MPI"
@@ -28,7 +18,7 @@ RING_COLLECTIVES = [name for name, one in COLLECTIVES.items() if one.has_ring]
 AWKWARD = {"sizes": "1,30007", "chunks": "7001,none", "ranks": 3}
 
 
-def test_the_ring_stands_beside_the_native_algorithm_in_one_table(tmp_path):
+def test_the_ring_is_shown_next_to_the_native_algorithm_in_one_table(tmp_path):
     tables = (
         {"name": RING_COLLECTIVES, "op": "avg", "root": 2},
         {"name": "allreduce", "dtype": "int8"},
@@ -46,10 +36,9 @@ def test_mpi_runs_every_collective_and_is_checked(tmp_path):
     fault = """
         from dataclasses import replace
         from commbench.worker.backends.mpi_backend import MpiBackend
-        real = MpiBackend.call
-        def faulty(self, one, *rest):
+        @around(MpiBackend, "call")
+        def _(real, self, one, *rest):
             return real(self, replace(one, op="min") if one.op == "max" else one, *rest)
-        MpiBackend.call = faulty
         dist.all_reduce = dist.broadcast = dist.barrier = dist.batch_isend_irecv = None
     """
     tables = (
@@ -77,13 +66,14 @@ def test_mpi_under_mpirun_with_groups(started, tmp_path):
 
 
 @needs_mpi
-def test_a_dead_mpi_rank_is_named_and_none_lives_on(started, tmp_path):
-    started.start([*COMMBENCH, *ENDLESS, "--backend", "mpi", "--out", tmp_path])
-    started.await_second_case(tmp_path)
+def test_a_dead_mpi_rank_is_named_and_none_lives_on(started, endless, tmp_path):
+    words = (*endless.words, "--backend", "mpi", "--out", tmp_path / "out")
+    started.start([*COMMBENCH, *words], endless.env)
+    endless.await_second_case(tmp_path / "out")
     max(started.workers(), key=lambda worker: worker.pid).kill()
     (done,) = started.ended()
     assert done.returncode == 3 and "Error: Rank 1 died while measuring" in done.stderr
-    assert statuses(tmp_path) == [("ok", "failed"), ("failed", "failed")]
+    assert statuses(tmp_path / "out") == [("ok", "failed"), ("failed", "failed")]
 
 
 @needs_jax
@@ -95,13 +85,12 @@ def test_jax_runs_across_processes_and_never_compiles_while_timed(tmp_path):
         jax.monitoring.register_event_duration_secs_listener(
             lambda event, seconds, **more: compiled.append(event) if "compile" in event else None
         )
-        real = TimingLoop.time
-        def watched(self, action):
+        @around(TimingLoop, "time")
+        def _(real, self, action):
             before = len(compiled)
             timing = real(self, action)
             assert 0 < before == len(compiled) and jax.process_count() == 3
             return timing
-        TimingLoop.time = watched
         dist.all_reduce = dist.all_to_all_single = dist.batch_isend_irecv = None
     """
     tables = (
@@ -133,5 +122,5 @@ def test_a_missing_extra_gives_the_install_line(tmp_path, backend, package):
         ("allreduce --algo ring --overlap", "cannot be used with --overlap"),
     ],
 )
-def test_what_a_stack_lacks_is_refused_before_ranks_start(tmp_path, words, cause):
+def test_what_a_backend_lacks_is_refused_before_ranks_start(tmp_path, words, cause):
     assert cause in commbench(*words.split(), cwd=tmp_path, code=2).stderr
