@@ -23,7 +23,7 @@ DEMO_LINK := $(if $(filter Linux,$(shell uname -s)),--device cpu --link 2.5gbit)
 # The tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE, each would compile anew.
 test: $(READY)
 	$(BIN)/python -m compileall -q commbench
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,4 +1,5 @@
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +10,8 @@ import driving
 from commbench import api
 from commbench.core.machine import probe_machine
 
+# Idle BLAS and OpenMP threads spin, which takes the cores from other tests.
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
@@ -64,6 +67,7 @@ def shared_launch(request, tmp_path_factory):
             driving.write_plant(folder / item.name, mark.kwargs.get("plant", ""))
             tables += [table | {"label": item.name} for table in mark.args]
             code = max(code, mark.kwargs.get("code", 0))
+    (folder / "reuse-ranks").touch()
     suite = driving.suite_of(folder, *tables, iters=2, warmup=0)
     words = ("run", suite, "--out", folder / "out", "--format", "json")
     done = driving.commbench(*words, env=driving.planting_from(folder), code=code)

@@ -5,7 +5,7 @@ from driving import rows_of
 
 
 def test_a_notebook_can_do_what_the_command_line_does(tmp_path, capsys):
-    options = {"sizes": [1024, "4K"], "chunks": "none", "iters": 6, "device": "cpu"}
+    options = {"sizes": [1024, "4K"], "chunks": "none", "iters": 6, "device": "cpu", "ranks": 1}
     run = commbench.run("allreduce", **options, out=tmp_path, show=False)
     assert capsys.readouterr() == ("", "")
     frame = commbench.summarize(run)

@@ -45,7 +45,7 @@ def _print_version(asked: bool) -> None:
 
 
 _VERSION = typer.Option(
-    "--version", help="Show the version.", metavar="", callback=_print_version, is_eager=True
+    "--version", help="Show the version.", callback=_print_version, is_eager=True
 )
 
 
@@ -53,19 +53,21 @@ def _root(version: Annotated[bool, _VERSION] = False) -> None:
     pass
 
 
-class _PlainHelpOption:
-    """Typer would print the type of --help, <bool>, as if it took a value."""
+class _NoPythonTypes:
+    """Typer would print <str> after each argument, and <bool> after --help."""
 
-    def get_help_option(self, context: Any) -> Any:
-        option = super().get_help_option(context)  # type: ignore[misc]
-        option.metavar = ""
-        return option
+    def get_params(self, context: Any) -> Any:
+        params = super().get_params(context)  # type: ignore[misc]
+        for param in params:
+            if param.param_type_name == "argument" or param.is_flag:
+                param.display_type_rich = lambda ctx: None
+        return params
 
 
 def build_app(chosen: Container[str]) -> typer.Typer:
     """Only the `chosen` commands get their flags, which takes most of the start-up time."""
     app = typer.Typer(
-        cls=type("Group", (_PlainHelpOption, TyperGroup), {}),
+        cls=type("Group", (_NoPythonTypes, TyperGroup), {}),
         help=_ABOUT,
         callback=_root,
         no_args_is_help=True,
@@ -73,7 +75,7 @@ def build_app(chosen: Container[str]) -> typer.Typer:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    kind = type("Command", (_PlainHelpOption, TyperCommand), {})
+    kind = type("Command", (_NoPythonTypes, TyperCommand), {})
     for name, command in commands().items():
         callback = command.callback() if name in chosen else lambda: None
         app.command(name, cls=kind, help=command.help, rich_help_panel=command.panel)(callback)

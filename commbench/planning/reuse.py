@@ -20,7 +20,11 @@ def _can_follow(plan: Plan, last: Plan) -> bool:
     settings = [(one.world, one.env, one.sampling.timeout_s, one.is_retry) for one in (plan, last)]
     # A socket that was rate-limited keeps part of that state.
     stays_paced = last.cases[-1].emulated and not all(case.emulated for case in plan.cases)
-    # A user's code may have changed anything in the process.
-    ran_user_code = last.cases[0].user_code
     launched_once = plan.sampling.launches == last.sampling.launches == 1
-    return settings[0] == settings[1] and launched_once and not stays_paced and not ran_user_code
+    is_clean = not (stays_paced or _ran_user_code(last))
+    return settings[0] == settings[1] and launched_once and is_clean
+
+
+def _ran_user_code(plan: Plan) -> bool:
+    """A user's code may have changed anything in the process."""
+    return plan.cases[0].user_code is not None

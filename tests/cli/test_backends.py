@@ -1,7 +1,6 @@
-"""MPI, JAX and the ring, on real ranks."""
+"""MPI and JAX, on real ranks."""
 
 import importlib.util
-import json
 import shutil
 
 import pytest
@@ -16,19 +15,6 @@ needs_mpi = pytest.mark.skipif(
 needs_jax = pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs JAX")
 RING_COLLECTIVES = [name for name, one in COLLECTIVES.items() if one.has_ring]
 AWKWARD = {"sizes": "1,30007", "chunks": "7001,none", "ranks": 3}
-
-
-def test_the_ring_is_shown_next_to_the_native_algorithm_in_one_table(tmp_path):
-    tables = (
-        {"name": RING_COLLECTIVES, "op": "avg", "root": 2},
-        {"name": "allreduce", "dtype": "int8"},
-    )
-    suite = suite_of(tmp_path, *tables, algo="native,ring", **AWKWARD)
-    done = commbench("run", suite, *QUICK, "--out", tmp_path / "out", "--format", "json")
-    rows = json.loads(done.stdout)
-    assert [row["algo"] for row in rows] == 5 * ["native", "ring", *["native"] * 2, *["ring"] * 2]
-    assert {row["status"] for row in rows} == {"ok"}
-    assert done.stderr.count("\nalgo  ") == flat(done.stderr).count("the ring is") == 5
 
 
 @needs_mpi

@@ -1,12 +1,11 @@
 import csv
 import io
-import json
 import os
 
 import pytest
 
 import commbench as api
-from driving import QUICK, commbench, flat, needs_pacing, rows_of, suite_of
+from driving import commbench, flat, needs_pacing, rows_of
 
 PUBLIC_KEYS = """
 benchmark run_id label source backend device world_size hosts link dtype op algo mode statistic
@@ -86,33 +85,49 @@ def test_plot_writes_and_lists_its_files(default_run, image, start):
     assert "commbench ddp-step" in flat(done.stderr)
 
 
-def test_awkward_sizes_on_three_ranks(tmp_path):
-    expected = [
-        ({"name": "all_reduce", "dtype": "bf16", "op": "prod"}, [2, 1000, 300006], 4 / 3),
-        ({"name": "broadcast", "dtype": "int8", "root": 2}, [1, 1001, 300007], 1),
-        ({"name": "all-gather", "dtype": "float64"}, [24, 984, 300000], 2 / 3),
-        ({"name": "reducescatter", "op": "max"}, [12, 996, 300000], 2 / 3),
-        ({"name": "reduce", "op": "min", "root": 1}, [4, 1000, 300004], 1),
-        ({"name": "all_to_all", "dtype": "fp16"}, [6, 996, 300006], 2 / 3),
-        ({"name": "sendrecv", "dtype": "int64"}, [8, 1000, 300000], 1),
-    ]
-    sweeps = {"sizes": "1,1001", "chunks": "700,none"}, {"sizes": 300007, "chunks": "70001,none"}
-    tables = (table | sweep for table, *_ in expected for sweep in sweeps)
-    words = ("run", suite_of(tmp_path, *tables, ranks=3), "--no-pin", *QUICK)
-    done = commbench(*words, "--out", tmp_path / "out", "--format", "json")
-    all_rows = json.loads(done.stdout)
-    assert len(all_rows) == 5 * len(expected)
-    for index, (_, sizes, factor) in enumerate(expected):
-        rows = all_rows[5 * index :][:5]
+THREE_RANKS = {"ranks": 3, "pin": False}
+# A table, the real sizes for 1, 1001 and 300007 bytes, and the bus factor.
+AWKWARD = [
+    ({"name": "all_reduce", "dtype": "bf16", "op": "prod"}, [2, 1000, 300006], 4 / 3),
+    ({"name": "broadcast", "dtype": "int8", "root": 2}, [1, 1001, 300007], 1),
+    ({"name": "all-gather", "dtype": "float64"}, [24, 984, 300000], 2 / 3),
+    ({"name": "reducescatter", "op": "max"}, [12, 996, 300000], 2 / 3),
+    ({"name": "reduce", "op": "min", "root": 1}, [4, 1000, 300004], 1),
+    ({"name": "all_to_all", "dtype": "fp16"}, [6, 996, 300006], 2 / 3),
+    ({"name": "sendrecv", "dtype": "int64"}, [8, 1000, 300000], 1),
+]
+SWEEPS = {"sizes": "1,1001", "chunks": "700,none"}, {"sizes": 300007, "chunks": "70001,none"}
+
+
+@pytest.mark.shared(*(table | sweep | THREE_RANKS for table, *_ in AWKWARD for sweep in SWEEPS))
+def test_awkward_sizes_on_three_ranks(outcome):
+    assert len(outcome.rows) == 5 * len(AWKWARD)
+    for index, (_, sizes, factor) in enumerate(AWKWARD):
+        rows = outcome.rows[5 * index :][:5]
         assert [row["size_bytes"] for row in rows if row["chunking"] == "none"] == sizes
         for row in rows:
             assert (row["status"], row["samples"], row["time_lo_s"]) == ("ok", 2, None)
             algbw_gb_s = row["size_bytes"] / row["time_s"] / 1e9
             assert row["busbw_gb_s"] == pytest.approx(factor * algbw_gb_s)
-    run = api.load(tmp_path / "out")[0]
+    run = outcome.runs[0]
     assert run.results[0].samples["time_s"].shape == (3, 2)
-    assert "not pinned" in flat(done.stderr)
+    assert "not pinned" in flat(outcome.stderr)
     assert "SCHED_BATCH" not in {rank.scheduler for rank in run.ranks}
+
+
+RING = {"algo": "native,ring", "sizes": "1,30007", "chunks": "7001,none"} | THREE_RANKS
+
+
+@pytest.mark.shared(
+    {"name": ["allreduce", "broadcast", "allgather", "reduce-scatter"], "op": "avg", "root": 2}
+    | RING,
+    {"name": "allreduce", "dtype": "int8"} | RING,
+)
+def test_the_ring_is_shown_next_to_the_native_algorithm_in_one_table(outcome):
+    rows, text = outcome.rows, outcome.stderr
+    assert [row["algo"] for row in rows] == 5 * ["native", "ring", *["native"] * 2, *["ring"] * 2]
+    assert {row["status"] for row in rows} == {"ok"}
+    assert text.count("\nalgo  ") == flat(text).count("the ring is") == 5
 
 
 @pytest.mark.shared(

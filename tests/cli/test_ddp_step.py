@@ -1,3 +1,7 @@
+import importlib.util
+import re
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -8,6 +12,10 @@ from driving import QUICK, commbench, flat, in_ranks, needs_pacing, rows_of, sui
 
 TINY = ("ddp-step", "--model", "tiny", "--seq", 16)
 TABLE = {"name": "ddp-step", "model": "tiny", "seq": 16, "link": "native"}
+
+
+def own(function):
+    return {"name": "ddp-step", "model": f"{own_models.__file__}:{function}", "link": "native"}
 
 
 @pytest.fixture(scope="module")
@@ -179,11 +187,9 @@ def test_tune_skips_a_model_too_large_for_memory_and_recommends_nothing(outcome)
     assert (row["status"], row["recommended"]) == ("skipped", False)
 
 
-# This comes last, because ranks that have run a user's model are not reused.
 @pytest.mark.shared(
     # The hardest case: a model whose function gives every rank the same weights and batch.
-    {"name": "ddp-step", "model": f"{own_models.__file__}:seeded"}
-    | {"link": "native", "chunks": "default"},
+    own("seeded") | {"chunks": "default"},
     code=1,
     plant="""
         from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
@@ -199,3 +205,56 @@ def test_tune_skips_a_model_too_large_for_memory_and_recommends_nothing(outcome)
 def test_the_check_fires_when_gradients_are_not_averaged(outcome):
     (row,) = outcome.rows
     assert row["status"] == "wrong" and "replicas differ" in row["reason"]
+
+
+@pytest.mark.shared(
+    own("build")
+    | {"batch": 4, "chunks": "0,default"}
+    | {"static_graph": "off,on", "bucket_view": "off,on", "accumulate": "1,2"}
+)
+def test_an_awkward_model_trains_in_step_with_and_without_a_static_graph(outcome):
+    assert len(outcome.rows) == 16
+    for row in outcome.rows:
+        assert (row["status"], row["batch"], row["dtype"]) == ("ok", 4, "bfloat16+float32")
+        assert row["params"] == own_models.AWKWARD_PARAMS
+        assert row["size_bytes"] == sum(row["bucket_bytes"]) == own_models.AWKWARD_GRADIENT_BYTES
+        assert row["buckets"] == (7 if row["chunk_bytes"] == 0 else 2)
+        assert row["find_unused"] != row["static_graph"]
+    assert "leaves 2 parameter tensors unused" in flat(outcome.stderr)
+
+
+@pytest.mark.shared(own("skips_layers") | {"bucket_view": "off,on", "iters": 12})
+def test_a_model_that_skips_layers_at_random_is_noticed_and_trains_in_step(outcome):
+    assert {(row["status"], row["find_unused"]) for row in outcome.rows} == {("ok", True)}
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs transformers")
+@pytest.mark.shared(
+    TABLE | {"model": f"hf:{Path(__file__).parent / 'tiny-gpt2'}", "seq": 4, "chunks": "default"}
+)
+def test_a_hugging_face_model(outcome):
+    (row,) = outcome.rows
+    assert (row["status"], row["seq"], row["find_unused"]) == ("ok", 4, False)
+    # The output layer shares the token embedding's weights, which are sent once.
+    params = (100 + 8 + 2) * 16 + 12 * 16**2 + 13 * 16
+    assert sum(row["bucket_bytes"]) == 4 * row["params"] == 4 * params
+
+
+@pytest.mark.shared(
+    own("build") | {"name": "tune", "compress": "bf16", "iters": 9, "batch": 4},
+    # Steps with the default's buckets lose far more time than any noise could.
+    plant="""
+        @around(torch.nn.parallel.DistributedDataParallel, "forward")
+        def _(real, self, *inputs, **named):
+            time.sleep(0.2 * self.bucket_bytes_cap_default)
+            return real(self, *inputs, **named)
+    """,
+)
+def test_tune_beats_a_slow_default_and_the_line_to_paste_builds_those_buckets(outcome):
+    (row,) = (row for row in outcome.rows if row["recommended"])
+    assert all(row["predicted_s"] for row in outcome.rows) and row["gain_lo"] > 0
+    (line,) = re.findall(r"^    (DistributedDataParallel\(.*)$", outcome.stderr, re.MULTILINE)
+    arguments = eval(line, {"model": None, "DistributedDataParallel": lambda model, **named: named})
+    key = "bucket_cap_mb_list" if row["chunking"] == "uneven" else "bucket_cap_mb"
+    assert arguments == {key: row["bucket_cap_mb"], "find_unused_parameters": True}
+    assert f"{row['gain']:.1%} less time than" in flat(outcome.stderr)

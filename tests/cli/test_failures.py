@@ -1,3 +1,4 @@
+import json
 import os
 import shlex
 import shutil
@@ -24,7 +25,8 @@ from driving import (
     statuses,
 )
 
-SMALL = ("allreduce", "--sizes", "1K,2K", "--chunks", "none", *QUICK)
+ONE_RANK = ("allreduce", "--ranks", 1, "--chunks", "none")
+SMALL = (*ONE_RANK, "--sizes", "1K,2K", *QUICK)
 
 
 FAILED = [("ok", "failed"), ("failed", "failed")]
@@ -105,7 +107,7 @@ def test_ranks_listen_on_loopback_only_and_die_with_a_killed_parent(started, end
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on address space")
-def test_a_rank_that_runs_out_of_memory_is_named(tmp_path, out):
+def test_a_rank_that_runs_out_of_memory_is_named_with_one_traceback(tmp_path, out):
     # Gloo's all-gather allocates a copy of the message in each call.
     fault = """
         import resource
@@ -119,8 +121,10 @@ def test_a_rank_that_runs_out_of_memory_is_named(tmp_path, out):
             return real(*arguments)
     """
     words = ("allgather", "--sizes", "8,80M", "--chunks", "none", *QUICK, "--out", out)
-    done = commbench(*words, env=in_ranks(tmp_path, fault), code=3)
+    done = commbench(*words, "--format", "json", env=in_ranks(tmp_path, fault), code=3)
+    assert done.stderr.count("Traceback") == 1
     assert "Error: Rank 1 failed while measuring: out of memory" in done.stderr
+    assert [row["status"] for row in json.loads(done.stdout)] == ["ok", "failed"]
     assert statuses(out) == FAILED
 
 
@@ -131,7 +135,7 @@ def test_a_full_disk_ends_the_run_and_what_was_saved_stays_whole(tmp_path):
     mount = f"mount -t tmpfs -o size=32k none {disk}"
     if not shutil.which("unshare") or subprocess.run([*private, mount]).returncode:
         pytest.skip("cannot mount a small file system")
-    words = ("allreduce", "--sizes", "4..400:+4", "--chunks", "none", "--iters", 20, "--out", disk)
+    words = (*ONE_RANK, "--sizes", "4..400:+4", "--iters", 40, "--out", disk)
     run = shlex.join(map(str, (*COMMBENCH, *words)))
     script = f"{mount}; {run}; code=$?; cp -a {disk} {kept}; exit $code"
     done = subprocess.run(
@@ -143,23 +147,8 @@ def test_a_full_disk_ends_the_run_and_what_was_saved_stays_whole(tmp_path):
     rows = rows_of("show", kept)
     assert 1 < len(rows) < 100
     assert [(row["size_bytes"], row["samples"]) for row in rows] == [
-        (4 + 4 * index, 20) for index in range(len(rows))
+        (4 + 4 * index, 40) for index in range(len(rows))
     ]
-
-
-def test_an_exception_in_a_rank_is_shown_once_with_its_rank(tmp_path):
-    fault = """
-        @around(dist, "all_reduce")
-        def _(real, tensor, **more):
-            if len(tensor) == 512 and dist.get_rank() == 1:
-                raise ValueError("planted")
-            return real(tensor, **more)
-    """
-    words = (*SMALL, "--out", tmp_path / "out", "--format", "json")
-    done = commbench(*words, env=in_ranks(tmp_path, fault), code=3)
-    assert done.stderr.count("Traceback") == 1
-    assert done.stderr.endswith("Error: Rank 1 failed while measuring: ValueError: planted\n")
-    assert '"status": "ok"' in done.stdout and '"status": "failed"' in done.stdout
 
 
 def test_a_rank_that_cannot_start_shows_its_output(tmp_path):
@@ -171,12 +160,14 @@ def test_a_rank_that_cannot_start_shows_its_output(tmp_path):
 
 def test_two_runs_at_once_share_a_folder(tmp_path):
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda _: commbench(*SMALL, "--ranks", 1, "--out", tmp_path), range(2)))
+        list(pool.map(lambda _: commbench(*SMALL, "--out", tmp_path), range(2)))
     assert statuses(tmp_path) == [("ok", "complete")] * 4
 
 
 def test_a_closed_pipe_changes_neither_the_run_nor_its_exit_code(tmp_path):
-    env = environment(in_ranks(tmp_path, 'around(dist, "all_reduce")(lambda *_, **more: None)'))
+    env = environment(
+        in_ranks(tmp_path, 'around(dist, "all_reduce")(lambda _, data: data.add_(1))')
+    )
     reader, writer = os.pipe()
     os.close(reader)
     out = tmp_path / "out"

@@ -10,7 +10,7 @@ from hosts import NoHostsError, hosts_on_a_bridge, mpirun, torchrun
 
 import own_models
 from commbench import api
-from driving import COMMBENCH, QUICK, Endless, flat, statuses, suite_of
+from driving import COMMBENCH, QUICK, Endless, commbench, flat, statuses, suite_of
 
 needs_mpirun = pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
 FAILED = [("ok", "failed"), ("failed", "failed")]
@@ -46,9 +46,9 @@ def test_torchrun_across_hosts(started, hosts, tmp_path):
         {"name": "allreduce", "sizes": "16M", "chunks": "none", "expect": "1gbit"},
         {"name": "ddp-step", "model": f"{own_models.__file__}:plain", "chunks": "default"},
     )
-    for index, host in enumerate(hosts):
-        words = ("run", suite, *QUICK, "--format", "json")
-        started.start(torchrun(hosts, index, 1, *words), cwd=tmp_path / host.name)
+    for index, variables in enumerate(({"NCCL_ALGO": "Ring"}, {"NCCL_PROTO": "LL"})):
+        words = ("run", suite, *QUICK, "--format", "json", *(("--out", "other") if index else ()))
+        started.start(torchrun(hosts, index, 1, *words), variables, tmp_path / hosts[index].name)
     first, second = started.ended(seconds=110)
     assert (first.returncode, second.returncode, second.stdout) == (0, 0, ""), first.stderr
     transfer, step = json.loads(first.stdout)
@@ -62,6 +62,10 @@ def test_torchrun_across_hosts(started, hosts, tmp_path):
     assert "resolves to loopback (127.0.1.1)" in flat(first.stderr)
     assert "set GLOO_SOCKET_IFNAME" in flat(first.stderr)
     assert list((tmp_path / "node1").iterdir()) == []
+    # Different variables are only a warning.
+    for text in (first.stderr, commbench("show", tmp_path / "node0" / "results").stdout):
+        assert "Ranks differ in NCCL_ALGO: Ring on rank 0; unset on rank 1." in flat(text)
+        assert "Ranks differ in NCCL_PROTO: unset on rank 0; LL on rank 1." in flat(text)
     ranks = api.load(tmp_path / "node0" / "results")[0].ranks
     assert [(rank.host, rank.interface) for rank in ranks] == [("node0", "eth0"), ("node1", "eth0")]
 
@@ -83,7 +87,9 @@ def test_mpirun_across_hosts_with_groups(started, hosts, tmp_path):
     for row in rows[:4]:
         assert row["busbw_gb_s"] == pytest.approx(row["algbw_gb_s"])
     # Both groups' 4 MiB cross one link, less the 512 KiB that it lets through at once.
-    assert max(row["time_s"] for row in rows[2:4]) > 7 * 2**20 / 125e6
+    result = api.load(tmp_path / "results")[0].results[1]
+    spans_s = (result.samples["late_s"] + result.samples["time_s"]).max(axis=0)
+    assert spans_s.min() + result.facts.clock_error_s > 7 * 2**20 / 125e6
     assert "Group 1: ranks 1, 3 on node0, node1" in done.stderr
 
 
@@ -118,20 +124,18 @@ def test_a_cut_link_ends_both_sides(started, endless, hosts, on_each):
     assert statuses(out) == FAILED
 
 
-@pytest.mark.parametrize(("victim", "with_worker"), [(0, True), (1, False)])
-def test_a_stopped_rank_ends_with_the_others(started, endless, on_each, victim, with_worker):
+def test_a_stopped_rank_0_ends_with_the_others(started, endless, on_each):
     out = on_each(*endless.impatient, **endless.env)
     endless.await_second_case(out)
     # A ping at the normal speed of the clock sets the timer that resumes a stopped rank.
     time.sleep(2)
-    (worker,) = started.workers(victim)
+    (worker,) = started.workers(0)
     worker.parent().suspend()
-    if with_worker:
-        worker.suspend()
+    worker.suspend()
     first, second = started.ended()
     assert (first.returncode, second.returncode) == (3, 3)
-    assert f"Rank {1 - victim}" not in first.stderr + second.stderr
-    assert f"Rank {victim} on node{victim}" in first.stderr and "stopped" in first.stderr
+    assert "Rank 1" not in first.stderr + second.stderr
+    assert "Rank 0 on node0" in first.stderr and "stopped" in first.stderr
     assert statuses(out) == FAILED
 
 

@@ -1,6 +1,5 @@
 """Ranks that a launcher started, on this host. A dry run joins and checks, and needs no torch."""
 
-import json
 import os
 import shutil
 import socket
@@ -11,7 +10,7 @@ import typer
 
 from commbench import api
 from commbench.cli.main import build_app, commands
-from driving import COMMBENCH, QUICK, commbench, flat, stored_rows, wait_until
+from driving import COMMBENCH, QUICK, stored_rows, wait_until
 
 SMALL = ("allreduce", "--sizes", "1K", "--chunks", "none", *QUICK)
 
@@ -55,19 +54,6 @@ def test_no_rank_runs_a_model_that_only_another_named(started, rank, tmp_path):
     rank(1, "ddp-step", "--model", "net.py")
     assert [done.returncode for done in started.ended()] == [2, 2]
     assert not (tmp_path / "ran").exists()
-
-
-def test_different_settings_only_warn_and_one_rank_reports(started, rank, tmp_path):
-    rank(0, *SMALL, "--format", "json", NCCL_ALGO="Ring")
-    rank(1, *SMALL, "--format", "json", "--out", "other", NCCL_PROTO="LL")
-    leader, other = started.ended()
-    assert (leader.returncode, other.returncode, other.stdout, other.stderr) == (0, 0, "", "")
-    (row,) = json.loads(leader.stdout)
-    assert (row["status"], row["launcher"], row["hosts"]) == ("ok", "env", 1)
-    assert [path.name for path in tmp_path.iterdir()] == ["results"]
-    for text in (leader.stderr, commbench("show", tmp_path / "results").stdout):
-        assert "Ranks differ in NCCL_ALGO: Ring on rank 0; unset on rank 1." in flat(text)
-        assert "Ranks differ in NCCL_PROTO: unset on rank 0; LL on rank 1." in flat(text)
 
 
 @pytest.mark.parametrize(
@@ -128,7 +114,8 @@ def test_whatever_else_calls_the_port_does_no_harm(started, rank, port):
         talkative.sendall(b'GET / HTTP/1.1\r\n\x80\x04\n{"kind": "done"}\n')
         rank(1, *SMALL, "--dry-run")
         leader, other = started.ended()
-    assert (leader.returncode, other.returncode) == (0, 0) and "on 2 ranks" in leader.stdout
+    assert (leader.returncode, other.returncode, other.stdout, other.stderr) == (0, 0, "", "")
+    assert "on 2 ranks" in leader.stdout
 
 
 @pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")

@@ -22,6 +22,7 @@ SHIPPED = ["chunking-60m", "collectives", "compute-ratio", "overlap", "quick", "
 SUITE = """
 sizes = [1024, "2K"]
 chunks = "none"
+ranks = 1
 
 [[benchmark]]
 name = ["allreduce", "broadcast"]

@@ -1,10 +1,8 @@
 import json
-import re
 
 import pytest
 
-import own_models
-from driving import commbench, flat, in_ranks, needs_pacing, rows_of
+from driving import commbench, flat, needs_pacing, rows_of
 
 SMALL = "gpt:layers=2,hidden=64,heads=2,vocab=128,positions=16"
 
@@ -64,24 +62,3 @@ def test_plot_draws_the_prediction_and_the_timeline_and_writes_the_same_trace(tu
     (first,) = (folder / "traces").iterdir()
     assert (folder / "plots" / first.name).read_text() == first.read_text()
     assert trace.endswith(first.name)
-
-
-def test_a_slow_default_is_beaten_and_the_line_to_paste_builds_those_buckets(tmp_path):
-    # A planted fault: steps with the default's buckets lose far more than any noise.
-    fault = """
-        @around(torch.nn.parallel.DistributedDataParallel, "forward")
-        def _(real, self, *inputs, **named):
-            time.sleep(0.2 * self.bucket_bytes_cap_default)
-            return real(self, *inputs, **named)
-    """
-    words = ("tune", "--model", f"{own_models.__file__}:build", "--compress", "bf16", "--iters", 9)
-    more = ("--link", "native", "--warmup", 0, "--out", tmp_path / "out", "--format", "json")
-    done = commbench(*words, *more, env=in_ranks(tmp_path, fault))
-    rows = json.loads(done.stdout)
-    (row,) = (row for row in rows if row["recommended"])
-    assert all(row["predicted_s"] for row in rows) and row["gain_lo"] > 0
-    (line,) = re.findall(r"^    (DistributedDataParallel\(.*)$", done.stderr, re.MULTILINE)
-    arguments = eval(line, {"model": None, "DistributedDataParallel": lambda model, **named: named})
-    key = "bucket_cap_mb_list" if row["chunking"] == "uneven" else "bucket_cap_mb"
-    assert arguments == {key: row["bucket_cap_mb"], "find_unused_parameters": True}
-    assert f"{row['gain']:.1%} less time than" in flat(done.stderr)

@@ -1,8 +1,11 @@
+import re
 import shlex
+from importlib import metadata
 from pathlib import Path
 
 import pytest
 
+from commbench import __version__
 from driving import commbench, rows_of
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -43,6 +46,7 @@ def imported(done):
         ("allreduce --out taken/inner", "cannot write"),
         ("broadcast --root 2", "--root must be between 0 and 1"),
         ("ddp-step --model 60", "Did you mean 60m?"),
+        ("ddp-step --chunks 1M --bucket-cap-mb 1", "not both"),
         ("ddp-step --seq 4096", "2,048"),
         ("ddp-step --model alexnet --seq 8", "takes images"),
         ("ddp-step --global-batch 3", "is not divisible"),
@@ -88,3 +92,13 @@ def test_dry_run_lists_cases_and_memory_and_starts_nothing(tmp_path):
         *((2**20, 10 * 2**20), (None, 10 * 2**20))
     ]
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("command", ["", "ddp-step", "run", "show", "compare", "predict"])
+def test_help_shows_no_python_types(command):
+    assert not re.search(r"<\w+(\[\w+\])?>", commbench(*command.split(), "--help").stdout)
+
+
+def test_the_version_is_the_same_everywhere():
+    assert commbench("--version").stdout == f"commbench {__version__}\n"
+    assert __version__ == metadata.version("commbench")

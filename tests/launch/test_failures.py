@@ -20,7 +20,7 @@ KILLED, TERMINATED = Exited(-signal.SIGKILL, ""), Exited(-signal.SIGTERM, "")
         (LOST_PEER, TERMINATED, "Rank 1 died while measuring: killed by signal 15"),
     ],
 )
-def test_the_cause_is_named_whichever_was_heard_first(symptom, cause, start):
+def test_the_cause_is_named_whichever_was_reported_first(symptom, cause, start):
     for troubles in ({0: symptom, 1: cause}, {1: cause, 0: symptom}):
         assert str(failure(troubles, name, "ab", "measuring")).startswith(start)
 
@@ -46,5 +46,5 @@ def test_the_cause_is_named_whichever_was_heard_first(symptom, cause, start):
         ),
     ],
 )
-def test_a_hang_blames_a_rank_only_where_one_stands_out(standings, phase, cause):
+def test_a_hang_names_a_rank_only_where_one_stands_out(standings, phase, cause):
     assert cause in str(hang(standings, name, "abc", phase, 5, ""))

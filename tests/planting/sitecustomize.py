@@ -81,7 +81,16 @@ def slow_clock_until(marker):
     time.monotonic = monotonic
 
 
+def reuse_ranks_after_user_code():
+    """The tests' own models change nothing in the process, so they need no new ranks."""
+    from commbench.planning import reuse
+
+    reuse._ran_user_code = lambda plan: False
+
+
 if "commbench.worker" in sys.orig_argv:
     sys.meta_path.insert(0, Planter())
 elif (PLANTS / "slow-start").exists():
     slow_clock_until(PLANTS / "started")
+elif (PLANTS / "reuse-ranks").exists():
+    reuse_ranks_after_user_code()

@@ -1,0 +1,99 @@
+"""What follows from declaring each benchmark, setting and metric once."""
+
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import commbench
+from commbench.analysis.summary import summary_keys
+from commbench.core.registry import benchmarks, case_settings, runnable_benchmarks
+from commbench.core.settings import options_of
+from commbench.store.schema import SCHEMA
+
+PACKAGE = Path(commbench.__file__).parent
+FIXTURES = Path(__file__).parent / "fixtures"
+GENERIC_LAYERS = ("core", "planning", "launch", "worker", "store", "analysis", "render")
+
+
+def strings_and_names(path):
+    tree = ast.parse(path.read_text())
+    docstrings = {node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Constant) and node not in docstrings:
+            yield str(node.value)
+        elif isinstance(node, ast.Attribute):
+            yield node.attr
+
+
+def test_generic_layers_name_no_benchmark():
+    paths = [path for layer in GENERIC_LAYERS for path in (PACKAGE / layer).rglob("*.py")]
+    # These two are also ordinary functions.
+    names = benchmarks().keys() - {"barrier", "gather"}
+    constants = {
+        (path.name, node.value)
+        for path in paths
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Constant) and node.value in names
+    }
+    assert len(paths) > 50 and constants == set()
+
+
+def test_only_the_device_modules_name_cuda():
+    naming = {
+        path.relative_to(PACKAGE).as_posix()
+        for path in PACKAGE.rglob("*.py")
+        if any(re.search("cuda", text, re.IGNORECASE) for text in strings_and_names(path))
+    }
+    assert naming == {"core/device.py", "worker/device.py"}
+
+
+def test_every_setting_has_a_column_and_a_json_key():
+    assert case_settings().keys() <= summary_keys().keys() & set(SCHEMA.names)
+
+
+def test_compare_names_every_setting_and_the_schedule_that_differs():
+    frame = commbench.compare(FIXTURES / "format-4-pipeline.parquet", across="schedule")
+    settings = {name for one in runnable_benchmarks().values() for name in options_of(one.case)}
+    assert len(settings) > 35 and settings <= set(frame.columns)
+    assert list(frame["schedule"]) == ["1f1b", "interleaved"]
+    assert list(frame["base_settings"]) == [
+        {"schedule": "gpipe"},
+        {"schedule": "gpipe", "interleave": 1},
+    ]
+
+
+@pytest.mark.parametrize("benchmark", ["ddp-step", "tune"])
+@pytest.mark.parametrize(
+    ("megabytes", "chunks"),
+    [
+        (25, "25M"),
+        (0.5, "512K"),
+        ("0,5,default", "0,5M,default"),
+        ("1..16:x4,64K", "1M,4M,16M,64K"),
+    ],
+)
+def test_bucket_cap_mb_is_chunks_in_mebibytes(benchmark, megabytes, chunks):
+    plan = commbench.plan(benchmark, bucket_cap_mb=megabytes)
+    assert plan.cases == commbench.plan(benchmark, chunks=chunks).cases
+
+
+def test_any_released_attribute_can_be_read_on_any_case():
+    collective, step = (commbench.plan(name).cases[0] for name in ("allreduce", "ddp-step"))
+    assert (collective.model, collective.tp, collective.bucket_cap_mb) == (None, None, None)
+    assert (collective.is_step, collective.is_ddp, collective.compressed) == (False, False, False)
+    assert (step.op, step.algo, step.mode, step.zero) == (None, "native", "isolated", None)
+    assert (step.is_step, step.is_ddp, step.is_strategy) == (True, True, False)
+    (run,) = commbench.load(FIXTURES / "format-1-allgather.parquet")
+    assert (run.results[0].facts.bucket_bytes, run.has_pairs) == (None, False)
+    with pytest.raises(AttributeError):
+        _ = step.no_such_setting
+
+
+def test_a_worker_loads_no_threaded_library_before_it_sets_its_affinity():
+    code = "import sys, commbench.worker.__main__; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=60).split()
+    assert "commbench.worker.affinity" in modules and not {"numpy", "torch"} & set(modules)
