@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import gc
 import signal
 import sys
 import time
@@ -95,6 +96,8 @@ def main() -> NoReturn:
     code = _exit_code(words)
     if code == EXIT_INTERRUPTED and not _is_follower():
         print("Interrupted.", file=sys.stderr)
+    # Skips the garbage collections at exit, which take 0.2 s with NumPy and Arrow loaded.
+    gc.freeze()
     sys.exit(code)
 
 
