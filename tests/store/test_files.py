@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import commbench
 from commbench.analysis.summary import summary_rows
-from commbench.core.errors import RunError, UsageError
+from commbench.core.errors import Failure, RunError, UsageError
 from commbench.core.results import CaseResult, Span
 from commbench.launch.events import Finished, Joined
 from commbench.render.run_tables import run_lines
@@ -261,3 +261,21 @@ def test_files_of_format_5_open_whole():
         (True, pytest.approx(125.86e-6)),
     ]
     assert (failed["status"], failed["log"], failed["pin"]) == ("failed", "cut.log", None)
+
+
+def test_a_file_of_format_6_opens_whole():
+    (stored,), _ = load(FIXTURES / "format-6-failed.parquet")
+    timed, failed = summary_rows([stored])
+    # Worked out from the file's raw samples with DuckDB.
+    assert (timed["time_s"], failed["status"]) == (pytest.approx(0.000241897), "failed")
+    assert stored.outcome_failure == Failure("exception", (1,), ("vm",))
+    assert [one.failure for one in stored.results] == [None, stored.outcome_failure]
+
+
+def test_an_earlier_format_gets_its_failures_from_the_reasons(tmp_path):
+    table = pq.read_table(FIXTURES / "format-6-failed.parquet")
+    table = table.drop_columns(["failure", "outcome_failure"])
+    table = table.set_column(0, "commbench_format", pa.array([5] * len(table)))
+    pq.write_table(table, tmp_path / "old.parquet")
+    stored = read_run(tmp_path / "old.parquet")
+    assert stored.outcome_failure == stored.results[1].failure == Failure("other", (1,), ("vm",))
