@@ -87,6 +87,7 @@ def test_any_released_attribute_can_be_read_on_any_case():
     assert (collective.is_step, collective.is_ddp, collective.compressed) == (False, False, False)
     assert (step.op, step.algo, step.mode, step.zero) == (None, "native", "isolated", None)
     assert (step.is_step, step.is_ddp, step.is_strategy) == (True, True, False)
+    assert (collective.global_batch(2), step.unchunked().chunking) == (None, "none")
     (run,) = commbench.load(FIXTURES / "format-1-allgather.parquet")
     assert (run.results[0].facts.bucket_bytes, run.has_pairs) == (None, False)
     with pytest.raises(AttributeError):

@@ -98,7 +98,8 @@ def _option(name: str, setting: Setting) -> inspect.Parameter:
     if values is BOOLEAN and default is None:
         flag += f"/{flag_of(f'no_{name}')}"
     elif values is not BOOLEAN and default is not None and "default" not in text:
-        shown = "off" if default is False else f"{default:g}" if type(default) is float else default
+        shown = f"{default:g}" if type(default) is float else default
+        shown = ("on" if default else "off") if type(default) is bool else shown
         text += f" Default: {shown}."
     kind = values.type if values.type in (int, float, list[str]) or values is BOOLEAN else str
     info = typer.Option(

@@ -25,7 +25,11 @@ NO_COMM = "silent_"
 _RELEASED_ATTRIBUTES = {
     **dict.fromkeys(("is_step", "is_ddp", "is_strategy", "is_pipelined", "compressed"), False),
     **dict.fromkeys(("ideal_bubble", "bucket_cap_mb")),
+    "replicas": lambda world_size: world_size,
+    "global_batch": lambda world_size: None,
+    "work_s": lambda transfer_s, flop_s: 0.0,
 }
+_RELEASED_NAMES = {"unchunked": "sweep_key", "as_asked": "as_planned"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +97,8 @@ class Case:
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any:
+            if name in _RELEASED_NAMES:
+                return getattr(self, _RELEASED_NAMES[name])
             if name not in _absent_values():
                 raise AttributeError(name)
             return _absent_values()[name]
@@ -179,8 +185,12 @@ class Case:
         """The one by which its bus bandwidth is calculated."""
         raise NotImplementedError
 
+    def ranks_in(self, world_size: int) -> int:
+        """The number of ranks that take part in one collective."""
+        return self.group_size or world_size
+
     def bus_factor(self, world_size: int) -> float:
-        return self.collective.bus_factor(self.group_size or world_size)
+        return self.collective.bus_factor(self.ranks_in(world_size))
 
     def wire_s(self, world_size: int) -> float:
         """The least time that `size_bytes` takes on an emulated link; 0 on the native one."""

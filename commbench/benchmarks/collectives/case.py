@@ -124,7 +124,7 @@ class CollectiveCase(Case):
     def second_buffer_bytes(self, world_size: int, backend: str) -> int:
         """MPI's and XLA's reductions also need one, for their result."""
         if self.collective.second_buffer == "part":
-            return self.size_bytes // (self.group_size or world_size)
+            return self.size_bytes // self.ranks_in(world_size)
         out_of_place = self.collective.reduces and backend in EXTRAS
         return self.size_bytes if self.collective.second_buffer == "full" or out_of_place else 0
 

@@ -78,7 +78,7 @@ class CollectivePlanner(Planner[CollectiveCase]):
         """For each message size, a case for each chunk size that fits it."""
         unit_bytes = DTYPES[str(template.dtype)].size_bytes
         if template.collective.sharded:
-            unit_bytes *= template.group_size or self.world.world_size
+            unit_bytes *= template.ranks_in(self.world.world_size)
 
         def real(size_bytes: int) -> int:
             return max(size_bytes // unit_bytes, 1) * unit_bytes
