@@ -22,6 +22,8 @@ def test_a_notebook_can_do_what_the_command_line_does(tmp_path, capsys):
         ("allreduce", {"iters": "many"}, "--iters"),
         ("allreduce", {"root": 1}, "has no root"),
         ("broadcast", {"op": "max"}, "reduces nothing"),
+        ("ddp-step", {"zero": 3}, "--zero does not apply to ddp-step"),
+        ("allreduce", {"model": "60m"}, "--model does not apply"),
         ("alreduce", {}, "Did you mean allreduce"),
     ],
 )

@@ -20,8 +20,11 @@ _OF_WORLD = {name: one for name, one in settings_of(World).items() if one.compar
 SETTINGS = (*_OF_CASE, *_OF_WORLD, "hosts", "statistic", "env", "chunks")
 _ALIASES = {"ranks": "world_size", "chunk_bytes": "chunks", "chunking": "chunks"}
 # What changes along with a setting, and so cannot be required to match.
-_FOLLOWERS = {name: one.frees for name, one in (_OF_CASE | _OF_WORLD).items()} | {
-    "benchmark": ("size_bytes", *(name for name, one in _OF_CASE.items() if not one.shared)),
+_FOLLOWERS = {name: one.varies_with for name, one in (_OF_CASE | _OF_WORLD).items()} | {
+    "benchmark": (
+        "size_bytes",
+        *(name for name, one in _OF_CASE.items() if not one.across_benchmarks),
+    ),
     # Another tool's log does not give these, or gives its own.
     "statistic": ("in_place", "pin", "threads"),
 }

@@ -36,12 +36,14 @@ def versus_baseline(choice: Choice, baseline_name: str, pick: str, unit: str = "
         return f"{pick} is best: it takes {less_time(gain, baseline_name)}"
     doubt = ""
     if choice.rounds < MIN_PAIRS:
-        doubt = f", but it takes {MIN_PAIRS} rounds or more to tell"
+        doubt = f", but a comparison needs --iters {MIN_PAIRS} or more"
     elif gain and gain.value >= NOTABLE_GAIN:
         doubt = (
             f"; {pick} looked {gain.value:.0%} faster, and more --iters would show whether it is"
         )
-    return f"nothing measurably beats {baseline_name} ({counted(choice.rounds, 'round')}){doubt}"
+    return (
+        f"nothing measurably beats {baseline_name} ({counted(choice.rounds, 'iteration')}){doubt}"
+    )
 
 
 def less_time(gain: Estimate, other: str) -> str:

@@ -70,7 +70,7 @@ def suite_command() -> Command:
         for name in (*helps, "global_batch", "link", *RUN_OPTIONS)
     }
     resume = Setting(
-        BOOLEAN, "Finish the suite's latest pass in --out; repeat no finished case.", False
+        BOOLEAN, "Continue the suite from its results in --out, skipping finished cases.", False
     )
     suites = f"A TOML file, or a shipped suite: {', '.join(shipped_suites())}."
     return Command(

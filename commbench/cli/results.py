@@ -111,9 +111,7 @@ def _report(paths: list[str] | None, out: str | None, expect: str | None) -> Non
     "compare",
     {
         "base": Argument("BASE", "A result file or folder.", is_required=True),
-        "new": Argument(
-            "NEW", "Another. With --across it can be left out, to compare within BASE."
-        ),
+        "new": Argument("NEW", "The results to compare with BASE. Optional with --across."),
     },
     across=Setting(
         Values("KEYS", type=list[str]),

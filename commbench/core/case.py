@@ -67,11 +67,11 @@ class Case:
         "native, an emulated rate such as 2.5gbit, or a list. Default: native; "
         "native,2.5gbit when measuring overlap on CPUs under Linux.",
         panel=WHERE,
-        shared=True,
+        across_benchmarks=True,
     ).field(NATIVE)
     size_bytes: int = 0
     requested_bytes: int | None = None
-    dtype: str | None = stored(compared=True, shared=True, frees=("size_bytes",))
+    dtype: str | None = stored(compared=True, across_benchmarks=True, varies_with=("size_bytes",))
     chunking: str = "none"
     chunk_bytes: int | None = None
     uneven_bytes: tuple[int, ...] | None = stored(since=2)
@@ -81,7 +81,10 @@ class Case:
     group_index: int | None = stored(since=3)
     # nccl-tests times each size both ways.
     in_place: bool | None = stored(
-        since=5, compared=True, shared=True, label=lambda on: "in place" if on else "out of place"
+        since=5,
+        compared=True,
+        across_benchmarks=True,
+        label=lambda on: "in place" if on else "out of place",
     )
 
     facts: ClassVar[type[Facts]] = Facts

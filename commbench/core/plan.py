@@ -38,13 +38,13 @@ class World:
         empty_or(one_of(BACKENDS)),
         "gloo or nccl; for collectives also mpi or jax. Default: nccl if each rank has a GPU.",
         panel=WHERE,
-        frees=("device", "pin"),
+        varies_with=("device", "pin"),
     ).field()
     device: str = Setting(
         empty_or(one_of(DEVICES, DEVICE_ALIASES)),
         f"{' or '.join(DEVICES)}. Default: follows the backend.",
         panel=WHERE,
-        frees=("backend", "pin"),
+        varies_with=("backend", "pin"),
     ).field()
     world_size: int = Setting(
         Values("N", parse_rank_counts, LIST),
@@ -52,11 +52,11 @@ class World:
         "several, else 2. A launcher sets the number itself.",
         panel=WHERE,
         option="ranks",
-        frees=("hosts", "size_bytes"),
+        varies_with=("hosts", "size_bytes"),
     ).field()
     pin: bool = Setting(
         BOOLEAN,
-        "Give each rank its own cores and the batch scheduling policy. Default: on for CPU ranks.",
+        "Pin each rank to its own cores, and use SCHED_BATCH. Default: on for CPU ranks.",
         panel=WHERE,
     ).field()
     threads: int = Setting(integer(most=1024), "Compute threads per rank.", 1, WHERE).field()

@@ -84,6 +84,8 @@ class Setting:
     panel: str = WHAT
     # The option's name, if it is not the field's.
     option: str | None = None
+    # The option that it is another spelling of. In a suite, either overrides the other.
+    alias_of: str | None = None
     # Names a value in titles and legends: a format string or a function. The field's default is
     # named only with `always_labeled`.
     label: str | Callable[[Any], str] | None = None
@@ -94,9 +96,9 @@ class Setting:
     absent: Any = None
     # Whether `compare` matches cases by it, and whether it still does with --across benchmark.
     compared: bool = True
-    shared: bool = False
+    across_benchmarks: bool = False
     # What changes along with it, and is therefore not matched under --across either.
-    frees: tuple[str, ...] = ()
+    varies_with: tuple[str, ...] = ()
 
     def field(self, default: Any = ...) -> Any:
         """A dataclass field that stores this setting. Its default is the flag's, unless given."""

@@ -179,8 +179,8 @@ class _FollowerPool(WorkerPool):
         launcher = self._launcher
         if not self.admitted:
             error = RunError(
-                f"What listens at {self._leader_address}, port {launcher.port}, does not answer as "
-                f"rank 0 would. If the port is in use, choose another: "
+                f"The process at {self._leader_address}, port {launcher.port}, is not a compatible "
+                f"commbench rank 0. If the port is in use, choose another: "
                 f"{launcher.setting('MASTER_PORT')}"
             )
         else:

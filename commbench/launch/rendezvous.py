@@ -103,7 +103,7 @@ class Rendezvous:
             event = EVENT.validate_json(line)
         except ValidationError:
             self.unreadable += line.startswith(b'{"job"')
-            self._reject(channel, "Rank 0 cannot read this rank: install the same commbench.")
+            self._reject(channel, "This commbench differs from rank 0's. Install the same.")
             return
         if isinstance(event, Hello):
             self._admit(channel, event)
@@ -143,7 +143,7 @@ class Rendezvous:
             f"({launcher.setting('MASTER_ADDR')} sets the address)."
         )
         if self.unreadable:
-            advice = f"{self.unreadable} tried, with another release: install the same commbench."
+            advice = f"{self.unreadable} connected with a different commbench. Install the same."
         return RunError(
             f"Timed out after {timeout_s:g} s while joining: {rank_list(missing)} of "
             f"{launcher.size} never joined. {advice}",

@@ -60,7 +60,10 @@ def make_requests(name: str, given: Mapping[str, Any]) -> list[Request]:
     benchmark = benchmarks()[benchmark_name(name)]
     counts = None if given.get("ranks") is None else parse_rank_counts("--ranks", given["ranks"])
     checked = check_options(all_options() | benchmark.settings, {**given, "ranks": None})
-    for key in checked.keys() - benchmark.flags:
+    # Another benchmark's setting is refused even at its default, which would not be measured.
+    named = {key for key, value in given.items() if value is not None} & all_options().keys()
+    foreign = named - benchmark.settings.keys()
+    for key in sorted((checked.keys() | foreign) - benchmark.flags.keys()):
         reason = f", which {benchmark.without[key]}" if key in benchmark.without else ""
         raise UsageError(f"{flag_of(key)} does not apply to {benchmark.name}{reason}.")
     options = {key: checked[key] for key in benchmark.flags if key in checked}

@@ -13,7 +13,7 @@ from typing import Any
 from commbench.core.errors import UsageError, flag_of
 from commbench.core.files import read_toml, user_path
 from commbench.core.registry import all_options, benchmark_name, benchmarks
-from commbench.core.settings import BOOLEAN
+from commbench.core.settings import BOOLEAN, Settings
 from commbench.core.text import decode
 from commbench.core.variables import recordable
 from commbench.planning.requests import Request, errors_at, make_requests
@@ -78,15 +78,24 @@ def load_suite(given: str | os.PathLike[str], overrides: Mapping[str, Any]) -> S
         own = _checked_keys(entry, ["name", "env"], where)
         env = shared_env | _variables(own.pop("env", {}), where)
         for benchmark in _benchmarks(own, where):
-            options = {
-                k: v for k, v in (top | own | flags).items() if k in benchmarks()[benchmark].flags
-            }
+            options = _merged(benchmarks()[benchmark].flags, top, own, flags)
             requests += _matrix(benchmark, options, env, f"{where} ({benchmark})", len(requests))
     used = {request.benchmark for request in requests}
     _check_used(top, used, shown)
     for name in flags.keys() - {name for one in used for name in benchmarks()[one].flags}:
         raise UsageError(f"{flag_of(name)} applies to no benchmark of {shown}.")
     return Suite(decode(os.fsencode(path.stem)), tuple(requests))
+
+
+def _merged(settings: Settings, *tables: Table) -> Table:
+    """The keys that are among `settings`. A later table overrides an earlier one."""
+    options: Table = {}
+    for table in tables:
+        own = {key: value for key, value in table.items() if key in settings}
+        names = {settings[key].alias_of or key for key in own}
+        options = {k: v for k, v in options.items() if (settings[k].alias_of or k) not in names}
+        options |= own
+    return options
 
 
 def _checked_keys(table: Mapping[str, Any], special: list[str], where: str) -> Table:

@@ -148,15 +148,15 @@ def _advice(comparisons: Sequence[Comparison]) -> Iterator[str]:
     if any(one.spread_assumed for one in comparisons):
         yield (
             f"~ marks an interval that assumes that launches differ by {ASSUMED_SPREAD:.0%} (less "
-            "on an emulated link), because a side has too few to show it."
+            "on an emulated link), because BASE or NEW has too few to estimate that."
         )
     if of_logs := sum(one.has_log for one in unclear):
         yield f"A log is a single launch, which leaves {counted(of_logs, 'case')} unclear."
     needed = [one.launches_needed for one in unclear if not one.has_log]
     if known := list(filter(None, needed)):
         yield (
-            f"--launches {max(known)} on both sides may settle {counted(len(known), 'case')}; "
-            "each unclear row shows its own count in parentheses."
+            f"--launches {max(known)} on both sides may give a verdict for "
+            f"{counted(len(known), 'case')}; each unclear row shows its own count in parentheses."
         )
     if None in needed:
         yield (

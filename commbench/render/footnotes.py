@@ -40,11 +40,11 @@ def row_footnotes(row: Summary) -> Iterator[str]:
         )
     if (row.overlap or 0) < 0:
         yield (
-            "Overlap below zero means that both together took longer than one after the other, "
-            "as when transfers and compute need the same cores."
+            "Overlap below zero means that overlapping was slower than running compute and "
+            "communication in sequence, as when both need the same cores."
         )
     if (row.overlap or 0) > 1:
-        yield "Overlap above 100% is noise: the compute alone was slower than both together."
+        yield "Overlap above 100% is noise: compute alone took longer than with communication."
     if row.ties_best and not row.case.picks_cases:
         yield "tie marks a case that these samples cannot tell apart from the best."
     if row.emulated and row.message:

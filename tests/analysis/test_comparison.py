@@ -84,7 +84,7 @@ def test_few_launches_rest_on_an_assumed_spread_and_say_so(launches):
         (row,) = rows(base, new)
         assert (row["verdict"], row["spread_assumed"]) == (verdict, True)
         assert "assumes that launches differ" in words(base, new)
-        assert ("on both sides may settle" in words(base, new)) == (verdict == "unclear")
+        assert ("on both sides may give a verdict" in words(base, new)) == (verdict == "unclear")
 
 
 def test_one_launch_can_settle_what_an_emulated_link_dictates():

@@ -135,7 +135,7 @@ def test_the_cap_to_paste_is_never_zero():
 
 def test_too_few_rounds_claim_no_gain():
     sentence = verdict(choose_best([step([1, 1], MIB), step([2, 2], "default")]))
-    assert "nothing measurably beats" in sentence and "5 rounds" in sentence
+    assert "nothing measurably beats" in sentence and "--iters 5" in sentence
 
 
 def test_a_wrong_case_is_never_the_best():

@@ -46,7 +46,7 @@ def test_a_proven_gain_gives_the_line_to_paste():
 
 @pytest.mark.parametrize(
     ("made", "words"),
-    [(tuning(1.99), "the default is as good"), (tuning(1.0, rounds=3), "it takes 5 rounds")],
+    [(tuning(1.99), "the default is as good"), (tuning(1.0, rounds=3), "needs --iters 5")],
 )
 def test_without_proof_the_default_is_recommended(made, words):
     assert recommended(made) == [None]

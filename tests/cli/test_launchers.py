@@ -82,7 +82,7 @@ def test_a_port_in_use_is_explained_by_both_sides(started, rank, port):
         rank(1, *SMALL, "--timeout", 1)
         leader, other = started.ended()
     assert leader.returncode == 2 and f"Port {port}, where rank 0 waits" in leader.stderr
-    assert other.returncode == 3 and "does not answer as rank 0 would" in other.stderr
+    assert other.returncode == 3 and "is not a compatible commbench" in other.stderr
     assert "MASTER_PORT" in leader.stderr and "MASTER_PORT" in other.stderr
 
 

@@ -190,3 +190,11 @@ def test_only_the_latest_pass_of_that_suite_is_resumed(load):
     other = replace(stored(plan, "ok", suite_id="other"), suite="other")
     _, finished = resume([plan], "my", [old, new, resumed, other], Path())
     assert [one.run_id for one in finished] == [new.run_id, resumed.run_id]
+
+
+def test_bucket_cap_mb_and_chunks_override_each_other(tmp_path):
+    path = tmp_path / "caps.toml"
+    path.write_text('chunks = "none"\n[[benchmark]]\nname = "ddp-step"\nbucket_cap_mb = [5, 25]')
+    for flags, caps in (({}, {5, 25}), ({"chunks": "1M"}, {1})):
+        (made,) = plans(load_suite(path, flags))
+        assert {case.bucket_cap_mb for case in made.cases} == caps

@@ -37,8 +37,8 @@ class CollectiveCase(Case):
         one_of(DTYPES, DTYPE_ALIASES, "TYPE"),
         f"{', '.join(DTYPES)}.",
         "float32",
-        shared=True,
-        frees=("size_bytes",),
+        across_benchmarks=True,
+        varies_with=("size_bytes",),
     ).field(None)
     op: str | None = Setting(
         one_of(OPS, {"product": "prod", "mean": "avg"}),
@@ -56,7 +56,7 @@ class CollectiveCase(Case):
         NATIVE,
         label="{}",
         absent=NATIVE,
-        shared=True,
+        across_benchmarks=True,
     ).field()
     mode: str = Setting(
         one_of(MODES),
@@ -66,7 +66,7 @@ class CollectiveCase(Case):
         label="{}",
         always_labeled=True,
         absent=ISOLATED,
-        shared=True,
+        across_benchmarks=True,
     ).field()
     groups: str | None = Setting(
         list_of(Values("GROUPS", parse_groups)),
@@ -74,15 +74,15 @@ class CollectiveCase(Case):
         "per group, all, or a list.",
         ALL,
         since=3,
-        shared=True,
-        frees=("size_bytes", "group_index"),
+        across_benchmarks=True,
+        varies_with=("size_bytes", "group_index"),
     ).field(None)
     compute: str | None = Setting(
         Values("WORK", lambda flag, text: text.lower().replace(" ", "")),
         "The work for --overlap: 50ms, 4gflop, or a multiple of the whole message's transfer "
         "time. Default: 1x.",
         label="compute {}",
-        shared=True,
+        across_benchmarks=True,
     ).field()
 
     @property

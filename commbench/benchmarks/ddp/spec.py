@@ -263,6 +263,7 @@ CAPS = Setting(
 BUCKET_CAP_MB = Setting(
     Values("MIB", _parse_caps_mb, FLOAT_LIST),
     "The same as --chunks, but a bare number is in MiB, as in PyTorch: 5,25.",
+    alias_of="chunks",
 )
 BENCHMARKS = [
     Benchmark(

@@ -63,8 +63,8 @@ class DdpSummary(StepSummary):
         yield from super().footnotes()
         if self.timeline_overlap is not None:
             yield (
-                "timeline is the fraction of transfer time during which compute also ran, as "
-                "profilers show it. Only overlap says how much time was saved."
+                "timeline = the fraction of transfer time during which compute also ran, as "
+                "profilers report it. Only overlap says how much time was saved."
             )
         if self.overlap is not None and case.compressed:
             yield "comm is only the compressed transfers; the time to compress counts as exposed."

@@ -27,7 +27,7 @@ class FsdpCase(StrategyCase):
     layers_per_group: int = layout_setting(
         list_of(Values("N", _parse_layer_count)),
         "Layers that are gathered and reduced together, or all. Default: 1,4; on GPUs 1,2,4,8,all.",
-        frees=("chunks",),
+        varies_with=("chunks",),
     ).field(1)
     zero: int = layout_setting(
         list_of(integer(2, 3, "2|3")),

@@ -30,9 +30,9 @@ class PairCase(CollectiveCase):
         empty_or(one_of((HOSTS, RANKS))),
         "hosts (the first rank of each) or ranks. Default: hosts, if there are several.",
         since=5,
-        shared=True,
+        across_benchmarks=True,
     ).field(RANKS)
-    pair_round: int = stored(0, since=5, compared=True, shared=True)
+    pair_round: int = stored(0, since=5, compared=True, across_benchmarks=True)
 
     collective = COLLECTIVES["sendrecv"]
     is_grouped = True

@@ -40,7 +40,7 @@ OPTIMIZER = Setting(
     f"{', '.join(OPTIMIZER_STATES)}.",
     "sgd",
     label=lambda name: "sgd with momentum" if name == "momentum" else name,
-    shared=True,
+    across_benchmarks=True,
 )
 
 
@@ -68,20 +68,24 @@ class StepCase(Case):
         Values("NAME", lambda flag, given: model_name(given)),
         f"{', '.join(MODELS)}, {OTHER_FORMS}.",
         "60m",
-        shared=True,
-        frees=("dtype", "seq", "size_bytes"),
+        across_benchmarks=True,
+        varies_with=("dtype", "seq", "size_bytes"),
     ).field()
     batch: int = Setting(
-        integer(most=10**6), "Batch size per rank. Default: depends on the device.", shared=True
+        integer(most=10**6),
+        "Batch size per rank. Default: depends on the device.",
+        across_benchmarks=True,
     ).field(1)
     seq: int | None = Setting(
-        integer(most=10**6), "Sequence length. Default: 128; 1024 for 60m on a GPU.", shared=True
+        integer(most=10**6),
+        "Sequence length. Default: 128; 1024 for 60m on a GPU.",
+        across_benchmarks=True,
     ).field()
     precision: str = Setting(
         one_of(PRECISIONS, DTYPE_ALIASES, "TYPE"),
         "fp32 (default), or bf16 or fp16 under autocast.",
         "float32",
-        shared=True,
+        across_benchmarks=True,
     ).field()
 
     facts = StepFacts

@@ -50,8 +50,8 @@ class StepSummary(Summary):
     def footnotes(self) -> Iterator[str]:
         if self.peak_memory_bytes is not None:
             yield (
-                "peak memory counts the live tensors that a step uses, and sent the bytes that a "
-                "bandwidth-optimal algorithm sends. Each is the maximum over the ranks."
+                "peak memory = the live tensors of a step; sent = bytes per rank with a "
+                "bandwidth-optimal algorithm. Each is the maximum over the ranks."
             )
 
     @classmethod

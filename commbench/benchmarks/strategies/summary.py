@@ -59,8 +59,8 @@ class StrategySummary(StepSummary):
             saved = less_time(lead, runner_up.case.variant_name)
             return Verdict(f"the best is {name}, at {time} per step: {saved}.")
         return Verdict(
-            f"{name} took {time} per step, and {counted(choice.rounds, 'round')} cannot show that "
-            f"it beats {runner_up.case.variant_name} ({format_seconds(median_s(runner_up))})."
+            f"{name} took {time} per step, and {counted(choice.rounds, 'iteration')} cannot show "
+            f"that it beats {runner_up.case.variant_name} ({format_seconds(median_s(runner_up))})."
         )
 
     def unproven_against(self, choice: Choice) -> str | None:

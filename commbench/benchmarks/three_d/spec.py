@@ -31,7 +31,7 @@ class ThreeDCase(StrategyCase):
     schedule: str | None = layout_setting(
         list_of(one_of(SCHEDULES, metavar="NAMES")),
         f"{', '.join(SCHEDULES)}. Default: all that fit.",
-        frees=("interleave",),
+        varies_with=("interleave",),
     ).field()
     interleave: int | None = layout_setting(
         integer(), "Stages per rank in the interleaved schedule. Default: 2."

@@ -76,7 +76,10 @@ BENCHMARKS = [
         case=TuneCase,
         planner=TunePlanner,
         options=STEP_OPTIONS | {"chunks": _CAPS, "bucket_cap_mb": BUCKET_CAP_MB},
-        without={"expect": "reports no bandwidth", "launches": "picks other caps each time"},
+        without={
+            "expect": "reports no bandwidth",
+            "launches": "may pick different caps per launch",
+        },
         single_valued=_SINGLE_VALUED,
         has_timelines=True,
     )

@@ -70,9 +70,9 @@ class TuneSummary(DdpSummary):
             return Verdict("keep the default: no cap gives other buckets.")
         if choice.rounds < MIN_PAIRS:
             return Verdict(
-                f"keep the default for now: it takes {MIN_PAIRS} rounds or more to show a gain."
+                f"keep the default for now: showing a gain needs --iters {MIN_PAIRS} or more."
             )
-        finding = f"the default is as good, as far as {choice.rounds} rounds can tell."
+        finding = f"the default is as good, as far as {choice.rounds} iterations can tell."
         if default_s := choice.baseline.facts.predicted_s:
             least_s = min(filter(None, (one.facts.predicted_s for one in choice.candidates)))
             finding += f" No cap is predicted to save more than {1 - least_s / default_s:.1%}."
