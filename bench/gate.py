@@ -19,7 +19,7 @@ LINKS = ("native", "1gbit", "900mbit")
 
 
 def gate(folder: Path) -> Iterator[Figure]:
-    """Each run is held against the next. One run measures all links, and is then taken apart."""
+    """Each run is compared with the next. One run measures all links, and is then taken apart."""
     sweep = f"allreduce --sizes 4M --chunks none --launches 5 --link {','.join(LINKS)}"
     for number in range(COMPARISONS + 1):
         observe(f"{sweep} --out gate-{number}", folder)

@@ -1,4 +1,4 @@
-"""Runs the real command line, and holds a figure against its target."""
+"""Runs the real command line, and compares a figure with its target."""
 
 from __future__ import annotations
 

@@ -81,7 +81,7 @@ def ring_gain(folder: Path) -> Iterator[Figure]:
     for name in ("reduce-scatter", "allgather"):
         sweep = f"{name} --sizes 64M --chunks none --algo native,ring --iters 20 --launches {TURNS}"
         native, ring = (row["time_s"] for row in measured_rows(sweep, folder))
-        remark = f"{1e3 * ring:.1f} ms against {1e3 * native:.1f} ms"
+        remark = f"{1e3 * ring:.1f} ms vs. {1e3 * native:.1f} ms"
         yield Figure(f"ring over native, {name}", native / ring, "x", least=2.5, remark=remark)
 
 

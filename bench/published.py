@@ -1,4 +1,4 @@
-"""Holds `predict` against published runs on A100s. Run on its own, it refits the constants.
+"""Compares `predict` with published runs on A100s. Run on its own, it refits the constants.
 
 PUBLISHED names a folder with the tables of Narayanan et al. 2021 and Korthikanti et al. 2022, and
 vTrain's single-node measurements, as CSV files.

@@ -1,4 +1,4 @@
-"""The targets of the ways to split a step, and a parameter server against all-reduce."""
+"""The targets of the parallelism strategies, and a parameter server vs. all-reduce."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def strategy_memory(folder: Path) -> Iterator[Figure]:
     (ddp,) = measured_rows(f"ddp-step --chunks default {step}", folder)
     (fsdp,) = measured_rows(f"fsdp-step --layers-per-group 1 {step}", folder)
     ours, theirs = (row["peak_memory_bytes"] / 2**20 for row in (fsdp, ddp))
-    remark = f"{ours:.0f} against {theirs:.0f} MiB"
+    remark = f"{ours:.0f} vs. {theirs:.0f} MiB"
     yield Figure("60m, Adam: FSDP's memory over DDP's", 100 * ours / theirs, "%", 0, 75, remark)
 
 
@@ -48,8 +48,8 @@ def strategy_servers(folder: Path) -> Iterator[Figure]:
         "1 server": ("ps-step --chunks 1M", [0, 1, 2, 3, 4]),
         "2 servers": ("ps-step --chunks 1M --servers 2", range(6)),
         "4 servers": ("ps-step --chunks 1M --servers 4", range(8)),
-        "2 workers a host, 1 server": ("ps-step --chunks 1M", [0, 0, 1, 1, 2]),
-        "2 workers a host, summed": ("ps-step --chunks 1M --host-sum", [0, 0, 1, 1, 2]),
+        "2 workers per host, 1 server": ("ps-step --chunks 1M", [0, 0, 1, 1, 2]),
+        "2 workers per host, summed": ("ps-step --chunks 1M --host-sum", [0, 0, 1, 1, 2]),
     }
     with hosts_on_a_bridge(8, HOST_RATE, folder) as hosts:
         for number, (name, (command, places)) in enumerate(layouts.items()):

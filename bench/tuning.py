@@ -41,7 +41,7 @@ def tuning(name: str, link: str, folder: Path) -> Iterator[Figure]:
     sweep_s, swept = run("ddp-step", f"--chunks {TWELVE_CAPS},{_as_flag(recommended)}")
     sweep_s *= 12 / len(swept.results)
     steal_share = swept.results[0].facts.steal_share or 0
-    remark = f"{tune_s:.0f} s against {sweep_s:.0f} s, steal {steal_share:.1%}"
+    remark = f"{tune_s:.0f} s vs. {sweep_s:.0f} s, steal {steal_share:.1%}"
     title = f"{name} at {link}: tune over sweep time"
     yield Figure(title, 100 * tune_s / sweep_s, "%", most=100 / 3, remark=remark)
     yield from _predictions(choice.baseline, swept.results)
@@ -72,7 +72,7 @@ def _predictions(default: CaseResult, swept: Sequence[CaseResult]) -> Iterator[F
 def _regret(recommended: Chunk, swept: Sequence[CaseResult]) -> Iterator[Figure]:
     (ours,) = (one for one in swept if one.case.chunk == recommended)
     best = min(swept, key=median_s)
-    remark = f"{_as_flag(recommended)} against {_as_flag(best.case.chunk)}"
+    remark = f"{_as_flag(recommended)} vs. {_as_flag(best.case.chunk)}"
     excess = median_s(ours) / median_s(best) - 1
     yield Figure("  recommended over the sweep's best", 100 * excess, "%", most=3, remark=remark)
     # The lowest of twelve noisy medians is lucky. Here each round judges the best of the others.

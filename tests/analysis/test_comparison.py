@@ -184,7 +184,7 @@ def test_more_launches_never_lose_sight_of_a_large_regression():
         assert {row["verdict"] for row in rows(base, new)} == {"slower"}
 
 
-def test_a_run_in_the_base_folder_is_not_held_against_itself():
+def test_a_run_in_the_base_folder_is_not_compared_with_itself():
     old, new = launched(STEADY), launched(10 * STEADY)
     assert rows([old, new], new)[0]["verdict"] == "slower"
     assert "compared with themselves" in words(new, new)

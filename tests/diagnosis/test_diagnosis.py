@@ -89,7 +89,7 @@ def test_logs_of_pairs_are_compared_pair_by_pair():
     assert len(matched.pairs) == 12 and all(a.run.hosts == b.run.hosts for a, b in matched.pairs)
 
 
-def test_two_clusters_are_not_held_against_each_other_but_one_round_is_judged():
+def test_two_clusters_are_not_compared_with_each_other_but_one_round_is_judged():
     fast, slow = (list(combinations(half, 2)) for half in (HOSTS[:3], HOSTS[3:]))
     assert found([*(logged(pair, 40) for pair in fast), *(logged(pair) for pair in slow)]) == []
     one_round = [logged(("n1", "n2")), logged(("n3", "n4"), 2), logged(("n5", "n6"))]
