@@ -1,4 +1,4 @@
-"""One GPU is enough: NCCL with one rank, and Gloo on CUDA tensors with two."""
+"""One GPU is enough for these tests. Where there are more, NCCL's ranks get one each."""
 
 import os
 import sys
@@ -6,13 +6,34 @@ import sys
 import pytest
 
 import own_models
-from driving import flat, rows_of
+from commbench.core.machine import probe_machine
+from driving import flat, in_ranks, rows_of
 
 pytestmark = pytest.mark.gpu
 
-WITH_GPU = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0")}
+GPUS = probe_machine().gpus
+VISIBLE = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(GPUS))))
+WITH_GPU = {"CUDA_VISIBLE_DEVICES": VISIBLE}
 NCCL = ("--backend", "nccl", "--ranks", 1)
 GLOO = ("--backend", "gloo", "--device", "cuda", "--ranks", 2)
+# NCCL refuses two ranks on one GPU, unless it takes them for ranks of different hosts. They then
+# communicate over loopback sockets, with NCCL's own kernels, streams and ordering rules.
+AS_SEPARATE_HOSTS = """
+    from commbench.worker import peers
+    os.environ.update(NCCL_HOSTID=str(os.getpid()), NCCL_NET="Socket")
+    @around(peers, "select_device")
+    def _(real, kind, gpu_index):
+        return real(kind, 0)
+"""
+
+
+def rows_on_nccl(folder, ranks, *words):
+    env = WITH_GPU
+    if ranks > GPUS:
+        env = env | in_ranks(folder, AS_SEPARATE_HOSTS)
+        (folder / "plant" / "share-gpu").touch()
+    world = ("--backend", "nccl", "--ranks", ranks, "--timeout", 40)
+    return rows_of(*words, *world, "--iters", 2, "--warmup", 0, "--out", folder / "out", env=env)
 
 
 @pytest.mark.parametrize("world", [NCCL, GLOO])
@@ -82,3 +103,42 @@ def test_a_launchers_ranks_see_that_they_share_a_gpu(started, tmp_path):
 def test_strategies(tmp_path, words, world):
     for row in rows_of(*words.split(), *world, "--iters", 6, "--out", tmp_path, env=WITH_GPU):
         assert row["status"] == "ok" and row["peak_memory_bytes"] > 0
+
+
+@pytest.mark.parametrize(
+    ("ranks", "words"),
+    [
+        (3, "allreduce --sizes 1200012 --chunks 256K,none --algo native,ring --op avg"),
+        (3, "broadcast --sizes 1200012 --chunks 256K,none --algo native,ring"),
+        (3, "allgather --sizes 1200012 --chunks 256K,none --algo native,ring"),
+        (3, "reduce-scatter --sizes 1200012 --chunks 256K,none --algo native,ring"),
+        (2, "reduce --sizes 1M --chunks 256K,none --mode back-to-back"),
+        (2, "alltoall --sizes 1M --chunks 256K,none"),
+        (3, "sendrecv --sizes 1M --chunks 256K,none"),
+        (2, "allreduce --sizes 4M --chunks 1M,none --overlap"),
+        (4, "allreduce --sizes 1M --chunks none --groups 2"),
+        (2, "barrier"),
+        (3, "pairs --between ranks --sizes 8,1M"),
+        (2, "ddp-step --model tiny --chunks 64K,default --compress none,bf16,powersgd"),
+        (2, "tune --model tiny"),
+        (2, "fsdp-step --model tiny --zero 2,3 --offload off,on"),
+        (4, "fsdp-step --model tiny --shard-size 2 --precision bf16"),
+        (2, "3d-step --model tiny --tp 2 --sequence-parallel off,on"),
+        (2, "3d-step --model tiny --pp 2 --schedule gpipe,1f1b,interleaved"),
+        (4, "3d-step --model tiny --tp 2 --pp 2"),
+        (4, "3d-step --model tiny --pp 2"),
+        (3, "ps-step --model tiny --chunks 64K,none"),
+        (4, "ps-step --model tiny --servers 2 --chunks 64K --host-sum off,on"),
+        (2, "embedding-step --rows 1000"),
+    ],
+)
+def test_several_nccl_ranks(tmp_path, ranks, words):
+    rows = rows_on_nccl(tmp_path, ranks, *words.split())
+    assert {(row["status"], row["backend"]) for row in rows} == {("ok", "nccl")}
+
+
+def test_powersgd_on_the_cpu_beside_a_gpu(tmp_path):
+    words = ("ddp-step", "--model", "tiny", "--compress", "powersgd", "--chunks", "64K")
+    world = ("--device", "cpu", "--link", "native")
+    (row,) = rows_of(*words, *world, "--iters", 2, "--out", tmp_path, env=WITH_GPU)
+    assert (row["status"], row["device"]) == ("ok", "cpu")

@@ -88,8 +88,17 @@ def reuse_ranks_after_user_code():
     reuse._ran_user_code = lambda plan: False
 
 
+def count_one_gpu_many_times():
+    from commbench.core import machine
+
+    real = machine.gpu_ids
+    machine.gpu_ids = lambda: real()[:1] * 8
+
+
 if "commbench.worker" in sys.orig_argv:
     sys.meta_path.insert(0, Planter())
+elif (PLANTS / "share-gpu").exists():
+    count_one_gpu_many_times()
 elif (PLANTS / "slow-start").exists():
     slow_clock_until(PLANTS / "started")
 elif (PLANTS / "reuse-ranks").exists():
