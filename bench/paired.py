@@ -10,13 +10,13 @@ import sys
 import time
 
 from commbench.benchmarks.collectives.case import CollectiveCase
-from commbench.core.plan import Sampling, World
+from commbench.core.plan import World
 from commbench.core.topology import local_placement
 from commbench.launch.commands import Start
 from commbench.worker.affinity import place_rank
 
 BLOCK = 10
-SECONDS_A_SIZE = 12
+SECONDS_PER_SIZE = 12
 
 
 def main(folder: str, rank: int, *sizes: int) -> None:
@@ -31,28 +31,29 @@ def main(folder: str, rank: int, *sizes: int) -> None:
 
     from commbench.benchmarks.collectives.workload import CollectiveWorkloads
     from commbench.worker.device import device_of
-    from commbench.worker.loop import TimingLoop
+    from commbench.worker.loop import Measured, TimingLoop, collector_paused
     from commbench.worker.peers import join
 
     peers = join(Start(world, rank, placement, {}, 60, folder))
-    loop = TimingLoop(
-        peers, device_of(peers.device), Sampling(BLOCK, 0, 60), lambda phase, done: None
-    )
+    loop = TimingLoop(peers, device_of(peers.device), lambda phase, done: None)
     medians_s = {}
     for size in sizes:
         case = CollectiveCase(benchmark="allreduce", size_bytes=size, dtype="float32", op="sum")
         workloads = CollectiveWorkloads([case], peers).build(loop.typical_s)
-        data, ends_at = torch.zeros(size // 4), time.monotonic() + SECONDS_A_SIZE
-        ours: list[float] = []
+        data, ends_at = torch.zeros(size // 4), time.monotonic() + SECONDS_PER_SIZE
+        measured = Measured()
         bare: list[float] = []
         while all(peers.all_gather(time.monotonic() < ends_at)):
-            ours += loop.measure(workloads, budget_s=1, warm_s=0)[0].samples["time_s"]
+            with collector_paused():
+                for _ in range(BLOCK):
+                    loop.round(workloads, [measured])
             peers.all_gather(None)
             for _ in range(BLOCK):
                 dist.barrier()
                 started = time.perf_counter()
                 dist.all_reduce(data)
                 bare.append(time.perf_counter() - started)
+        ours = measured.samples["time_s"]
         medians_s[size] = np.median(np.max(peers.all_gather([ours, bare]), axis=0), axis=1).tolist()
     if rank == 0:
         print(json.dumps(medians_s))

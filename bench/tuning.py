@@ -11,8 +11,9 @@ import numpy as np
 from observing import Figure, observe
 
 import commbench
-from commbench.analysis.choice import choose_best, median_s, time_saved
+from commbench.analysis.choice import choose_best, median_s
 from commbench.analysis.overlap import slowest
+from commbench.analysis.ratios import Ratios
 from commbench.benchmarks.ddp.spec import DdpCase
 from commbench.benchmarks.tune.costs import typical_forward_s
 from commbench.benchmarks.tune.search import CapSearch
@@ -89,7 +90,7 @@ def _uneven_gain(timed: Sequence[CaseResult]) -> Iterator[Figure]:
     ranked = sorted(timed, key=lambda one: one.facts.predicted_s or 0)
     even = next(one for one in ranked if one.case.chunking == "fixed")
     uneven = next(one for one in ranked if one.case.chunking == "uneven")
-    gain = time_saved(even, uneven, comparisons=1)
+    gain = Ratios([even, uneven]).saved(even, uneven)
     assert gain and uneven.facts.predicted_s and even.facts.predicted_s
     remark = (
         f"{uneven.case.variant_name} vs. {even.case.variant_name}, "

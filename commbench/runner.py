@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO, cast
@@ -35,6 +36,9 @@ if TYPE_CHECKING:
     from commbench.launch.leader import LeaderPool
     from commbench.launch.pool import WorkerPool
     from commbench.render.live import LiveReport
+
+# What --time leaves for starting Python, and for saving and printing the results.
+SAVING_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -112,6 +116,8 @@ class _Runner:
     stack: ExitStack
     leader: LeaderPool | None
     verbose: bool
+    # When the current run began, including its planning.
+    started_at: float = field(default_factory=time.monotonic)
 
     @cached_property
     def pool(self) -> WorkerPool:
@@ -162,15 +168,25 @@ class _Runner:
         from commbench.render.live import LiveReport
 
         noted: set[str] = set()
+        self.pool.benchmarks = list(dict.fromkeys(plan.benchmark for plan in plans))
         ordered = [(plan, plan is not batch[0]) for batch in batches(plans) for plan in batch]
         try:
             for index, (plan, reuses_ranks) in enumerate(ordered):
                 fresh = replace(plan, notes=tuple(n for n in plan.notes if n not in noted))
                 noted.update(plan.notes)
-                report = LiveReport(fresh, tables, index, len(plans)) if tables else None
+                report = (
+                    LiveReport(fresh, tables, self.verbose, index, len(plans)) if tables else None
+                )
                 yield self._run_plan(plan, reuses_ranks, folder, report)
+                self.started_at = time.monotonic()
         finally:
             self.pool.stop_workers()
+
+    def _with_time_left(self, plan: Plan, launch: int) -> Plan:
+        if (limit_s := plan.sampling.time_limit_s) is None:
+            return plan
+        left_s = limit_s - SAVING_S - (time.monotonic() - self.started_at)
+        return replace(plan, time_left_s=left_s / (plan.sampling.launches - launch))
 
     def _run_plan(
         self, plan: Plan, reuses_ranks: bool, folder: Path, report: LiveReport | None
@@ -188,7 +204,7 @@ class _Runner:
         def finish(error: BaseException | None) -> Run | None:
             run = None
             try:
-                return (run := recorder.finish(error))
+                return (run := recorder.finish(error, time.monotonic() - self.started_at))
             finally:
                 if report:
                     report.end(run)
@@ -197,7 +213,7 @@ class _Runner:
             for launch in range(plan.sampling.launches):
                 if launch or not reuses_ranks:
                     self.pool.restart(plan.world, plan.env, plan.sampling.timeout_s)
-                run_task(self.pool, plan, partial(handle, launch))
+                run_task(self.pool, self._with_time_left(plan, launch), partial(handle, launch))
         except (KeyboardInterrupt, Exception) as error:
             # Saving takes a while, and the ranks must not wait for it.
             self.pool.stop_workers()

@@ -94,17 +94,23 @@ def check_plant(folder):
 
 
 class Endless:
-    """A run whose first case ends at once, and whose second idles longer than any test waits."""
+    """A run whose first case gets its rounds at once, and whose second outlasts any test."""
 
-    words = ("allreduce", "--sizes", "8,1K", "--chunks", "none", "--iters", 300, "--warmup", 0)
+    words = ("allreduce", "--sizes", "8,1K", "--chunks", "none", "--iters", 300, "--warmup", 1)
     # For tests that wait for the timeout.
     impatient = (*words, "--timeout", 3)
     _PLANT = """
+        from commbench.worker import passes
         from commbench.worker.rank_runner import RankRunner
+        passes.PASSES, passes.MAX_TURN_S, groups = 1, 1e6, []
+        @around(RankRunner, "_resume")
+        def _(real, runner, ready):
+            groups.append(ready.number)
+            real(runner, ready)
         @around(RankRunner, "sampling")
         def _(real, runner, phase, done):
             real(runner, phase, done)
-            if runner._number == 1 and phase == "measuring":
+            if groups[-1] == 1 and phase == "measuring":
                 time.sleep(0.4)
                 (folder / "measuring").touch()
     """

@@ -1,52 +1,75 @@
 """Groups results into sweeps, and picks the best case of each."""
 
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from commbench.analysis.launches import case_time, pooled
-from commbench.analysis.overlap import exposed_by_round, slowest
-from commbench.analysis.statistics import Estimate, trimmed_mean
+from commbench.analysis.overlap import exposed_by_round
+from commbench.analysis.ratios import Ratios
+from commbench.analysis.statistics import Estimate
 from commbench.core.grouping import group_by
-from commbench.core.results import CaseResult, Floats, Run
+from commbench.core.results import CaseResult, Run
 
-# A median this far above the best is never reported as a tie, however noisy the samples are.
-TIE_RATIO = 1.25
+BEST, FASTEST, TIE, SLOWER, UNCLEAR = "best", "fastest", "tie", "slower", "unclear"
+# A tie is shown to take at most this fraction more time than the best.
+TIE_SHARE = 0.05
 
 
 @dataclass(frozen=True)
 class Choice:
     candidates: tuple[CaseResult, ...]
     best: CaseResult
-    # Candidates that are statistically indistinguishable from the best.
-    ties: tuple[CaseResult, ...]
     # What a user gets without tuning: PyTorch's default buckets, or the whole message.
     baseline: CaseResult | None
     # The fraction of the baseline's time that the best saves, if the two were interleaved.
     gain: Estimate | None
+    # The fraction more time than the best that each candidate of the same rounds takes.
+    slowdowns: Mapping[CaseResult, Estimate]
+
+    @cached_property
+    def standings(self) -> dict[CaseResult, str]:
+        """How each other candidate compares with the best."""
+        return {one: self._standing(one) for one in self.candidates if one is not self.best}
+
+    def _standing(self, result: CaseResult) -> str:
+        if _same_transfers(result, self.best):
+            return TIE
+        slowdown = self.slowdowns.get(result)
+        if slowdown is None or slowdown.hi is None:
+            return UNCLEAR
+        if slowdown.surely_positive:
+            return SLOWER
+        return TIE if slowdown.hi <= TIE_SHARE else UNCLEAR
+
+    def ranking(self, result: CaseResult) -> str:
+        """The best is called that only once it is shown to beat what it has to."""
+        if result is not self.best:
+            return self.standings[result]
+        if result is self.baseline:
+            return FASTEST
+        if self.beats_baseline or (self.baseline is None and self.is_clearly_best):
+            return BEST
+        rivals = [self.baseline] if self.baseline else self.standings
+        return TIE if TIE in map(self.standings.get, rivals) else UNCLEAR
+
+    @property
+    def ties(self) -> tuple[CaseResult, ...]:
+        return tuple(one for one, standing in self.standings.items() if standing == TIE)
 
     @property
     def beats_baseline(self) -> bool:
         return self.gain is not None and self.gain.surely_positive
 
     @property
+    def is_clearly_best(self) -> bool:
+        return set(self.standings.values()) == {SLOWER}
+
+    @property
     def rounds(self) -> int:
         return int(self.best.samples["time_s"].shape[1])
-
-    @property
-    def runner_up(self) -> CaseResult | None:
-        """What the best is compared with if there is no baseline: a tie, or the next fastest."""
-        others = [one for one in self.candidates if one is not self.best]
-        return min(self.ties or others, key=median_s, default=None)
-
-    @property
-    def proven_lead(self) -> Estimate | None:
-        """The fraction of the runner-up's time that the best saves, if that is significant."""
-        runner_up = self.runner_up
-        lead = time_saved(runner_up, self.best, len(self.candidates) - 1) if runner_up else None
-        return lead if lead and lead.surely_positive else None
 
     @property
     def recommended(self) -> CaseResult | None:
@@ -64,59 +87,39 @@ def were_interleaved(sweep: Iterable[CaseResult]) -> bool:
 
 
 def choose_best(sweep: Sequence[CaseResult]) -> Choice | None:
-    candidates = tuple(result for result in sweep if result.has_times)
+    candidates = tuple(one for one in sweep if one.has_times and one.case.is_candidate)
     if not candidates:
         return None
     baseline = next((result for result in candidates if result.case.is_baseline), None)
+    ratios = Ratios(candidates)
 
-    # The best of many looks good by chance, so the intervals correct for multiple comparisons.
-    comparisons = len(candidates) - 1
-    gains = {
-        result: gain
-        for result in candidates
-        if baseline and (gain := time_saved(baseline, result, comparisons))
-    }
+    def saved(old: CaseResult | None, new: CaseResult) -> Estimate | None:
+        return None if old is None or _same_transfers(old, new) else ratios.saved(old, new)
+
+    gains = {one: gain for one in candidates if (gain := saved(baseline, one))}
     if were_interleaved(candidates) or not candidates[0].case.measures_overlap:
         winners = [result for result, gain in gains.items() if gain.surely_positive]
-        best = min(winners or candidates, key=median_s)
+        fastest_first = sorted(winners or candidates, key=median_s)
+        # Under drift, the lowest median can belong to a case that is slower round by round.
+        unbeaten = (
+            one
+            for one in fastest_first
+            if not any((gain := saved(one, r)) and gain.surely_positive for r in fastest_first)
+        )
+        best = next(unbeaten, fastest_first[0])
     else:
         best = min(candidates, key=lambda one: float(np.median(exposed_by_round(one.samples))))
-    ties = tuple(one for one in candidates if one is not best and _ties(one, best, comparisons))
-    return Choice(candidates, best, ties, baseline, gains.get(best))
-
-
-def _times_s(result: CaseResult) -> Floats:
-    return slowest(result.samples, "time_s")
+    others = (one for one in candidates if not _same_transfers(one, best))
+    slowdowns = {one: found for one in others if (found := ratios.slowdown(one, best))}
+    return Choice(candidates, best, baseline, gains.get(best), slowdowns)
 
 
 def median_s(result: CaseResult) -> float:
     return case_time(result).value
 
 
-def _ties(other: CaseResult, best: CaseResult, comparisons: int) -> bool:
-    if _same_transfers(other, best):
-        return True
-    saving = time_saved(other, best, comparisons)
-    if saving is None or saving.lo is None or saving.surely_positive:
-        return False
-    return median_s(other) <= TIE_RATIO * median_s(best)
-
-
 def _same_transfers(one: CaseResult, other: CaseResult) -> bool:
     return one.case.transfer_key(one.facts) == other.case.transfer_key(other.facts)
-
-
-def time_saved(old: CaseResult, new: CaseResult, comparisons: int) -> Estimate | None:
-    """The fraction of `old`'s time that `new` saves. None unless their rounds were interleaved."""
-    if old.group != new.group or _same_transfers(old, new) or not (old.samples and new.samples):
-        return None
-    old_s, new_s = _times_s(old), _times_s(new)
-    if len(old_s) != len(new_s):
-        return None
-    # With log ratios, the variance of a much slower candidate does not hide the difference.
-    ratio = trimmed_mean(np.log(old_s / new_s), comparisons)
-    lo, hi = (None if end is None else 1 - math.exp(-end) for end in (ratio.lo, ratio.hi))
-    return Estimate(1 - math.exp(-ratio.value), lo, hi)
 
 
 def reported_sweeps(run: Run) -> list[list[CaseResult]]:

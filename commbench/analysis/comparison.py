@@ -126,7 +126,7 @@ def comparison_rows(comparisons: Sequence[Comparison]) -> list[dict[str, Any]]:
         base, new = (summarize_sweep(e.run, [e.result])[0].as_dict() for e in (one.base, one.new))
         row = {key: new[key] for key in keys}
         row["base_settings"] = {key: base[key] for key in row if base[key] != new[key]} or None
-        for key in ("run_id", "status", "launches", "time_s"):
+        for key in ("run_id", "status", "launches", "time_s", "busy_share"):
             row |= {f"base_{key}": base[key], f"new_{key}": new[key]}
         ratio = one.ratio
         rows.append(

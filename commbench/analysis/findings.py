@@ -9,12 +9,14 @@ from commbench.core.device import GPU
 from commbench.core.errors import Failure
 from commbench.core.grouping import group_by
 from commbench.core.results import Run
-from commbench.core.text import counted, few
+from commbench.core.text import counted, few, rank_list
 from commbench.core.topology import differences, differing
 from commbench.core.units import format_bytes, format_seconds
 from commbench.core.variables import comparable_variables
 
 _VERSIONS = ("commbench", "torch", "nccl", GPU, "mpi", "jax")
+# commbench's own process and a system's daemons take a few percent.
+BUSY_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,24 @@ def late_ranks(run: Run) -> Iterator[Finding]:
             "Look for other work on its cores.",
             # A single case out of many may be a transient disturbance.
             fault=len(late_s) > 1 or own < 4,
+            run_ids=(run.run_id,),
+        )
+
+
+def busy_hosts(run: Run) -> Iterator[Finding]:
+    shares: dict[int, float] = {}
+    for result in run.results:
+        for rank, share in enumerate(result.facts.busy_shares or ()):
+            if share >= BUSY_SHARE:
+                shares[rank] = max(share, shares.get(rank, 0))
+    if shares:
+        hosts = tuple(dict.fromkeys(run.ranks[rank].host for rank in sorted(shares)))
+        yield Finding(
+            "busy-host",
+            hosts,
+            f"Other processes on {few(hosts)} took up to {max(shares.values()):.0%} of the CPU "
+            f"time from {rank_list(shares)} in {run_name(run)}, so its times may be far too long.",
+            "Stop them, or give the ranks cores of their own, and measure again.",
             run_ids=(run.run_id,),
         )
 

@@ -7,7 +7,14 @@ from dataclasses import replace
 import numpy as np
 
 from commbench.analysis.overlap import slowest
-from commbench.analysis.statistics import ERROR_RATE, Estimate, Variance, median, trimmed_variance
+from commbench.analysis.statistics import (
+    ERROR_RATE,
+    Estimate,
+    Variance,
+    median,
+    median_over_time,
+    trimmed_variance,
+)
 from commbench.core.grouping import group_by
 from commbench.core.results import CaseResult
 
@@ -34,8 +41,11 @@ def _pool(launches: Sequence[CaseResult]) -> CaseResult:
     for name, pick in (("compute_flop", np.median), ("steal_share", max), ("clock_error_s", max)):
         if values := [value for one in timed if (value := getattr(one.facts, name)) is not None]:
             facts = replace(facts, **{name: float(pick(values))})  # type: ignore[arg-type]
+    if busy := [one.facts.busy_shares for one in timed if one.facts.busy_shares]:
+        facts = replace(facts, busy_shares=tuple(map(max, zip(*busy, strict=True))))
     rounds = tuple(one.samples["time_s"].shape[1] for one in timed)
-    return replace(first, samples=samples, facts=facts, launch_rounds=rounds)
+    is_partial = any(one.partial for one in timed)
+    return replace(first, samples=samples, facts=facts, launch_rounds=rounds, partial=is_partial)
 
 
 def launch_times(result: CaseResult) -> list[Estimate]:
@@ -60,6 +70,8 @@ def log_variance(time: Estimate) -> float:
 
 def case_time(result: CaseResult) -> Estimate:
     """With several launches, the median of their medians, and an interval from their spread."""
+    if result.facts.pass_rounds and not result.launch_rounds:
+        return median_over_time(slowest(result.samples, "time_s"))
     times = launch_times(result)
     if len(times) == 1:
         return times[0]

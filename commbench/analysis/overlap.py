@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from commbench.core.results import TRANSFER_SPAN, Floats, Span
+from commbench.analysis.statistics import Estimate, median_among
+from commbench.core.results import TRANSFER_SPAN, CaseResult, Floats, Span
 
 # A wider interval cannot distinguish 25% overlap from 75%.
 WIDE_OVERLAP_INTERVAL = 0.5
@@ -23,6 +24,21 @@ def exposed_by_round(samples: Mapping[str, Floats]) -> Floats:
 
 def overlap_by_round(samples: Mapping[str, Floats]) -> Floats:
     return 1 - exposed_by_round(samples) / slowest(samples, "comm_s")
+
+
+def exposed_time(result: CaseResult, timed_with: Sequence[CaseResult]) -> Estimate:
+    own, *others = (exposed_by_round(one.samples) for one in (result, *timed_with))
+    return median_among(own, others)
+
+
+def overlap_of(result: CaseResult, timed_with: Sequence[CaseResult]) -> Estimate:
+    """Cases share their noise in seconds, so each is brought to this one's transfer time."""
+
+    def comm_s(one: CaseResult) -> float:
+        return float(np.median(slowest(one.samples, "comm_s")))
+
+    others = [overlap_by_round(one.samples) * comm_s(one) / comm_s(result) for one in timed_with]
+    return median_among(overlap_by_round(result.samples), others)
 
 
 def timeline_overlap(timelines: Iterable[Sequence[Span]]) -> float | None:
@@ -82,6 +98,28 @@ def typical_ranks(timelines: Iterable[Sequence[Span]]) -> list[StepTimeline]:
     """The step of median length, on every rank."""
     steps = sorted(step_timelines(timelines), key=lambda ranks: max(one.end_s for one in ranks))
     return steps[(len(steps) - 1) // 2] if steps else []
+
+
+def stretched(step: StepTimeline, phases_s: Mapping[str, float], total_s: float) -> StepTimeline:
+    """The step with its phases in the proportions of `phases_s`, and `total_s` long.
+
+    One instrumented step can be far from the median, and would then contradict the table.
+    """
+    own_s: dict[str, float] = defaultdict(float)
+    for span in step.phases:
+        own_s[span.name] += span.end_s - span.start_s
+    factors = {name: phases_s.get(name, s) / s if s else 1.0 for name, s in own_s.items()}
+    ends_s = np.array([0, *(span.end_s for span in step.phases)])
+    new_ends_s = np.cumsum([0, *(np.diff(ends_s) * [factors[s.name] for s in step.phases])])
+    new_ends_s *= total_s / new_ends_s[-1]
+
+    def moved(span: Span) -> Span:
+        start_s, end_s = np.interp([span.start_s, span.end_s], ends_s, new_ends_s)
+        return replace(span, start_s=float(start_s), end_s=float(end_s))
+
+    return StepTimeline(
+        step.rank, tuple(map(moved, step.phases)), tuple(map(moved, step.transfers))
+    )
 
 
 def typical_step(timelines: Iterable[Sequence[Span]]) -> StepTimeline | None:

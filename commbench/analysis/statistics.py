@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,8 +11,17 @@ from scipy import special
 from commbench.core.results import Floats
 
 ERROR_RATE = 0.05
-MIN_PAIRS = 5
 TRIMMED_SHARE = 0.2
+# With fewer degrees of freedom, a variance is too uncertain for an interval.
+MIN_DEGREES = 3
+# The cases' noise is similar, not equal, so the other cases count as no more than this.
+MAX_BORROWED_DEGREES = 12
+# From here on, a case's own order statistics give an interval as narrow, and assume less.
+POOLED_BELOW_ROUNDS = 20
+# The ratio of the two standard errors, for normal noise.
+MEDIAN_OVER_TRIMMED = 1.17
+# The range of six medians is a distribution-free 95% interval.
+BLOCKS = 6
 
 
 @dataclass(frozen=True)
@@ -76,14 +86,51 @@ def trimmed_variance(values: Floats) -> Variance:
     return Variance(float(variance), len(kept) - 1)
 
 
-def trimmed_mean(differences: Floats, comparisons: int = 1) -> Estimate:
-    """The 20% trimmed mean with its interval.
+def moderated(own: Variance, all_cases: Sequence[Variance], independent: int) -> Variance:
+    """`own`, pulled toward the mean variance of the cases that had the same rounds (Smyth 2004).
 
-    Six rounds of a slow step are too few for a sign test once it allows for several
-    `comparisons` (Bonferroni). Trimming keeps one disturbed round from deciding the answer.
+    Noise is mostly the machine's, so a few rounds of several cases say more about it than those of
+    one. With more rounds, a case's own variance prevails. `independent` is how many of `all_cases`
+    carry separate information.
     """
-    value = float(_trimmed(differences).mean())
-    if len(differences) < MIN_PAIRS:
-        return Estimate(value)
-    margin = trimmed_variance(differences).margin(ERROR_RATE / comparisons)
+    shared = float(np.mean([one.variance for one in all_cases]))
+    borrowed = min((independent - 1) * own.degrees_of_freedom, MAX_BORROWED_DEGREES)
+    # `shared` includes `own`, so at most it replaces it.
+    weight = min(
+        borrowed
+        * independent
+        / max(independent - 1, 1)
+        / (total := borrowed + own.degrees_of_freedom),
+        1,
+    )
+    return Variance(weight * shared + (1 - weight) * own.variance, total)
+
+
+def median_among(samples: Floats, others: Sequence[Floats]) -> Estimate:
+    """The median of a few rounds, with an interval that uses the noise of `others` too."""
+    if not others or not 1 < len(samples) < POOLED_BELOW_ROUNDS:
+        return median(samples)
+    own, *_ = variances = list(map(trimmed_variance, (samples, *others)))
+    variance, value = moderated(own, variances, len(variances)), float(np.median(samples))
+    if variance.degrees_of_freedom < MIN_DEGREES:
+        return median(samples)
+    margin = MEDIAN_OVER_TRIMMED * variance.margin(ERROR_RATE)
     return Estimate(value, value - margin, value + margin)
+
+
+def median_over_time(samples: Floats) -> Estimate:
+    """The median, with an interval that also spans the medians of consecutive blocks of samples.
+
+    A machine has slow and fast periods, so neighboring samples are not independent.
+    """
+    whole = median(samples)
+    if whole.lo is None or whole.hi is None:
+        return whole
+    blocks = [
+        float(np.median(block)) for block in np.array_split(samples, min(len(samples), BLOCKS))
+    ]
+    return Estimate(whole.value, min(whole.lo, *blocks), max(whole.hi, *blocks))
+
+
+def trimmed_mean(values: Floats) -> float:
+    return float(_trimmed(values).mean())

@@ -1,34 +1,64 @@
-"""Decides how long to sample when the user gave no count."""
+"""Judges whether a group's samples are enough, when the user gave no count."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from enum import IntEnum
 
-from commbench.analysis.overlap import overlap_by_round, slowest
-from commbench.analysis.statistics import median
-from commbench.core.results import Floats
+import numpy as np
 
-# Half-widths of the 95% intervals: relative for the time, absolute for the overlap.
-TIME_PRECISION = 0.02
-OVERLAP_PRECISION = 0.05
-# A few fast rounds can agree only because they all fell within one quiet period.
-PRECISE_AFTER_ROUNDS = 10
-PRECISE_AFTER_S = 0.2
-MAX_ROUNDS = 2000
+from commbench.analysis.launches import case_time
+from commbench.analysis.overlap import overlap_of, slowest
+from commbench.core.results import CaseResult, Run
 
-
-def more_rounds(cases: Sequence[Mapping[str, Floats]], elapsed_s: float, budget_s: float) -> int:
-    """How many rounds to add before asking again; 0 to stop."""
-    rounds = cases[0]["time_s"].shape[1]
-    settled = rounds >= PRECISE_AFTER_ROUNDS and elapsed_s >= PRECISE_AFTER_S
-    if settled and all(map(_is_precise, cases)):
-        return 0
-    affordable = int((budget_s - elapsed_s) * rounds / elapsed_s)
-    return max(min(rounds // 2, affordable, MAX_ROUNDS - rounds), 0)
+# Widths of the 95% intervals: relative for the time, absolute for the overlap.
+PRECISE_TIME_WIDTH, PRECISE_OVERLAP_WIDTH, SUFFICIENT_OVERLAP_WIDTH = 0.04, 0.1, 0.2
+# Transfers that take this long are no longer timed alone once most samples agree this well.
+SLOW_COMM_S, STEADY_COMM = 0.05, 0.02
 
 
-def _is_precise(samples: Mapping[str, Floats]) -> bool:
-    time = median(slowest(samples, "time_s"))
-    if time.width > 2 * TIME_PRECISION * time.value:
-        return False
-    if "comm_s" not in samples:
-        return True
-    return median(overlap_by_round(samples)).width <= 2 * OVERLAP_PRECISION
+class Precision(IntEnum):
+    ROUGH = 0
+    # Good enough to decide by.
+    SUFFICIENT = 1
+    # More samples would change nothing.
+    PRECISE = 2
+
+
+def precision(results: Sequence[CaseResult]) -> Precision:
+    """Of the cases of one group."""
+    times = map(case_time, results)
+    has_times = all(time.width <= PRECISE_TIME_WIDTH * time.value for time in times)
+    if "comm_s" not in results[0].samples:
+        return Precision.PRECISE if has_times else Precision.ROUGH
+    width = max(overlap_of(one, [r for r in results if r is not one]).width for one in results)
+    if has_times and width <= PRECISE_OVERLAP_WIDTH:
+        return Precision.PRECISE
+    return Precision.SUFFICIENT if width <= SUFFICIENT_OVERLAP_WIDTH else Precision.ROUGH
+
+
+def steady_comm(result: CaseResult, group: Sequence[CaseResult]) -> int | None:
+    """The round whose `comm_s` can stand for later rounds, if that time is slow and steady.
+
+    Most of its own samples must agree with it or, while it has only one, most of the group's.
+    """
+    if "comm_s" not in result.samples:
+        return None
+    own_s = slowest(result.samples, "comm_s")
+    middle = int(np.argsort(own_s)[(len(own_s) - 1) // 2])
+    all_s = own_s if len(own_s) > 1 else np.hstack([slowest(r.samples, "comm_s") for r in group])
+    agreeing = np.count_nonzero(abs(all_s / own_s[middle] - 1) <= STEADY_COMM)
+    return middle if agreeing > max(len(all_s) / 2, 1) and own_s[middle] >= SLOW_COMM_S else None
+
+
+def seconds_for(run: Run, factor: float) -> float:
+    """Roughly how long the run would take with `factor` times its rounds."""
+    sampled_s = 0.0
+    for result in (one for one in run.results if one.has_times):
+        total_s = {name: float(slowest(result.samples, name).sum()) for name in result.samples}
+        rounds = result.samples["time_s"].shape[1]
+        sampled_s += result.case.ops_per_sample * (
+            total_s["time_s"]
+            # Two cases share each of these.
+            + total_s.get("compute_s", 0) / 2
+            + total_s.get("comm_s", 0) * (result.facts.comm_samples == rounds)
+        )
+    return (run.elapsed_s or 0) + (factor - 1) * sampled_s

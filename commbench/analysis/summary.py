@@ -4,42 +4,42 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
 from commbench.analysis.arrival import Arrival, arrival
-from commbench.analysis.choice import Choice, choose_best, reported_sweeps, sweeps_of
+from commbench.analysis.choice import SLOWER, Choice, choose_best, reported_sweeps, sweeps_of
 from commbench.analysis.launches import case_time, pooled
-from commbench.analysis.overlap import (
-    WIDE_OVERLAP_INTERVAL,
-    exposed_by_round,
-    overlap_by_round,
-    slowest,
-)
-from commbench.analysis.statistics import Estimate, median
+from commbench.analysis.overlap import WIDE_OVERLAP_INTERVAL, exposed_time, overlap_of, slowest
+from commbench.analysis.ratios import are_paired
+from commbench.analysis.statistics import Estimate
 from commbench.analysis.verdict import Verdict
 from commbench.core.case import Case, Facts
 from commbench.core.grouping import group_by
-from commbench.core.metric import Metric, Shown, metrics_of, recorded
+from commbench.core.metric import Metric, metrics_of, recorded
 from commbench.core.plan import World
 from commbench.core.registry import benchmarks, case_settings
 from commbench.core.results import CaseResult, Run
 from commbench.core.settings import settings_of
 from commbench.core.table import ABSENT, Column
-from commbench.core.text import wrapped
-from commbench.core.units import format_seconds
+from commbench.core.units import format_seconds, percent
 
 Columns = Sequence[Column[Any]]
+# Communication that takes less of the time than this is not worth hiding.
+NEGLIGIBLE_SHARE = 0.02
 
 
-def seconds(title: str, shown: Shown = Shown.JSON, width: int = 7, timed: bool = True) -> Metric:
-    return Metric(title, width, format_seconds, shown, timed)
+Row = TypeVar("Row", bound="Summary")
+
+
+def seconds(title: str, width: int = 7, timed: bool = True) -> Metric:
+    return Metric(title, width, format_seconds, timed)
 
 
 def case_key() -> Metric:
     """A metric that says which case a row is of, as a setting does."""
-    return Metric(shown=Shown.MARKDOWN, timed=False, names_case=True)
+    return Metric(timed=False, names_case=True)
 
 
 def _time_interval(row: Summary) -> str | None:
@@ -51,16 +51,20 @@ def _time_interval(row: Summary) -> str | None:
 
 
 def _overlap_interval(row: Summary) -> str | None:
-    return None if row.overlap_lo is None else f"{100 * row.overlap_lo:z.0f}..{row.overlap_hi:z.0%}"
+    if row.overlap_lo is None or not row.has_telling_overlap:
+        return None
+    return f"{100 * row.overlap_lo:z.0f}..{row.overlap_hi:z.0%}"
 
 
 def _overlap(row: Summary) -> str | None:
+    if row.overlap is None or row.comm_negligible:
+        return None
     mark = "?" if row.overlap_uncertain else " "
-    return None if row.overlap is None else f"{row.overlap:z.0%}{mark}"
+    return f"{row.overlap:z.0%}{mark}" if row.has_telling_overlap else mark
 
 
 def _ranking(row: Summary) -> str:
-    return "best" if row.best else "tie" if row.ties_best else ""
+    return f"+{percent(row.slowdown)}" if row.ranking == SLOWER else row.ranking or ""
 
 
 class Summary:
@@ -93,32 +97,38 @@ class Summary:
         own = {key: getattr(self, key) for key in metrics_of(type(self))}
         return summary_keys() | self.settings | own
 
-    run_id = recorded("run.run_id", Shown.MARKDOWN)
-    label = recorded("run.label", Shown.MARKDOWN)
-    source = Metric(shown=Shown.MARKDOWN, timed=False)(lambda row: row.run.source_of(row.result))
+    run_id = recorded("run.run_id")
+    label = recorded("run.label")
+    source = Metric(timed=False)(lambda row: row.run.source_of(row.result))
     started_at = Metric(timed=False)(lambda row: row.run.started_at.isoformat(timespec="seconds"))
     run_outcome = recorded("run.outcome")
+    elapsed_s = recorded("run.elapsed_s")
+    variant = recorded("case.variant_name")
     suite = recorded("run.suite")
-    log = recorded("run.log", Shown.MARKDOWN)
+    log = recorded("run.log")
     hosts = case_key()(lambda row: len(row.run.hosts) or None)
     env = case_key()(lambda row: row.run.env or None)
     statistic = Metric(timed=False, names_case=True).of("run.statistic")
     emulated = case_key().of("case.emulated")
-    status = recorded("result.status", Shown.MARKDOWN)
-    reason = recorded("result.reason", Shown.MARKDOWN)
+    status = recorded("result.status")
+    reason = recorded("result.reason")
     steal_share = recorded("facts.steal_share")
+    busy_share = Metric(timed=False)(lambda row: max(row.facts.busy_shares or (), default=None))
+    passes = Metric(timed=False)(lambda row: len(row.facts.pass_rounds or ()) or None)
     expect_bit_s = recorded("run.expect_bit_s")
 
     @Metric(timed=False)
     def checked(self) -> bool | None:
-        return self.facts.checked if self.run.is_imported else bool(self.result.samples)
+        if self.run.is_imported:
+            return self.facts.checked
+        return bool(self.result.samples) and not self.result.partial
 
     @Metric(timed=False)
     def group_ranks(self) -> tuple[int, ...] | None:
         index = self.case.group_index
         return None if index is None else tuple(self.run.groups_of(self.case)[index])
 
-    @Metric(shown=Shown.MARKDOWN, timed=False)
+    @Metric(timed=False)
     def group_hosts(self) -> tuple[str, ...] | None:
         ranks = self.group_ranks or ()
         return tuple(dict.fromkeys(self.run.ranks[rank].host for rank in ranks)) or None
@@ -127,7 +137,7 @@ class Summary:
     def launches(self) -> int:
         return len(self.result.launch_rounds) or int(self.result.has_times)
 
-    @Metric("n", 4, lambda count: str(count or ABSENT), Shown.MARKDOWN, timed=False)
+    @Metric("n", 4, lambda count: str(count or ABSENT), timed=False)
     def samples(self) -> int:
         result = self.result
         return result.samples["time_s"].shape[1] if result.has_times and result.samples else 0
@@ -136,10 +146,10 @@ class Summary:
     def time(self) -> Estimate:
         return case_time(self.result)
 
-    time_s = seconds("time", Shown.REPORT).of("time.value")
-    time_lo_s = Metric(shown=Shown.MARKDOWN).of("time.lo")
-    time_hi_s = Metric(shown=Shown.MARKDOWN).of("time.hi")
-    predicted_s = seconds("predicted", Shown.REPORT, timed=False).of("facts.predicted_s")
+    time_s = seconds("time").of("time.value")
+    time_lo_s = Metric().of("time.lo")
+    time_hi_s = Metric().of("time.hi")
+    predicted_s = seconds("predicted", timed=False).of("facts.predicted_s")
 
     def median_of(self, name: str) -> float | None:
         samples = self.result.samples
@@ -150,7 +160,7 @@ class Summary:
         """The size and the time of its transfers alone, if they can be compared with a rate."""
         return None
 
-    @Metric("expected", 10, "{:.1%}".format, Shown.REPORT)
+    @Metric("expected", 8, "{:.1%}".format)
     def expect_share(self) -> float | None:
         if not (self.expect_bit_s and self.message and self.world_size > 1):
             return None
@@ -170,7 +180,7 @@ class Summary:
     )
     late_s = Metric().of("arrival.late_s")
 
-    @Metric(shown=Shown.MARKDOWN)
+    @Metric()
     def late_rank(self) -> int | None:
         index = self.arrival.late_row if self.arrival else None
         return index if index is None or not self.group_ranks else int(self.group_ranks[index])
@@ -179,23 +189,51 @@ class Summary:
     compute_s = seconds("compute")(lambda row: row.median_of("compute_s"))
     comm_s = seconds("comm")(lambda row: row.median_of("comm_s"))
 
-    # The only time that can be negative, so its column is wider.
-    @seconds("exposed", Shown.REPORT, width=8)
-    def exposed_s(self) -> float | None:
+    @cached_property
+    def _timed_with(self) -> Sequence[CaseResult]:
+        """The cases of its sweep that had the same rounds, and so the same noise."""
+        others = self.choice.candidates if self.choice else ()
+        return [one for one in others if one is not self.result and are_paired(one, self.result)]
+
+    @cached_property
+    def exposed(self) -> Estimate | None:
         # A single rank has no communication to hide.
         if not self.case.measures_exposure or self.world_size == 1:
             return None
-        return float(np.median(exposed_by_round(self.result.samples)))
+        return exposed_time(self.result, self._timed_with)
+
+    # The only time that can be negative, so its column is wider.
+    exposed_s = seconds("exposed", width=8).of("exposed.value")
+    exposed_lo_s = Metric().of("exposed.lo")
+    exposed_hi_s = Metric().of("exposed.hi")
+    exposed_share = Metric("of step", 7, "{:z.0%}".format)(
+        lambda row: row.exposed and row.exposed_s / row.time_s
+    )
+
+    @Metric()
+    def comm_negligible(self) -> bool | None:
+        """The transfers alone are short, and DDP's copies or the like add nothing measurable."""
+        if self.exposed is None or self.comm_s is None:
+            return None
+        least_s = self.exposed.value if self.exposed.lo is None else self.exposed.lo
+        return bool(max(self.comm_s, least_s) < NEGLIGIBLE_SHARE * self.time_s)
 
     @cached_property
     def overlap_estimate(self) -> Estimate | None:
         is_measured = self.case.measures_overlap and self.world_size > 1
-        return median(overlap_by_round(self.result.samples)) if is_measured else None
+        return overlap_of(self.result, self._timed_with) if is_measured else None
 
-    overlap = Metric("overlap", 7, "{:z.0%}".format, Shown.REPORT).of("overlap_estimate.value")
-    overlap_lo = Metric(shown=Shown.MARKDOWN).of("overlap_estimate.lo")
-    overlap_hi = Metric(shown=Shown.MARKDOWN).of("overlap_estimate.hi")
-    overlap_uncertain = Metric(shown=Shown.MARKDOWN)(
+    @property
+    def has_telling_overlap(self) -> bool:
+        """An uncertain figure that reaches far outside 0 to 100% is noise over a short time."""
+        ends = filter(None, (self.overlap, self.overlap_lo, self.overlap_hi))
+        is_noise = self.overlap_uncertain and not all(-0.5 <= end <= 1.5 for end in ends)
+        return not (self.comm_negligible or is_noise)
+
+    overlap = Metric("overlap", 7, "{:z.0%}".format).of("overlap_estimate.value")
+    overlap_lo = Metric().of("overlap_estimate.lo")
+    overlap_hi = Metric().of("overlap_estimate.hi")
+    overlap_uncertain = Metric()(
         lambda row: (
             row.overlap_estimate and bool(row.overlap_estimate.width > WIDE_OVERLAP_INTERVAL)
         )
@@ -209,12 +247,21 @@ class Summary:
     def gain_estimate(self) -> Estimate | None:
         return self.choice.gain if self.choice and self.best else None
 
-    best = Metric(shown=Shown.MARKDOWN)(
-        lambda row: row.multi_choice and row.result is row.multi_choice.best
-    )
-    ties_best = Metric(shown=Shown.MARKDOWN)(
-        lambda row: row.multi_choice and row.result in row.multi_choice.ties
-    )
+    best = Metric()(lambda row: row.multi_choice and row.result is row.multi_choice.best)
+    ties_best = Metric()(lambda row: row.multi_choice and row.result in row.multi_choice.ties)
+
+    @Metric()
+    def ranking(self) -> str | None:
+        choice = self.multi_choice
+        return choice.ranking(self.result) if choice and self.case.is_candidate else None
+
+    @cached_property
+    def slowdown_estimate(self) -> Estimate | None:
+        return self.choice.slowdowns.get(self.result) if self.choice else None
+
+    slowdown = Metric().of("slowdown_estimate.value")
+    slowdown_lo = Metric().of("slowdown_estimate.lo")
+    slowdown_hi = Metric().of("slowdown_estimate.hi")
     gain = Metric().of("gain_estimate.value")
     gain_lo = Metric().of("gain_estimate.lo")
     gain_hi = Metric().of("gain_estimate.hi")
@@ -224,7 +271,7 @@ class Summary:
     time_interval = Column("95% CI", 11, _time_interval)
     marked_overlap = Column("overlap", 7, _overlap)
     overlap_interval = Column("95% CI", 11, _overlap_interval)
-    ranking: Column[Summary] = Column("", 4, _ranking)
+    ranking_column: Column[Summary] = Column("", 7, _ranking)
 
     @property
     def status_name(self) -> str:
@@ -238,7 +285,10 @@ class Summary:
         return self.link_column, Column(self.case.axis_title, width, lambda row: row.case.variant)
 
     def tables(self) -> Sequence[Columns]:
-        """The columns of each table, after the naming ones. Each must fit 80 characters."""
+        """The columns of each table, after the naming ones. Each must fit 80 characters.
+
+        The first answers the user's question. The others are shown with --verbose.
+        """
         raise NotImplementedError
 
     @property
@@ -247,7 +297,16 @@ class Summary:
         return self.case.sweep_key()
 
     def heading(self) -> list[str]:
-        return wrapped(self.section.title, indent="  ")
+        return [self.section.title]
+
+    @property
+    def subheading(self) -> str | None:
+        """What tells its sweep from the others in the same table."""
+        return None
+
+    @property
+    def is_listed(self) -> bool:
+        return not self.result.predicted_only
 
     def row_notes(self) -> Iterator[str]:
         if self.late_rank is not None:
@@ -260,8 +319,12 @@ class Summary:
         """What was measured once for the whole sweep."""
         return None
 
+    def warnings(self) -> Iterator[str]:
+        """What a reader must know before relying on a row that was timed."""
+        yield from ()
+
     def footnotes(self) -> Iterator[str]:
-        """Those that are particular to the benchmark, for a row that was timed."""
+        """The details of such a row, for --verbose."""
         yield from ()
 
     @classmethod
@@ -270,8 +333,30 @@ class Summary:
         return []
 
     @classmethod
-    def verdicts(cls, choices: Sequence[Choice]) -> list[Verdict]:
+    def verdicts(cls, sweeps: Sequence[Sequence[Self]]) -> list[Verdict]:
+        """Each sweep has at least one row that was timed."""
         raise NotImplementedError
+
+    def exposure(self, whole: str) -> str:
+        """The start of a verdict. `whole` names what `time_s` is the time of."""
+        time = format_seconds(self.time_s)
+        if self.exposed is None:
+            return f"{whole} takes {time}"
+        if self.comm_negligible:
+            alone = format_seconds(self.comm_s)
+            return f"communication is negligible: {whole} takes {time}, the transfers alone {alone}"
+        if self.exposed_s <= 0:
+            return f"{whole} takes {time}, and communication adds nothing measurable"
+        text = (
+            f"communication is {percent(self.exposed_share)} of {whole} "
+            f"({format_seconds(self.exposed_s)} of {time})"
+        )
+        if self.overlap is None:
+            return text
+        if self.overlap_uncertain and not (self.overlap_hi is not None and self.overlap_hi <= 0):
+            return f"{text}; how much of the transfer time is hidden is unclear"
+        hidden = f"{min(self.overlap, 1):.0%}" if self.overlap >= 0.005 else "none"
+        return f"{text}; {hidden} of the transfer time is hidden behind compute"
 
     @property
     def traits(self) -> dict[str, str | None]:
@@ -291,11 +376,6 @@ class Summary:
     def highlight(self) -> tuple[str, str] | None:
         """The legend entry and the marker of a point that stands out on the swept axis."""
         return (self.case.variant_name, "o") if self.case.chunking == "none" else None
-
-    def unproven_against(self, choice: Choice) -> str | None:
-        """What the best case has not been shown to beat."""
-        is_proven = choice.beats_baseline or choice.baseline in (None, choice.best)
-        return None if is_proven else self.baseline_name
 
 
 @cache
@@ -325,12 +405,6 @@ def naming_keys() -> list[str]:
     return [key for key in summary_keys() if key in keys]
 
 
-def markdown_keys() -> list[str]:
-    main = {name for name, metric in all_metrics().items() if metric.shown >= Shown.MARKDOWN}
-    keys = main | set(naming_keys()) - {"statistic", *settings_of(World)}
-    return [key for key in summary_keys() if key in {*keys, "backend", "world_size"}]
-
-
 def summary_rows(runs: Iterable[Run]) -> list[dict[str, Any]]:
     return [row.as_dict() for run in runs for row in summarize_run(run)]
 
@@ -345,12 +419,20 @@ def summarize_sweeps(run: Run) -> list[list[Summary]]:
     return list(run.derived[Summary])
 
 
+def typical_row(rows: Sequence[Row]) -> Row:
+    """The row that a sweep's verdict describes: the baseline, or without one the best."""
+    choice = rows[0].choice
+    return next(row for row in rows if choice and row.result is (choice.baseline or choice.best))
+
+
 def summarize_sweep(run: Run, sweep: Sequence[CaseResult]) -> list[Summary]:
     kind, choice = summary_type(sweep[0].case.benchmark), choose_best(sweep)
     return [kind(run, result, choice) for result in sweep]
 
 
 def verdicts(run: Run) -> list[Verdict]:
-    choices = filter(None, map(choose_best, sweeps_of(pooled(run.results))))
-    by_name = group_by(choices, lambda choice: choice.best.case.benchmark)
+    sweeps = summarize_sweeps(run)
+    if any(result.case.is_grouped for result in run.results):
+        sweeps = [summarize_sweep(run, sweep) for sweep in sweeps_of(pooled(run.results))]
+    by_name = group_by((rows for rows in sweeps if rows[0].choice), lambda rows: rows[0].benchmark)
     return [one for name, own in by_name.items() for one in summary_type(name).verdicts(own)]

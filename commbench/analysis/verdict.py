@@ -1,14 +1,16 @@
 """Says in plain words which case of a sweep to use."""
 
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from commbench.analysis.choice import Choice, median_s
-from commbench.analysis.statistics import MIN_PAIRS, Estimate
-from commbench.core.text import counted
-from commbench.core.units import format_seconds
+from commbench.analysis.choice import SLOWER, TIE, TIE_SHARE, UNCLEAR, Choice
+from commbench.analysis.statistics import Estimate
+from commbench.core.case import Case
+from commbench.core.results import CaseResult
+from commbench.core.text import capitalized, few, listed
+from commbench.core.units import percent
 
-# An unproven gain of this size is mentioned, so that noise is not mistaken for no difference.
-NOTABLE_GAIN = 0.1
+MAX_NAMED = 4
 
 
 @dataclass(frozen=True)
@@ -18,32 +20,51 @@ class Verdict:
     code: str | None = None
 
 
-def versus_baseline(choice: Choice, baseline_name: str, pick: str, unit: str = "") -> str:
-    """`pick` names the best case, and `unit` follows its time."""
-    best, baseline, gain = choice.best, choice.baseline, choice.gain
-    time = format_seconds(median_s(best)) + unit
+def ranking_sentences(choice: Choice, name: Callable[[Case], str]) -> list[str]:
+    """Which cases are best, equally good, slower and unclear. Empty for a single case."""
     if len(choice.candidates) == 1:
-        return f"only {baseline_name if baseline else pick} has a result ({time})"
+        return []
+    sentences = [*_conclusion(choice, name), "; ".join(_comparisons(choice, name))]
+    return [
+        f"{text if '=' in text.split()[0] else capitalized(text)}." for text in sentences if text
+    ]
+
+
+def _conclusion(choice: Choice, name: Callable[[Case], str]) -> Iterator[str]:
+    best, baseline = name(choice.best.case), choice.baseline
     if baseline is None:
-        tied = f", in a tie with {counted(len(choice.ties), 'other')}" if choice.ties else ""
-        return f"{pick} is best at {time}{tied}; there is no result for {baseline_name} to compare"
-    if baseline.group != best.group and baseline not in choice.ties:
-        return (
-            f"{pick} exposes the least communication, but was not timed in the same rounds as "
-            f"{baseline_name}; run just those two to measure its gain"
+        if choice.is_clearly_best:
+            yield f"{best} is best"
+    elif choice.gain and choice.beats_baseline:
+        yield f"{best} is best: it takes {less_time(choice.gain, name(baseline.case))}"
+    elif baseline.group != choice.best.group and baseline not in choice.ties:
+        yield (
+            f"{best} exposes the least communication, but was not timed in the same rounds as "
+            f"{name(baseline.case)}; run just those two to measure its gain"
         )
-    if gain and choice.beats_baseline:
-        return f"{pick} is best: it takes {less_time(gain, baseline_name)}"
-    doubt = ""
-    if choice.rounds < MIN_PAIRS:
-        doubt = f", but a comparison needs --iters {MIN_PAIRS} or more"
-    elif gain and gain.value >= NOTABLE_GAIN:
-        doubt = (
-            f"; {pick} looked {gain.value:.0%} faster, and more --iters would show whether it is"
-        )
-    return (
-        f"nothing measurably beats {baseline_name} ({counted(choice.rounds, 'iteration')}){doubt}"
-    )
+    else:
+        yield f"nothing measurably beats {name(baseline.case)}"
+
+
+def _comparisons(choice: Choice, name: Callable[[Case], str]) -> Iterator[str]:
+    def names(results: Sequence[CaseResult]) -> str:
+        own = [name(one.case) for one in results]
+        return listed(own) if len(own) <= MAX_NAMED else few(own, MAX_NAMED - 1)
+
+    def ranked(standing: str) -> list[CaseResult]:
+        return [one for one in choice.candidates if choice.standings.get(one) == standing]
+
+    if ties := ranked(TIE):
+        equal = [one for one in choice.candidates if one is choice.best or one in ties]
+        yield f"{names(equal)} are equally good (within {TIE_SHARE:.0%})"
+    slower = sorted(ranked(SLOWER), key=lambda one: -choice.slowdowns[one].value)
+    for index, one in enumerate(slower[:2]):
+        than = "" if ties or index else f" than {name(choice.best.case)}"
+        yield f"{name(one.case)} is {percent(choice.slowdowns[one].value)} slower{than}"
+    if unclear := ranked(UNCLEAR):
+        rest = "the rest" if ties or slower else "the others"
+        against = f"{names(unclear)} against {name(choice.best.case)}"
+        yield f"the samples cannot rank {against if len(unclear) <= 2 else rest}"
 
 
 def less_time(gain: Estimate, other: str) -> str:

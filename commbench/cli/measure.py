@@ -37,7 +37,12 @@ _COMMAND_LINE_FLAGS = {
     "out": RESULT_FOLDER,
     "format": FORMAT,
     "dry_run": Setting(BOOLEAN, "List the cases and their memory; measure nothing.", False, OUTPUT),
-    "verbose": Setting(BOOLEAN, "Show the ranks' own output, such as NCCL_DEBUG's.", False, OUTPUT),
+    "verbose": Setting(
+        BOOLEAN,
+        "Show every table and note, and the ranks' own output, such as NCCL_DEBUG's.",
+        False,
+        OUTPUT,
+    ),
 }
 
 
@@ -117,11 +122,11 @@ def _measure(job: Job, format: str, verbose: bool, trace: bool) -> None:
             sys.stderr.writelines(line + "\n" for line in wrapped(str(error)))
         elif format != "table" and (error.earlier or error.path):
             # A program that reads the output gets the finished and the failed cases too.
-            export(api.load([*error.earlier, *filter(None, [error.path])]), format)
+            export(api.load([*error.earlier, *filter(None, [error.path])]), format, verbose)
         raise
     if runs is None:
         return
     if format != "table":
-        export(runs, format)
+        export(runs, format, verbose)
     if any(result.status == "wrong" for run in runs for result in run.results):
         raise typer.Exit(EXIT_FINDING)

@@ -21,16 +21,17 @@ from commbench.cli.command import (
 )
 from commbench.core.errors import UsageError
 from commbench.core.plan import EXPECT, LABEL
-from commbench.core.settings import OUTPUT, Setting, Values, check_options, integer, one_of
+from commbench.core.settings import BOOLEAN, OUTPUT, Setting, Values, check_options, integer, one_of
 from commbench.core.text import counted, joined, printable, wrapped
 from commbench.core.units import parse_threshold
 from commbench.prediction.options import OPTIONS as PREDICT_OPTIONS
-from commbench.render.export import Row, exported
+from commbench.render.export import Row, as_parquet, exported
 
 if TYPE_CHECKING:
     from commbench.core.results import Run
 
-NCCL_TESTS = "nccl-tests"
+NCCL_TESTS, PARQUET = "nccl-tests", "parquet"
+_SHOW_FORMATS = (*FORMATS, PARQUET, NCCL_TESTS)
 PANEL = "Results"
 _COMPARING, _UNSTATED = "What to compare", "For logs that do not state it"
 IMAGE = Setting(Values("NAME"), f"{', '.join(api.IMAGES)}.", "png", OUTPUT)
@@ -55,25 +56,26 @@ def command(
 @command(
     "show",
     _PATHS,
-    format=Setting(
-        one_of((*FORMATS, NCCL_TESTS)), f"{joined(*FORMATS, NCCL_TESTS)}.", "table", OUTPUT
-    ),
+    format=Setting(one_of(_SHOW_FORMATS), f"{joined(*_SHOW_FORMATS)}.", "table", OUTPUT),
     expect=EXPECT,
+    verbose=Setting(BOOLEAN, "Show every table and note.", False, OUTPUT),
 )
-def _show(paths: list[str] | None, format: str, expect: str | None) -> None:
+def _show(paths: list[str] | None, format: str, expect: str | None, verbose: bool) -> None:
     """Print stored runs."""
+    if format == PARQUET and sys.stdout.isatty():
+        raise UsageError("--format parquet is binary. Send it to a file: > summary.parquet")
     runs = api.load(paths or api.DEFAULT_FOLDER, expect)
     if format == "table":
         from commbench.render.run_tables import run_lines
 
-        print("\n\n\n".join("\n".join(run_lines(run)) for run in runs))
+        print("\n\n\n".join("\n".join(run_lines(run, verbose)) for run in runs))
         return
     if format == NCCL_TESTS:
         from commbench.benchmarks.collectives.nccl_format import nccl_tests_lines
 
         print(*nccl_tests_lines(runs), sep="\n")
     else:
-        export(runs, format)
+        export(runs, format, verbose)
     api.note_problems(runs)
 
 
@@ -233,7 +235,13 @@ def print_as(lines: Sequence[str], rows: Sequence[Row], format: str) -> None:
         sys.stdout.write(exported(rows, format))
 
 
-def export(runs: Sequence[Run], format: str) -> None:
-    from commbench.analysis.summary import markdown_keys, summary_rows
+def export(runs: Sequence[Run], format: str, verbose: bool = False) -> None:
+    from commbench.analysis.summary import summary_rows
+    from commbench.render.markdown import run_markdown
 
-    sys.stdout.write(exported(summary_rows(runs), format, markdown_keys()))
+    if format == "markdown":
+        sys.stdout.write("\n---\n\n".join(run_markdown(run, verbose) for run in runs))
+    elif format == PARQUET:
+        sys.stdout.buffer.write(as_parquet(summary_rows(runs)))
+    else:
+        sys.stdout.write(exported(summary_rows(runs), format))

@@ -44,6 +44,12 @@ class Facts:
     # A log has no samples, only the time that it printed and whether its tool checked the result.
     reported_s: float | None = stored(since=5)
     checked: bool | None = stored(since=5)
+    # For each rank, the fraction of the time in which other processes kept it from a core.
+    busy_shares: tuple[float, ...] | None = stored(since=7)
+    # The number of rounds in each pass.
+    pass_rounds: tuple[int, ...] | None = stored(since=7)
+    # The rounds that timed the transfers alone. Later ones repeat the median sample.
+    comm_samples: int | None = stored(since=7)
 
     @property
     def transfer_bytes(self) -> Sequence[int]:
@@ -160,6 +166,11 @@ class Case:
     def is_baseline(self) -> bool:
         """Whether it is what a user gets without tuning."""
         return False
+
+    @property
+    def is_candidate(self) -> bool:
+        """Whether it can be its sweep's best case. If not, it is timed only for information."""
+        return True
 
     def transfer_key(self, facts: Facts) -> Hashable:
         """Equal for cases of a sweep that make the same transfers, and so differ only by noise."""

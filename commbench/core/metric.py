@@ -3,19 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from enum import IntEnum
 from typing import Any, Self
 
 from commbench.core.settings import cached_by_class
 from commbench.core.table import Column
-
-
-class Shown(IntEnum):
-    """Where a metric appears without a table asking for it. Each level includes those before."""
-
-    JSON = 0
-    MARKDOWN = 1
-    REPORT = 2
 
 
 class Metric(Column[Any]):
@@ -26,14 +17,13 @@ class Metric(Column[Any]):
         title: str = "",
         width: int = 0,
         show: Callable[[Any], str] = str,
-        shown: Shown = Shown.JSON,
         # Whether it is None unless the case was timed and its result was right.
         timed: bool = True,
         # Whether `compare` lists it among the settings.
         names_case: bool = False,
     ) -> None:
         super().__init__(title, width, lambda row: getattr(row, self.key), show)
-        self.shown, self.timed, self.names_case = shown, timed, names_case
+        self.timed, self.names_case = timed, names_case
 
     def __call__(self, calculate: Callable[[Any], Any]) -> Self:
         self._calculate = calculate
@@ -61,9 +51,9 @@ class Metric(Column[Any]):
         return value
 
 
-def recorded(path: str, shown: Shown = Shown.JSON) -> Metric:
+def recorded(path: str) -> Metric:
     """A stored value, which every row has."""
-    return Metric(shown=shown, timed=False).of(path)
+    return Metric(timed=False).of(path)
 
 
 @cached_by_class

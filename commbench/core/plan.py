@@ -24,7 +24,7 @@ from commbench.core.settings import (
     options_of,
     stored,
 )
-from commbench.core.units import parse_rank_counts, parse_rate
+from commbench.core.units import parse_duration, parse_rank_counts, parse_rate
 
 # The fewest samples that have a distribution-free 95% interval.
 MIN_ROUNDS = 6
@@ -98,11 +98,18 @@ class Sampling:
         SAMPLING,
         since=3,
     ).field()
+    time_limit_s: float | None = Setting(
+        Values("DURATION", parse_duration, str | float),
+        "How long the whole run may take, as in 60s or 5m. Default: until the results are clear.",
+        panel=SAMPLING,
+        option="time",
+        since=7,
+    ).field()
 
     @property
-    def counts(self) -> tuple[int | None, int | None, int]:
+    def counts(self) -> tuple[int | None, int | None, int, float | None]:
         """The settings that affect the results."""
-        return self.iters, self.warmup, self.launches
+        return self.iters, self.warmup, self.launches, self.time_limit_s
 
 
 LABEL = Setting(Values("TEXT", check_label), "A name for the run.", panel=OUTPUT)
@@ -158,6 +165,8 @@ class Plan:
     suite_id: str | None = None
     # Whether its cases have failed before.
     is_retry: bool = False
+    # This launch's part of --time.
+    time_left_s: float | None = None
 
     @property
     def cases(self) -> list[Case]:

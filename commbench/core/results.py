@@ -3,6 +3,7 @@
 import re
 import secrets
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from datetime import datetime
 from functools import cached_property
@@ -69,6 +70,8 @@ class CaseResult:
     launch_rounds: tuple[int, ...] = ()
     # Set if the status is wrong or failed.
     failure: Failure | None = stored(since=6)
+    # It has only the rounds up to an interruption, and has not been checked.
+    partial: bool = stored(False, since=7)
 
     @property
     def predicted_only(self) -> bool:
@@ -120,6 +123,8 @@ class Run:
     # The name of the log that it was imported from.
     log: str | None = stored(since=5)
     outcome_failure: Failure | None = stored(since=6)
+    # From the start of the command, or the end of the previous run, until the last check.
+    elapsed_s: float | None = stored(since=7)
 
     @cached_property
     def derived(self) -> dict[object, Any]:
@@ -143,7 +148,7 @@ class Run:
     @property
     def finished_cases(self) -> set[Case]:
         """Those that finished in every launch."""
-        counts = Counter(result.case for result in self.results if result.status != "failed")
+        counts = Counter(r.case for r in self.results if r.status != "failed" and not r.partial)
         return {case for case, count in counts.items() if count >= self.sampling.launches}
 
     def groups_of(self, case: Case) -> list[list[int]]:
@@ -151,6 +156,19 @@ class Run:
 
     def source_of(self, result: CaseResult) -> str:
         return PREDICTED if result.predicted_only else self.source
+
+
+def superseded(results: Iterable[CaseResult]) -> tuple[CaseResult, ...]:
+    """A later result of the same case and launch takes the place of a partial one."""
+    kept: list[CaseResult | None] = []
+    partial_at: dict[tuple[Case, int], int] = {}
+    for result in results:
+        if (index := partial_at.pop((result.case, result.launch), None)) is not None:
+            kept[index] = None
+        if result.partial:
+            partial_at[result.case, result.launch] = len(kept)
+        kept.append(result)
+    return tuple(sorted(filter(None, kept), key=lambda one: (one.launch, one.group)))
 
 
 def new_id(started_at: datetime) -> str:

@@ -4,7 +4,7 @@ import json
 import sys
 import textwrap
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 WIDTH = 80
@@ -57,11 +57,20 @@ def joined(*parts: object) -> str:
     return ", ".join(str(part) for part in parts if part)
 
 
+def listed(names: Sequence[str]) -> str:
+    """As in "a, b and c"."""
+    return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
+
+
+def capitalized(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
 def few(names: Iterable[str], most: int = 3, separator: str = ", ") -> str:
     """The first distinct names, and how many more there are."""
     distinct = list(dict.fromkeys(names))
-    listed = separator.join(distinct[:most])
-    return f"{listed} and {len(distinct) - most} more" if len(distinct) > most else listed
+    shown = separator.join(distinct[:most])
+    return f"{shown} and {len(distinct) - most} more" if len(distinct) > most else shown
 
 
 def rank_list(ranks: Iterable[int]) -> str:
@@ -69,5 +78,5 @@ def rank_list(ranks: Iterable[int]) -> str:
     ordered = sorted(ranks)
     runs = groupby(enumerate(ordered), key=lambda pair: pair[1] - pair[0])
     ranges = ([rank for _, rank in run] for _, run in runs)
-    listed = few((f"{one[0]}-{one[-1]}" if len(one) > 1 else str(one[0]) for one in ranges), 8)
-    return f"ranks {listed}" if len(ordered) > 1 else f"rank {listed}"
+    shown = few((f"{one[0]}-{one[-1]}" if len(one) > 1 else str(one[0]) for one in ranges), 8)
+    return f"ranks {shown}" if len(ordered) > 1 else f"rank {shown}"

@@ -140,6 +140,20 @@ def parse_threshold(flag: str, given: str | float) -> float:
     return value / 100 if match[2] or value >= 1 else value
 
 
+def parse_duration(flag: str, given: str | float) -> float:
+    """In seconds, which is also the unit of a bare number."""
+    match = re.fullmatch(NUMBER + r"\s*(?:([smh])|(s)ec|(m)in)?", str(given).strip().lower())
+    unit = next(filter(None, match.groups()[1:]), "s") if match else ""
+    if not match or not 1 <= (seconds := float(match[1]) * 60.0 ** "smh".index(unit)) <= 86400:
+        raise UsageError(f"{flag}: {given!r} is not a duration from 1s to 24h. Write 60s or 5m.")
+    return seconds
+
+
+def format_duration(seconds: float) -> str:
+    """Rounded up, as `parse_duration` reads it."""
+    return f"{math.ceil(seconds / 60)}m" if seconds > 100 else f"{5 * math.ceil(seconds / 5)}s"
+
+
 def format_rate(rate_bit_s: int) -> str:
     return f"{rate_bit_s / 1e9:.10g}gbit" if rate_bit_s >= 1e9 else f"{rate_bit_s / 1e6:.10g}mbit"
 
@@ -166,6 +180,10 @@ def format_seconds(time_s: float) -> str:
         if abs(time_s) >= 0.9995 * scale:
             return f"{significant(time_s / scale)} {unit}"
     return f"{significant(time_s * 1e6)} us"
+
+
+def percent(share: float) -> str:
+    return f"{share:.1%}" if abs(share) < 0.0095 else f"{share:.0%}"
 
 
 def significant(value: float, digits: int = 3) -> str:

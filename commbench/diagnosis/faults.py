@@ -7,6 +7,7 @@ from datetime import timedelta
 
 from commbench.analysis.findings import (
     Finding,
+    busy_hosts,
     failed_run,
     late_ranks,
     mismatch,
@@ -73,6 +74,7 @@ def diagnose(runs: Sequence[Run]) -> Diagnosis:
         *map(_failed_pair, failed.values()),
         *(failed_run(run) for run in _latest_failures(current, failed)),
         *(_slow_pair(*slow[ends]) for ends in sorted(slow, key=lambda e: (e[0].order, e[1].order))),
+        *(finding for run in _latest(current) for finding in busy_hosts(run)),
         *(finding for run in current for finding in late_ranks(run)),
         *(finding for run in current for finding in mismatch_findings(run)),
         *_version_mismatches(pairs),
@@ -87,15 +89,20 @@ def _failed_alone(pair: Pair) -> bool:
     return not pair.rows[0].between or len(pair.run.hosts) == len(pair.hosts) == 2
 
 
-def _latest_failures(runs: Sequence[Run], failed: dict[Ends, Pair]) -> Iterator[Run]:
-    """The failed runs that are not reported as a failed pair, and were not repeated since."""
+def _latest(runs: Sequence[Run]) -> list[Run]:
+    """Those that were not repeated since."""
     # Releases order a command's flags differently.
     latest = {
         (tuple(run.hosts), len(run.ranks), frozenset(run.command.split()), run.label): run
         for run in runs
     }
+    return list(latest.values())
+
+
+def _latest_failures(runs: Sequence[Run], failed: dict[Ends, Pair]) -> Iterator[Run]:
+    """The failed runs that are not reported as a failed pair."""
     told = {pair.hosts for pair in failed.values()}
-    for run in latest.values():
+    for run in _latest(runs):
         if run.outcome == "failed" and not told & {tuple(run.hosts), tuple(run.hosts[::-1])}:
             yield run
 

@@ -9,19 +9,20 @@ from typing import Any
 
 import jinja2
 
-from commbench.analysis.summary import Summary, all_metrics, summarize_run, verdicts
+from commbench.analysis.summary import Columns, Summary, summarize_run, verdicts
 from commbench.analysis.verdict import Verdict
 from commbench.benchmarks.pairs.analysis import PairSet
-from commbench.core.metric import Shown
 from commbench.core.results import Run
-from commbench.core.text import joined, printable, rank_list
-from commbench.core.units import format_bytes, format_seconds, significant
+from commbench.core.table import Column
+from commbench.core.text import counted, few, joined, printable
+from commbench.core.units import format_seconds, significant
 from commbench.core.version import __version__
 from commbench.diagnosis.faults import Diagnosis
 from commbench.diagnosis.text import conclusion, sections
-from commbench.render.footnotes import row_footnotes
+from commbench.render.footnotes import run_notes
 from commbench.render.plots.figures import build_figures, pictures
 from commbench.render.run_header import run_header, run_problems
+from commbench.render.sections import run_sections
 
 # With more runs than this, their tables are collapsed at first.
 MAX_OPEN_RUNS = 3
@@ -53,18 +54,31 @@ def report_html(diagnosis: Diagnosis, note: Callable[[str], None]) -> str:
         conclusion=conclusion(diagnosis),
         has_faults=bool(diagnosis.faults),
         sections=list(sections(diagnosis)),
-        recommendations=list(_recommendations(runs)),
+        measured=_measured(runs),
+        answers=list(_answers(runs)),
         pictures=[(name, base64.b64encode(picture).decode()) for name, picture in drawn],
-        pair_tables=[_pair_table(one) for one in diagnosis.sets if len(one.pairs) > 1],
+        pair_tables=[
+            _pair_table(one) for one in diagnosis.sets if len(one.pairs) > 1 or one.first.between
+        ],
         runs=list(map(_run_part, runs)),
         are_open=len(runs) <= MAX_OPEN_RUNS,
         environment=_environment(runs),
     )
 
 
-def _recommendations(runs: Sequence[Run]) -> Iterator[tuple[str, list[Verdict]]]:
+def _measured(runs: Sequence[Run]) -> str:
+    names = few((run.results[0].case.name for run in runs if run.results), 6)
+    counts = sorted({run.world.world_size for run in runs})
+    ranks = " to ".join(map(str, dict.fromkeys((counts[0], counts[-1]))))
+    hosts = len({host for run in runs for host in run.hosts})
+    where = joined(f"{ranks} ranks", hosts and counted(hosts, "host"))
+    devices = few(rank.device_model for run in runs for rank in run.ranks[:1])
+    return f"{counted(len(runs), 'run')} of {names}: {joined(where, devices)}."
+
+
+def _answers(runs: Sequence[Run]) -> Iterator[tuple[str, list[Verdict]]]:
     for run in runs:
-        if not run.is_imported and (found := verdicts(run)):
+        if (len(runs) <= MAX_OPEN_RUNS or not run.is_imported) and (found := verdicts(run)):
             yield joined(run.results[0].case.name, run.label), found
 
 
@@ -103,32 +117,24 @@ def _run_part(run: Run) -> dict[str, Any]:
         "subject": ", ".join(dict.fromkeys(row.benchmark for row in rows)),
         "header": header,
         "troubles": run_problems(run),
-        "table": _table(list(map(_case_cells, rows))),
-        "footnotes": list(dict.fromkeys(text for row in rows for text in row_footnotes(row))),
+        "sections": [
+            (one.heading, [_section_table(columns, one.rows) for columns in one.tables])
+            for one in run_sections(run)
+        ],
+        "footnotes": run_notes(run, verbose=True),
         "command": run.command,
         "launcher": "its tool's launcher" if run.is_imported else run.world.launcher,
         "ranks": len(run.ranks),
     }
 
 
-def _case_cells(row: Summary) -> dict[str, Cell | str | None]:
-    case, metrics = row.case, all_metrics().values()
-    return {
-        "benchmark": case.benchmark,
-        "settings": joined(row.model, case.dtype, *case.labels.values()),
-        "ranks": rank_list(row.group_ranks) if row.group_ranks else None,
-        "link": Summary.link_column.cell(row),
-        "size": _number(case.size_bytes or None, format_bytes),
-        case.axis_title: (case.variant, case.nominal_chunk_bytes)
-        if case.variant != "whole"
-        else None,
-        "time": _number(row.time_s, format_seconds),
-        "95% CI": Summary.time_interval.value(row),
-        **{m.title: _number(m.value(row), m.show) for m in metrics if m.shown >= Shown.REPORT},
-        "overlap": _number(row.overlap, lambda _: Summary.marked_overlap.cell(row).strip()),
-        "result": Summary.ranking.cell(row),
-        "problem": None if row.status == "ok" else f"{row.status}: {row.reason}",
-    }
+def _section_table(columns: Columns, rows: Sequence[Summary]) -> Table:
+    def cell(column: Column[Any], row: Summary) -> Cell:
+        value = column.value(row)
+        return column.cell(row).strip(), value if type(value) in (int, float) else None
+
+    titles = [column.title or "ranking" for column in columns]
+    return Table(titles, [[cell(column, row) for column in columns] for row in rows])
 
 
 def _environment(runs: Sequence[Run]) -> Table:

@@ -17,6 +17,7 @@ _TITLES = {
     FAILED_PAIR: "Failed pairs",
     "failed-run": "Failed runs",
     SLOW_PAIR: "Slow pairs",
+    "busy-host": "Busy hosts",
     "late-rank": "Stragglers",
     "mismatch": "Hosts that differ",
     "bandwidth-dip": "Dips in bandwidth",

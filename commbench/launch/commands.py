@@ -3,7 +3,8 @@
 A worker reads these before it sets its CPU affinity, so this must not import NumPy.
 """
 
-from dataclasses import dataclass
+import json
+from dataclasses import astuple, dataclass
 from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field, TypeAdapter
@@ -11,6 +12,23 @@ from pydantic import ConfigDict, Field, TypeAdapter
 from commbench.core.errors import Failure
 from commbench.core.plan import Inspection, Plan, World
 from commbench.core.topology import Placement
+
+FORK_FLAG = "--fork"
+
+
+@dataclass(frozen=True)
+class Fork:
+    """The argument of FORK_FLAG: import these benchmarks, then fork a worker for each socket."""
+
+    benchmarks: tuple[str, ...]
+    # Receives the workers' process ids.
+    pid_fd: int
+    socket_fds: tuple[int, ...]
+    # Empty if the workers' output is shown.
+    output_fds: tuple[int, ...]
+
+    def as_argument(self) -> str:
+        return json.dumps(astuple(self))
 
 
 @dataclass(frozen=True)

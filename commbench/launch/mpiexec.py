@@ -46,7 +46,7 @@ def spawn_mpi_workers(starts: Sequence[Start], loop: EventLoop, verbose: bool) -
             raise RunError(f"Cannot listen at {path} ({error}). Set a shorter TMPDIR.") from None
         listener.listen(len(starts))
         listener.settimeout(POLL_INTERVAL_S)
-        mpiexec = Child(command, _defaults(str(first.placement.interface)) | own, verbose)
+        mpiexec = Child.start(command, _defaults(str(first.placement.interface)) | own, verbose)
         deadline = time.monotonic() + first.timeout_s
         try:
             while len(clients) < len(starts):

@@ -10,11 +10,13 @@ from contextlib import ExitStack, contextmanager
 from commbench.core.backends import MPI
 from commbench.core.device import gpu_ids
 from commbench.core.errors import RunError
+from commbench.core.machine import allow_many_files
 from commbench.core.plan import World
 from commbench.core.topology import local_placement
 from commbench.launch.commands import Command, GetStatus, Start
 from commbench.launch.event_loop import Channel, EventLoop
 from commbench.launch.events import Event, Lost, RankStatus, Signaled
+from commbench.launch.forking import Forker, can_fork
 from commbench.launch.launcher import Launcher
 from commbench.launch.mpiexec import spawn_mpi_workers
 from commbench.launch.process import Worker, spawn_worker
@@ -34,7 +36,10 @@ class WorkerPool:
         self._launcher_pid = os.getppid() if launcher and launcher.name != "env" else None
         # Each rank's host.
         self.hosts: Sequence[str] = ()
+        # The benchmarks that the next workers will run, whose imports they can share.
+        self.benchmarks: Sequence[str] = ()
         self._workers: dict[int, Worker] = {}
+        self._forker: Forker | None = None
         # Resources that must last as long as the workers.
         self._held = ExitStack()
         self._queued: list[RankEvent] = []
@@ -49,6 +54,7 @@ class WorkerPool:
         loopback = "lo" if sys.platform == "linux" else "lo0"
         gpus = 0 if world.on_cpu else len(gpu_ids())
         host, count = socket.gethostname(), world.world_size
+        allow_many_files()
         self.hosts = self.hosts if len(self.hosts) >= count else [host] * count
         placements = (local_placement(host, loopback, rank, count, gpus) for rank in range(count))
         starts = [
@@ -57,9 +63,13 @@ class WorkerPool:
         ]
         if world.backend == MPI:
             self._workers = dict(enumerate(spawn_mpi_workers(starts, self._loop, self._verbose)))
-            return
-        for start in starts:
-            self.spawn(start)
+        elif can_fork(world):
+            self._forker = Forker(starts, self.benchmarks, self._loop, self._verbose)
+            self._held.callback(self._forker.close)
+            self._workers = dict(enumerate(self._forker.workers))
+        else:
+            for start in starts:
+                self.spawn(start)
 
     def spawn(self, start: Start) -> None:
         self._workers[start.rank] = spawn_worker(start, self._loop, self._verbose)
@@ -76,6 +86,9 @@ class WorkerPool:
         events, self._queued = self._queued, []
         waiting = not events and not self._loop.signals
         arrived = self._loop.wait(min(max(seconds, 0), TICK_S) if waiting else 0)
+        if self._forker:
+            # Reaps the forker as soon as it has exited.
+            self._forker.pids()
         workers = {worker.channel: worker for worker in self._workers.values()}
         for channel, line in arrived:
             if worker := workers.get(channel):
@@ -102,6 +115,7 @@ class WorkerPool:
         for worker in workers:
             worker.close()
         self._held.close()
+        self._forker = None
 
     def restart(self, world: World, env: dict[str, str], timeout_s: float) -> None:
         """Replaces any running workers with new ones. The caller must stop them when it is done."""

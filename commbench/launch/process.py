@@ -12,6 +12,7 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import IO, Protocol
 
 import psutil
 
@@ -30,27 +31,45 @@ OUTPUT_TAIL_BYTES = 4000
 END_WAIT_S = 2.0
 
 
-class Child:
-    """A child process in its own session. Its output is kept in case it fails."""
+class Process(Protocol):
+    @property
+    def pid(self) -> int: ...
 
-    def __init__(
-        self,
-        command: list[str],
-        environment: dict[str, str],
-        verbose: bool,
-        fds: Sequence[int] = (),
-    ) -> None:
-        self._output = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `close`)
-        self.process = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=sys.__stderr__ if verbose else self._output,
-            stderr=subprocess.STDOUT,
-            pass_fds=fds,
-            env=environment,
-            # Ctrl-C then reaches only the parent, which shuts the ranks down cleanly.
-            start_new_session=True,
-        )
+    @property
+    def returncode(self) -> int | None: ...
+
+    def poll(self) -> int | None: ...
+
+    def wait(self, timeout: float) -> int: ...
+
+
+def start_process(
+    command: list[str], environment: dict[str, str], output: IO[bytes] | None, fds: Sequence[int]
+) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=output or sys.__stderr__,
+        stderr=subprocess.STDOUT,
+        pass_fds=fds,
+        env=environment,
+        # Ctrl-C then reaches only the parent, which shuts the ranks down cleanly.
+        start_new_session=True,
+    )
+
+
+class Child:
+    """A child process in its own session. Unless its output is shown, it is kept for errors."""
+
+    def __init__(self, process: Process, output: IO[bytes] | None) -> None:
+        self.process, self._output = process, output
+
+    @classmethod
+    def start(
+        cls, command: list[str], environment: dict[str, str], verbose: bool, fds: Sequence[int] = ()
+    ) -> Child:
+        output = None if verbose else tempfile.TemporaryFile()  # noqa: SIM115 (closed by `close`)
+        return cls(start_process(command, environment, output, fds), output)
 
     def wait(self) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -65,9 +84,12 @@ class Child:
     def close(self) -> None:
         self.kill()
         self.wait()
-        self._output.close()
+        if self._output:
+            self._output.close()
 
     def output_tail(self) -> str:
+        if not self._output:
+            return ""
         file = self._output.fileno()
         start = max(os.fstat(file).st_size - OUTPUT_TAIL_BYTES, 0)
         return decode(os.pread(file, OUTPUT_TAIL_BYTES, start)).strip()
@@ -80,17 +102,23 @@ def spawn_worker(start: Start, loop: EventLoop, verbose: bool) -> Worker:
     of_mpi = int(os.environ.get("PMI_FD", 0)) if start.world.backend == MPI else None
     with theirs:
         fds = [theirs.fileno(), *filter(None, [listening, of_mpi])]
-        child = Child([*WORKER_COMMAND, str(fds[0])], worker_environment(start), verbose, fds)
-    return Worker(start, loop, ours, child, child.process.pid)
+        child = Child.start([*WORKER_COMMAND, str(fds[0])], worker_environment(start), verbose, fds)
+    return Worker(start, loop, ours, child)
 
 
 class Worker:
     def __init__(
-        self, start: Start, loop: EventLoop, connection: socket.socket, child: Child, pid: int
+        self,
+        start: Start,
+        loop: EventLoop,
+        connection: socket.socket,
+        child: Child,
+        mpi_pid: int | None = None,
     ) -> None:
-        """`child` is the worker's process, or the mpiexec that started it."""
+        """`child` is the worker's process, or the mpiexec that started it as `mpi_pid`."""
         self.rank = start.rank
-        self._loop, self._child, self._process = loop, child, psutil.Process(pid)
+        self._loop, self._child = loop, child
+        self._mpi_rank = psutil.Process(mpi_pid) if mpi_pid else None
         # Other workers are killed, but an MPI rank that does not finalize fails its whole job.
         self._ends_itself = start.world.backend == MPI
         self.channel = loop.register(connection)
@@ -119,21 +147,28 @@ class Worker:
     @property
     def is_stopped(self) -> bool:
         with contextlib.suppress(psutil.Error):
-            return self._process.status() == psutil.STATUS_STOPPED
+            return self._process().status() == psutil.STATUS_STOPPED
         return False
+
+    def _process(self) -> psutil.Process:
+        own = self._child.process
+        # Once a child has been reaped, its id may belong to another process.
+        if own.returncode is not None and not self._mpi_rank:
+            raise psutil.NoSuchProcess(own.pid)
+        return self._mpi_rank or psutil.Process(own.pid)
 
     def end(self) -> None:
         """Does not wait; `close` does."""
         if not self._ends_itself:
             self._child.kill()
         elif self.is_stopped:
-            self._process.kill()
+            self._process().kill()
         self._loop.unregister(self.channel)
 
     def close(self) -> None:
         self._child.wait()
         with contextlib.suppress(psutil.Error):
-            self._process.kill()
+            self._process().kill()
         self._child.close()
 
 

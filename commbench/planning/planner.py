@@ -55,7 +55,7 @@ def make_plan(
             "rank, and will be skipped."
         )
     hours = sampling.launches * sum(group.expected_s for group in fitting) / 3600
-    if hours > MAX_RUN_HOURS:
+    if hours > MAX_RUN_HOURS and not sampling.time_limit_s:
         raise UsageError(
             f"This sweep would take roughly {hours:,.0f} hours; the limit is {MAX_RUN_HOURS}. "
             "Use fewer --iters, smaller sizes or a faster --link."

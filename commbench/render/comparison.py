@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
 from commbench.analysis.comparison import ASSUMED_SPREAD, Comparison
+from commbench.analysis.findings import busy_hosts
 from commbench.analysis.launches import case_time
 from commbench.analysis.matching import SETTINGS, Entry, Matching
 from commbench.core.grouping import group_by
@@ -94,7 +95,9 @@ def side_lines(matching: Matching) -> list[str]:
         lines += ["Both sides contain the same run, so its cases were compared with themselves."]
     if matching.outdated:
         lines += ["Where one side has measured a case several times, the latest counts."]
-    problems = (text for run in dict.fromkeys(base + new) for text in run_problems(run))
+    problems = [text for run in dict.fromkeys(base + new) for text in run_problems(run)]
+    for side, runs in (("BASE", base), ("NEW", new)):
+        problems += [f"{side}: {one.message}" for run in runs for one in busy_hosts(run)]
     return lines + [line for text in problems for line in wrapped(text)]
 
 

@@ -33,14 +33,18 @@ def _csv_cell(value: object) -> object:
     return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
-def as_markdown(rows: Sequence[Row], main_keys: Iterable[str] | None = None) -> str:
-    """The main keys, by default all, without those that no row has."""
-    wanted = main_keys or (rows[0] if rows else ())
-    keys = [key for key in wanted if any(row.get(key) is not None for row in rows)]
-    if not keys:
-        return ""
-    body = [[_markdown_cell(row.get(key)) for key in keys] for row in rows]
-    return "".join(f"| {' | '.join(cells)} |\n" for cells in (keys, ["---"] * len(keys), *body))
+def as_markdown(rows: Sequence[Row]) -> str:
+    """Without the keys that no row has."""
+    keys = [key for key in (rows[0] if rows else ()) if any(r.get(key) is not None for r in rows)]
+    return markdown_table(keys, [[row.get(key) for key in keys] for row in rows]) if keys else ""
+
+
+def markdown_table(
+    titles: Sequence[str], rows: Iterable[Sequence[object]], left: Sequence[bool] = ()
+) -> str:
+    rules = ["---" if is_left else "---:" for is_left in left or [True] * len(titles)]
+    lines = titles, rules, *(map(_markdown_cell, row) for row in rows)
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
 
 
 def _markdown_cell(value: object) -> str:
@@ -54,13 +58,28 @@ def _markdown_cell(value: object) -> str:
         return _markdown_cell(tuple(f"{name}={text}" for name, text in value.items()))
     if isinstance(value, float):
         return f"{value:.4g}"
-    text = printable(str(value)).replace("&", "&amp;").replace("<", "&lt;")
+    return markdown_text(str(value))
+
+
+def markdown_text(text: str) -> str:
+    text = printable(text).replace("&", "&amp;").replace("<", "&lt;")
     return re.sub(r"[\\`*_\[\]|~$]", r"\\\g<0>", text)
 
 
-def exported(
-    rows: Sequence[Row], output_format: str, main_keys: Iterable[str] | None = None
-) -> str:
-    if output_format == "markdown":
-        return as_markdown(rows, main_keys)
-    return as_json(rows) if output_format == "json" else as_csv(rows)
+def as_parquet(rows: Sequence[Row]) -> bytes:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    def column(values: list[object]) -> list[object]:
+        # A column has one type, so lists give way to numbers, and objects become JSON as in CSV.
+        has_numbers = any(isinstance(value, float) for value in values)
+        kept = (None if has_numbers and isinstance(one, tuple) else one for one in values)
+        return [json.dumps(one) if isinstance(one, dict) else one for one in kept]
+
+    table = pa.table({key: column([row[key] for row in rows]) for key in rows[0]})
+    pq.write_table(table, content := pa.BufferOutputStream())
+    return bytes(content.getvalue())
+
+
+def exported(rows: Sequence[Row], output_format: str) -> str:
+    return {"json": as_json, "csv": as_csv, "markdown": as_markdown}[output_format](rows)

@@ -1,57 +1,63 @@
-"""The footnotes below a table, which explain its columns and qualify its results."""
+"""The notes below a run's tables, the most important first."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from commbench.analysis.choice import TIE_SHARE, UNCLEAR, were_interleaved
+from commbench.analysis.findings import busy_hosts
 from commbench.analysis.overlap import WIDE_OVERLAP_INTERVAL
-from commbench.analysis.summary import Summary
+from commbench.analysis.stopping import SUFFICIENT_OVERLAP_WIDTH, seconds_for
+from commbench.analysis.summary import Summary, summarize_sweeps
 from commbench.core.plan import MIN_ROUNDS
-from commbench.core.units import MIB, format_rate
+from commbench.core.results import Run
+from commbench.core.units import MIB, format_duration, format_rate
 
+MAX_NOTES = 2
 # How far from an emulated rate a transfer may be before the table says so.
 RATE_EXCESS, RATE_SHORTFALL = 1.05, 0.9
-NOTABLE_STEAL = 0.03
+NOTABLE_STEAL, NOTABLE_OVERRUN = 0.03, 1.1
 
 
-def row_footnotes(row: Summary) -> Iterator[str]:
-    if row.emulated:
-        yield "* marks an emulated link: real TCP traffic, limited to that rate per connection."
-    if row.time_s is None:
-        return
+def run_notes(run: Run, verbose: bool) -> list[str]:
+    """Without `verbose`, only the first few, and none of the details."""
+    sweeps = summarize_sweeps(run)
+    timed = [row for rows in sweeps for row in rows if row.time_s is not None]
+    warnings = _distinct(
+        *(f"{one.message} {one.remedy}" for one in busy_hosts(run)),
+        *(text for rows in sweeps for text in _sweep_warnings(rows)),
+        *(text for row in timed for text in _warnings(row)),
+    )
+    notes = _distinct(*warnings, *_precision(run, timed), *(t for r in timed for t in _legend(r)))
+    if verbose:
+        return _distinct(*notes, *(text for row in timed for text in _details(row)))
+    shown = notes[:MAX_NOTES]
+    if len(warnings) > MAX_NOTES:
+        shown[-1] += " --verbose has more warnings."
+    return shown
+
+
+def _distinct(*texts: str) -> list[str]:
+    return list(dict.fromkeys(texts))
+
+
+def _sweep_warnings(rows: Sequence[Summary]) -> Iterator[str]:
+    if not were_interleaved(row.result for row in rows):
+        yield (
+            "For lack of memory these cases were not all timed in the same rounds, so times may "
+            "include drift. The best is chosen by exposed time."
+        )
+
+
+def _warnings(row: Summary) -> Iterator[str]:
     if (row.steal_share or 0) > NOTABLE_STEAL:
         yield (
             f"The host took over {NOTABLE_STEAL:.0%} of this virtual machine's CPU time during "
             "some cases (steal_share in JSON), which slows them. Rerun to confirm."
         )
-    if row.launches > 1:
-        yield "A time is the median of the launches' medians; its interval is from their spread."
-    if row.run.is_imported:
-        yield f"An imported time is the log's own ({row.statistic}), with no samples or interval."
-        if not row.checked:
-            yield "Some of these results were not checked by the tool that printed them."
-    elif row.time_lo_s is None:
-        yield f"An interval needs {MIN_ROUNDS} iterations or more; raise --iters."
-    if row.overlap is not None:
-        yield "exposed = time with communication - compute time; overlap = 1 - exposed / comm."
-    yield from row.footnotes()
-    if row.overlap_uncertain:
-        yield (
-            f"? marks an overlap too uncertain to rely on: its interval is missing, or wider than "
-            f"{100 * WIDE_OVERLAP_INTERVAL:.0f} points. More --iters would narrow it."
-        )
-    if (row.overlap or 0) < 0:
-        yield (
-            "Overlap below zero means that overlapping was slower than running compute and "
-            "communication in sequence, as when both need the same cores."
-        )
-    if (row.overlap or 0) > 1:
-        yield "Overlap above 100% is noise: compute alone took longer than with communication."
-    if row.ties_best and not row.case.picks_cases:
-        yield "tie marks a case that these samples cannot tell apart from the best."
+    if row.run.is_imported and not row.checked:
+        yield "Some of these results were not checked by the tool that printed them."
+    yield from row.warnings()
     if row.emulated and row.message:
-        yield from _emulation_footnotes(row, *row.message)
-    if row.expect_share is not None:
-        what = "the bus bandwidth of comm" if row.comm_s else "busbw"
-        yield f"expected is {what} as a percentage of {format_rate(row.expect_bit_s)}."
+        yield from _emulation_warnings(row, *row.message)
     if (row.expect_share or 0) > RATE_EXCESS:
         yield (
             "Bus bandwidth can exceed a link's rate if ranks share a host, if a host has several "
@@ -59,7 +65,87 @@ def row_footnotes(row: Summary) -> Iterator[str]:
         )
 
 
-def _emulation_footnotes(row: Summary, sent_bytes: int, time_s: float) -> Iterator[str]:
+def _precision(run: Run, rows: Sequence[Summary]) -> Iterator[str]:
+    """What the intervals leave open, and what would narrow them."""
+    if run.is_imported or not rows:
+        return
+    if run.outcome == "complete" and (advice := _more_time(run, rows)):
+        yield advice
+    if any(row.launches == 1 and not row.case.measures_exposure and row.time_lo_s for row in rows):
+        yield (
+            "The intervals cover this launch only. The next one can fall outside them; "
+            "--launches 5 measures by how much."
+        )
+
+
+def _more_time(run: Run, rows: Sequence[Summary]) -> str | None:
+    limit_s, elapsed_s = run.sampling.time_limit_s, run.elapsed_s
+    overrun = ""
+    if limit_s and elapsed_s and elapsed_s > NOTABLE_OVERRUN * limit_s:
+        overrun = f"The set-up and one round took {elapsed_s:.0f} s, more than --time allows. "
+    factor, gains = 4.0, []
+    if any(row.time_lo_s is None for row in rows):
+        factor = max(MIN_ROUNDS / min(row.samples for row in rows), 1)
+        gains.append(f"give every time an interval, which needs {MIN_ROUNDS} iterations")
+    else:
+        overlaps = (row.overlap_estimate for row in rows if row.has_telling_overlap)
+        width = max((one.width for one in overlaps if one), default=0.0)
+        if width > SUFFICIENT_OVERLAP_WIDTH or (width and limit_s):
+            gains.append(f"halve the overlap intervals (now up to {100 * width:.0f} points wide)")
+        if any(row.ranking == UNCLEAR for row in rows):
+            gains.append("make the unclear rankings twice as precise")
+        if limit_s and elapsed_s and not gains:
+            if elapsed_s < limit_s / 2:
+                return "The run ended early, because more time would change little."
+            gains.append("at best halve the intervals")
+    if not gains:
+        return None
+    flag = f"--iters {round(factor * min(row.samples for row in rows))}"
+    if elapsed_s and not run.sampling.iters:
+        flag = f"--time {format_duration(seconds_for(run, factor))}"
+    return f"{overrun}{flag} would {', and '.join(gains)}."
+
+
+def _legend(row: Summary) -> Iterator[str]:
+    """Explains the main table."""
+    if row.overlap is not None:
+        yield (
+            "exposed = time with communication - compute time; overlap = 1 - exposed / the time "
+            "of the transfers alone."
+        )
+    if row.overlap_uncertain and not row.comm_negligible:
+        yield (
+            f"? marks an overlap too uncertain to rely on: its interval is missing, or wider than "
+            f"{100 * WIDE_OVERLAP_INTERVAL:.0f} points."
+        )
+    if row.expect_share is not None:
+        what = "the bus bandwidth of the transfers alone" if row.comm_s else "busbw"
+        yield f"expected is {what} as a percentage of {format_rate(row.expect_bit_s)}."
+    if row.launches > 1:
+        yield "A time is the median of the launches' medians; its interval is from their spread."
+    if row.run.is_imported:
+        yield f"An imported time is the log's own ({row.statistic}), with no samples or interval."
+
+
+def _details(row: Summary) -> Iterator[str]:
+    if row.emulated:
+        yield "* marks an emulated link: real TCP traffic, limited to that rate per connection."
+    if row.ranking:
+        yield (
+            f"tie = shown to be within {TIE_SHARE:.0%} of the fastest; a percentage = shown to be "
+            "that much slower; unclear = too few samples for either."
+        )
+    yield from row.footnotes()
+    if (row.overlap or 0) < 0:
+        yield (
+            "Overlap below zero means that overlapping was slower than running compute and "
+            "communication in sequence, as when both need the same cores."
+        )
+    if (row.overlap or 0) > 1:
+        yield "Overlap above 100% is noise: compute alone took longer than with communication."
+
+
+def _emulation_warnings(row: Summary, sent_bytes: int, time_s: float) -> Iterator[str]:
     case = row.case
     ratio = case.wire_s(row.world_size) * sent_bytes / case.size_bytes / time_s
     is_one_message = case.nominal_chunk_bytes >= case.size_bytes

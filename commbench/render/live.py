@@ -18,10 +18,12 @@ from commbench.render.run_tables import Tables, closing_lines, header_lines
 class LiveReport:
     """Tables go to `stream`; progress and notes go to standard error."""
 
-    def __init__(self, plan: Plan, stream: TextIO, runs_before: int, runs: int) -> None:
+    def __init__(
+        self, plan: Plan, stream: TextIO, verbose: bool, runs_before: int, runs: int
+    ) -> None:
         self._plan = plan
         self._stream = stream
-        self._tables = Tables()
+        self._tables = Tables(verbose)
         self._sweeps_shown = 0
         self._subject = ""
         if runs_before:
@@ -42,7 +44,7 @@ class LiveReport:
             activity = f"{self._subject}: {event.phase}"
             activity = f"launch {launch + 1}, {activity}" if launches > 1 else activity
             self._display.update(activity, (launch + event.done) / launches)
-        elif isinstance(event, Finished) and run:
+        elif isinstance(event, Finished) and run and not event.results[0].partial:
             # A sweep that runs in parts is shown after the last, so that it has one best case.
             coming = set(self._plan.cases) - run.finished_cases
             self._show_sweeps(run, without={case.sweep_key() for case in coming})

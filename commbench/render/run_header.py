@@ -79,6 +79,10 @@ def run_problems(run: Run) -> list[str]:
         if run.sampling.launches > 1 and run.results:
             count = f"reaching launch {run.results[-1].launch + 1} of {run.sampling.launches}"
         problems.append(f"It {ending} after {count}.")
+        if partial := len({one.case for one in run.results if one.partial}):
+            problems.append(
+                f"The rounds so far are kept for {counted(partial, 'case')}, unchecked."
+            )
         # A case that failed shows the reason itself.
         if run.outcome_reason and not counts["failed"]:
             problems.append(run.outcome_reason)

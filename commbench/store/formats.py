@@ -96,7 +96,11 @@ def _check_result(result: CaseResult, ranks: int) -> None:
         return
     if not needed <= result.samples.keys():
         raise ValueError("samples are missing")
-    rounds = result.samples["time_s"].shape[1]
+    rounds, facts = result.samples["time_s"].shape[1], result.facts
+    if facts.pass_rounds and (sum(facts.pass_rounds) != rounds or min(facts.pass_rounds) < 1):
+        raise ValueError("the passes do not match the samples")
+    if facts.busy_shares and len(facts.busy_shares) != ranks:
+        raise ValueError("the busy shares do not match the ranks")
     for name, samples in result.samples.items():
         if len(samples) != ranks or (name not in case.extra_samples and samples.shape[1] != rounds):
             raise ValueError(f"samples of {name} are missing")

@@ -1,4 +1,4 @@
-"""The journal of a run in progress: a JSON line for the run, then one for each finished case."""
+"""The journal of a run in progress: a JSON line for the run, then one for each result."""
 
 import json
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from commbench.core.results import CaseResult, Run
+from commbench.core.results import CaseResult, Run, superseded
 from commbench.store import formats
 from commbench.store.formats import UnreadableError
 
@@ -52,4 +52,5 @@ def read_journal(path: Path) -> Run:
     version = formats.checked_version(header["commbench_format"])
     if not isinstance(header.get("run"), dict):
         raise UnreadableError("damaged (line 1 describes no run)")
-    return formats.validated_run({**header["run"], "results": results, "path": path}, version)
+    run = formats.validated_run({**header["run"], "results": results, "path": path}, version)
+    return replace(run, results=superseded(run.results))

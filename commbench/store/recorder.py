@@ -7,11 +7,13 @@ from pathlib import Path
 
 from commbench.core.errors import Failure, RunError
 from commbench.core.plan import Plan
-from commbench.core.results import CaseResult, Run, new_id
+from commbench.core.results import CaseResult, Run, new_id, superseded
 from commbench.core.settings import settings_of
 from commbench.core.variables import recordable
 from commbench.launch.events import Finished, Joined, Report, Started
 from commbench.store.journal import append_results, start_journal
+
+JOURNAL_GROWTH = 1.25
 
 
 class Recorder:
@@ -22,6 +24,7 @@ class Recorder:
         self._journal = folder / f"{plan.benchmark}-{self._run_id}.journal"
         # What the cases that are running now become if the run fails.
         self._unfinished: list[CaseResult] = []
+        self._saved_rounds: dict[tuple[int, int], int] = {}
         # None until the ranks have joined.
         self.run: Run | None = None
 
@@ -36,15 +39,26 @@ class Recorder:
                 ]
             elif isinstance(event, Finished) and self.run:
                 results = [replace(one, launch=launch) for one in event.results]
-                self.run = replace(self.run, results=(*self.run.results, *results))
-                self._unfinished = []
-                append_results(results, self._journal)
+                self.run = replace(self.run, results=superseded([*self.run.results, *results]))
+                if not results[0].partial:
+                    self._unfinished = []
+                if self._is_worth_saving(results[0]):
+                    append_results(results, self._journal)
         except OSError as error:
             if self.run is None:
                 # Half of a first line would look like a damaged result.
                 with contextlib.suppress(OSError):
                     self._journal.unlink()
             raise RunError(f"Cannot write {self._journal}: {error.strerror}.") from None
+
+    def _is_worth_saving(self, result: CaseResult) -> bool:
+        """Each partial result repeats the earlier rounds, so the journal gets only a few."""
+        if not result.partial:
+            return True
+        key, rounds = (result.launch, result.group), result.samples["time_s"].shape[1]
+        if has_grown := rounds >= JOURNAL_GROWTH * self._saved_rounds.get(key, 0):
+            self._saved_rounds[key] = rounds
+        return bool(has_grown)
 
     def _new_run(self, joined: Joined) -> Run:
         plan = self._plan
@@ -55,7 +69,7 @@ class Recorder:
             self._run_id, self._started_at, planned_cases=count, ranks=joined.ranks, **shared
         )
 
-    def finish(self, cause: BaseException | None) -> Run | None:
+    def finish(self, cause: BaseException | None, elapsed_s: float) -> Run | None:
         """Replaces the journal with the result file. A run with no case leaves nothing."""
         if self.run is None:
             return None
@@ -63,15 +77,13 @@ class Recorder:
         from commbench.store.parquet import write_run
 
         reason = str(cause or "") or None
-        run = replace(
-            self.run, outcome="interrupted" if cause else "complete", outcome_reason=reason
-        )
+        run = replace(self.run, outcome_reason=reason, elapsed_s=elapsed_s)
+        run = replace(run, outcome="interrupted" if cause else "complete")
         if isinstance(cause, Exception):
             failure = cause.failure if isinstance(cause, RunError) else Failure()
             failed = (replace(one, reason=reason, failure=failure) for one in self._unfinished)
-            run = replace(
-                run, outcome="failed", outcome_failure=failure, results=(*run.results, *failed)
-            )
+            results = superseded([*run.results, *failed])
+            run = replace(run, outcome="failed", outcome_failure=failure, results=results)
         path = self._journal.with_suffix(".parquet") if run.results else None
         run = replace(run, path=path)
         try:

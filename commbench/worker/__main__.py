@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from commbench.core.machine import allow_many_files
 from commbench.core.plan import Inspection, Plan
-from commbench.launch.commands import COMMAND, Assign, Start
+from commbench.launch.commands import COMMAND, FORK_FLAG, Assign, Start
 from commbench.worker.affinity import place_rank
 from commbench.worker.position import position
 
@@ -75,7 +75,7 @@ class _Parent:
 class _ImportWatcher:
     """A module finder that finds nothing, and only reports that imports are making progress."""
 
-    def __init__(self, report: Callable[[], None]) -> None:
+    def __init__(self, report: Callable[[], object]) -> None:
         self._report, self._reported_at = report, 0.0
         self._seen: set[str] = set()
 
@@ -88,17 +88,37 @@ class _ImportWatcher:
             self._report()
 
 
-def main() -> None:
-    parent = _Parent(sys.argv.pop())
-    start = parent.first_command()
-    # Threads inherit the affinity, so it is set before any import that starts one.
-    place_rank(start.placement, start.world)
+def _die_with_parent() -> None:
+    """A worker that is stopped, or stuck in native code, cannot see that its parent is gone."""
     if sys.platform == "linux":
-        # A worker that is stopped, or stuck in native code, cannot see that its parent is gone.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    allow_many_files()
+
+
+def _import_and_fork(argument: str) -> str:
+    """Returns in each worker, with its address."""
+    from commbench.launch.events import EVENT, Importing
+    from commbench.worker.forking import fork_workers, import_shared, read_fork
+
+    _die_with_parent()
+    fork, line = read_fork(argument), EVENT.dump_json(Importing()) + b"\n"
+    sys.meta_path.insert(0, watcher := _ImportWatcher(lambda: os.write(fork.socket_fds[0], line)))
+    shares_imports = import_shared(fork)
+    sys.meta_path.remove(watcher)
+    return str(fork_workers(fork, shares_imports))
+
+
+def main() -> None:
     # Garbage collections take a tenth of the time of importing torch, and free nothing.
     gc.disable()
+    assigned_at = time.monotonic()
+    *flags, argument = sys.argv[1:]
+    del sys.argv[1:]
+    parent = _Parent(_import_and_fork(argument) if FORK_FLAG in flags else argument)
+    start = parent.first_command()
+    # Threads inherit the affinity, so it is set before anything starts one.
+    place_rank(start.placement, start.world)
+    _die_with_parent()
+    allow_many_files()
 
     from commbench.launch.events import JOINING, Done, Importing, Progress
     from commbench.worker.crashes import explain
@@ -121,11 +141,11 @@ def main() -> None:
             if isinstance(task, Inspection):
                 inspect_model(task, peers, parent.emit)
             else:
-                RankRunner(task, peers, parent.emit).run_plan()
+                RankRunner(task, peers, parent.emit, assigned_at).run_plan()
             sys.stdout.flush()
             parent.is_idle = True
             parent.emit(Done())
-            task = parent.tasks.get()
+            task, assigned_at = parent.tasks.get(), time.monotonic()
         peers.backend.finish()
         os._exit(0)
     # A user's module may call sys.exit, as argparse does.

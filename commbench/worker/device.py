@@ -11,9 +11,11 @@ import re
 import resource
 import time
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from functools import cache
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import psutil
 import torch
@@ -49,6 +51,10 @@ class Device:
 
     def versions(self, backend: str) -> dict[str, str]:
         return {}
+
+    def as_only_device(self) -> AbstractContextManager[object]:
+        """For code that assumes that its tensors are on a GPU whenever the host has one."""
+        return mock.patch.object(torch.cuda, "is_available", lambda: False)
 
     def used_bytes(self) -> int:
         return int(psutil.Process().memory_info().rss)
@@ -94,6 +100,9 @@ class _Gpu(Device):
         if backend == "nccl":
             versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
         return versions
+
+    def as_only_device(self) -> AbstractContextManager[object]:
+        return contextlib.nullcontext()
 
     def used_bytes(self) -> int:
         return torch.cuda.memory_allocated(self._device)

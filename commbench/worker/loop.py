@@ -11,15 +11,11 @@ from functools import cache, partial
 
 import numpy as np
 
-from commbench.analysis.stopping import more_rounds
 from commbench.core.case import NO_COMM
-from commbench.core.plan import MIN_ROUNDS, Sampling
 from commbench.worker.device import Device
 from commbench.worker.peers import Peers
 from commbench.worker.workload import Action, Marks, Workload
 
-MAX_WARMUP_ROUNDS = 10
-WARMUP_BUDGET_SHARE = 0.1
 # An action that is timed outside the rounds gets this many calls, or fewer if it is slow.
 PROBE_CALLS = 5
 PROBE_S = 0.5
@@ -54,13 +50,16 @@ class Measured:
     # The spans of each instrumented step.
     timelines: list[list[tuple[str, float, float]]] = field(default_factory=list)
     arrivals_s: list[float] = field(default_factory=list)
+    # How often the transfers were timed alone. Once that time is steady, later rounds share the
+    # sample of round number `steady_comm`.
+    comm_samples: int = 0
+    steady_comm: int | None = None
 
 
 class TimingLoop:
-    def __init__(self, peers: Peers, clock: Device, sampling: Sampling, report: Report) -> None:
+    def __init__(self, peers: Peers, clock: Device, report: Report) -> None:
         self._peers = peers
         self._clock = clock
-        self._sampling = sampling
         self._report = report
         self._phase = "calibrating"
         self._done = 0.0
@@ -96,72 +95,38 @@ class TimingLoop:
         """Each action's timings over a few rounds, with all their spans."""
         timings: list[list[Timing]] = [[] for _ in actions]
         started = time.monotonic()
-        with _collector_paused():
+        with collector_paused():
             for rounds in range(1, MAX_PROBE_ROUNDS + 1):
                 for index in self._order.sample(range(len(actions)), len(actions)):
                     timings[index].append(self.time(actions[index]))
                 # Whether another round would still end within the budget.
                 next_end_s = (time.monotonic() - started) * (rounds + 1) / rounds
                 self._done = min(rounds / WARM_PROBE_CALLS, next_end_s / budget_s, 1.0)
-                if rounds >= WARM_PROBE_CALLS and self._agree(next_end_s > budget_s):
+                if rounds >= WARM_PROBE_CALLS and self.agree(next_end_s > budget_s):
                     break
         return timings
 
-    def measure(
-        self, workloads: Sequence[Workload], budget_s: float, warm_s: float
-    ) -> list[Measured]:
-        """Times the workloads in interleaved rounds. They have already run for `warm_s`."""
-        with _collector_paused():
-            self._warm_up(workloads, WARMUP_BUDGET_SHARE * budget_s - warm_s)
-            measured = self._sample(workloads, budget_s)
-            self._phase, self._done = "finishing", 1.0
-            self._add_extras(workloads, measured)
-        return measured
+    def announce(self, phase: str, done: float) -> None:
+        """Sets what the next samples report as their progress."""
+        self._phase, self._done = phase, done
 
-    def _warm_up(self, workloads: Sequence[Workload], allowed_s: float) -> None:
-        self._phase = "warming up"
-        fixed = self._sampling.warmup
-        started = time.monotonic()
-        for _ in range(MAX_WARMUP_ROUNDS if fixed is None else fixed):
-            if fixed is None and self._agree(time.monotonic() - started >= allowed_s):
-                break
-            self._round(workloads, [Measured() for _ in workloads])
-
-    def _sample(self, workloads: Sequence[Workload], budget_s: float) -> list[Measured]:
-        self._phase = "measuring"
-        measured = [Measured() for _ in workloads]
-        fixed = self._sampling.iters
-        started = time.monotonic()
-        rounds, target = 0, fixed or MIN_ROUNDS
-
-        def advance(share_of_round: float) -> None:
-            by_rounds = (rounds + share_of_round) / (fixed or MIN_ROUNDS)
-            by_time = 1.0 if fixed else (time.monotonic() - started) / budget_s
-            self._done = min(by_rounds, by_time, 1.0)
-
-        while rounds < target:
-            self._round(workloads, measured, advance)
-            rounds += 1
-            if rounds == target and not fixed:
-                target += self._more_rounds(measured, time.monotonic() - started, budget_s)
-        return measured
-
-    def _round(
-        self,
-        workloads: Sequence[Workload],
-        measured: Sequence[Measured],
-        advance: Callable[[float], None] = lambda share: None,
-    ) -> None:
-        turns = self._order.sample(range(len(workloads)), len(workloads))
+    def round(self, workloads: Sequence[Workload], measured: Sequence[Measured]) -> None:
+        """Adds one sample of each workload, in a shuffled order."""
+        order = self._order.sample(range(len(workloads)), len(workloads))
         # With an even count, starting in forward order pairs up all cases. An odd count varies.
-        first_flipped = len(turns) % 2 == 1 and self._order.random() < 0.5
+        first_flipped = len(order) % 2 == 1 and self._order.random() < 0.5
         last: tuple[Action, Timing] | None = None
-        for position, index in enumerate(turns):
-            workload, samples = workloads[index], measured[index].samples
+        for position, index in enumerate(order):
+            workload, mine = workloads[index], measured[index]
+            samples, comm_only = mine.samples, workload.comm_only
+            if mine.steady_comm is not None:
+                samples["comm_s"].append(samples["comm_s"][mine.steady_comm])
+                comm_only = None
+            mine.comm_samples += comm_only is not None
             # The full action runs between the two that it is compared with. Alternating the order
             # cancels linear drift, and lets adjacent cases share one compute-only sample.
             actions = [
-                ("comm_s", workload.comm_only),
+                ("comm_s", comm_only),
                 ("time_s", workload.full),
                 ("compute_s", workload.compute_only),
             ]
@@ -173,29 +138,17 @@ class TimingLoop:
                     last = action, self.time(action)
                 samples[name].append(last[1].time_s)
                 if action is workload.full:
-                    measured[index].arrivals_s.append(last[1].arrived_s)
+                    mine.arrivals_s.append(last[1].arrived_s)
                 prefix = "" if action is workload.full else NO_COMM
                 for phase, phase_s in last[1].phases().items():
                     samples[f"{prefix}{phase}_s"].append(phase_s)
-            advance((position + 1) / len(turns))
 
-    def _more_rounds(self, measured: Sequence[Measured], elapsed_s: float, budget_s: float) -> int:
-        by_rank = self._peers.gather([one.samples for one in measured])
-        wanted = 0
-        if by_rank:
-            cases = [
-                {name: np.array([rank[name] for rank in ranks]) for name in ranks[0]}
-                for ranks in zip(*by_rank, strict=True)
-            ]
-            wanted = more_rounds(cases, elapsed_s, budget_s)
-        return int(self._peers.all_gather(wanted)[0])
-
-    def _add_extras(self, workloads: Sequence[Workload], measured: Sequence[Measured]) -> None:
+    def add_extras(self, workloads: Sequence[Workload], measured: Sequence[Measured]) -> None:
         for workload, result in zip(workloads, measured, strict=True):
-            if workload.instrument:
-                result.timelines = [timing.spans for timing in self._probe(workload.instrument())]
+            if workload.instrumented:
+                result.timelines = [timing.spans for timing in self._probe(workload.instrumented)]
         # Cases may share an extra, which is then timed once.
-        probe = cache(partial(self._probe, least_calls=WARM_PROBE_CALLS))
+        probe = cache(self._probe)
         for workload, result in zip(workloads, measured, strict=True):
             for name, action in workload.extras.items():
                 result.samples[name] = [timing.time_s for timing in probe(action)]
@@ -205,16 +158,17 @@ class TimingLoop:
         while len(timings) < PROBE_CALLS:
             timings.append(self.time(action))
             spent_s = sum(timing.time_s for timing in timings)
-            if len(timings) >= least_calls and self._agree(spent_s >= PROBE_S):
+            if len(timings) >= least_calls and self.agree(spent_s >= PROBE_S):
                 break
         return timings
 
-    def _agree(self, stop: bool) -> bool:
+    def agree(self, stop: bool) -> bool:
+        """Whether any rank wants to stop."""
         return any(self._peers.all_gather(stop))
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """With torch loaded, one full garbage collection takes longer than most samples."""
     gc.disable()
     try:

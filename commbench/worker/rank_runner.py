@@ -1,50 +1,65 @@
-"""Takes one rank through a plan: allocate, measure, verify and report, group by group."""
+"""Takes one rank through a plan: allocate, measure, verify and report."""
 
 import gc
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
+from itertools import accumulate
 from typing import Any, TypeVar
-
-import numpy as np
 
 from commbench.core.case import Case
 from commbench.core.errors import Failure
+from commbench.core.grouping import group_by
 from commbench.core.plan import Group, Plan
 from commbench.core.registry import benchmarks
-from commbench.core.results import LATE, CaseResult, RankInfo, Span
+from commbench.core.results import CaseResult, RankInfo
 from commbench.core.settings import validator
-from commbench.core.units import format_bytes
+from commbench.core.units import NATIVE, format_bytes
 from commbench.launch.events import JOINING, Event, Finished, Joined, Progress, Started
+from commbench.worker.collector import Collector
 from commbench.worker.crashes import is_out_of_memory
 from commbench.worker.device import device_of
 from commbench.worker.environment import describe_rank
-from commbench.worker.host_clocks import HostClocks
 from commbench.worker.link import on_link
-from commbench.worker.loop import Measured, Report, TimingLoop
+from commbench.worker.loop import Report, TimingLoop
+from commbench.worker.passes import Passes, Series
 from commbench.worker.peers import Peers
-from commbench.worker.steal import StealMeter
 from commbench.worker.workload import Workload, Workloads
 
-# The fractions of a group's time that are assumed to pass before sampling, and after it.
+# The fractions of a stage's time that are assumed to pass before sampling, and after it.
 SET_UP_SHARE, WRAP_UP_SHARE = 0.15, 0.1
+# With --time, this fraction of what is left after the set-up is kept for the checks.
+CHECK_SHARE = 0.05
 
 Built = TypeVar("Built")
 Build = Callable[[Sequence[Any], Peers], Built]
 
 
-class RankRunner:
-    """A benchmark's `workload` module has a function `run(runner, group)` that calls this."""
+@dataclass(frozen=True)
+class Ready:
+    """A group whose workloads have been allocated."""
 
-    def __init__(self, plan: Plan, peers: Peers, emit: Callable[[Event], None]) -> None:
+    group: Group
+    number: int
+    built: Workloads
+
+
+class RankRunner:
+    """A benchmark's `workload` module has a function `run(runner, groups)` that calls this."""
+
+    def __init__(
+        self, plan: Plan, peers: Peers, emit: Callable[[Event], None], assigned_at: float
+    ) -> None:
         self.peers = peers
         self._plan = plan
         self._device = device_of(peers.device)
         # Rank 0 reports for all.
         self._emit = emit if peers.rank == 0 else lambda event: None
-        self._number = -1
+        self._numbers: dict[tuple[Case, ...], int] = {}
         self._finished_s = self._current_s = 0.0
         self._reported = ("", 0.0)
+        left_s = plan.time_left_s
+        self._deadline = self._stage_deadline = None if left_s is None else assigned_at + left_s
 
     def run_plan(self) -> None:
         workload = next(benchmarks()[self._plan.benchmark].modules("workload"))
@@ -53,51 +68,100 @@ class RankRunner:
         # Leaves torch's own objects, but none of an earlier plan's, out of later collections.
         self._device.release_freed_memory()
         gc.freeze()
-        for group in self._plan.groups:
-            workload.run(self, group)
+        workload.run(self, self._plan.groups)
         # No rank may close its connections while another still reads from them.
         self.peers.all_gather(None)
 
-    def run_group(
-        self, build: Build[Workloads], group: Group, join: Callable[[], object] | None = None
+    def run_groups(
+        self,
+        build: Build[Workloads],
+        groups: Sequence[Group],
+        join: Callable[[Case], object] | None = None,
     ) -> None:
-        """`join` forms the process groups that `build` needs, because `build` must not."""
-        cases, memory_bytes = group.cases, self._plan.memory_bytes
-        self.start(cases, group.expected_s)
-        if join:
-            self.report(JOINING, 0.0)
-            join()
-        workloads = self.allocate(build, cases)
-        if isinstance(workloads, str) and memory_bytes(cases[:1]) < memory_bytes(cases):
-            # Fewer cases at a time need less memory.
-            self._current_s = 0.0
-            for half in (cases[: len(cases) // 2], cases[len(cases) // 2 :]):
-                self.run_group(build, group.only(half), join)
-        else:
-            self.finish(self.measure(workloads, group))
+        """The groups of each link take turns, as far as they fit in memory together.
 
-    def start(self, cases: tuple[Case, ...], expected_s: float) -> None:
-        self._number += 1
-        self._emit(Started(self._number, cases))
-        self.next_stage(expected_s)
+        `join` forms the process groups that `build` needs, because `build` must not.
+        """
+        free_bytes = self._free_bytes()
+        kept: dict[Case, Workloads] = {}
+        for pending in group_by(groups, lambda group: group.cases[0].link).values():
+            while pending:
+                together = self._fitting(pending, free_bytes)
+                kept = {key: kept[key] for key in map(_on_any_link, together) if key in kept}
+                self.next_stage(sum(group.expected_s for group in together or pending[:1]))
+                ready = self._allocate_next(build, pending, len(together) or 1, kept, join)
+                if ready:
+                    self.finish(self.measure(ready))
+                kept = {_on_any_link(one.group): one.built for one in ready}
+                del ready
+
+    def _fitting(self, groups: Sequence[Group], free_bytes: int) -> Sequence[Group]:
+        totals = accumulate(self._plan.memory_bytes(group.cases) for group in groups)
+        return groups[: sum(total <= free_bytes for total in totals)]
+
+    def _allocate_next(
+        self,
+        build: Build[Workloads],
+        pending: list[Group],
+        count: int,
+        kept: dict[Case, Workloads],
+        join: Callable[[Case], object] | None,
+    ) -> list[Ready]:
+        """Takes up to `count` groups from `pending`. One that fails alone is split or skipped."""
+        ready: list[Ready] = []
+        while len(ready) < count:
+            group, memory_bytes = pending[0], self._plan.memory_bytes
+            number, cases = self.start(group.cases), group.cases
+            if join:
+                self.report(JOINING, 0.0)
+                join(cases[0])
+            built = _reused(kept, group) or self.allocate(build, cases)
+            if isinstance(built, Workloads):
+                ready.append(Ready(pending.pop(0), number, built))
+                continue
+            if not ready:
+                del pending[0]
+                if memory_bytes(cases[:1]) < memory_bytes(cases):
+                    # Fewer cases at a time need less memory.
+                    self._current_s, half = 0.0, len(cases) // 2
+                    pending[:0] = [group.only(cases[:half]), group.only(cases[half:])]
+                else:
+                    self.finish(skipped(cases, number, built))
+            break
+        return ready
+
+    def start(self, cases: tuple[Case, ...]) -> int:
+        """Announces the cases that fail if a rank does now. Returns their group's number."""
+        number = self._numbers.setdefault(cases, len(self._numbers))
+        self._emit(Started(number, cases))
+        return number
 
     def next_stage(self, expected_s: float) -> None:
-        """Later progress reports are fractions of this much time."""
+        """Later progress reports are fractions of this much time, and --time is shared by it."""
         self._finished_s, self._current_s = self._finished_s + self._current_s, expected_s
+        if self._deadline is not None:
+            share = expected_s / max(self._plan.expected_s - self._finished_s, expected_s)
+            self._stage_deadline = (now := time.monotonic()) + share * (self._deadline - now)
+
+    def stage_left_s(self) -> float | None:
+        """With --time, how long the current stage may still take."""
+        if self._stage_deadline is None:
+            return None
+        return max(float(self.peers.all_gather(self._stage_deadline - time.monotonic())[0]), 0.0)
 
     def finish(self, results: Sequence[CaseResult]) -> None:
         self._emit(Finished(tuple(results)))
 
+    def _free_bytes(self) -> int:
+        self._device.release_freed_memory()
+        # All ranks free their memory first, and none allocates until all have checked.
+        self.peers.all_gather(None)
+        return int(min(self.peers.all_gather(self._device.free_bytes(self.peers.placement))))
+
     def allocate(self, build: Build[Built], cases: Sequence[Case]) -> Built | str:
         """What `build` makes, or on every rank the reason why one rank has no memory for it."""
-        self._device.release_freed_memory()
         self.setting_up(0.0)
-        # All ranks free the previous group first, and none allocates until all have checked.
-        self.peers.all_gather(None)
-        needed = self._plan.memory_bytes(cases)
-        if needed > (
-            free := min(self.peers.all_gather(self._device.free_bytes(self.peers.placement)))
-        ):
+        if (needed := self._plan.memory_bytes(cases)) > (free := self._free_bytes()):
             return (
                 f"not enough memory: needs about {format_bytes(needed)} per rank, "
                 f"and {format_bytes(free)} per rank is free"
@@ -112,54 +176,55 @@ class RankRunner:
         found = self.peers.first_problem(problem)
         return found[1] if found else built
 
-    def measure(self, built: Workloads | str, group: Group) -> list[CaseResult]:
-        if isinstance(built, str):
-            return [CaseResult(case, self._number, "skipped", built) for case in group.cases]
+    def measure(self, groups: Sequence[Ready]) -> list[CaseResult]:
+        """Times groups of one link in turns, and checks them. Only rank 0 gets the samples."""
+        warm_s = [self._connect(groups, index) for index in range(len(groups))]
+        loop = self.timing_loop(self.sampling)
+        with on_link(groups[0].group.cases[0].link, self.peers):
+            owners: dict[Series, Ready] = {}
+            for one, seconds in zip(groups, warm_s, strict=True):
+                self._resume(one)
+                owners[Series(one.built.build(loop.typical_s), one.group.budget_s, seconds)] = one
+            collector = Collector(self.peers)
+
+            def results(series: Series) -> list[CaseResult]:
+                one = owners[series]
+                return collector.results(one.group.cases, one.number, series, one.built)
+
+            def end_turn(series: Series) -> list[CaseResult]:
+                so_far = results(series)
+                self.finish([replace(result, partial=True) for result in so_far])
+                return so_far
+
+            left_s = self.stage_left_s()
+            limit_s = None if left_s is None else (1 - CHECK_SHARE) * left_s
+            sampling, begin_turn = self._plan.sampling, lambda one: self._resume(owners[one])
+            Passes(loop, self.peers, sampling, list(owners), begin_turn, end_turn, limit_s).run()
+            collector.stop()
+        checked: list[CaseResult] = []
+        for series, one in owners.items():
+            self._resume(one)
+            checked += map(self._checked, results(series), series.workloads)
+        return checked
+
+    def _resume(self, ready: Ready) -> None:
+        self._emit(Started(ready.number, ready.group.cases))
+
+    def _connect(self, groups: Sequence[Ready], index: int) -> float:
+        self._resume(groups[index])
         started = time.monotonic()
-        built.connect(self.setting_up)
-        warm_s = time.monotonic() - started
-        loop, clocks = self.timing_loop(self.sampling), HostClocks(self.peers)
-        clocks.compare()
-        with on_link(group.cases[0].link, self.peers):
-            workloads = built.build(loop.typical_s)
-            steal = StealMeter()
-            measured = loop.measure(workloads, group.budget_s, warm_s)
-            steal_share = steal.share()
-        clocks.compare()
-        arrivals = clocks if built.tracks_arrival else None
-        return [
-            self._conclude(case, workload, mine, steal_share, arrivals)
-            for case, workload, mine in zip(group.cases, workloads, measured, strict=True)
-        ]
+        groups[index].built.connect(lambda done: self.setting_up((index + done) / len(groups)))
+        return time.monotonic() - started
 
-    def timing_loop(self, report: Report) -> TimingLoop:
-        return TimingLoop(self.peers, self._device, self._plan.sampling, report)
-
-    def _conclude(
-        self,
-        case: Case,
-        workload: Workload,
-        mine: Measured,
-        steal_share: float | None,
-        clocks: HostClocks | None,
-    ) -> CaseResult:
+    def _checked(self, result: CaseResult, workload: Workload) -> CaseResult:
         self.report("checking", 1.0)
-        problem = self.peers.first_problem(workload.verify())
-        ranks = [Measured(**one) for one in self.peers.gather(vars(mine))]
-        timelines = tuple(
-            tuple(Span(step, *span) for step, spans in enumerate(one.timelines) for span in spans)
-            for one in (ranks if mine.timelines else ())
-        )
-        samples = {name: np.array([one.samples[name] for one in ranks]) for name in mine.samples}
-        facts = replace(workload.facts, steal_share=steal_share)
-        if clocks and len(ranks) > 1:
-            samples[LATE] = clocks.lateness_s([one.arrivals_s for one in ranks])
-            facts = replace(facts, clock_error_s=clocks.error_s)
-        result = CaseResult(case, self._number, "ok", None, samples, timelines, facts)
-        if problem is None:
+        if (problem := self.peers.first_problem(workload.verify())) is None:
             return result
         failure = Failure.of("wrong-result", problem[:1], self.peers.hosts)
         return replace(result, status="wrong", reason=problem[1], failure=failure)
+
+    def timing_loop(self, report: Report) -> TimingLoop:
+        return TimingLoop(self.peers, self._device, report)
 
     def setting_up(self, done: float) -> None:
         self.report("setting up", done * SET_UP_SHARE)
@@ -174,4 +239,17 @@ class RankRunner:
         if phase != self._reported[0] or now - self._reported[1] >= interval_s:
             self._reported = phase, now
             done = (self._finished_s + stage_done * self._current_s) / self._plan.expected_s
-            self._emit(Progress(phase, done))
+            self._emit(Progress(phase, min(done, 1.0)))
+
+
+def skipped(cases: Sequence[Case], number: int, reason: str) -> list[CaseResult]:
+    return [CaseResult(case, number, "skipped", reason) for case in cases]
+
+
+def _on_any_link(group: Group) -> Case:
+    return replace(group.cases[0].sweep_key(), link=NATIVE)
+
+
+def _reused(kept: dict[Case, Workloads], group: Group) -> Workloads | None:
+    built = kept.pop(_on_any_link(group), None)
+    return built if built and built.switch_to(group.cases) else None

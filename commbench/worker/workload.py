@@ -1,6 +1,6 @@
 """What a benchmark gives to the timing loop. A benchmark never times, prints or saves."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -64,8 +64,8 @@ class Workload:
     comm_only: Action | None = None
     # Timed a few times after the rounds, under the name of their samples.
     extras: Mapping[str, Action] = field(default_factory=dict)
-    # Adds permanent measuring hooks, so it is called after the rounds.
-    instrument: Callable[[], Action] | None = None
+    # The full action with spans for its timeline. These add overhead, so it is timed separately.
+    instrumented: Action | None = None
     facts: Facts = field(default_factory=Facts)
 
 
@@ -82,6 +82,10 @@ class Workloads:
 
     # Whether ranks wait for each other from the start of a call, so that a late one is a straggler.
     tracks_arrival = False
+
+    def switch_to(self, cases: Sequence[Any]) -> bool:
+        """Whether it can run the same sweep on another link, without being built again."""
+        return False
 
     def connect(self, progress: Callable[[float], None]) -> None:
         """Set-up that needs the other ranks. Runs before an emulated link is rate-limited."""

@@ -4,8 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from commbench.analysis.statistics import median, trimmed_mean
-from commbench.analysis.stopping import MAX_ROUNDS, more_rounds
+from commbench.analysis.ratios import Ratios
+from commbench.analysis.statistics import median, median_among, median_over_time, trimmed_mean
+from commbench.analysis.stopping import Precision, precision
+from made_up import MIB, result, step
 
 
 def test_five_samples_have_no_interval_and_six_have_their_range():
@@ -22,21 +24,45 @@ def test_the_interval_is_scipys(count):
     assert (ours.lo, ours.hi) == (theirs.low, theirs.high)
 
 
-@pytest.mark.parametrize("count", [5, 6, 10, 50])
-def test_trimmed_interval_holds_the_true_difference_95_times_in_100(count):
-    rng = np.random.default_rng(0)
-    noise = rng.lognormal(size=(2000, count)) - rng.lognormal(size=(2000, count))
-    found = [trimmed_mean(3 + row) for row in noise]
-    assert found[0].value == pytest.approx(stats.trim_mean(3 + noise[0], 0.2))
-    assert 0.93 <= np.mean([one.lo <= 3 <= one.hi for one in found]) <= 0.98
+@given(st.integers(1, 60))
+def test_the_trimmed_mean_is_scipys(count):
+    values = np.random.default_rng(count).lognormal(size=count)
+    assert trimmed_mean(values) == pytest.approx(stats.trim_mean(values, 0.2))
 
 
-def test_sampling_stops_at_precision_budget_or_limit():
-    steady = [{"time_s": np.ones((2, 20))}]
-    noisy = [{"time_s": np.random.default_rng(0).lognormal(size=(2, 20))}]
-    assert more_rounds(steady, elapsed_s=1, budget_s=10) == 0
-    assert more_rounds(steady + noisy, elapsed_s=1, budget_s=10) == 10
-    assert more_rounds(noisy, elapsed_s=10, budget_s=11) == 2
-    assert more_rounds(noisy, elapsed_s=12, budget_s=11) == 0
-    long = [{"time_s": np.tile([1.0, 2.0], (2, MAX_ROUNDS // 2))}]
-    assert more_rounds(long, elapsed_s=1, budget_s=10) == 0
+def noise(random, *shape):
+    """Mostly small, with an occasional disturbed round."""
+    return random.normal(0, 0.02, shape) * np.where(random.random(shape) < 0.1, 5, 1)
+
+
+@pytest.mark.parametrize(("cases", "rounds"), [(2, 6), (6, 3), (6, 6), (6, 40)])
+def test_a_slowdowns_interval_holds_the_true_one_through_drift(cases, rounds):
+    random, holds = np.random.default_rng(0), []
+    for _ in range(400):
+        times = np.exp(noise(random, cases, rounds)) * np.linspace(1, 2, rounds)
+        times[0] *= 1.2
+        sweep = [result(one, chunk=n + 1) for n, one in enumerate(times)]
+        found = Ratios(sweep).slowdown(*sweep[:2])
+        holds.append(found.lo <= 0.2 <= found.hi)
+    assert 0.92 <= np.mean(holds) < 1
+
+
+def test_shared_noise_narrows_a_medians_interval_and_keeps_its_coverage():
+    sweeps = noise(np.random.default_rng(0), 600, 6, 6)
+    found = [median_among(own, others) for own, *others in sweeps]
+    assert 0.92 <= np.mean([one.lo <= 0 <= one.hi for one in found]) < 1
+    own_width = np.mean([median(own).width for own, *_ in sweeps])
+    assert np.mean([one.width for one in found]) < 0.75 * own_width
+
+
+def test_an_interval_spans_a_slow_period():
+    samples = np.repeat([1.0, 1.0, 1.5, 1.0, 1.0, 1.0], 100)
+    assert (median(samples).hi, median_over_time(samples).hi) == (1, 1.5)
+
+
+@pytest.mark.parametrize(
+    ("spread", "level"),
+    [(0.01, Precision.PRECISE), (0.08, Precision.SUFFICIENT), (0.3, Precision.ROUGH)],
+)
+def test_precision_goes_by_the_widest_interval(spread, level):
+    assert precision([step([1.5 - spread, 1.5 + spread] * 3, MIB)]) == level

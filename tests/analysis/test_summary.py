@@ -3,13 +3,14 @@ import pytest
 
 from commbench.analysis.choice import choose_best
 from commbench.analysis.overlap import timeline_overlap
-from commbench.analysis.summary import summary_rows, summary_type
+from commbench.analysis.summary import summary_rows, verdicts
 from commbench.core.results import Span
 from made_up import MIB, result, run, step
 
 
 def verdict(choice):
-    return summary_type(choice.best.case.benchmark).verdicts([choice])[0].sentence
+    (one,) = verdicts(run(*choice.candidates))
+    return f"{one.sentence} {one.code or ''}".strip()
 
 
 def row_of(made):
@@ -75,7 +76,7 @@ def test_a_real_gain_is_found_through_drift():
     choice = choose_best(sweep)
     assert {choice.best, *choice.ties} == set(sweep[:2])
     assert choice.gain.lo < 0.1 < choice.gain.hi
-    assert f"bucket_cap_mb={choice.best.case.chunk_bytes // MIB} is best" in verdict(choice)
+    assert f"{choice.best.case.chunk_bytes // MIB} MiB is best" in verdict(choice)
 
 
 def test_the_best_has_the_lowest_time_and_not_the_highest_overlap():
@@ -93,7 +94,7 @@ def test_equal_caps_seldom_beat_the_default():
 
 def test_the_defaults_own_layout_cannot_beat_it():
     sweep = [step(noisy(0, 1), MIB, buckets=(9,)), step(noisy(1, 2), "default", buckets=(9,))]
-    assert "nothing measurably beats the default" in verdict(choose_best(sweep))
+    assert "Nothing measurably beats the default" in verdict(choose_best(sweep))
 
 
 def test_caps_that_did_not_take_turns_are_ranked_by_exposed_time():
@@ -111,31 +112,56 @@ def test_a_much_slower_size_is_no_tie_however_it_scatters():
     assert choice.ties == () and choice.beats_baseline
 
 
-def test_the_default_is_a_tie_exactly_when_no_gain_is_claimed():
+def rankings(*sweep):
+    return [row["ranking"] for row in summary_rows([run(*sweep)])]
+
+
+def test_no_row_is_called_best_while_nothing_beats_the_default():
     rng = np.random.default_rng(2)
-    levels = {"default": 1.1, 0: 1.1, MIB: 1.0, 4 * MIB: 1.05, 64 * MIB: 1.1}
+    levels = {"default": 1.06, 0: 1.1, MIB: 1.0, 4 * MIB: 1.05, 64 * MIB: 1.1}
     claims = []
     for _ in range(100):
-        choice = choose_best([step(rng.normal(at, 0.03, 7), cap) for cap, at in levels.items()])
-        assert choice.beats_baseline != (choice.baseline in (choice.best, *choice.ties))
-        claims.append(choice.beats_baseline)
+        sweep = [step(rng.normal(at, 0.04, 7), cap) for cap, at in levels.items()]
+        claims.append("Nothing measurably beats" not in verdict(choose_best(sweep)))
+        assert ("best" in rankings(*sweep)) == claims[-1]
     assert set(claims) == {True, False}
 
 
-def test_a_large_unproven_gain_asks_for_more_rounds():
-    sweep = [step([1, 1, 2, 1, 2, 1], MIB), step([2, 2, 1.9, 2, 1.9, 1.1], "default")]
-    sentence = verdict(choose_best(sweep))
-    assert "nothing measurably beats" in sentence and "more --iters" in sentence
+def test_a_tie_is_shown_to_be_close_and_too_much_noise_is_unclear():
+    best, close = step(noisy(0, 1), "default"), step(noisy(1, 1.01), MIB)
+    assert rankings(best, close) == ["fastest", "tie"]
+    scattered = step([0.7, 1.5, 0.8, 1.4, 1.0, 1.3, 0.9, 1.2], MIB)
+    assert rankings(best, scattered) == ["fastest", "unclear"]
+    assert "cannot rank 1 MiB against the default" in verdict(choose_best([best, scattered]))
+
+
+def test_the_verdict_gives_the_cost_first_and_then_the_ranking():
+    times = {MIB: 1.6, "default": 1.6, 256 * MIB: 2.0}
+    sweep = [step([time] * 6, cap, comm=[0.8] * 6) for cap, time in times.items()]
+    assert verdict(choose_best(sweep)) == (
+        "On the native link, communication is 38% of the step (600 ms of 1.60 s); 25% of the "
+        "transfer time is hidden behind compute. Nothing measurably beats the default. 1 MiB and "
+        "the default are equally good (within 5%); a single bucket is 25% slower."
+    )
+    assert summary_rows([run(*sweep)])[1]["exposed_share"] == pytest.approx(0.375)
+
+
+def test_negligible_communication_is_called_that():
+    made = step(noisy(0, 1.002), "default", comm=[0.001] * 8)
+    assert "communication is negligible" in verdict(choose_best([made]))
+    assert row_of(made)["comm_negligible"] is True
 
 
 def test_the_cap_to_paste_is_never_zero():
     sentence = verdict(choose_best([step(noisy(0, 1), 0), step(noisy(1, 2), "default")]))
-    assert "bucket_cap_mb=0.000001 (one bucket per tensor) is best" in sentence
+    assert "One bucket per tensor is best" in sentence
+    assert sentence.endswith("DistributedDataParallel(model, bucket_cap_mb=0.000001)")
 
 
 def test_too_few_rounds_claim_no_gain():
-    sentence = verdict(choose_best([step([1, 1], MIB), step([2, 2], "default")]))
-    assert "nothing measurably beats" in sentence and "--iters 5" in sentence
+    sweep = [step([1, 1], MIB), step([2, 2], "default")]
+    assert "Nothing measurably beats" in verdict(choose_best(sweep))
+    assert rankings(*sweep) == ["unclear", "unclear"]
 
 
 def test_a_wrong_case_is_never_the_best():

@@ -41,12 +41,12 @@ def test_a_proven_gain_gives_the_line_to_paste():
     lines = run_lines(made)
     call = "DistributedDataParallel(model, bucket_cap_mb_list=[1, 2.5], static_graph=True)"
     assert lines[-1].strip() == call
-    assert "took 20.1% less time than the default (95% interval" in " ".join(lines)
+    assert "takes 20.1% less time than the default (95% interval" in " ".join(lines)
 
 
 @pytest.mark.parametrize(
     ("made", "words"),
-    [(tuning(1.99), "the default is as good"), (tuning(1.0, rounds=3), "needs --iters 5")],
+    [(tuning(1.99), "nothing measurably beats"), (tuning(1.0, rounds=1), "needs more than")],
 )
 def test_without_proof_the_default_is_recommended(made, words):
     assert recommended(made) == [None]
@@ -78,7 +78,7 @@ def test_the_timeline_shows_the_slowest_ranks_phases_buckets_and_tail():
         parts = [("forward", 0, 1), ("transfer", 2, 4), ("transfer", 3, 5), ("backward", 1, 5.5)]
         return tuple(Span(0, *part) for part in (*parts, ("optimizer", 5.5, end_s)))
 
-    made = run(replace(step([6.0] * 6, "default"), timelines=(spans(6), spans(7))))
+    made = run(replace(step([7.0] * 6, "default"), timelines=(spans(6), spans(7))))
     (axes,) = dict(build_figures([made], print))["timeline"].axes
     extents = [
         [(min(path.vertices[:, 0]), max(path.vertices[:, 0])) for path in boxes.get_paths()]
@@ -86,3 +86,12 @@ def test_the_timeline_shows_the_slowest_ranks_phases_buckets_and_tail():
     ]
     assert extents == [[(0, 1)], [(1, 5.5)], [(5.5, 7)], [(3, 5.5)], [(2, 4), (3, 5)]]
     assert "2 buckets, tail 2.50 s" in axes.get_yticklabels()[0].get_text()
+
+
+def test_a_timeline_is_as_long_as_the_tables_step():
+    parts = [("forward", 0, 1), ("transfer", 2, 3), ("backward", 1, 3), ("optimizer", 3, 4)]
+    spans = tuple(Span(0, *part) for part in parts)
+    made = run(replace(step([6.0] * 6, "default"), timelines=(spans, spans)))
+    (axes,) = dict(build_figures([made], print))["timeline"].axes
+    ends = [max(boxes.get_paths()[0].vertices[:, 0]) for boxes in axes.collections]
+    assert ends[:3] == [1.5, 4.5, 6]

@@ -1,11 +1,13 @@
 import csv
 import io
 import os
+import subprocess
 
+import duckdb
 import pytest
 
 import commbench as api
-from driving import commbench, flat, needs_pacing, rows_of
+from driving import COMMBENCH, TIMEOUT_S, commbench, flat, needs_pacing, rows_of
 
 PUBLIC_KEYS = """
 benchmark run_id label source backend device world_size hosts link dtype op algo mode statistic
@@ -60,7 +62,13 @@ def test_default_sampling_gives_intervals_and_every_format_the_same_rows(default
         assert (row["status"], row["label"], row["link"]) == ("ok", "first", "native")
     table = list(csv.DictReader(io.StringIO(commbench("show", results, "--format", "csv").stdout)))
     assert [float(row["time_s"]) for row in table] == [row["time_s"] for row in rows]
-    assert commbench("show", results, "--format", "markdown").stdout.count("| allreduce |") == 4
+    assert commbench("show", results, "--format", "markdown").stdout.count("| native |") == 4
+    exported = default_run[1].parent / "summary.parquet"
+    with exported.open("wb") as file:
+        command = [*COMMBENCH, "show", results, "--format", "parquet"]
+        subprocess.run(command, stdout=file, check=True, timeout=TIMEOUT_S)
+    found = duckdb.read_parquet(str(exported)).select("chunking, time_s").fetchall()
+    assert found == [(row["chunking"], row["time_s"]) for row in rows]
 
 
 @needs_pacing
@@ -235,7 +243,7 @@ def test_a_sweep_over_ranks_is_drawn_as_scaling(outcome, tmp_path):
     assert (alone["world_size"], alone["expect_share"], pair["world_size"]) == (1, None, 2)
     assert pair["expect_share"] == pytest.approx(8 * pair["busbw_gb_s"])
     assert tmp_path / "scaling.png" in api.plot(outcome.runs, tmp_path)
-    shown = outcome.shown("--expect", "0.001GB/s")
+    shown = outcome.shown("--expect", "0.001GB/s", "--verbose")
     assert f"{1000 * pair['busbw_gb_s']:.1%}" in shown and "as a percentage of 8mbit" in shown
 
 

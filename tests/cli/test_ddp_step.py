@@ -27,10 +27,11 @@ def sweep(tmp_path_factory):
 @needs_pacing
 def test_it_ends_with_a_sentence_for_each_link(sweep):
     done, _ = sweep
-    first, second = flat(done.stdout.split("\n\n")[-1]).split(". On the ")
-    assert first.startswith("On the native link") and second.startswith("emulated 2.5gbit link")
-    for sentence in (first, second):
-        assert "bucket_cap_mb=" in sentence or "nothing measurably beats the default" in sentence
+    first, second = flat(done.stdout).split("On the ")[1:]
+    assert first.startswith("native link") and second.startswith("emulated 2.5gbit link")
+    assert "of the step" in second
+    assert "bucket_cap_mb=" in second or "Nothing measurably beats the default" in second
+    assert done.stdout.count("\nlink ") == 2 and done.stdout.count("Note:") <= 2
     assert max(map(len, done.stdout.splitlines())) <= 80
     assert "warn" not in done.stderr.lower()
 
@@ -194,12 +195,10 @@ def test_tune_skips_a_model_too_large_for_memory_and_recommends_nothing(outcome)
     plant="""
         from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
         DDP = torch.nn.parallel.DistributedDataParallel
-        register = DDP.register_comm_hook
-        around(DDP, "register_comm_hook")(lambda *arguments: None)
         @around(DDP, "__init__")
         def _(real, self, *arguments, **more):
             real(self, *arguments, **more)
-            register(self, None, noop_hook)
+            self.register_comm_hook(None, noop_hook)
     """,
 )
 def test_the_check_fires_when_gradients_are_not_averaged(outcome):
@@ -252,9 +251,37 @@ def test_a_hugging_face_model(outcome):
 )
 def test_tune_beats_a_slow_default_and_the_line_to_paste_builds_those_buckets(outcome):
     (row,) = (row for row in outcome.rows if row["recommended"])
-    assert all(row["predicted_s"] for row in outcome.rows) and row["gain_lo"] > 0
+    assert row["gain_lo"] > 0
     (line,) = re.findall(r"^    (DistributedDataParallel\(.*)$", outcome.stderr, re.MULTILINE)
     arguments = eval(line, {"model": None, "DistributedDataParallel": lambda model, **named: named})
     key = "bucket_cap_mb_list" if row["chunking"] == "uneven" else "bucket_cap_mb"
-    assert arguments == {key: row["bucket_cap_mb"], "find_unused_parameters": True}
+    switches = {"gradient_as_bucket_view": row["bucket_view"], "static_graph": row["static_graph"]}
+    expected = {key: row["bucket_cap_mb"], "find_unused_parameters": True} | switches
+    assert arguments == {name: value for name, value in expected.items() if value is not False}
     assert f"{row['gain']:.1%} less time than" in flat(outcome.stderr)
+
+
+@needs_pacing
+@pytest.mark.shared(
+    TABLE | {"chunks": "0,default", "bucket_view": "off,on", "link": "native,5gbit", "iters": 3},
+    plant="""
+        DDP = torch.nn.parallel.DistributedDataParallel
+        def log(name, text):
+            if dist.get_rank() == 0:
+                with (folder / name).open("a") as file:
+                    file.write(text)
+        @around(DDP, "__init__")
+        def _(real, self, *arguments, **more):
+            log("wrappers", "w")
+            real(self, *arguments, **more)
+        @around(DDP, "forward")
+        def _(real, self, *inputs):
+            log("steps", str(int(self.gradient_as_bucket_view)))
+            return real(self, *inputs)
+    """,
+)
+def test_listed_settings_take_turns_and_links_share_their_wrappers(outcome):
+    assert {(row["samples"], row["passes"]) for row in outcome.rows} == {(3, 3)}
+    assert (outcome.folder / "wrappers").read_text() == "wwww"
+    # On each link: three passes, and the timelines.
+    assert (outcome.folder / "steps").read_text().count("01") >= 2 * 4

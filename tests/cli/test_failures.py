@@ -49,16 +49,18 @@ def out(tmp_path):
     return tmp_path / "out"
 
 
-def test_an_interrupt_ends_the_ranks_and_keeps_finished_cases(started, endless, out):
+def test_an_interrupt_ends_the_ranks_and_keeps_finished_rounds(started, endless, out):
     parent, _ = start(started, endless, out, *endless.words)
     os.killpg(parent.pid, signal.SIGINT)
     code, errors = ending(started)
     assert code == 130 and "got SIGINT while measuring" in errors
     assert statuses(out) == [("ok", "interrupted")]
     assert [path.suffix for path in out.iterdir()] == [".parquet"]
+    assert [(row["samples"], row["checked"]) for row in rows_of("show", out)] == [(300, False)]
+    assert "kept for 1 case, unchecked" in flat(commbench("show", out).stdout)
 
 
-def test_a_dead_rank_is_named_and_finished_cases_are_kept(started, endless, out):
+def test_a_dead_rank_is_named_and_finished_rounds_are_kept(started, endless, out):
     _, ranks = start(started, endless, out, *endless.words)
     ranks[0].kill()
     code, errors = ending(started)
@@ -66,7 +68,7 @@ def test_a_dead_rank_is_named_and_finished_cases_are_kept(started, endless, out)
     assert statuses(out) == FAILED
     (run,) = api.load(out)
     assert run.outcome_failure == run.results[1].failure == Failure("died", (0,), (*run.hosts,))
-    assert "It failed after 1 of 2 cases" in flat(commbench("show", out).stdout)
+    assert "It failed after 0 of 2 cases" in flat(commbench("show", out).stdout)
 
 
 def test_a_stopped_rank_times_out(started, endless, out):
@@ -112,11 +114,11 @@ def test_a_rank_that_runs_out_of_memory_is_named_with_one_traceback(tmp_path, ou
     fault = """
         import resource
         from commbench.worker.loop import TimingLoop
-        groups = []
-        @around(TimingLoop, "measure")
+        rounds = []
+        @around(TimingLoop, "round")
         def _(real, *arguments):
-            groups.append(None)
-            if len(groups) == 2 and dist.get_rank() == 1:
+            rounds.append(None)
+            if len(rounds) == 2 and dist.get_rank() == 1:
                 resource.setrlimit(resource.RLIMIT_AS, (1, 1))
             return real(*arguments)
     """
@@ -146,8 +148,8 @@ def test_a_full_disk_ends_the_run_and_what_was_saved_stays_whole(tmp_path):
     assert [path.suffix for path in kept.iterdir()] == [".journal"]
     rows = rows_of("show", kept)
     assert 1 < len(rows) < 100
-    assert [(row["size_bytes"], row["samples"]) for row in rows] == [
-        (4 + 4 * index, 40) for index in range(len(rows))
+    assert [(row["size_bytes"], row["samples"], row["checked"]) for row in rows] == [
+        (4 + 4 * index, 4, False) for index in range(len(rows))
     ]
 
 

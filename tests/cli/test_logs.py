@@ -86,6 +86,7 @@ def test_the_report_needs_nothing_else_and_runs_no_users_text(imported):
     text = "".join(texts)
     assert LABEL in text and "=<b>$x$&\\x07 is the likely cause" in text
     assert re.findall('<h2 id="(\\w+)', page) == [
+        "results",
         "findings",
         "plots",
         "tables",

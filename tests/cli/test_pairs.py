@@ -18,7 +18,8 @@ def test_only_the_host_with_a_quarter_of_the_rate_is_named(started, tmp_path):
     except NoHostsError as error:
         pytest.skip(f"cannot make network namespaces: {error}")
     assert [done.returncode for done in outcomes] == [0] * 4, outcomes[0].stderr
-    findings = rows_of("diagnose", cwd=tmp_path, code=1)
+    # Other tests run meanwhile.
+    findings = [f for f in rows_of("diagnose", cwd=tmp_path, code=1) if f["kind"] != "busy-host"]
     assert [(one["kind"], *one["hosts"]) for one in findings] == [
         ("suspect-host", "node2"),
         ("slow-pair", "node0", "node2"),

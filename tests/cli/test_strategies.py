@@ -232,7 +232,8 @@ def test_each_figure_is_there_or_absent_with_its_reason(side_by_side):
     }
     inference = [row["sent_by_collective"] for row in rows if row["forward_only"]]
     assert list(map(list, inference)) == [["alltoall"], ["reduce-scatter"]]
-    assert "Overlap is not reported: a pipeline's stages send in turn" in flat(text)
+    shown = commbench("show", side_by_side[2], "--verbose").stdout
+    assert "Overlap is not reported: a pipeline's stages send in turn" in flat(shown)
     assert max(len(line) for line in text.splitlines() if "/" not in line[:12]) <= 80
 
 

@@ -30,7 +30,9 @@ env.NCCL_ALGO = ["Ring", ""]
 """
 
 
-def test_a_killed_suite_resumes_on_reused_ranks_without_repeating_a_case(started, tmp_path):
+def test_a_killed_suite_resumes_on_reused_ranks_without_repeating_a_finished_case(
+    started, tmp_path
+):
     suite, out, log = tmp_path / "mine.toml", tmp_path / "out", tmp_path / "log"
     suite.write_bytes(SUITE.replace("\n", "\r\n").encode("utf-16"))
     watch = f"""
@@ -52,29 +54,30 @@ def test_a_killed_suite_resumes_on_reused_ranks_without_repeating_a_case(started
     started.family()
     parent.kill()
     started.ended()
-    assert len(stored_rows(out)) == 3
-    assert len(rows_of(*words, "--resume", "--dry-run")) == 5
+    assert [row["checked"] for row in stored_rows(out)] == [True, True, False]
+    assert len(rows_of(*words, "--resume", "--dry-run")) == 6
 
     done = commbench(*words, "--resume", "--format", "json", env=env)
-    assert "3 of 8 cases finished with these settings, 5 left" in flat(done.stderr)
+    assert "2 of 8 cases finished with these settings, 6 left" in flat(done.stderr)
     cases = [
         (name, size, algo)
         for algo in ("Ring", "")
         for name in ("allreduce", "broadcast")
         for size in (1024, 2048)
     ]
-    for rows in (json.loads(done.stdout), stored_rows(out)):
+    for rows in (json.loads(done.stdout), [row for row in stored_rows(out) if row["checked"]]):
         found = [(row["benchmark"], row["size_bytes"], row["env"]["NCCL_ALGO"]) for row in rows]
         assert sorted(found) == sorted(cases) and {row["status"] for row in rows} == {"ok"}
     calls = [line.split() for line in log.read_text().splitlines()]
     # Two samples and a check of each case, by three launches: the first, and one for each value.
-    assert list(Counter(tuple(call[1:]) for call in calls).values()) == [3] * 8
+    # The unchecked case had one sample before it began again.
+    assert sorted(Counter(tuple(call[1:]) for call in calls).values()) == [3] * 7 + [4]
     assert {call[3] for call in calls} == {"Ring", "None"}
     assert len({call[0] for call in calls}) == 3
     assert len({run.suite_id for run in api.load(out)}) == 1
 
     again = commbench(*words, "--resume", env=env)
-    assert "none left" in flat(again.stderr) and len(stored_rows(out)) == 8
+    assert "none left" in flat(again.stderr) and len(stored_rows(out)) == 9
 
 
 def test_a_mistake_names_the_file_and_the_key(tmp_path):

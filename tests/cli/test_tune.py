@@ -25,7 +25,7 @@ def test_each_link_has_one_recommended_row_and_it_was_measured(tuned):
         assert row["gain_lo"] > 0 if row["bucket_cap_mb"] else row["chunking"] == "default"
     changed = sum(row["chunking"] != "default" for row in chosen)
     assert done.stdout.count("    DistributedDataParallel(model, bucket_cap_mb") == changed
-    assert flat(done.stdout).count("the default is as good") == 2 - changed
+    assert flat(done.stdout).count("Keep it: nothing measurably") == 2 - changed
     assert max(len(line) for line in done.stdout.splitlines() if "Distrib" not in line) <= 80
 
 
@@ -34,10 +34,29 @@ def test_predicted_and_measured_figures_stay_apart(tuned):
     assert {row["source"] for row in rows} == {"measured", "predicted"}
     for row in rows:
         # A measured row has a prediction only if its simulated buckets were the real ones.
-        assert row["predicted_s"] > 0 and sum(row["bucket_bytes"]) == row["size_bytes"]
+        has_other_settings = row["bucket_view"] or row["static_graph"] or row["compress"] != "none"
+        assert (row["predicted_s"] is None) == has_other_settings
+        assert sum(row["bucket_bytes"]) == row["size_bytes"]
         assert (row["time_s"] is None) == (row["source"] == "predicted") == (row["samples"] == 0)
         assert row["time_s"] != row["predicted_s"]
     assert [8 / 1024, 64 / 1024] in [row["bucket_cap_mb"] for row in rows if row["time_s"]]
+
+
+def test_views_a_static_graph_and_compression_are_timed_but_compression_is_only_offered(tuned):
+    done, _, rows = tuned
+    timed = [row for row in rows if row["time_s"] and row["link"] == "native"]
+    settings = {(row["bucket_view"], row["static_graph"], row["compress"]) for row in timed}
+    assert settings == {
+        (False, False, "none"),
+        (True, False, "none"),
+        (True, True, "none"),
+        (True, False, "bf16"),
+    }
+    assert all(row["exposed_s"] is not None for row in timed)
+    (lossy,) = (row for row in timed if row["compress"] == "bf16")
+    assert not lossy["recommended"] and lossy["compression_gain"] is not None
+    assert "changes the results" in flat(done.stdout)
+    assert done.stdout.count("\nnative ") == len(timed)
 
 
 def test_the_trace_has_each_ranks_phases_and_buckets(tuned):

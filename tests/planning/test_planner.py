@@ -69,7 +69,7 @@ def test_real_sizes_hold_whole_elements_and_lie_next_to_the_request(
 
 @pytest.mark.parametrize("model", ["60m", "resnet152", "resnet50", "alexnet", "tiny"])
 def test_default_caps_span_per_tensor_to_single_on_each_link(model):
-    made = plan("ddp-step", model=model)
+    made = plan("ddp-step", replace(LINUX, cores=8), model=model)
     assert links(made) == ["native", "2.5gbit"]
     for group in made.groups:
         caps = [case.chunk_bytes for case in group.cases]
@@ -82,7 +82,7 @@ def test_native_link_gets_all_caps_when_cores_are_spare():
         [len(group.cases) for group in plan("ddp-step", machine).groups]
         for machine in (LINUX, replace(LINUX, cores=8))
     ]
-    assert counts == [[3, 6], [6, 6]]
+    assert counts == [[1, 6], [6, 6]]
 
 
 def test_only_overlap_on_linux_cpus_defaults_to_an_emulated_link():

@@ -35,7 +35,12 @@ def test_the_headline_figure_shows_the_figures_and_marks():
     assert marks == {"*": 4 * MIB, "o": 25 * MIB, "s": 256 * MIB}
     assert {"4 MiB", "256 MiB", "0 (per\ntensor)"} <= {t.get_text() for t in time.get_xticklabels()}
     legend = [text.get_text() for text in figure.subfigs[0].legends[0].get_texts()]
-    assert legend == ["2.5gbit (emulated)", "best", "PyTorch's default", "single bucket"]
+    assert legend == [
+        "2.5gbit (emulated)",
+        "best (shortest time)",
+        "PyTorch's default",
+        "single bucket",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -52,8 +57,8 @@ def test_the_plot_and_the_verdict_agree_on_whether_a_strategys_best_is_proven(ot
     times = enumerate([[1.0] * 6, *others], 1)
     made = run(*(step(one, n * MIB, benchmark="ps-step", servers=1) for n, one in times))
     legend = figures(made)[0]["overlap"].subfigs[0].legends[0]
-    assert ("best" in [text.get_text() for text in legend.get_texts()]) == proven
-    assert ("the best is" in verdicts(made)[0].sentence) == proven
+    assert ("best (shortest time)" in [text.get_text() for text in legend.get_texts()]) == proven
+    assert ("is best" in verdicts(made)[0].sentence) == proven
 
 
 def test_of_identical_runs_the_latest_is_drawn():

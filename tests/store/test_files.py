@@ -79,7 +79,7 @@ def test_a_failed_save_keeps_the_journal(tmp_path, monkeypatch):
         recorder.record(event, launch=0)
     monkeypatch.setattr(parquet.pq, "write_table", full_disk)
     with pytest.raises(RunError, match="No space left"):
-        recorder.finish(None)
+        recorder.finish(None, elapsed_s=1.0)
     assert content(load(tmp_path)[0][0])["results"][0]["samples"] == {
         "time_s": [[0.1, 0.2], [0.3, 1e-7]]
     }

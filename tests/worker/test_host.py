@@ -1,11 +1,12 @@
 from collections import namedtuple
 
 import psutil
+import pytest
 
 from commbench.core.topology import local_placement
 from commbench.worker.affinity import core_share
 from commbench.worker.device import cgroup_free_bytes
-from commbench.worker.steal import StealMeter
+from commbench.worker.interference import InterferenceMeter, Usage, busy_shares
 
 
 def test_ranks_get_cores_of_their_own_or_none():
@@ -31,6 +32,29 @@ def test_a_limit_on_a_parent_cgroup_counts_and_page_cache_is_free(tmp_path):
 def test_steal_is_a_share_of_the_time_since_the_start(monkeypatch):
     times = namedtuple("times", "user idle steal")
     readings = iter([times(50, 50, 9), times(50.1, 50, 9.1), times(52, 51, 10)])
-    monkeypatch.setattr(psutil, "cpu_times", lambda: next(readings))
-    meter = StealMeter()
-    assert (meter.share(), meter.share()) == (None, 0.25)
+    monkeypatch.setattr(psutil, "cpu_times", lambda percpu=False: [] if percpu else next(readings))
+    meter = InterferenceMeter()
+    assert (meter.steal_share(), meter.steal_share()) == (None, 0.25)
+
+
+def usage(cores, all_s, own_s, waiting_s, kernel="a", elapsed_s=10):
+    return Usage(kernel, cores, elapsed_s, all_s, own_s, waiting_s)
+
+
+@pytest.mark.parametrize(
+    ("usages", "shares"),
+    [
+        # Another process takes half of rank 1's core.
+        ([usage([0], 6, 6, 1), usage([1], 10, 5, 5)], (0, 0.5)),
+        # Ranks that share a core wait only for each other.
+        ([usage([0], 10, 5, 5), usage([0], 10, 5, 5)], (0, 0)),
+        # The same numbers on two machines mean a neighbor on each.
+        ([usage([0], 10, 5, 5), usage([0], 10, 5, 5, kernel="b")], (0.5, 0.5)),
+        # The other process has a core to itself.
+        ([usage([0, 1], 20, 10, 0)], (0,)),
+        ([usage([0], 0.1, 0.05, 0.05, elapsed_s=0.1)], None),
+        ([usage([0], 10, 5, 5), None], None),
+    ],
+)
+def test_only_time_that_other_processes_took_from_a_rank_counts(usages, shares):
+    assert busy_shares(usages) == shares

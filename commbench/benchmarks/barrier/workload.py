@@ -18,8 +18,8 @@ CHECK_DELAY_S = 0.05
 _checks = itertools.count()
 
 
-def run(runner: RankRunner, group: Group) -> None:
-    run_in_groups(runner, BarrierWorkloads, group)
+def run(runner: RankRunner, groups: Sequence[Group]) -> None:
+    run_in_groups(runner, BarrierWorkloads, groups)
 
 
 class BarrierWorkloads(Workloads):

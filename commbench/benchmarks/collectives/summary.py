@@ -4,15 +4,17 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from commbench.analysis.choice import Choice, median_s
-from commbench.analysis.summary import Columns, Summary
-from commbench.analysis.verdict import Verdict, versus_baseline
+from commbench.analysis.summary import Columns, Summary, typical_row
+from commbench.analysis.verdict import Verdict, ranking_sentences
 from commbench.benchmarks.collectives.case import RING, CollectiveCase
-from commbench.core.metric import Metric, Shown
+from commbench.core.case import Case
+from commbench.core.grouping import group_by
+from commbench.core.metric import Metric
 from commbench.core.table import Column
-from commbench.core.text import few, rank_list, wrapped
+from commbench.core.text import capitalized, few, rank_list
 from commbench.core.units import NATIVE, format_bytes, format_seconds, significant
 
 
@@ -30,12 +32,12 @@ class CollectiveSummary(Summary):
         size_bytes = self.case.size_bytes
         return math.ceil(size_bytes / self.case.nominal_chunk_bytes) if size_bytes else None
 
-    @Metric("algbw GB/s", show=_bandwidth, shown=Shown.MARKDOWN)
+    @Metric("algbw", 7, _bandwidth)
     def algbw_gb_s(self) -> float | None:
         # With compute in the time, size over time would not be a bandwidth.
         return None if self.case.compute else self.case.size_bytes / self.time.value / 1e9 or None
 
-    @Metric("busbw GB/s", show=_bandwidth, shown=Shown.REPORT)
+    @Metric("busbw GB/s", show=_bandwidth)
     def busbw_gb_s(self) -> float | None:
         if not self.algbw_gb_s or self.world_size == 1:
             return None
@@ -71,12 +73,12 @@ class CollectiveSummary(Summary):
         expected = [cls.expect_share] if self.expect_bit_s else []
         if self.case.compute:
             overlap = cls.exposed_s, cls.marked_overlap, cls.overlap_interval
-            parts = cls.chunks, cls.compute_s, cls.comm_s
-            return (*time, *overlap, cls.samples, cls.ranking), (*parts, *expected)
+            main = cls.time_s, *(expected or [cls.time_interval]), *overlap, cls.ranking_column
+            return main, (cls.chunks, cls.compute_s, cls.comm_s, cls.samples)
         if not self.case.size_bytes:
             return [(*time, cls.samples)]
-        rates = (cls.busbw_gb_s, *expected) if expected else (cls.algbw_gb_s, cls.busbw_gb_s)
-        return [(*time, *rates, cls.samples, cls.ranking)]
+        usual = cls.algbw_gb_s, cls.busbw_gb_s, cls.samples
+        return [(*time, *((cls.busbw_gb_s, *expected) if expected else usual), cls.ranking_column)]
 
     @property
     def section(self) -> CollectiveCase:
@@ -93,45 +95,67 @@ class CollectiveSummary(Summary):
                 f"{replace(case, compute=None).description}, alongside "
                 f"{f'{significant(flop / 1e9)} GFLOP' if flop else case.compute} of compute"
             )
-        lines = wrapped(title, indent="  ")
+        lines = [title]
         for index, ranks in enumerate(self.run.groups_of(case) if case.groups else ()):
             if case.group_index in (None, index):
                 hosts = few(self.run.ranks[rank].host for rank in ranks)
-                lines += wrapped(f"  Group {index}: {rank_list(ranks)} on {hosts}", indent="    ")
+                lines.append(f"Group {index}: {rank_list(ranks)} on {hosts}")
         return lines
 
-    def footnotes(self) -> Iterator[str]:
+    def warnings(self) -> Iterator[str]:
         # An operation count asks for no particular time, so any speed is fine.
         if self.case.compute and self.compute_s > 2 * self.case.work_s(self.comm_s, flop_s=1.0):
             yield "Some compute took far longer than --compute: it includes writing the chunks."
         if self.expect_share is not None and self.case.groups:
             yield "Groups run at once, so those that cross the same link share its rate."
 
+    def _headline(self, where: str, smallest: Self) -> str:
+        size = format_bytes(self.size_bytes) if self.size_bytes else None
+        subject = " of ".join(filter(None, (self.benchmark, size)))
+        if self.case.compute:
+            return f"For {subject} {where}, {self.exposure('the total')}."
+        text = f"{capitalized(where)}, {subject} takes {format_seconds(self.time_s)}"
+        if self.busbw_gb_s:
+            text += f", a bus bandwidth of {_bandwidth(self.busbw_gb_s)} GB/s"
+        if smallest.size_bytes < self.size_bytes:
+            text += f"; {format_bytes(smallest.size_bytes)} takes {format_seconds(smallest.time_s)}"
+        return f"{text}."
+
     @classmethod
-    def verdicts(cls, choices: Sequence[Choice]) -> list[Verdict]:
+    def name_of(cls, case: Case) -> str:
+        return cls.baseline_name if case.is_baseline else f"chunk size {case.variant}"
+
+    @classmethod
+    def verdicts(cls, sweeps: Sequence[Sequence[Self]]) -> list[Verdict]:
         """For each link and setting, on the largest message of a sweep."""
-        bests: dict[Any, Choice] = {choice.best.case.sweep_key(): choice for choice in choices}
-        chunking, algos = {}, {}
-        for case, choice in bests.items():
+        by_setting = group_by(map(typical_row, sweeps), lambda row: row.case.sweep_key().unsized())
+        bests: dict[Any, Choice] = {
+            rows[0].case.sweep_key(): rows[0].choice for rows in sweeps if rows[0].choice
+        }
+        sentences = []
+        for rows in by_setting.values():
+            smallest, *_ = rows = sorted(rows, key=lambda one: one.size_bytes)
+            row, case = rows[-1], rows[-1].case.sweep_key()
+            choice = bests[case]
             best = choice.best
-            where = f"For {format_bytes(case.size_bytes)} on the {case.link_name}"
-            where += f" in {case.groups_name}" if case.groups else ""
-            if len(choice.candidates) > 1:
-                pick = f"a chunk size of {best.case.variant}"
-                how = " with the ring algorithm" if case.algo == RING else ""
-                finding = versus_baseline(choice, cls.baseline_name, pick)
-                chunking[case.unsized()] = f"{where}{how}, {finding}."
+            where = f"on the {case.link_name}" + (f" in {case.groups_name}" if case.groups else "")
+            how = " with the ring algorithm" if case.algo == RING else ""
+            if case.compute or not row.case.is_baseline:
+                how += " in one piece" if row.case.is_baseline else f" in {row.case.variant_name}"
+            headline = row._headline(where + how, smallest)
+            ranking = " ".join(ranking_sentences(choice, cls.name_of))
+            sentences.append(f"{headline} {ranking}".strip())
             if case.algo == RING and (native := bests.get(replace(case, algo=NATIVE))):
                 speedup = median_s(native.best) / median_s(best)
                 ring, own = (
                     f"{format_seconds(median_s(one))} ({one.case.variant})"
                     for one in (best, native.best)
                 )
-                algos[case.unsized()] = (
-                    f"{where}, the ring is {speedup:.2f} times as fast as the library's own "
-                    f"algorithm: {ring} vs. {own}."
+                sentences.append(
+                    f"For {format_bytes(case.size_bytes)} {where}, the ring is {speedup:.2f} times "
+                    f"as fast as the library's own algorithm: {ring} vs. {own}."
                 )
-        return list(map(Verdict, (*chunking.values(), *algos.values())))
+        return list(map(Verdict, sentences))
 
     @property
     def traits(self) -> dict[str, str | None]:

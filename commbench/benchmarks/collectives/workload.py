@@ -20,14 +20,14 @@ from commbench.worker.workload import Action, Marks, Stopwatch, Workload, Worklo
 Send = Callable[[], object]
 
 
-def run(runner: RankRunner, group: Group) -> None:
-    run_in_groups(runner, CollectiveWorkloads, group)
+def run(runner: RankRunner, groups: Sequence[Group]) -> None:
+    run_in_groups(runner, CollectiveWorkloads, groups)
 
 
-def run_in_groups(runner: RankRunner, build: Build[Workloads], group: Group) -> None:
-    case = group.cases[0]
-    join = partial(process_group_of, case, runner.peers) if case.is_grouped else None
-    runner.run_group(build, group, join)
+def run_in_groups(runner: RankRunner, build: Build[Workloads], groups: Sequence[Group]) -> None:
+    is_grouped = any(group.cases[0].is_grouped for group in groups)
+    join = partial(process_group_of, peers=runner.peers) if is_grouped else None
+    runner.run_groups(build, groups, join)
 
 
 def process_group_of(case: Case, peers: Peers) -> ProcessGroup:

@@ -1,4 +1,4 @@
-"""DDP communication hooks: PyTorch's compression hooks, and one that times each transfer."""
+"""PyTorch's communication hooks for DDP, which compress the gradients."""
 
 # `from __future__ import annotations` would break this file: DDP checks a hook's annotations.
 
@@ -12,8 +12,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 from torch.nn.parallel import DistributedDataParallel
 
 from commbench.benchmarks.ddp.spec import awaits_each_bucket, power_sgd_rank
-from commbench.core.results import TRANSFER_SPAN
-from commbench.worker.workload import Marks
+from commbench.worker.device import device_of
 
 Reduced = torch.futures.Future[torch.Tensor]
 # Averages one bucket over the ranks. DDP references it from C++, where the garbage collector cannot
@@ -40,8 +39,10 @@ def reduction(compress: str, backend: str, group: dist.ProcessGroup | None = Non
 
 def awaited(reduce: Reduce) -> Reduce:
     def reduce_and_wait(bucket: dist.GradBucket) -> Reduced:
-        future = reduce(bucket)
-        future.wait()
+        # On a host with a GPU, PowerSGD would try to synchronize the CPU as a GPU.
+        with device_of(bucket.buffer().device).as_only_device():
+            future = reduce(bucket)
+            future.wait()
         return future
 
     return reduce_and_wait
@@ -53,24 +54,3 @@ def register(wrapper: DistributedDataParallel, reduce: Reduce) -> None:
         return reduce(bucket)
 
     wrapper.register_comm_hook(None, hook)
-
-
-class Traced:
-    """A reduction that records a span for each bucket while `marks` is set."""
-
-    def __init__(self, reduce: Reduce) -> None:
-        self._reduce = reduce
-        self.marks: Marks | None = None
-        self.was_called = False
-
-    def __call__(self, bucket: dist.GradBucket) -> Reduced:
-        self.was_called = True
-        if self.marks is None:
-            return self._reduce(bucket)
-        end_span = self.marks.begin(TRANSFER_SPAN)
-
-        def arrived(future: Reduced) -> torch.Tensor:
-            end_span()
-            return future.value()
-
-        return self._reduce(bucket).then(arrived)

@@ -244,7 +244,7 @@ class DdpPlanner(StepPlanner[DdpCase]):
         between = [cap for cap in sizes if not 0.5 < cap / DEFAULT_BUCKET_BYTES < 2][-3:]
         if not case.emulated and len(self.links) > 1 and self.cores_full and self.world.on_cpu:
             # With no free core nothing overlaps on this link, so the others get the time.
-            between = []
+            return ["default"]
         return [0, *between, "default", 1 << case.size_bytes.bit_length()]
 
     def round_s(self, case: DdpCase) -> float:

@@ -1,16 +1,25 @@
 """A DDP step's buckets, tables and conclusion."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Self
 
-from commbench.analysis.choice import Choice
 from commbench.analysis.overlap import timeline_overlap
 from commbench.analysis.summary import Columns, case_key
-from commbench.analysis.verdict import Verdict, versus_baseline
+from commbench.analysis.verdict import Verdict
 from commbench.benchmarks.ddp.spec import DdpCase, DdpFacts, awaits_each_bucket, megabytes
 from commbench.benchmarks.steps.summary import StepSummary
 from commbench.core.case import Case
-from commbench.core.metric import Metric, Shown, recorded
+from commbench.core.metric import Metric, recorded
+from commbench.core.text import joined
 from commbench.core.units import format_seconds
+
+_SWITCH_ARGUMENTS = {
+    "find_unused": "find_unused_parameters",
+    "bucket_view": "gradient_as_bucket_view",
+    "static_graph": "static_graph",
+}
 
 
 class DdpSummary(StepSummary):
@@ -19,14 +28,12 @@ class DdpSummary(StepSummary):
     baseline_name = "the default"
 
     bucket_cap_mb = case_key().of("case.bucket_cap_mb")
-    buckets = Metric("buckets", shown=Shown.MARKDOWN, timed=False)(
-        lambda row: len(row.facts.transfer_bytes) or None
-    )
+    buckets = Metric("buckets", timed=False)(lambda row: len(row.facts.transfer_bytes) or None)
     bucket_bytes = recorded("facts.bucket_bytes")
     wire_bytes = recorded("facts.wire_bytes")
     broadcast_s = Metric()(lambda row: row.median_of("broadcast_s"))
 
-    @Metric("timeline", 8, "{:.0%}".format, Shown.MARKDOWN)
+    @Metric("timeline", 8, "{:.0%}".format)
     def timeline_overlap(self) -> float | None:
         # If the backward pass waits for each bucket, its spans only look like overlap.
         if self.overlap is None or awaits_each_bucket(self.case.compress, self.backend):
@@ -39,15 +46,32 @@ class DdpSummary(StepSummary):
 
     def tables(self) -> Sequence[Columns]:
         cls = type(self)
-        step = cls.time_s.titled("step"), cls.time_interval, cls.samples_per_s
-        overlap = cls.exposed_s, cls.marked_overlap, cls.overlap_interval, cls.timeline_overlap
+        step = cls.time_s.titled("step"), cls.exposed_s, cls.exposed_share
+        parts = cls.compute_s, cls.comm_s, cls.timeline_overlap
         phases = cls.forward_s, cls.backward_s, cls.optimizer_s
-        expected = [cls.expect_share] if self.expect_bit_s else []
+        # To fit 80 characters, the expected rate replaces the number of buckets.
+        first = cls.expect_share if self.expect_bit_s else cls.buckets
         return (
-            (cls.buckets, *step, cls.samples, cls.ranking),
-            (cls.compute_s, cls.comm_s, *overlap),
-            (*phases, cls.sent_bytes, cls.peak_memory_bytes, *expected),
+            (first, *step, cls.marked_overlap, cls.overlap_interval, cls.ranking_column),
+            (cls.time_interval.titled("step 95% CI"), cls.samples_per_s, *parts, cls.samples),
+            (*phases, cls.sent_bytes, cls.peak_memory_bytes),
         )
+
+    @cached_property
+    def _sweeps_settings(self) -> bool:
+        return len({frozenset(one.case.sweep_key().labels.items()) for one in self.run.results}) > 1
+
+    @property
+    def section(self) -> Case:
+        """The combinations of listed settings share their link's table."""
+        case = self.case.sweep_key()
+        defaults = {name: getattr(DdpCase, name) for name in case.labels}
+        return replace(case, **defaults) if self._sweeps_settings else case
+
+    @property
+    def subheading(self) -> str | None:
+        labels = joined(*self.case.sweep_key().labels.values()) or "the default settings"
+        return f"With {labels}:" if self._sweeps_settings else None
 
     def row_notes(self) -> Iterator[str]:
         if self.case.uneven_bytes:
@@ -72,18 +96,30 @@ class DdpSummary(StepSummary):
             yield "With bucket views or find_unused_parameters, gradients are zeroed in place."
         if case.static_graph and case.accumulate > 1:
             yield "With static_graph, DDP fails if its first pass is under no_sync: sync that one."
-        if awaits_each_bucket(case.compress, self.backend):
+
+    def warnings(self) -> Iterator[str]:
+        if awaits_each_bucket(self.case.compress, self.backend):
             yield (
                 "On Gloo, PowerSGD's hook deadlocks unless it waits for each bucket, so here it "
                 "does, and no transfer overlaps with compute."
             )
 
     @classmethod
-    def verdict(cls, choice: Choice) -> Verdict:
-        pick = cap_argument(choice.best.case)
-        if choice.best.case.chunk_bytes == 0:
-            pick += " (one bucket per tensor)"
-        return Verdict(f"{versus_baseline(choice, cls.baseline_name, pick, ' per step')}.")
+    def name_of(cls, case: Case) -> str:
+        if case.is_baseline:
+            return cls.baseline_name
+        if case.nominal_chunk_bytes >= case.size_bytes and not case.uneven_bytes:
+            return "a single bucket"
+        if case.uneven_bytes:
+            return case.variant_name
+        return case.variant if case.chunk_bytes else "one bucket per tensor"
+
+    @classmethod
+    def verdict(cls, rows: Sequence[Self]) -> Verdict:
+        verdict, choice = super().verdict(rows), rows[0].choice
+        if choice and choice.beats_baseline:
+            return replace(verdict, code=ddp_call(choice.best.case))
+        return verdict
 
     @property
     def highlight(self) -> tuple[str, str] | None:
@@ -94,8 +130,13 @@ class DdpSummary(StepSummary):
         return ("single bucket", "s") if self.buckets == 1 else None
 
 
-def cap_argument(case: Case) -> str:
+def ddp_call(case: Case) -> str:
     assert isinstance(case, DdpCase)
+    switches = (f"{name}=True" for key, name in _SWITCH_ARGUMENTS.items() if getattr(case, key))
+    return f"DistributedDataParallel({joined('model', _cap_argument(case), *switches)})"
+
+
+def _cap_argument(case: DdpCase) -> str:
     if isinstance(cap := case.bucket_cap_mb, tuple):
         return f"bucket_cap_mb_list=[{', '.join(map(megabytes, cap))}]"
     return f"bucket_cap_mb={megabytes(cap or 0)}"

@@ -8,7 +8,8 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import SubFigure
 
 from commbench.analysis.choice import median_s
-from commbench.analysis.overlap import StepTimeline, typical_step
+from commbench.analysis.overlap import StepTimeline, stretched, typical_step
+from commbench.analysis.summary import Summary
 from commbench.core.results import CaseResult
 from commbench.core.text import counted
 from commbench.core.units import format_seconds
@@ -16,6 +17,7 @@ from commbench.render.plots.curves import Curve
 from commbench.render.plots.style import finish_timeline, time_unit
 
 _TAIL, _TRANSFER = "exposed tail", "all-reduce of one bucket"
+_PHASES = ("forward", "backward", "optimizer")
 _FILLS = {
     "forward": "#56B4E9",
     "backward": "#0072B2",
@@ -38,8 +40,14 @@ def timelines_of(curve: Curve) -> list[tuple[CaseResult, StepTimeline]]:
     distinct: dict[object, CaseResult] = {}
     for result in filter(None, wanted):
         distinct.setdefault(result.facts.transfer_bytes, result)
+    rows = {point.row.result: point.row for point in curve.points}
     steps = ((result, typical_step(result.timelines)) for result in distinct.values())
-    return [(result, step) for result, step in steps if step][:3]
+    return [(result, _as_median(step, rows[result])) for result, step in steps if step][:3]
+
+
+def _as_median(step: StepTimeline, row: Summary) -> StepTimeline:
+    phases_s = {name: getattr(row, f"{name}_s") for name in _PHASES}
+    return stretched(step, {name: s for name, s in phases_s.items() if s}, row.time_s)
 
 
 def draw_timeline(panel: SubFigure, curve: Curve) -> None:
@@ -51,7 +59,7 @@ def draw_timeline(panel: SubFigure, curve: Curve) -> None:
     axes.set_yticks([row + 0.45 for row in range(len(shown))])
     axes.set_yticklabels([_label(curve, result, step) for result, step in shown])
     axes.set_ylim(len(shown), 0)
-    remark = "One step each, timed with a hook on its slowest rank; it may differ from the median."
+    remark = "One traced step each, on its slowest rank, scaled to the median times of its phases."
     finish_timeline(panel, curve, end_s, "Timeline of a step", remark, _FILLS)
 
 
@@ -64,7 +72,7 @@ def _draw_step(axes: Axes, row: int, step: StepTimeline, scale: float) -> None:
         axes.add_collection(PolyCollection(corners, color=_FILLS[name], linewidth=0.3))
 
     top = row + _PHASES_TOP
-    for name in ("forward", "backward", "optimizer"):
+    for name in _PHASES:
         spans = [span for span in step.phases if span.name == name]
         draw(name, [(span.start_s, span.end_s, top, _PHASES_HEIGHT) for span in spans])
     draw(_TAIL, [(*step.tail_s, top, _PHASES_HEIGHT)])

@@ -1,6 +1,7 @@
 """One optimizer step of a model under DistributedDataParallel."""
 
 from contextlib import nullcontext
+from inspect import signature
 from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
@@ -14,11 +15,12 @@ from commbench.worker.workload import Marks
 
 
 class Trainer:
-    """Holds the one model that the DDP wrappers of all caps share."""
+    """Holds the one model that the DDP wrappers of a sweep share."""
 
     def __init__(self, case: DdpCase, peers: Peers) -> None:
         self._case = case
         self._device = peers.device
+        self._is_synced = False
         # Ranks get different weights and data, so they agree only if communication works.
         self._trainable = load_trainable(case.model, case.batch, case.seq, peers.rank, peers.device)
         self.model = self._trainable.model
@@ -32,16 +34,20 @@ class Trainer:
 
     def wrap(self, case: DdpCase) -> DistributedDataParallel:
         cap = case.bucket_cap_mb
-        caps: dict[str, Any] = {"bucket_cap_mb": cap}
+        more: dict[str, Any] = {"bucket_cap_mb": cap}
         if isinstance(cap, tuple):
-            caps = {"bucket_cap_mb_list": list(cap)}
+            more = {"bucket_cap_mb_list": list(cap)}
+        # The first wrapper has broadcast the weights already.
+        if self._is_synced and "init_sync" in signature(DistributedDataParallel).parameters:
+            more["init_sync"] = False
+        self._is_synced = True
         return DistributedDataParallel(
             self.model,
             device_ids=[self._device] if device_of(self._device).is_gpu else None,
             find_unused_parameters=case.find_unused,
             gradient_as_bucket_view=case.bucket_view,
             static_graph=case.static_graph,
-            **caps,
+            **more,
         )
 
     def step(
@@ -68,5 +74,6 @@ class Trainer:
         optimizer.step()
         # Setting the gradients to None would undo the bucket views. Also, find_unused_parameters
         # remembers each parameter used since the wrapper's last step, and fails if one has no grad.
-        optimizer.zero_grad(set_to_none=not (self._case.bucket_view or self._case.find_unused))
+        keeps_gradients = wrapper.gradient_as_bucket_view or self._case.find_unused
+        optimizer.zero_grad(set_to_none=not keeps_gradients)
         end_phase("optimizer")

@@ -1,6 +1,6 @@
 """A training step under PyTorch's DistributedDataParallel, for each bucket cap."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
@@ -10,13 +10,15 @@ from torch import nn
 
 from commbench.benchmarks.ddp import hooks
 from commbench.benchmarks.ddp.buckets import Gradient, wire_messages
-from commbench.benchmarks.ddp.hooks import Reduce, Traced
+from commbench.benchmarks.ddp.hooks import Reduce
 from commbench.benchmarks.ddp.spec import DdpCase, DdpFacts, power_sgd_rank
+from commbench.benchmarks.ddp.tracing import Tracer
 from commbench.benchmarks.ddp.training import Trainer
 from commbench.benchmarks.steps.live_memory import peak_bytes
 from commbench.benchmarks.steps.replicas import replica_problem
 from commbench.benchmarks.steps.spec import Traffic
 from commbench.core.plan import Group
+from commbench.core.units import NATIVE
 from commbench.worker.device import device_of
 from commbench.worker.peers import Peers
 from commbench.worker.rank_runner import RankRunner
@@ -26,8 +28,8 @@ from commbench.worker.workload import Action, Marks, Stopwatch, Workload, Worklo
 ALIGNMENT_BYTES = 16
 
 
-def run(runner: RankRunner, group: Group) -> None:
-    runner.run_group(DdpWorkloads, group)
+def run(runner: RankRunner, groups: Sequence[Group]) -> None:
+    runner.run_groups(DdpWorkloads, groups)
 
 
 class Wrapped:
@@ -36,6 +38,9 @@ class Wrapped:
     def __init__(self, trainer: Trainer, case: DdpCase, reduce: Reduce | None, learn: bool) -> None:
         self._trainer = trainer
         self._learn = learn
+        self._views: list[torch.Tensor | None] | None = None
+        self._finds_unused = case.find_unused
+        self._restore_gradients()
         self.ddp = trainer.wrap(case)
         if reduce is not None:
             hooks.register(self.ddp, reduce)
@@ -47,7 +52,8 @@ class Wrapped:
         for _ in range(steps):
             # A static graph cannot begin under no_sync.
             trainer.step(self.ddp, learn=learn, passes=1)
-        self._views = [weight.grad for weight in trainer.trained] if case.bucket_view else None
+        if case.bucket_view:
+            self._views = [weight.grad for weight in trainer.trained]
 
     def buckets(self) -> list[list[Gradient]]:
         """The buckets that DDP really uses, in the order in which it sends them."""
@@ -55,7 +61,7 @@ class Wrapped:
         return [list(map(_gradient_of, bucket.parameters())) for bucket in settled]
 
     def peak_bytes(self, device: torch.device) -> int:
-        self._restore_gradient_views()
+        self._restore_gradients()
         return peak_bytes(partial(self._trainer.step, self.ddp, learn=self._learn), device)
 
     def step(self, sync: bool = True, before: Callable[[Marks], None] | None = None) -> Action:
@@ -64,11 +70,13 @@ class Wrapped:
                 before(marks)
             self._trainer.step(self.ddp, marks, sync=sync, learn=self._learn)
 
-        return Action(step, self._restore_gradient_views)
+        return Action(step, self._restore_gradients)
 
-    def _restore_gradient_views(self) -> None:
-        """Points the gradients at this wrapper's buckets, in case another cap ran the last step."""
-        if self._views is not None:
+    def _restore_gradients(self) -> None:
+        """Leaves the gradients as this wrapper's last step did, in case another has run since."""
+        if self._views is None and not self._finds_unused:
+            self._trainer.model.zero_grad()
+        elif self._views is not None:
             for weight, view in zip(self._trainer.trained, self._views, strict=True):
                 if view is not None:
                     weight.grad = view
@@ -78,7 +86,7 @@ class Wrapped:
 class _Cap:
     case: DdpCase
     wrapped: Wrapped
-    hook: Traced
+    tracer: Tracer
     # The tensors that it passes to all-reduce.
     messages: list[Gradient]
     facts: DdpFacts
@@ -89,16 +97,27 @@ class DdpWorkloads(Workloads):
         self._cases = cases
         self._peers = peers
         self._trainer = Trainer(cases[0], peers)
-        self._caps: list[_Cap] = []
+        self._settled: dict[DdpCase, _Cap] = {}
+        self._peaks: dict[Hashable, tuple[int, ...]] = {}
         weights = list(self._trainer.model.parameters())
         # Each tensor can become three of PowerSGD's messages.
         room_bytes = sum(weight.nbytes + 3 * ALIGNMENT_BYTES for weight in weights)
         self._scratch = torch.empty(room_bytes, dtype=torch.uint8, device=peers.device)
 
+    def switch_to(self, cases: Sequence[DdpCase]) -> bool:
+        self._cases, wanted = cases, set(map(_on_any_link, cases))
+        self._settled = {key: cap for key, cap in self._settled.items() if key in wanted}
+        return True
+
+    @property
+    def _caps(self) -> list[_Cap]:
+        return [self._settled[_on_any_link(case)] for case in self._cases]
+
     def connect(self, progress: Callable[[float], None]) -> None:
-        for case in self._cases:
-            self._caps.append(self._settle(case))
-            progress(len(self._caps) / len(self._cases))
+        for done, case in enumerate(map(_on_any_link, self._cases), start=1):
+            if case not in self._settled:
+                self._settled[case] = self._settle(case)
+            progress(done / len(self._cases))
         # Reading a layout copies its buckets for a moment, so these pages are touched only now.
         self._scratch.zero_()
 
@@ -113,20 +132,22 @@ class DdpWorkloads(Workloads):
         return [
             Workload(
                 cap.wrapped.step(),
-                partial(self._problem, cap.hook, replicas),
-                compute_only if overlap else None,
+                partial(self._problem, cap.tracer, replicas),
+                compute_only if self._cases[0].measures_exposure else None,
                 Action(partial(reduce_all, self._scratch_views(cap.messages))) if overlap else None,
                 extras if overlap else {},
-                instrument=partial(_instrument, cap),
+                instrumented=_instrumented(cap),
                 facts=cap.facts,
             )
             for cap in self._caps
         ]
 
     def _settle(self, case: DdpCase) -> _Cap:
-        peers, hook = self._peers, Traced(hooks.reduction(case.compress, self._peers.backend_name))
+        peers, tracer, hook = self._peers, Tracer(), None
         # A hook adds overhead, so a step is timed without one unless it compresses.
-        wrapped = Wrapped(self._trainer, case, hook if case.compressed else None, learn=True)
+        if case.compressed:
+            hook = tracer.traced(hooks.reduction(case.compress, peers.backend_name))
+        wrapped = Wrapped(self._trainer, case, hook, learn=True)
         buckets = wrapped.buckets()
         messages = [one for bucket in buckets for one in wire_messages(bucket, case.compress)]
         wire_bytes = sum(one.size_bytes for one in messages)
@@ -138,14 +159,17 @@ class DdpWorkloads(Workloads):
             traffic=(Traffic("allreduce", len(messages), sent_bytes),),
         )
         if case.measures_overlap:
-            by_rank = peers.all_gather(wrapped.peak_bytes(peers.device))
-            facts = replace(facts, memory_bytes=tuple(by_rank))
-        return _Cap(case, wrapped, hook, messages, facts)
+            # Buckets add up to the same size under every cap. Only compression's buffers differ.
+            key = case if case.compressed else case.sweep_key()
+            if key not in self._peaks:
+                self._peaks[key] = tuple(peers.all_gather(wrapped.peak_bytes(peers.device)))
+            facts = replace(facts, memory_bytes=self._peaks[key])
+        return _Cap(case, wrapped, tracer, messages, facts)
 
-    def _problem(self, hook: Traced, replicas: Callable[[], str | None]) -> str | None:
+    def _problem(self, tracer: Tracer, replicas: Callable[[], str | None]) -> str | None:
         if any(self._peers.all_gather(replicas())):
             return replicas()
-        return None if hook.was_called else "DDP sent no gradients"
+        return "DDP sent no gradients" if tracer.saw_none else None
 
     def _scratch_views(self, wanted: Sequence[Gradient]) -> list[torch.Tensor]:
         """Tensors of zeros with these sizes and types, side by side in the scratch buffer."""
@@ -167,10 +191,14 @@ class DdpWorkloads(Workloads):
         dist._broadcast_coalesced(ddp.process_group, tensors, ddp.broadcast_bucket_size, 0)
 
 
-def _instrument(cap: _Cap) -> Action:
-    if not cap.case.compressed:
-        hooks.register(cap.wrapped.ddp, cap.hook)
-    return cap.wrapped.step(before=partial(setattr, cap.hook, "marks"))
+def _on_any_link(case: DdpCase) -> DdpCase:
+    return replace(case, link=NATIVE)
+
+
+def _instrumented(cap: _Cap) -> Action:
+    sizes = () if cap.case.compressed else cap.facts.transfer_bytes
+    step = cap.wrapped.step(before=cap.tracer.begin)
+    return replace(step, within=partial(cap.tracer.around_step, sizes))
 
 
 def _gradient_of(weight: nn.Parameter | torch.Tensor) -> Gradient:

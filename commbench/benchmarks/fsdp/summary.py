@@ -1,4 +1,4 @@
-"""FSDP's footnotes."""
+"""What limits FSDP's results."""
 
 from collections.abc import Iterator
 
@@ -6,8 +6,7 @@ from commbench.benchmarks.strategies.summary import StrategySummary
 
 
 class FsdpSummary(StrategySummary):
-    def footnotes(self) -> Iterator[str]:
-        yield from super().footnotes()
+    def warnings(self) -> Iterator[str]:
         if self.run.world.on_cpu:
             yield "On CPUs, FSDP waits for each transfer; only on GPUs can it hide them."
 

@@ -2,8 +2,10 @@
 
 import statistics
 from collections.abc import Sequence
+from typing import Self
 
 from commbench.analysis.summary import Columns
+from commbench.analysis.verdict import Verdict
 from commbench.benchmarks.collectives.summary import CollectiveSummary
 from commbench.benchmarks.pairs.analysis import Pair, PairSet, pair_sets, shares_cores
 from commbench.benchmarks.pairs.spec import RANKS
@@ -19,6 +21,10 @@ class PairSummary(CollectiveSummary):
     def tables(self) -> Sequence[Columns]:
         """A pair's row needs the results of several rounds, so all rows come at the end."""
         return []
+
+    @classmethod
+    def verdicts(cls, sweeps: Sequence[Sequence[Self]]) -> list[Verdict]:
+        return list(map(Verdict, filter(None, map(_conclusion, pair_sets([sweeps[0][0].run])))))
 
     @classmethod
     def closing_lines(cls, run: Run) -> list[str]:
@@ -52,7 +58,9 @@ def _set_lines(found: PairSet) -> list[str]:
             Column("expected", 11, columns[2].value, lambda gb_s: f"{8e9 * gb_s / rate:.1%}")
         )
     lines = table_lines([*columns, Column("", 0, remark, left=True)], pairs)
-    return ["", *wrapped(title, indent="  "), *lines, "", *wrapped(_conclusion(found))]
+    reasons = dict.fromkeys(row.reason for one in found.pairs for row in one.rows if row.reason)
+    lines += [line for reason in list(reasons)[:3] for line in wrapped(f"{reason.rstrip('.')}.")]
+    return ["", *wrapped(title, indent="  "), *lines]
 
 
 def _name(pair: Pair) -> str:
@@ -63,10 +71,12 @@ def _name(pair: Pair) -> str:
 
 
 def _conclusion(found: PairSet) -> str:
-    reasons = dict.fromkeys(row.reason for one in found.pairs for row in one.rows if row.reason)
-    sentences = [f"{reason.rstrip('.')}." for reason in list(reasons)[:3]]
+    sentences = []
     if rates := [rate for pair in found.pairs if (rate := pair.busbw_gb_s)]:
-        sentences.append(f"The median pair reaches {significant(statistics.median(rates))} GB/s.")
+        median = significant(statistics.median(rates))
+        sentences.append(
+            f"On the {found.first.case.link_name}, the median pair reaches {median} GB/s."
+        )
     if slow := len(found.shortfalls):
         sentences.append(f"Slow: {counted(slow, 'pair')}; commbench diagnose says more.")
     if len(found.pairs) > 1 and any(map(shares_cores, found.pairs)):

@@ -1,9 +1,11 @@
 """One round of `pairs`: each rank exchanges data with its partner, or is idle if it has none."""
 
 from collections.abc import Sequence
+from typing import cast
 
 from commbench.benchmarks.collectives.workload import CollectiveWorkloads
 from commbench.benchmarks.pairs.spec import PairCase
+from commbench.core.grouping import group_by
 from commbench.core.plan import Group
 from commbench.worker.backends.backend import ProcessGroup
 from commbench.worker.peers import Peers
@@ -11,8 +13,14 @@ from commbench.worker.rank_runner import RankRunner
 from commbench.worker.workload import Action, Stopwatch, Workload, Workloads
 
 
-def run(runner: RankRunner, group: Group) -> None:
-    runner.run_group(_workloads, group)
+def run(runner: RankRunner, groups: Sequence[Group]) -> None:
+    # One round of pairs at a time, so that a broken link leaves the earlier rounds complete.
+    for of_round in group_by(groups, _round_of).values():
+        runner.run_groups(_workloads, of_round)
+
+
+def _round_of(group: Group) -> tuple[str, int]:
+    return group.cases[0].link, cast(PairCase, group.cases[0]).pair_round
 
 
 class _Pair(CollectiveWorkloads):

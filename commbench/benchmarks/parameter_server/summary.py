@@ -1,4 +1,4 @@
-"""What the results of parameter servers lack, and their footnotes."""
+"""What the results of parameter servers lack, and what limits them."""
 
 from collections.abc import Iterator
 
@@ -11,8 +11,7 @@ class ServerSummary(StrategySummary):
         phases = ("forward_s", "backward_s", "optimizer_s")
         return super().absence_reasons() | dict.fromkeys(phases, reason)
 
-    def footnotes(self) -> Iterator[str]:
-        yield from super().footnotes()
+    def warnings(self) -> Iterator[str]:
         if self.emulated and self.world_size > 2:
             yield (
                 "Each connection is rate-limited separately, so a server gets more bandwidth than "

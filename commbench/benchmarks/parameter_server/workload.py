@@ -6,7 +6,7 @@ once all are ready. The server sums them, updates the chunk and sends it back, w
 pass of the earlier layers is still running.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -24,6 +24,7 @@ from commbench.benchmarks.strategies.transfers import NoComm
 from commbench.benchmarks.strategies.workload import run_strategy
 from commbench.core.grouping import ranks_by
 from commbench.worker.backends.backend import ProcessGroup
+from commbench.worker.device import device_of
 from commbench.worker.models.trainable import Trainable
 from commbench.worker.peers import Peers
 
@@ -125,6 +126,7 @@ class _Server:
         workers: int,
     ) -> None:
         self._links, self._workers = links, workers
+        self._is_on_gpu = device_of(flat.device).is_gpu
         self.shards = [flat[chunk.span].clone() for chunk in chunks]
         self.inboxes = [[torch.zeros_like(one) for _ in links.pushers] for one in self.shards]
         self._optimizers = [optimizers(case.optimizer, [[shard]]) for shard in self.shards]
@@ -134,15 +136,19 @@ class _Server:
     def serve(self, *, updates: bool = True, no_comm: bool = False) -> None:
         """Even with communication off, an update waits until its gradients are ready."""
         links, sends = self._links, []
-        arrivals = [
+        receives: Iterable[list[Any]] = (
             [
                 dist.irecv(part[:1] if no_comm else part, rank, links.push)
                 for part, rank in zip(inbox, links.pushers, strict=True)
             ]
             for inbox in self.inboxes
-        ]
-        for index, shard in enumerate(self.shards):
-            for arrival in filter(None, arrivals[index]):
+        )
+        # Gloo sends nothing until the receive is posted. NCCL needs the workers' order instead,
+        # each push and then its pull; there a wait does not block the host.
+        if not self._is_on_gpu:
+            receives = list(receives)
+        for index, (shard, arrivals) in enumerate(zip(self.shards, receives, strict=True)):
+            for arrival in filter(None, arrivals):
                 arrival.wait()
             if updates:
                 self._update(index, learn=not no_comm)

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
+# Optimizers import this on first use, which takes seconds. Here, forked ranks share the import.
+import torch._dynamo
+
 # Low, so that the one batch is not memorized and gradients keep their usual size.
 LEARNING_RATE = 1e-4
 

@@ -1,14 +1,15 @@
 """The results that all training steps have."""
 
 from collections.abc import Iterator, Sequence
+from typing import Self
 
 import numpy as np
 
-from commbench.analysis.choice import Choice
-from commbench.analysis.summary import Summary, seconds
-from commbench.analysis.verdict import Verdict
+from commbench.analysis.summary import Summary, seconds, typical_row
+from commbench.analysis.verdict import Verdict, ranking_sentences
 from commbench.benchmarks.steps.spec import StepCase, StepFacts
-from commbench.core.metric import Metric, Shown, recorded
+from commbench.core.case import Case
+from commbench.core.metric import Metric, recorded
 from commbench.core.text import joined
 from commbench.core.units import format_bytes, significant
 
@@ -19,10 +20,8 @@ class StepSummary(Summary):
 
     params = recorded("facts.params")
     global_batch = Metric(timed=False)(lambda row: row.case.global_batch(row.world_size))
-    dp = Metric(shown=Shown.MARKDOWN, timed=False)(lambda row: row.case.replicas(row.world_size))
-    samples_per_s = Metric("samples/s", 9, significant, Shown.REPORT)(
-        lambda row: row.global_batch / row.time_s
-    )
+    dp = Metric(timed=False)(lambda row: row.case.replicas(row.world_size))
+    samples_per_s = Metric("samples/s", 9, significant)(lambda row: row.global_batch / row.time_s)
     forward_s = seconds("forward")(lambda row: row.phase_s("forward_s"))
     backward_s = seconds("backward")(lambda row: row.phase_s("backward_s"))
     optimizer_s = seconds("optimizer")(lambda row: row.phase_s("optimizer_s"))
@@ -33,13 +32,13 @@ class StepSummary(Summary):
         slowest = samples["time_s"].argmax(axis=0), np.arange(self.samples)
         return float(np.median(samples[name][slowest])) if name in samples else None
 
-    @Metric("sent", 9, format_bytes, Shown.REPORT)
+    @Metric("sent", 9, format_bytes)
     def sent_bytes(self) -> int | None:
         return None if self.facts.traffic is None else sum(self.sent_by_collective.values())
 
     sent_by_collective = Metric()(lambda row: row.by_collective("sent_bytes"))
     calls_by_collective = Metric()(lambda row: row.by_collective("calls"))
-    peak_memory_bytes = Metric("peak memory", 11, format_bytes, Shown.REPORT)(
+    peak_memory_bytes = Metric("peak memory", 11, format_bytes)(
         lambda row: max(row.facts.memory_bytes or (), default=None)
     )
 
@@ -55,10 +54,10 @@ class StepSummary(Summary):
             )
 
     @classmethod
-    def verdicts(cls, choices: Sequence[Choice]) -> list[Verdict]:
+    def verdicts(cls, sweeps: Sequence[Sequence[Self]]) -> list[Verdict]:
         verdicts = []
-        for choice in choices:
-            case, verdict = choice.best.case, cls.verdict(choice)
+        for rows in sweeps:
+            case, verdict = rows[0].case.sweep_key(), cls.verdict(rows)
             labels = f" ({joined(*case.labels.values())})" if case.labels else ""
             verdicts.append(
                 Verdict(f"On the {case.link_name}{labels}, {verdict.sentence}", verdict.code)
@@ -66,9 +65,19 @@ class StepSummary(Summary):
         return verdicts
 
     @classmethod
-    def verdict(cls, choice: Choice) -> Verdict:
-        """The end of a sentence that begins with the link and the settings."""
-        raise NotImplementedError
+    def verdict(cls, rows: Sequence[Self]) -> Verdict:
+        """The rest of a sentence that begins with the link and the settings, and any more."""
+        row = typical_row(rows)
+        assert row.choice
+        ranking = ranking_sentences(row.choice, cls.name_of)
+        is_implied = row.case.is_baseline or not (ranking or row.case.chunking != "none")
+        where = "" if is_implied else f"with {cls.name_of(row.case)}, "
+        return Verdict(" ".join([f"{where}{row.exposure('the step')}.", *ranking]))
+
+    @classmethod
+    def name_of(cls, case: Case) -> str:
+        """In a sentence."""
+        return case.variant_name
 
     @property
     def traits(self) -> dict[str, str | None]:

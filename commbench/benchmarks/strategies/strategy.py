@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from commbench.benchmarks.steps.optimizers import optimizers
 from commbench.benchmarks.strategies.spec import OwnStrategy
 from commbench.benchmarks.strategies.transfers import NoComm
+from commbench.core.device import CPU
 from commbench.core.grouping import group_by
 from commbench.worker.models import load_trainable
 from commbench.worker.models.trainable import Trainable
@@ -106,7 +107,22 @@ class Strategy(ABC, Generic[OwnStrategy]):
 
     def _whole(self, tensor: torch.Tensor) -> torch.Tensor:
         tensor = tensor.detach().to(self.peers.device)
-        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+        if not isinstance(tensor, DTensor):
+            return tensor
+        if self.peers.backend_name == "gloo":
+            # The all-gather that DTensor uses crashes in Gloo on a GPU's tensors.
+            tensor = _on_cpu(tensor)
+        return tensor.full_tensor().to(self.peers.device)
+
+
+def _on_cpu(tensor: DTensor) -> DTensor:
+    mesh = tensor.device_mesh
+    groups, names = mesh.get_all_groups(), mesh.mesh_dim_names
+    cpu_mesh = DeviceMesh.from_group(groups, CPU, mesh.mesh, mesh_dim_names=names)
+    local, placements = tensor.to_local().cpu(), tensor.placements
+    return DTensor.from_local(
+        local, cpu_mesh, placements, shape=tensor.shape, stride=tensor.stride()
+    )
 
 
 def broadcast_weights(whole: Trainable) -> Trainable:

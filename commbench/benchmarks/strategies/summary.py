@@ -2,14 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from commbench.analysis.choice import Choice, median_s
 from commbench.analysis.summary import Columns, Summary
-from commbench.analysis.verdict import Verdict, less_time
 from commbench.benchmarks.steps.summary import StepSummary
 from commbench.core.metric import Metric
 from commbench.core.table import Column
-from commbench.core.text import counted
-from commbench.core.units import format_bytes, format_seconds
+from commbench.core.units import format_bytes
 
 
 def _traffic(row: Summary) -> str | None:
@@ -32,16 +29,17 @@ class StrategySummary(StepSummary):
 
     def tables(self) -> Sequence[Columns]:
         cls = type(self)
-        step = cls.time_s.titled("step"), cls.time_interval, cls.samples_per_s
+        step = cls.time_s.titled("step"), cls.time_interval
         return (
-            (*step, cls.peak_memory_bytes, cls.samples, cls.ranking),
+            (*step, cls.exposed_s, cls.exposed_share, cls.peak_memory_bytes, cls.ranking_column),
             self.breakdown_columns(),
+            (cls.samples_per_s, cls.samples),
             (cls.sent_bytes, Column("by collective (calls)", 0, _traffic, left=True)),
         )
 
     def breakdown_columns(self) -> Columns:
         cls = type(self)
-        return cls.compute_s, cls.comm_s, cls.exposed_s, cls.marked_overlap, cls.overlap_interval
+        return cls.compute_s, cls.comm_s, cls.marked_overlap, cls.overlap_interval
 
     def footnotes(self) -> Iterator[str]:
         yield from super().footnotes()
@@ -49,22 +47,6 @@ class StrategySummary(StepSummary):
             yield "Gloo implements reduce-scatter as an all-reduce, so it really sends twice that."
         if reason := self.absent.get("overlap"):
             yield f"Overlap is not reported: {reason}."
-
-    @classmethod
-    def verdict(cls, choice: Choice) -> Verdict:
-        name, time = choice.best.case.variant_name, format_seconds(median_s(choice.best))
-        if (runner_up := choice.runner_up) is None:
-            return Verdict(f"a step takes {time}.")
-        if lead := choice.proven_lead:
-            saved = less_time(lead, runner_up.case.variant_name)
-            return Verdict(f"the best is {name}, at {time} per step: {saved}.")
-        return Verdict(
-            f"{name} took {time} per step, and {counted(choice.rounds, 'iteration')} cannot show "
-            f"that it beats {runner_up.case.variant_name} ({format_seconds(median_s(runner_up))})."
-        )
-
-    def unproven_against(self, choice: Choice) -> str | None:
-        return "the others" if choice.runner_up and not choice.proven_lead else None
 
 
 SUMMARY = StrategySummary

@@ -1,6 +1,7 @@
 """Checks, profiles and times a parallelism strategy other than DDP."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,9 +18,9 @@ from commbench.worker.rank_runner import RankRunner
 from commbench.worker.workload import Action, Stopwatch, Workload, Workloads
 
 
-def run_strategy(kind: type[Strategy[Any]], runner: RankRunner, group: Group) -> None:
+def run_strategy(kind: type[Strategy[Any]], runner: RankRunner, groups: Sequence[Group]) -> None:
     """With its class as the first argument, this is the `run` of a strategy's `workload` module."""
-    runner.run_group(partial(StrategyWorkloads, kind), group)
+    runner.run_groups(partial(StrategyWorkloads, kind), groups)
 
 
 class StrategyWorkloads(Workloads):
@@ -34,7 +35,12 @@ class StrategyWorkloads(Workloads):
         self._no_comm = NoComm()
         self._workloads: list[Workload] = []
 
+    def switch_to(self, cases: Sequence[StrategyCase]) -> bool:
+        return [replace(case, link=self._cases[0].link) for case in cases] == list(self._cases)
+
     def connect(self, progress: Callable[[float], None]) -> None:
+        if self._workloads:
+            return
         reference = Reference(self._kind, self._cases[0], self._peers)
         for done, case in enumerate(self._cases):
             report = partial(progress, (done + 1) / (len(self._cases) + 1))
@@ -72,7 +78,7 @@ class StrategyWorkloads(Workloads):
                 within=partial(strategy.without_comm, self._no_comm),
             ),
             comm_only=comm_only,
-            instrument=(lambda: full) if strategy.has_timeline else None,
+            instrumented=full if strategy.has_timeline else None,
             facts=StepFacts(
                 params=params,
                 memory_bytes=tuple(peers.all_gather(memory_bytes)),

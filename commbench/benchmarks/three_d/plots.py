@@ -7,7 +7,7 @@ from functools import partial
 from matplotlib.axes import Axes
 from matplotlib.figure import SubFigure
 
-from commbench.analysis.overlap import StepTimeline, typical_ranks
+from commbench.analysis.overlap import StepTimeline, stretched, typical_ranks
 from commbench.analysis.summary import Summary
 from commbench.benchmarks.three_d.spec import ThreeDCase
 from commbench.core.results import Span
@@ -41,6 +41,8 @@ def _pipelines(curve: Curve) -> Iterator[tuple[Summary, list[StepTimeline]]]:
     """Each schedule's typical step. With many ranks, only those of the first pipeline."""
     for row in (point.row for point in curve.points):
         if row.bubble is not None and (ranks := typical_ranks(row.result.timelines)):
+            factor = row.time_s / max(rank.end_s for rank in ranks)
+            ranks = [stretched(rank, {}, factor * rank.end_s) for rank in ranks]
             yield row, ranks[:: 1 if len(ranks) <= MAX_LANES else len(ranks) // row.pp]
 
 
@@ -62,7 +64,9 @@ def _draw(panel: SubFigure, curve: Curve, shown: list[tuple[Summary, list[StepTi
         lane += 1
     axes.set_yticks(list(ticks), list(ticks.values()))
     axes.set_ylim(lane - 0.3, -0.5)
-    remark = "One step each. Numbers are microbatches, and gaps are idle time."
+    remark = (
+        "One step each, scaled to the median. Numbers are microbatches, and gaps are idle time."
+    )
     if any((row.interleave or 1) > 1 for row, _ in shown):
         remark += " The other shade is a rank's next stage."
     colors = {_KEYS.get(name, name): fills[0] for name, fills in _FILLS.items()}

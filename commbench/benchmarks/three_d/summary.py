@@ -10,7 +10,7 @@ from commbench.analysis.summary import Columns, Summary
 from commbench.benchmarks.strategies.summary import StrategySummary
 from commbench.benchmarks.three_d.spec import PIPELINE_PHASES, ThreeDCase
 from commbench.core.case import NO_COMM
-from commbench.core.metric import Metric, Shown
+from commbench.core.metric import Metric
 from commbench.core.results import Floats
 from commbench.core.table import Column
 
@@ -35,12 +35,10 @@ class ThreeDSummary(StrategySummary):
         busy_s, idle_s = self._busy_and_idle_s()
         return median(idle_s / busy_s)
 
-    bubble = Metric("bubble", 7, "{:.2f}".format, Shown.REPORT).of("idle_ratio.value")
+    bubble = Metric("bubble", 7, "{:.2f}".format).of("idle_ratio.value")
     bubble_lo = Metric().of("idle_ratio.lo")
     bubble_hi = Metric().of("idle_ratio.hi")
-    bubble_theory = Metric("theory", 7, "{:.2f}".format, Shown.MARKDOWN, timed=False).of(
-        "case.ideal_bubble"
-    )
+    bubble_theory = Metric("theory", 7, "{:.2f}".format, timed=False).of("case.ideal_bubble")
 
     @Metric()
     def bubble_s(self) -> float | None:
@@ -58,7 +56,13 @@ class ThreeDSummary(StrategySummary):
         if not self.case.is_pipelined:
             return super().breakdown_columns()
         cls, interval = type(self), Column("95% CI", 11, _bubble_interval)
-        return cls.compute_s, cls.exposed_s, cls.bubble, interval, cls.bubble_theory
+        return cls.compute_s, cls.bubble, interval, cls.bubble_theory
+
+    def exposure(self, whole: str) -> str:
+        text = super().exposure(whole)
+        if self.bubble is None:
+            return text
+        return f"{text}; the pipeline's bubble is {self.bubble:.0%} of its busy time"
 
     def footnotes(self) -> Iterator[str]:
         yield from super().footnotes()

@@ -65,7 +65,7 @@ def fit_costs(
         lost_s += list(load.passes.gradient_span_s - quiet_span_s)
         served_s += list(served)
     # One pass is too noisy to estimate the slowdown, so all sizes are pooled.
-    loss = trimmed_mean(np.array(lost_s)).value / trimmed_mean(np.array(served_s)).value
+    loss = trimmed_mean(np.array(lost_s)) / trimmed_mean(np.array(served_s))
     return StepCosts(
         tuple(gradients),
         _typical(quiet.forward_s),

@@ -1,7 +1,7 @@
 """What `tune` predicted for each bucket cap, and the steps that it then measured."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 from matplotlib.figure import SubFigure
 from matplotlib.lines import Line2D
@@ -14,7 +14,7 @@ from commbench.render.plots.style import byte_axis, caption, line_style, time_ax
 _GRAY = "#555555"
 _MEASURED: dict[str, Any] = {"markersize": 6.5, "linestyle": "", "zorder": 4}
 _STAR: dict[str, Any] = {"marker": "*", "markersize": 17, "linestyle": "", "mfc": "none"}
-_ASIDE = {"default": "default", "uneven": "uneven\ncaps"}
+_ASIDE = {"default": "default", "uneven": "uneven\ncaps", "other": "other\nsettings"}
 
 
 def panels(curves: Sequence[Curve], note: Note) -> Iterator[Panel]:
@@ -33,7 +33,7 @@ def _draw(panel: SubFigure, curves: Sequence[Curve]) -> None:
     def place(point: Point, index: int) -> float:
         if _on_axis(point):
             return point.x or zero_at
-        return float(aside[point.case.chunking] * step ** (0.06 * (index - (len(curves) - 1) / 2)))
+        return float(aside[_kind(point)] * step ** (0.06 * (index - (len(curves) - 1) / 2)))
 
     for index, curve in enumerate(curves):
         style = line_style(index, curve)
@@ -50,9 +50,12 @@ def _draw(panel: SubFigure, curves: Sequence[Curve]) -> None:
             axes.plot(x, row.time_s or 0, color=color, marker="o", **_MEASURED)
             if row.time_lo_s and row.time_hi_s:
                 axes.vlines(x, row.time_lo_s, row.time_hi_s, color=color, alpha=0.3, linewidth=5)
+            if changes := cast(TuneCase, point.case).changes:
+                name = point.case.labels[changes[-1]]
+                axes.annotate(name, (x, row.time_s), (12, -3), textcoords="offset points", size=8)
             if row.recommended:
                 axes.plot(x, row.time_s or 0, color=color, **_STAR)
-    used = {point.case.chunking for point in everything}
+    used = set(map(_kind, everything))
     named = {x: _ASIDE[name] for name, x in aside.items() if name in used}
     byte_axis(axes, sizes, "Bucket size", zero_at, named)
     times_s = [time_s for p in everything for time_s in (p.row.time_s, p.row.predicted_s) if time_s]
@@ -66,4 +69,8 @@ def _draw(panel: SubFigure, curves: Sequence[Curve]) -> None:
 
 
 def _on_axis(point: Point) -> bool:
-    return point.case.chunking not in _ASIDE
+    return _kind(point) not in _ASIDE
+
+
+def _kind(point: Point) -> str:
+    return "other" if cast(TuneCase, point.case).changes else point.case.chunking

@@ -42,6 +42,10 @@ class CapSearch:
         top = self._case.size_bytes.bit_length()
         return [0, *(1 << power for power in range(max(top + 1 - CURVE_POWERS, 1), top + 1))]
 
+    @property
+    def best_even_cap(self) -> int:
+        return min(self._even_caps.values(), key=self.predicted_s)
+
     def picks(self, timed: Sequence[Chunk], uneven: bool) -> list[Chunk]:
         """The best caps to time besides `timed`, best first. Each gives different buckets."""
         ranked = sorted(self._even_caps.values(), key=self.predicted_s)

@@ -1,36 +1,63 @@
-"""`tune`'s table, and the setting that it recommends."""
+"""`tune`'s table, and the settings that it recommends."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Self
 
-from commbench.analysis.choice import Choice
-from commbench.analysis.statistics import MIN_PAIRS
-from commbench.analysis.summary import Columns
+from commbench.analysis.ratios import Ratios
+from commbench.analysis.statistics import Estimate
+from commbench.analysis.summary import Columns, typical_row
 from commbench.analysis.verdict import Verdict, interval, less_time
-from commbench.benchmarks.ddp.summary import DdpSummary, cap_argument
-from commbench.core.metric import Metric, Shown, recorded
-from commbench.core.text import joined
+from commbench.benchmarks.ddp.summary import DdpSummary, ddp_call
+from commbench.benchmarks.tune.spec import TuneCase
+from commbench.core.case import Case
+from commbench.core.metric import Metric, recorded
+from commbench.core.table import Column
+from commbench.core.text import counted, joined, listed
+from commbench.core.units import format_seconds, percent
 
 # An unproven gain and a prediction error of these sizes are mentioned.
 NOTABLE_GAIN, NOTABLE_ERROR = 0.03, 0.15
-_SWITCH_ARGUMENTS = {
-    "find_unused": "find_unused_parameters",
-    "bucket_view": "gradient_as_bucket_view",
-    "static_graph": "static_graph",
+_SHORT_NAMES = {"bucket_view": "views", "static_graph": "static", "compress": "bf16"}
+_CONDITIONS = {
+    "bucket_view": "Bucket views need zero_grad(set_to_none=False).",
+    "static_graph": "A static graph needs every step to use the same parameters.",
 }
 
 
 class TuneSummary(DdpSummary):
+    case: TuneCase
+
     compute_loss = recorded("facts.compute_loss")
     transfer_slowdown = recorded("facts.transfer_slowdown")
 
-    @Metric("", 11, lambda is_it: "recommended" if is_it else "", Shown.MARKDOWN, timed=False)
+    @Metric(timed=False)
     def recommended(self) -> bool:
         return self.choice is not None and self.result is self.choice.recommended
 
+    @cached_property
+    def compression(self) -> Estimate | None:
+        """What the compressed case saves over the same settings without compression."""
+        if self.case.is_candidate or not self.choice:
+            return None
+        plain = replace(self.case, compress="none")
+        others = (one for one in self.choice.candidates if one.case == plain)
+        return Ratios(self.choice.candidates).saved(next(others, self.choice.best), self.result)
+
+    compression_gain = Metric().of("compression.value")
+    compression_gain_lo = Metric().of("compression.lo")
+    compression_gain_hi = Metric().of("compression.hi")
+
     def tables(self) -> Sequence[Columns]:
         cls = type(self)
-        times = cls.predicted_s, cls.time_s.titled("measured"), cls.time_interval
-        return [(cls.buckets, *times, cls.samples, cls.recommended)]
+        changes: Column[TuneSummary] = Column("with", 12, _changes, left=True)
+        advice: Column[TuneSummary] = Column("", 11, _advice)
+        exposed = [cls.exposed_s] if self.case.measures_exposure else []
+        return (
+            (changes, cls.predicted_s, cls.time_s.titled("measured"), *exposed, advice),
+            (changes, cls.buckets, cls.time_interval, cls.samples),
+        )
 
     @property
     def sweep_note(self) -> str | None:
@@ -41,47 +68,95 @@ class TuneSummary(DdpSummary):
             f"long, and each second of transfer delays the compute by {self.compute_loss:.2f} s."
         )
 
-    def footnotes(self) -> Iterator[str]:
-        yield (
-            "predicted comes from a simulation, scaled to the compute speed of the measured steps' "
-            "forward passes."
-        )
-        if self.predicted_s is None:
-            yield "A prediction is missing where this torch made other buckets than the simulation."
-        elif abs(self.predicted_s / self.time_s - 1) > NOTABLE_ERROR:
+    def warnings(self) -> Iterator[str]:
+        yield from super().warnings()
+        if self.predicted_s and abs(self.predicted_s / self.time_s - 1) > NOTABLE_ERROR:
             yield (
                 f"Some predictions are over {NOTABLE_ERROR:.0%} from the measured time, so a "
                 "better cap may have been missed; ddp-step times any caps."
             )
+
+    def footnotes(self) -> Iterator[str]:
+        yield (
+            "predicted comes from a simulation, scaled to the compute speed of the measured steps' "
+            "forward passes. It covers the cap alone. commbench plot draws it for every cap."
+        )
+        if self.predicted_s is None and not (self.case.changes or self.result.partial):
+            yield "A prediction is missing where this torch made other buckets than the simulation."
         yield from super().footnotes()
 
     @classmethod
-    def verdict(cls, choice: Choice) -> Verdict:
-        case, gain = choice.best.case, choice.gain
+    def name_of(cls, case: Case) -> str:
+        assert isinstance(case, TuneCase)
+        changes = [case.labels[name] for name in case.changes]
+        return super().name_of(case) + (f" with {listed(changes)}" if changes else "")
+
+    @classmethod
+    def verdicts(cls, sweeps: Sequence[Sequence[Self]]) -> list[Verdict]:
+        verdicts = []
+        for rows in sweeps:
+            verdicts += super().verdicts([rows])
+            verdicts += [Verdict(row._offer()) for row in rows if row.compression_gain is not None]
+        return verdicts
+
+    @classmethod
+    def verdict(cls, rows: Sequence[Self]) -> Verdict:
+        before = typical_row(rows)
+        choice = before.choice
+        assert choice
         if choice.baseline is None:
-            return super().verdict(choice)
-        if gain and choice.beats_baseline:
-            switches = (
-                f"{name}=True" for key, name in _SWITCH_ARGUMENTS.items() if getattr(case, key)
-            )
-            code = f"DistributedDataParallel({joined('model', cap_argument(case), *switches)})"
-            return Verdict(f"a step with this setting took {less_time(gain, 'the default')}:", code)
+            return super().verdict(rows)
+        start = f"{before.exposure('the step')} with the default."
+        if not (choice.gain and choice.beats_baseline):
+            return Verdict(f"{start} {before._why_default()}")
+        after = next(row for row in rows if row.recommended)
+        sentences = [start, f"The call below takes {less_time(choice.gain, 'the default')}."]
+        if after.exposed is not None:
+            was, now = (format_seconds(row.exposed_s) for row in (before, after))
+            sentences.append(f"Exposed communication goes from {was} to {now}.")
+        sentences += (_CONDITIONS[name] for name in after.case.changes)
+        return Verdict(" ".join(sentences), ddp_call(after.case))
+
+    def _why_default(self) -> str:
+        choice = self.choice
+        assert choice
         if len(choice.candidates) == 1:
-            return Verdict("keep the default: no cap gives other buckets.")
-        if choice.rounds < MIN_PAIRS:
-            return Verdict(
-                f"keep the default for now: showing a gain needs --iters {MIN_PAIRS} or more."
-            )
-        finding = f"the default is as good, as far as {choice.rounds} iterations can tell."
-        if default_s := choice.baseline.facts.predicted_s:
+            return "Keep it: no cap gives other buckets."
+        rounds, gain = counted(choice.rounds, "iteration"), choice.gain
+        if any(one.lo is None for one in choice.slowdowns.values()):
+            return f"Keep it for now: showing a gain needs more than {rounds}."
+        text = f"Keep it: nothing measurably beats the default in {rounds}."
+        if self.predicted_s:
             least_s = min(filter(None, (one.facts.predicted_s for one in choice.candidates)))
-            finding += f" No cap is predicted to save more than {1 - least_s / default_s:.1%}."
+            saved = percent(1 - least_s / self.predicted_s)
+            text += f" No cap is predicted to save more than {saved}."
         if gain and gain.value >= NOTABLE_GAIN:
-            finding += (
-                f" {cap_argument(case)} looked {gain.value:.1%} faster {interval(gain)}; more "
-                "--iters would narrow that."
+            name = self.name_of(choice.best.case)
+            text += f" Unproven: {name} looked {gain.value:.1%} faster {interval(gain)}."
+        return text
+
+    def _offer(self) -> str:
+        gain = self.compression
+        assert gain
+        if gain.surely_positive:
+            return (
+                f"Separately, bf16_compress_hook takes {less_time(gain, 'no compression')}. It "
+                "rounds the gradients and so changes the results: check that training converges."
             )
-        return Verdict(finding)
+        change = f"{percent(abs(gain.value))} {'less' if gain.value > 0 else 'more'} time"
+        return f"Compression, which changes the results, showed no proven gain: bf16 took {change}."
+
+
+def _changes(row: TuneSummary) -> str:
+    return joined(*map(_SHORT_NAMES.get, row.case.changes)).replace(", ", "+")
+
+
+def _advice(row: TuneSummary) -> str:
+    if row.recommended:
+        return "recommended"
+    if not row.case.is_candidate:
+        return "lossy"
+    return row.ranking_column.cell(row)
 
 
 SUMMARY = TuneSummary

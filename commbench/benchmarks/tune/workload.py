@@ -10,13 +10,13 @@ from commbench.benchmarks.tune.costs import typical_forward_s
 from commbench.benchmarks.tune.profiling import CostProbe
 from commbench.benchmarks.tune.search import CapSearch
 from commbench.benchmarks.tune.simulation import STEP_COSTS, StepCosts
-from commbench.benchmarks.tune.spec import TuneFacts
-from commbench.core.case import Chunk
+from commbench.benchmarks.tune.spec import TuneCase, TuneFacts
+from commbench.core.case import Case, Chunk
 from commbench.core.plan import MIN_ROUNDS, Group
 from commbench.core.results import CaseResult
 from commbench.core.units import MIB
 from commbench.worker.link import on_link
-from commbench.worker.rank_runner import RankRunner
+from commbench.worker.rank_runner import RankRunner, Ready, skipped
 
 # The best even cap and the best uneven ones.
 LEAST_PICKS = 2
@@ -24,24 +24,31 @@ LEAST_PICKS = 2
 PROFILING_SHARE, PROFILING_BUDGET_SHARE = 0.3, 0.4
 
 
-def run(runner: RankRunner, group: Group) -> None:
-    runner.start(group.cases, PROFILING_SHARE * group.expected_s)
+def run(runner: RankRunner, groups: Sequence[Group]) -> None:
+    for group in groups:
+        runner.finish(_tune(runner, group))
+
+
+def _tune(runner: RankRunner, group: Group) -> list[CaseResult]:
+    number = runner.start(group.cases)
+    runner.next_stage(PROFILING_SHARE * group.expected_s)
     costs = _profile(runner, group)
     runner.next_stage((1 - PROFILING_SHARE) * group.expected_s)
     if isinstance(costs, str):
-        runner.finish(runner.measure(costs, group))
-        return
+        return skipped(group.cases, number, costs)
     runner.report("simulating", 0.0)
-    picks = _pick_cases(cast(Sequence[DdpCase], group.cases), costs, group.budget_s)
-    # Only caps in the same rounds can be compared, so the last picks go if memory is short.
+    picks = _pick_cases(cast(Sequence[TuneCase], group.cases), costs, group.budget_s)
+    # Only cases in the same rounds can be compared, so the last picks go if memory is short.
     for count in range(len(picks), 0, -1) or [0]:
-        cases = (*group.cases, *picks[:count])
+        cases: tuple[Case, ...] = (*group.cases, *picks[:count])
         if not isinstance(workloads := runner.allocate(DdpWorkloads, cases), str):
             break
-    results = runner.measure(workloads, replace(group, cases=cases))
+    if isinstance(workloads, str):
+        return skipped(cases, number, workloads)
+    results = runner.measure([Ready(replace(group, cases=cases), number, workloads)])
     # Only rank 0 has all ranks' samples.
     has_samples = runner.peers.rank == 0 and results[0].status == "ok"
-    runner.finish(_with_predictions(results, costs) if has_samples else results)
+    return _with_predictions(results, costs) if has_samples else results
 
 
 def _profile(runner: RankRunner, group: Group) -> StepCosts | str:
@@ -49,17 +56,26 @@ def _profile(runner: RankRunner, group: Group) -> StepCosts | str:
     if isinstance(probe, str):
         return probe
     probe.connect(runner.setting_up)
+    budget_s, left_s = PROFILING_BUDGET_SHARE * group.budget_s, runner.stage_left_s()
     with on_link(group.cases[0].link, runner.peers):
         loop = runner.timing_loop(lambda phase, done: runner.sampling("profiling", done))
-        return probe.measure(loop, PROFILING_BUDGET_SHARE * group.budget_s)
+        return probe.measure(loop, budget_s if left_s is None else min(budget_s, left_s + 1e-3))
 
 
-def _pick_cases(planned: Sequence[DdpCase], costs: StepCosts, budget_s: float) -> list[DdpCase]:
-    """The most promising first. All ranks have the same costs, and so pick the same caps."""
-    search = CapSearch(planned[0], costs)
+def _pick_cases(planned: Sequence[TuneCase], costs: StepCosts, budget_s: float) -> list[TuneCase]:
+    """The most promising first. All ranks have the same costs, and so pick the same cases."""
+    first, search = planned[0], CapSearch(planned[0], costs)
     caps = search.picks([case.chunk for case in planned], torch_has_uneven_caps())
-    affordable = int(budget_s / (MIN_ROUNDS * search.predicted_s("default"))) - len(planned)
-    return [planned[0].chunked(cap) for cap in caps[: max(affordable, LEAST_PICKS)]]
+    # The simulation knows nothing of the other settings, so each is added to the best even cap.
+    others, case = [], first.chunked(search.best_even_cap)
+    for name in first.searched or ():
+        others.append(case.with_settings(name))
+        # Bucket views only remove copies, so the settings after them are tried with them.
+        case = others[-1] if name == "bucket_view" else case
+    affordable = int(budget_s / (MIN_ROUNDS * 1.5 * search.predicted_s("default")))
+    count = max(affordable - len(planned) - len(others), LEAST_PICKS)
+    with_caps = list(map(first.chunked, caps[:count]))
+    return [*with_caps[:1], *others, *with_caps[1:]]
 
 
 def _with_predictions(timed: Sequence[CaseResult], costs: StepCosts) -> list[CaseResult]:
@@ -71,7 +87,8 @@ def _with_predictions(timed: Sequence[CaseResult], costs: StepCosts) -> list[Cas
     # Small transfers mostly wait for a core, so their slowdown does not apply to large ones.
     telling = costs.largest_load_bytes >= MIB
 
-    results: dict[Chunk, CaseResult] = {result.case.chunk: result for result in timed}
+    others = [result for result in timed if cast(TuneCase, result.case).changes]
+    results: dict[Chunk, CaseResult] = {one.case.chunk: one for one in timed if one not in others}
     cap: Chunk
     for cap in search.curve():
         facts = DdpFacts(
@@ -88,4 +105,4 @@ def _with_predictions(timed: Sequence[CaseResult], costs: StepCosts) -> list[Cas
                 step_costs=STEP_COSTS.dump_json(costs).decode() if cap == "default" else None,
             )
             results[cap] = replace(result, facts=facts)
-    return [results[cap] for cap in sorted(results, key=cap_order)]
+    return [*(results[cap] for cap in sorted(results, key=cap_order)), *others]

@@ -64,7 +64,6 @@ def draw_line(
     xs: Sequence[float],
     estimates: Sequence[Interval],
     style: dict[str, Any],
-    faint: bool = False,
 ) -> None:
     """A line with its interval as a band, which has a gap where an interval is missing."""
     values, lows, highs = (
@@ -73,9 +72,7 @@ def draw_line(
     )
     axes.plot(xs, values, clip_on=False, **style)
     if len(xs) > 1:
-        axes.fill_between(
-            xs, lows, highs, color=style["color"], alpha=0.07 if faint else 0.16, linewidth=0
-        )
+        axes.fill_between(xs, lows, highs, color=style["color"], alpha=0.16, linewidth=0)
     else:
         axes.vlines(xs, lows, highs, color=style["color"], alpha=0.3, linewidth=5)
 
@@ -125,6 +122,7 @@ def byte_axis(
     title: str,
     zero_at: float | None = None,
     named: Mapping[float, str] | None = None,
+    most_ticks: int = MAX_BYTE_TICKS,
 ) -> None:
     """Ticks at powers of two, such as 1 MiB and 4 MiB. `zero_at` is where a cap of 0 is drawn."""
     axes.set_xscale("log", base=2)
@@ -132,7 +130,7 @@ def byte_axis(
     if sizes:
         powers = [round(math.log2(size)) for size in sizes]
         span = range(min(powers), max(powers) + 1)
-        stride = math.ceil(len(span) / (MAX_BYTE_TICKS - (zero_at is not None)))
+        stride = math.ceil(len(span) / (most_ticks - (zero_at is not None)))
         # Picks the ticks that coincide with the most measured sizes.
         spacings = (span[start::stride] for start in range(stride))
         chosen = max(spacings, key=lambda ticks: sum(power in ticks for power in powers))
@@ -199,10 +197,7 @@ def caption(
 ) -> None:
     """The title with the shared settings above, and the legend below."""
     common, names = name_curves(curves)
-    names = [
-        f"{name}; overlap uncertain" if curve.is_noise else name
-        for name, curve in zip(names, curves, strict=True)
-    ]
+    names = [name + _overlap_remark(curve) for name, curve in zip(names, curves, strict=True)]
     is_measured = not all(curve.run.is_imported for curve in curves)
     heading(panel, title, f"{common}. Medians with 95% intervals." if is_measured else f"{common}.")
     lines = [
@@ -216,6 +211,12 @@ def caption(
     )
     for text, name in zip(legend.get_texts(), labels, strict=True):
         text.set_text(name)
+
+
+def _overlap_remark(curve: Curve) -> str:
+    if all(point.row.comm_negligible for point in curve.points):
+        return "; communication is negligible"
+    return "; overlap too uncertain to read" if curve.is_noise else ""
 
 
 def finish_timeline(
