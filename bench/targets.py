@@ -16,6 +16,7 @@ from math import inf
 from pathlib import Path
 
 import psutil
+from answers import ANSWERS
 from clusters import faults, host_link, quick_suite
 from gate import gate
 from large import large_results
@@ -74,10 +75,10 @@ def endings(folder: Path) -> Iterator[Figure]:
     command = [COMMBENCH, "allreduce", "--out", "ended"]
     for name in ("Ctrl-C", "a rank's death"):
         with subprocess.Popen(
-            command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+            command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
         ) as process:
-            assert process.stdout is not None
-            next(line for line in process.stdout if b"whole" in line)
+            assert process.stderr is not None
+            next(line for line in process.stderr if b"measuring" in line)
             ranks = psutil.Process(process.pid).children()
             started = time.monotonic()
             if name == "Ctrl-C":
@@ -94,7 +95,7 @@ def main(wanted: list[str]) -> int:
     trust = (harness_cost, mpi_peer, steadiness, time_to_answer, ring_gain, large_results, gate)
     parts = {
         measure.__name__: measure
-        for measure in (*basics, *trust, *STRATEGIES, many_logs, real_logs, *PREDICTIONS)
+        for measure in (*basics, *ANSWERS, *trust, *STRATEGIES, many_logs, real_logs, *PREDICTIONS)
     } | TUNINGS
     chosen = [name for name in parts if not wanted or any(word in name for word in wanted)]
     if not chosen:
