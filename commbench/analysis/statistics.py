@@ -20,8 +20,9 @@ MAX_BORROWED_DEGREES = 12
 POOLED_BELOW_ROUNDS = 20
 # The ratio of the two standard errors, for normal noise.
 MEDIAN_OVER_TRIMMED = 1.17
-# The range of six medians is a distribution-free 95% interval.
-BLOCKS = 6
+# The range of six independent medians is a 95% interval. Neighboring blocks are not independent, so
+# there are more of them where each still gets a few samples.
+MIN_BLOCKS, MAX_BLOCKS, BLOCK_SAMPLES = 6, 12, 5
 
 
 @dataclass(frozen=True)
@@ -126,9 +127,8 @@ def median_over_time(samples: Floats) -> Estimate:
     whole = median(samples)
     if whole.lo is None or whole.hi is None:
         return whole
-    blocks = [
-        float(np.median(block)) for block in np.array_split(samples, min(len(samples), BLOCKS))
-    ]
+    count = min(max(len(samples) // BLOCK_SAMPLES, MIN_BLOCKS), MAX_BLOCKS)
+    blocks = [float(np.median(block)) for block in np.array_split(samples, count)]
     return Estimate(whole.value, min(whole.lo, *blocks), max(whole.hi, *blocks))
 
 

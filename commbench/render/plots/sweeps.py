@@ -24,7 +24,7 @@ def draw_overlap(panel: SubFigure, curves: Sequence[Curve], time_title: str = "S
 
     def estimate(point: Point) -> Interval:
         row = point.row
-        if row.overlap is None or row.comm_negligible or not bottom <= row.overlap <= top:
+        if row.overlap is None or not row.has_telling_overlap or not bottom <= row.overlap <= top:
             return None, None, None
         if row.overlap_uncertain:
             return row.overlap, None, None
@@ -50,7 +50,7 @@ def _overlap_axis(axes: Axes, bottom: float, top: float) -> None:
     axes.set_ylim(bottom, top)
     axes.axhline(0, color="#555555", linewidth=0.8, zorder=1)
     axes.yaxis.set_major_formatter(PercentFormatter(1.0, decimals=0))
-    axes.set_ylabel("Overlap (transfer time hidden behind compute)")
+    axes.set_ylabel("Overlap (transfer time\nhidden behind compute)")
 
 
 def _mark_off_scale(axes: Axes, curves: Sequence[Curve], bottom: float, top: float) -> list[Artist]:
@@ -58,7 +58,7 @@ def _mark_off_scale(axes: Axes, curves: Sequence[Curve], bottom: float, top: flo
     for curve, color in zip(curves, style.COLORS, strict=False):
         for point in curve.points:
             value = point.row.overlap
-            if value is None or point.row.comm_negligible or bottom <= value <= top:
+            if value is None or not point.row.has_telling_overlap or bottom <= value <= top:
                 continue
             edge, marker, side = (bottom, "v", "below") if value < bottom else (top, "^", "above")
             axes.plot(point.x or zero_at or 0, edge, marker=marker, color=color, clip_on=False)
