@@ -35,7 +35,12 @@ lint: $(READY)
 .venv/intel-mpi: | $(READY)
 	$(BIN)/pip install --quiet --ignore-installed --prefix $@ impi-rt
 
-bench: $(READY) $(if $(filter x86_64,$(shell uname -m)),.venv/intel-mpi)
+# HolisticTraceAnalysis, which reading traces is compared with. It needs older libraries.
+.venv/hta: | $(READY)
+	$(PYTHON) -m venv $@
+	$@/bin/pip install --quiet HolisticTraceAnalysis==0.5.0 "pandas<3"
+
+bench: $(READY) $(if $(TRACES),.venv/hta) $(if $(filter x86_64,$(shell uname -m)),.venv/intel-mpi)
 	$(BIN)/python bench/targets.py $(PARTS)
 
 # Redraws the docs' figures from the runs kept in results/example.

@@ -22,9 +22,11 @@ from gate import gate
 from large import large_results
 from logs import many_logs, real_logs
 from observing import COMMBENCH, TIMEOUT_S, Figure, observe, steal, stored_rows
+from own_jobs import late_rank, tuned_scripts
 from peers import harness_cost, mpi_peer, ring_gain, steadiness, time_to_answer
 from predictions import PREDICTIONS
 from strategies import STRATEGIES
+from traces import real_traces, trace_speed
 from tuning import TUNINGS
 
 
@@ -93,9 +95,10 @@ def endings(folder: Path) -> Iterator[Figure]:
 def main(wanted: list[str]) -> int:
     basics = (start_up, link_rates, main_commands, overlap, endings, host_link, faults, quick_suite)
     trust = (harness_cost, mpi_peer, steadiness, time_to_answer, ring_gain, large_results, gate)
+    others = (many_logs, real_logs, real_traces, trace_speed, late_rank, tuned_scripts)
     parts = {
         measure.__name__: measure
-        for measure in (*basics, *ANSWERS, *trust, *STRATEGIES, many_logs, real_logs, *PREDICTIONS)
+        for measure in (*basics, *ANSWERS, *trust, *STRATEGIES, *others, *PREDICTIONS)
     } | TUNINGS
     chosen = [name for name in parts if not wanted or any(word in name for word in wanted)]
     if not chosen:

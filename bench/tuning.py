@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 from observing import Figure, observe
@@ -18,7 +19,7 @@ from commbench.benchmarks.ddp.spec import DdpCase
 from commbench.benchmarks.tune.costs import typical_forward_s
 from commbench.benchmarks.tune.search import CapSearch
 from commbench.benchmarks.tune.simulation import STEP_COSTS
-from commbench.benchmarks.tune.spec import TuneFacts
+from commbench.benchmarks.tune.spec import TuneCase, TuneFacts
 from commbench.core.case import Chunk
 from commbench.core.results import CaseResult, Run
 
@@ -34,7 +35,8 @@ def tuning(name: str, link: str, folder: Path) -> Iterator[Figure]:
         return observe(words, folder).seconds, commbench.load(folder / out)[0]
 
     tune_s, tuned = run("tune")
-    choice = choose_best(tuned.results)
+    # The sweep varies the cap alone.
+    choice = choose_best([one for one in tuned.results if not cast(TuneCase, one.case).changes])
     assert choice and choice.recommended and choice.baseline
     recommended = choice.recommended.case.chunk
     # A recommendation that is not among the twelve takes turns with them, and its share of the

@@ -14,10 +14,12 @@ from commbench.api import (
     plan,
     plot,
     predict,
+    profile,
     report,
     run,
     run_suite,
     summarize,
+    tune,
 )
 from commbench.core.errors import RunError, UsageError
 from commbench.core.version import __version__
@@ -34,8 +36,10 @@ __all__ = [
     "plan",
     "plot",
     "predict",
+    "profile",
     "report",
     "run",
     "run_suite",
     "summarize",
+    "tune",
 ]

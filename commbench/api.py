@@ -7,8 +7,9 @@ set its CPU affinity before anything starts a thread.
 from __future__ import annotations
 
 import os
+import shlex
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, replace
 from functools import partial
@@ -17,7 +18,9 @@ from typing import TYPE_CHECKING, Any, TextIO, TypeAlias
 
 from commbench.core.errors import UsageError, choose
 from commbench.core.files import prepare_folder, user_path
+from commbench.core.model_function import model_by_name
 from commbench.core.plan import EXPECT, LABEL
+from commbench.core.settings import parse_options
 from commbench.core.text import counted, note, printable
 from commbench.core.units import parse_threshold
 
@@ -45,7 +48,8 @@ def plan(benchmark: str, **options: Any) -> Plan:
     """Check a request for local ranks. Measures nothing, but builds a user's model once."""
     from commbench.runner import Job, dry_run
 
-    plans = dry_run(Job([_single(benchmark, options)], DEFAULT_FOLDER, "none"))
+    with model_by_name(options) as named:
+        plans = dry_run(Job([_single(benchmark, named)], DEFAULT_FOLDER, "none"))
     assert plans
     return plans[0]
 
@@ -62,15 +66,16 @@ def run(
 ) -> Run | None:
     """Measure `benchmark` on real processes, and save the run in `out`.
 
-    `options` are the command's flags, as in `sizes="1M..64M"` or `pin=False`. `show` prints
-    progress and tables; a stream takes the tables in place of standard output. `trace` also
-    writes a training step's timelines to `traces/` in `out`. Under a launcher every rank calls
-    this, and all but rank 0 get None.
+    `options` are the command's flags, as in `sizes="1M..64M"` or `pin=False`, and `model` can be
+    your `build` function itself. `show` prints progress and tables; a stream takes the tables in
+    place of standard output. `trace` also writes a training step's timelines to `traces/` in `out`.
+    Under a launcher every rank calls this, and all but rank 0 get None.
     Raises UsageError before anything starts, and RunError if the run ends early.
     """
     from commbench.runner import Job
 
-    runs = run_job(Job([_single(benchmark, options)], out, launcher), show, verbose, trace)
+    with model_by_name(options) as named:
+        runs = run_job(Job([_single(benchmark, named)], out, launcher), show, verbose, trace)
     return runs[0] if runs else None
 
 
@@ -86,7 +91,8 @@ def run_suite(
     **options: Any,
 ) -> list[Run]:
     """Like `run`, for a suite's file or a shipped suite's name. `options` override its own."""
-    return run_job(suite_job(suite, resume, out, launcher, options), show, verbose, trace) or []
+    with model_by_name(options) as named:
+        return run_job(suite_job(suite, resume, out, launcher, named), show, verbose, trace) or []
 
 
 def suite_job(
@@ -121,6 +127,58 @@ def run_job(job: Job, show: bool | TextIO, verbose: bool, trace: bool) -> list[R
     return runs
 
 
+def profile(
+    command: Sequence[str], *, out: PathLike = DEFAULT_FOLDER, show: bool = True, **options: Any
+) -> Run | None:
+    """Run your job's `command`, trace a few steps of every rank, and save the run in `out`.
+
+    `options` are the flags of `commbench profile`. If several tasks of one job call this, one gets
+    the run and the others None.
+    """
+    return run_users_job("profile", command, out, options, print_run if show else lambda run: None)
+
+
+def tune(
+    command: Sequence[str], *, out: PathLike = DEFAULT_FOLDER, show: bool = True, **options: Any
+) -> Run | None:
+    """Like `profile`, for `commbench tune -- COMMAND`. To tune a model, use `run("tune")`."""
+    return run_users_job("tune", command, out, options, print_run if show else lambda run: None)
+
+
+def run_users_job(
+    task: str,
+    command: Sequence[str],
+    out: PathLike,
+    options: dict[str, Any],
+    show: Callable[[Run], None],
+    output: int = 1,
+) -> Run | None:
+    from commbench.user_job.options import PROFILE_OPTIONS, TUNE_OPTIONS
+
+    parsed = parse_options(TUNE_OPTIONS if task == "tune" else PROFILE_OPTIONS, options)
+    words = shlex.split(command) if isinstance(command, str) else list(map(str, command))
+    if not words:
+        raise UsageError(
+            "Give the job's command, as in: "
+            f"commbench {task} -- torchrun --nproc-per-node 8 train.py"
+        )
+    from commbench.user_job import profiling, tuning
+    from commbench.user_job.supervisor import JobRequest
+
+    request = JobRequest(task, words, parsed, prepare_folder(out), output)
+    if task == "profile":
+        return profiling.profile(request, show)
+    if tuned := tuning.tune(request):
+        show(tuned)
+    return tuned
+
+
+def print_run(run: Run, verbose: bool = False, stream: TextIO | None = None) -> None:
+    from commbench.render.run_tables import run_lines
+
+    print(*run_lines(run, verbose), sep="\n", file=stream)
+
+
 def import_logs(
     logs: PathLike | Iterable[PathLike],
     out: PathLike = DEFAULT_FOLDER,
@@ -128,7 +186,7 @@ def import_logs(
     ranks: int | None = None,
     label: str | None = None,
 ) -> list[Run]:
-    """Store the tests in logs of nccl-tests, rccl-tests or OSU as runs in `out`.
+    """Store PyTorch profiler traces, and logs of nccl-tests, rccl-tests or OSU, as runs in `out`.
 
     `collective` and `ranks` are for logs that do not state them. If some logs cannot be imported,
     this stores the others and raises UsageError.

@@ -35,3 +35,17 @@ def test_bad_options_raise_a_usage_error(tmp_path, benchmark, options, cause):
 def test_a_summary_is_not_taken_for_paths():
     with pytest.raises(commbench.UsageError, match="not DataFrame"):
         commbench.plot(commbench.summarize([]))
+
+
+def test_the_model_can_be_a_function_that_no_rank_could_import(tmp_path):
+    width = 24
+
+    def build(batch=3):
+        import torch
+
+        return torch.nn.Linear(width, 2), torch.ones(batch, width), lambda output: output.sum()
+
+    quick = {"chunks": "default", "link": "native", "iters": 2, "warmup": 0, "device": "cpu"}
+    run = commbench.run("ddp-step", model=build, batch=5, **quick, out=tmp_path, show=False)
+    (row,) = commbench.summarize(run).itertuples()
+    assert (row.status, row.params, row.batch) == ("ok", 50, 5) and row.model.endswith(":build")

@@ -48,7 +48,9 @@ def test_only_the_device_modules_name_cuda():
         for path in PACKAGE.rglob("*.py")
         if any(re.search("cuda", text, re.IGNORECASE) for text in strings_and_names(path))
     }
-    assert naming == {"core/device.py", "worker/device.py"}
+    devices = {"core/device.py", "worker/device.py", "user_job/startup/commbench_hook/device.py"}
+    # Traces have their own names for events and for the profiler's options.
+    assert {path for path in naming if not path.startswith("importers/traces/")} == devices
 
 
 def test_every_setting_has_a_column_and_a_json_key():

@@ -1,7 +1,7 @@
 """Groups results into sweeps, and picks the best case of each."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -124,17 +124,5 @@ def _same_transfers(one: CaseResult, other: CaseResult) -> bool:
 
 def reported_sweeps(run: Run) -> list[list[CaseResult]]:
     """The run's sweeps, with one for each group, which holds only its ranks' samples."""
-    return sweeps_of(part for result in pooled(run.results) for part in _parts(run, result))
-
-
-def _parts(run: Run, result: CaseResult) -> list[CaseResult]:
-    if not result.case.is_grouped:
-        return [result]
-    return [
-        replace(
-            result,
-            case=replace(result.case, group_index=index),
-            samples={name: samples[ranks] for name, samples in result.samples.items()},
-        )
-        for index, ranks in enumerate(run.groups_of(result.case))
-    ]
+    results = pooled(run.results)
+    return sweeps_of(part for one in results for part in one.case.reported_parts(run, one))

@@ -31,6 +31,8 @@ class Finding:
     # False for advice.
     fault: bool = True
     run_ids: tuple[str, ...] = ()
+    # Empty if no rank stands out.
+    ranks: tuple[int, ...] = ()
 
 
 def run_name(run: Run) -> str:
@@ -74,7 +76,9 @@ def mismatch(
 
 def late_ranks(run: Run) -> Iterator[Finding]:
     rows = summarize_run(run)
-    late = group_by((row for row in rows if row.late_s), lambda row: row.late_rank)
+    late = group_by(
+        (row for row in rows if row.is_benchmark and row.late_s), lambda row: row.late_rank
+    )
     for rank in sorted(late):
         late_s = [row.late_s for row in late[rank]]
         own = sum(1 for row in rows if row.time_s and rank in (row.group_ranks or [rank]))
@@ -89,7 +93,13 @@ def late_ranks(run: Run) -> Iterator[Finding]:
             # A single case out of many may be a transient disturbance.
             fault=len(late_s) > 1 or own < 4,
             run_ids=(run.run_id,),
+            ranks=(rank,),
         )
+
+
+def benchmarks_own_findings(run: Run) -> Iterator[Finding]:
+    for rows in group_by(summarize_run(run), type).values():
+        yield from rows[0].findings(rows)
 
 
 def busy_hosts(run: Run) -> Iterator[Finding]:
@@ -107,6 +117,7 @@ def busy_hosts(run: Run) -> Iterator[Finding]:
             f"time from {rank_list(shares)} in {run_name(run)}, so its times may be far too long.",
             "Stop them, or give the ranks cores of their own, and measure again.",
             run_ids=(run.run_id,),
+            ranks=tuple(sorted(shares)),
         )
 
 
@@ -123,6 +134,7 @@ def wrong_results(run: Run) -> Iterator[Finding]:
             "Do not train there until the cause is found. Repeat the test on halves of the hosts, "
             "and check the devices' memory errors and the library's version.",
             run_ids=(run.run_id,),
+            ranks=first.result.failure.ranks if first.result.failure else (),
         )
 
 
@@ -134,6 +146,7 @@ def failed_run(run: Run) -> Finding:
         f"A test in {run_name(run)} failed: {reason}.",
         "If a host or a link may be the cause, run commbench pairs on the same hosts.",
         run_ids=(run.run_id,),
+        ranks=run.outcome_failure.ranks if run.outcome_failure else (),
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, cached_property
-from typing import Any, ClassVar, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
@@ -24,6 +24,9 @@ from commbench.core.results import CaseResult, Run
 from commbench.core.settings import settings_of
 from commbench.core.table import ABSENT, Column
 from commbench.core.units import format_seconds, percent
+
+if TYPE_CHECKING:
+    from commbench.analysis.findings import Finding
 
 Columns = Sequence[Column[Any]]
 # Communication that takes less of the time than this is not worth hiding.
@@ -77,6 +80,8 @@ class Summary:
     baseline_name: ClassVar[str] = ""
     # The traits that a plot names only if its curves differ in them.
     quiet_traits: ClassVar[tuple[str, ...]] = ()
+    # False for what was observed in a user's job, where no benchmark chose the samples.
+    is_benchmark: ClassVar[bool] = True
 
     def __init__(self, run: Run, result: CaseResult, choice: Choice | None) -> None:
         self.run, self.result, self.choice = run, result, choice
@@ -119,7 +124,7 @@ class Summary:
 
     @Metric(timed=False)
     def checked(self) -> bool | None:
-        if self.run.is_imported:
+        if self.run.is_imported or not self.is_benchmark:
             return self.facts.checked
         return bool(self.result.samples) and not self.result.partial
 
@@ -333,6 +338,16 @@ class Summary:
         return []
 
     @classmethod
+    def findings(cls, rows: Sequence[Self]) -> Iterator[Finding]:
+        """What `diagnose` reports of one run, beyond what it checks in every run."""
+        yield from ()
+
+    @classmethod
+    def conclusions(cls, sweeps: Sequence[Sequence[Self]]) -> list[Verdict]:
+        timed = [rows for rows in sweeps if rows[0].choice]
+        return cls.verdicts(timed) if timed else []
+
+    @classmethod
     def verdicts(cls, sweeps: Sequence[Sequence[Self]]) -> list[Verdict]:
         """Each sweep has at least one row that was timed."""
         raise NotImplementedError
@@ -379,9 +394,9 @@ class Summary:
 
 
 @cache
-def summary_type(benchmark: str) -> type[Summary]:
-    kind: type[Summary] = next(benchmarks()[benchmark].modules("summary")).SUMMARY
-    return kind
+def summary_type(kind: str) -> type[Summary]:
+    found: type[Summary] = next(benchmarks()[kind].modules("summary")).SUMMARY
+    return found
 
 
 @cache
@@ -426,7 +441,7 @@ def typical_row(rows: Sequence[Row]) -> Row:
 
 
 def summarize_sweep(run: Run, sweep: Sequence[CaseResult]) -> list[Summary]:
-    kind, choice = summary_type(sweep[0].case.benchmark), choose_best(sweep)
+    kind, choice = summary_type(sweep[0].case.kind), choose_best(sweep)
     return [kind(run, result, choice) for result in sweep]
 
 
@@ -434,5 +449,5 @@ def verdicts(run: Run) -> list[Verdict]:
     sweeps = summarize_sweeps(run)
     if any(result.case.is_grouped for result in run.results):
         sweeps = [summarize_sweep(run, sweep) for sweep in sweeps_of(pooled(run.results))]
-    by_name = group_by((rows for rows in sweeps if rows[0].choice), lambda rows: rows[0].benchmark)
-    return [one for name, own in by_name.items() for one in summary_type(name).verdicts(own)]
+    by_kind = group_by(sweeps, lambda rows: type(rows[0]).__name__).values()
+    return [one for own in by_kind for one in own[0][0].conclusions(own)]

@@ -11,4 +11,8 @@ FOLDERS = (
     "three_d",
     "parameter_server",
     "embedding",
+    "job_steps",
+    "job_collectives",
+    "job_buckets",
+    "replay",
 )

@@ -25,6 +25,7 @@ FORMATS = ("table", "json", "csv", "markdown")
 FORMAT = Setting(one_of(FORMATS), f"{', '.join(FORMATS)}.", "table", OUTPUT)
 RESULT_FOLDER = Setting(Values("FOLDER"), "Where to save the run.", DEFAULT_FOLDER, OUTPUT)
 TRACE = Setting(BOOLEAN, "Also write each rank's timeline as a trace for Perfetto.", False, OUTPUT)
+VERBOSE = Setting(BOOLEAN, "Show every table and note.", False, OUTPUT)
 _LAST_PANELS = (WHERE, SAMPLING, OUTPUT)
 
 
@@ -69,10 +70,12 @@ class Command:
         switches = {
             flag_of(k) for k, one in self.flags.items() if one.values and one.values.is_switch
         }
+        # What follows -- is the user's own command.
+        own = words[: words.index("--")] if "--" in words else words
         return [
             f"{word}=on" if word in switches and following.startswith("-") else word
-            for word, following in zip(words, [*words[1:], "-"], strict=False)
-        ]
+            for word, following in zip(own, [*own[1:], "-"], strict=False)
+        ] + words[len(own) :]
 
 
 def _panel_order(panel: str) -> int:

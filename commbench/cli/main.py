@@ -13,7 +13,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from commbench.cli import measure, results
+from commbench.cli import jobs, measure, results
 from commbench.cli.command import Command
 from commbench.cli.streams import ignore_closed_readers
 from commbench.core.errors import ExplainedError, RunError, UsageError
@@ -31,12 +31,15 @@ _ABOUT = """What communication costs in multi-device training, and which chunk s
   commbench allreduce --sizes 1M..256M
   commbench ddp-step --model 60m
   commbench plot results/
+  commbench profile -- torchrun --nproc-per-node 8 train.py
 """
 
 
 def commands() -> dict[str, Command]:
     measuring = map(measure.benchmark_command, runnable_benchmarks().values())
-    return {one.name: one for one in (*measuring, measure.suite_command(), *results.COMMANDS)}
+    listed = *measuring, jobs.PROFILE_COMMAND, measure.suite_command(), *results.COMMANDS
+    found = {one.name: one for one in listed}
+    return found | {"tune": jobs.taking_a_job(found["tune"])}
 
 
 def _print_version(asked: bool) -> None:

@@ -12,7 +12,15 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from commbench import api
-from commbench.cli.command import EXIT_FINDING, FORMAT, RESULT_FOLDER, TRACE, Argument, Command
+from commbench.cli.command import (
+    EXIT_FINDING,
+    FORMAT,
+    RESULT_FOLDER,
+    TRACE,
+    VERBOSE,
+    Argument,
+    Command,
+)
 from commbench.cli.results import export
 from commbench.core.benchmark import Benchmark
 from commbench.core.errors import Interruption, RunError
@@ -37,11 +45,8 @@ _COMMAND_LINE_FLAGS = {
     "out": RESULT_FOLDER,
     "format": FORMAT,
     "dry_run": Setting(BOOLEAN, "List the cases and their memory; measure nothing.", False, OUTPUT),
-    "verbose": Setting(
-        BOOLEAN,
-        "Show every table and note, and the ranks' own output, such as NCCL_DEBUG's.",
-        False,
-        OUTPUT,
+    "verbose": replace(
+        VERBOSE, help="Show every table and note, and the ranks' own output, such as NCCL_DEBUG's."
     ),
 }
 
@@ -55,7 +60,12 @@ def benchmark_command(benchmark: Benchmark) -> Command:
 
     flags = benchmark.flags | _COMMAND_LINE_FLAGS
     flags |= {"trace": TRACE} if benchmark.has_timelines else {}
-    return Command(benchmark.name, benchmark.help, benchmark.panel, partial(_run, make_job), flags)
+    arguments = {}
+    if name := benchmark.argument:
+        setting = flags.pop(name)
+        arguments[name] = Argument(name.upper(), f"{setting.help} Default: {setting.default}.")
+    run = partial(_run, make_job)
+    return Command(benchmark.name, benchmark.help, benchmark.panel, run, flags, arguments)
 
 
 def suite_command() -> Command:

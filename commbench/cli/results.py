@@ -16,12 +16,13 @@ from commbench.cli.command import (
     FORMATS,
     RESULT_FOLDER,
     TRACE,
+    VERBOSE,
     Argument,
     Command,
 )
 from commbench.core.errors import UsageError
 from commbench.core.plan import EXPECT, LABEL
-from commbench.core.settings import BOOLEAN, OUTPUT, Setting, Values, check_options, integer, one_of
+from commbench.core.settings import OUTPUT, Setting, Values, check_options, integer, one_of
 from commbench.core.text import counted, joined, printable, wrapped
 from commbench.core.units import parse_threshold
 from commbench.prediction.options import OPTIONS as PREDICT_OPTIONS
@@ -58,7 +59,7 @@ def command(
     _PATHS,
     format=Setting(one_of(_SHOW_FORMATS), f"{joined(*_SHOW_FORMATS)}.", "table", OUTPUT),
     expect=EXPECT,
-    verbose=Setting(BOOLEAN, "Show every table and note.", False, OUTPUT),
+    verbose=VERBOSE,
 )
 def _show(paths: list[str] | None, format: str, expect: str | None, verbose: bool) -> None:
     """Print stored runs."""
@@ -162,7 +163,10 @@ def _diagnose(paths: list[str] | None, expect: str | None, format: str) -> None:
     "import",
     {
         "logs": Argument(
-            "LOG...", "Log files or folders; - or nothing reads standard input.", list[str]
+            "FILE...",
+            "Traces or logs, plain or gzipped, or folders or tar archives of them; - or nothing "
+            "reads standard input.",
+            list[str],
         )
     },
     collective=Setting(
@@ -174,17 +178,21 @@ def _diagnose(paths: list[str] | None, expect: str | None, format: str) -> None:
     format=FORMAT,
 )
 def _import(logs: list[str] | None, out: str, format: str, **hints: Any) -> None:
-    """Turn logs of nccl-tests, rccl-tests or OSU into results."""
+    """Turn PyTorch profiler traces, or logs of nccl-tests, rccl-tests or OSU, into results."""
     if "-" in (logs := logs or ["-"]) and (sys.stdin is None or sys.stdin.isatty()):
-        raise UsageError("Name a log or a folder of logs, or pipe one in.")
+        raise UsageError("Name a log, a trace or a folder of them, or pipe one in.")
     imported = api.import_readable(logs, out, **hints)
     if runs := imported.runs:
         api.note_problems(runs)
+        if imported.traces and format == "table":
+            for run in (run for run in runs if run.results[0].case.scope):
+                api.print_run(run, False, sys.stdout)
+                print()
         rows = sum(result.facts.reported_s is not None for run in runs for result in run.results)
-        text = (
-            f"Imported {counted(imported.logs, 'log')} into {out}: {counted(len(runs), 'run')} "
-            f"with {counted(rows, 'result')}."
-        )
+        counts = {"log": imported.logs, "trace": imported.traces}
+        files = " and ".join(counted(count, noun) for noun, count in counts.items() if count)
+        results = "" if imported.traces else f" with {counted(rows, 'result')}"
+        text = f"Imported {files} into {out}: {counted(len(runs), 'run')}{results}."
         if imported.known:
             text += f" Already there, and left unchanged: {counted(imported.known, 'run')}."
         print(*wrapped(text), sep="\n", file=sys.stdout if format == "table" else sys.stderr)

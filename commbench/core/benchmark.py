@@ -27,14 +27,18 @@ class Benchmark:
     # Its section in --help.
     panel: str
     case: type[Case]
-    # None for a benchmark that only imported results have.
+    # None for a benchmark that commbench's own ranks do not run.
     planner: type[Planner[Any]] | None
+    # That of its cases, if its command has several kinds of row.
+    scope: str | None = None
     # Flags beyond the fields of its case, or in place of a field's own.
     options: Settings = field(default_factory=dict)
     # Inherited flags that it does not take, each with the reason.
     without: Mapping[str, str] = field(default_factory=dict)
     # Flags that take a list in other benchmarks, and one value here.
     single_valued: tuple[str, ...] = ()
+    # The option that the command line takes without a flag.
+    argument: str | None = None
     aliases: tuple[str, ...] = ()
     # Whether it records timelines, and so takes --trace.
     has_timelines: bool = False

@@ -7,7 +7,7 @@ from dataclasses import MISSING, dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from commbench.core.registry import benchmarks, case_settings
+from commbench.core.registry import benchmarks, case_settings, kind_of
 from commbench.core.settings import LIST, WHERE, Setting, Values, settings_of, stored, validator
 from commbench.core.text import joined
 from commbench.core.units import NATIVE, format_bytes, link_bit_s, parse_links
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from commbench.core.collective import Collective
     from commbench.core.models import ModelProfile
     from commbench.core.plan import World
+    from commbench.core.results import CaseResult, Run
 
 # A size in bytes, uneven sizes, "none" or "default".
 Chunk = int | tuple[int, ...] | str
@@ -68,6 +69,8 @@ class Case:
     """Other benchmarks' settings can be read too, and give None."""
 
     benchmark: str = stored(MISSING, compared=True)
+    # Tells apart the kinds of row of a command that has several.
+    scope: str | None = stored(since=8, compared=True)
     link: str = Setting(
         Values("LINKS", parse_links, LIST),
         "native, an emulated rate such as 2.5gbit, or a list. Default: native; "
@@ -120,6 +123,11 @@ class Case:
         dump = core_schema.plain_serializer_function_ser_schema(vars)
         read = core_schema.no_info_plain_validator_function(_read_case, serialization=dump)
         return read if cls is Case else handler(source)
+
+    @property
+    def kind(self) -> str:
+        """Its key in the registry of benchmarks."""
+        return kind_of(self.benchmark, self.scope)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -193,6 +201,19 @@ class Case:
 
     def rank_groups(self, hosts: Sequence[str]) -> list[list[int]]:
         return [list(range(len(hosts)))]
+
+    def reported_parts(self, run: Run, result: CaseResult) -> list[CaseResult]:
+        """A result for each row of the summary, which holds only that row's ranks' samples."""
+        if not self.is_grouped:
+            return [result]
+        return [
+            replace(
+                result,
+                case=replace(self, group_index=index),
+                samples={name: samples[ranks] for name, samples in result.samples.items()},
+            )
+            for index, ranks in enumerate(run.groups_of(self))
+        ]
 
     @property
     def collective(self) -> Collective:
@@ -307,6 +328,7 @@ def _read_case(values: Any) -> Any:
     if isinstance(values, Case):
         return values
     name = values.get("benchmark") if isinstance(values, Mapping) else None
+    name = kind_of(name, values.get("scope")) if isinstance(name, str) else name
     # Ignoring a newer release's setting would have ranks measure different things.
     if not isinstance(name, str) or name not in benchmarks() or values.keys() - case_settings():
         raise ValueError(f"unknown benchmark or setting in {name!r}; upgrade commbench")

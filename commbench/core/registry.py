@@ -13,11 +13,15 @@ if TYPE_CHECKING:
     from commbench.core.benchmark import Benchmark
 
 
+def kind_of(name: str, scope: str | None) -> str:
+    return name if scope is None else f"{name}/{scope}"
+
+
 @cache
 def benchmarks() -> dict[str, Benchmark]:
     package = import_module("commbench.benchmarks")
     specs = (import_module(f"{package.__name__}.{folder}.spec") for folder in package.FOLDERS)
-    return {benchmark.name: benchmark for spec in specs for benchmark in spec.BENCHMARKS}
+    return {kind_of(one.name, one.scope): one for spec in specs for one in spec.BENCHMARKS}
 
 
 def runnable_benchmarks() -> dict[str, Benchmark]:
@@ -27,9 +31,9 @@ def runnable_benchmarks() -> dict[str, Benchmark]:
 def benchmark_aliases() -> dict[str, str]:
     """The other spellings of their names, such as those of nccl-tests and OSU."""
     return {
-        alias: name
-        for name, benchmark in benchmarks().items()
-        for alias in (name.replace("-", "_"), *benchmark.aliases)
+        alias: benchmark.name
+        for benchmark in benchmarks().values()
+        for alias in (benchmark.name.replace("-", "_"), *benchmark.aliases)
     }
 
 

@@ -125,6 +125,8 @@ class Run:
     outcome_failure: Failure | None = stored(since=6)
     # From the start of the command, or the end of the previous run, until the last check.
     elapsed_s: float | None = stored(since=7)
+    # Set if `ranks` has only some of the job's ranks, as a set of traces can.
+    stored_ranks: int | None = stored(since=8)
 
     @cached_property
     def derived(self) -> dict[object, Any]:

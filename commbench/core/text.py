@@ -10,7 +10,7 @@ from itertools import groupby
 WIDTH = 80
 
 
-def decode(data: bytes, errors: str = "replace") -> str:
+def decode(data: bytes | bytearray, errors: str = "replace") -> str:
     """UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
     return data.decode(json.detect_encoding(data), errors)
 

@@ -8,13 +8,13 @@ from commbench.core.errors import UsageError
 from commbench.core.text import encodable
 
 # Results get shared, so only variables that affect performance are recorded.
-_RECORDED = re.compile(
+RECORDED = re.compile(
     r"(NCCL|TORCH_NCCL|GLOO|TORCH_GLOO)_\w+|(OMP|MKL)_NUM_THREADS|TORCH_DISTRIBUTED_DEBUG"
     r"|OMPI_MCA_(btl|coll|pml|mtl)\w*|I_MPI_(ADJUST_\w+|FABRICS)|(UCX|FI)_\w+|XLA_FLAGS"
     rf"|{'|'.join(GPU_VARIABLES)}"
 )
 # InfiniBand's PKEY is a partition's number.
-_SECRET = re.compile("(?<!_P)KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH", re.IGNORECASE)
+SECRET = re.compile("(?i)(?<!_P)KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH")
 # These are expected to differ between ranks. torchrun sets the last one itself.
 _PER_RANK = re.compile(
     rf"{VISIBLE_GPUS}|GLOO_SOCKET_IFNAME|NCCL_HOSTID|\w+_FILE|TORCH_NCCL_ASYNC_ERROR_HANDLING"
@@ -26,12 +26,12 @@ def recordable(variables: Mapping[str, str]) -> dict[str, str]:
     return {
         name: encodable(value)
         for name, value in sorted(variables.items())
-        if not _SECRET.search(name)
+        if not SECRET.search(name)
     }
 
 
 def performance_variables(variables: Mapping[str, str]) -> dict[str, str]:
-    return {name: text for name, text in recordable(variables).items() if _RECORDED.fullmatch(name)}
+    return {name: text for name, text in recordable(variables).items() if RECORDED.fullmatch(name)}
 
 
 def comparable_variables(variables: Mapping[str, str]) -> dict[str, str]:

@@ -6,6 +6,7 @@ from functools import partial
 
 from commbench.analysis.findings import Finding, run_name
 from commbench.analysis.summary import Summary, summarize_run
+from commbench.benchmarks.collectives.table import COLLECTIVES
 from commbench.core.results import Run
 from commbench.core.units import KIB, format_bytes, format_seconds, significant
 
@@ -27,7 +28,7 @@ def advice(runs: Sequence[Run]) -> Iterator[Finding]:
 
 def _whole_messages(run: Run) -> Iterator[Summary]:
     for row in summarize_run(run):
-        is_plain = row.chunking == "none" and not row.between
+        is_plain = row.chunking == "none" and row.benchmark in COLLECTIVES
         # A log's time is a mean of many iterations; ours needs enough of them for an interval.
         is_firm = run.is_imported or row.time_lo_s
         if is_plain and is_firm and row.busbw_gb_s and row.size_bytes >= LEAST_ADVISED_BYTES:

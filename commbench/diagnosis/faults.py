@@ -7,6 +7,7 @@ from datetime import timedelta
 
 from commbench.analysis.findings import (
     Finding,
+    benchmarks_own_findings,
     busy_hosts,
     failed_run,
     late_ranks,
@@ -76,6 +77,7 @@ def diagnose(runs: Sequence[Run]) -> Diagnosis:
         *(_slow_pair(*slow[ends]) for ends in sorted(slow, key=lambda e: (e[0].order, e[1].order))),
         *(finding for run in _latest(current) for finding in busy_hosts(run)),
         *(finding for run in current for finding in late_ranks(run)),
+        *(finding for run in current for finding in benchmarks_own_findings(run)),
         *(finding for run in current for finding in mismatch_findings(run)),
         *_version_mismatches(pairs),
         *filter(None, map(_changed, pairs)),

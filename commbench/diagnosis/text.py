@@ -20,6 +20,8 @@ _TITLES = {
     "busy-host": "Busy hosts",
     "late-rank": "Stragglers",
     "mismatch": "Hosts that differ",
+    "bucket-size": "Bucket sizes",
+    "accumulation-syncs": "Gradient accumulation without no_sync",
     "bandwidth-dip": "Dips in bandwidth",
     "slow-collective": "Collectives slower than all-reduce",
     "chunking-gain": "Chunks that beat the whole message",

@@ -1,4 +1,4 @@
-"""Turns other tools' logs into runs."""
+"""Turns other tools' logs and traces into runs."""
 
 # One module per tool.
 MODULES = ("nccl_tests", "osu")

@@ -5,9 +5,7 @@ import io
 import re
 import zlib
 from collections.abc import Sequence
-from typing import IO
 
-from commbench.core.text import decode
 from commbench.core.units import MIB, format_bytes
 
 MAX_LOG_BYTES = 256 * MIB
@@ -28,33 +26,31 @@ class LogError(Exception):
 
 class NoLogError(LogError):
     def __init__(self) -> None:
-        super().__init__("not an nccl-tests, rccl-tests or OSU collective benchmark log")
+        super().__init__(
+            "not an nccl-tests, rccl-tests or OSU collective benchmark log, nor a PyTorch "
+            "profiler trace"
+        )
 
 
-def check_size(size_bytes: int) -> None:
-    if size_bytes > MAX_LOG_BYTES:
-        raise LogError(f"it is larger than the limit of {format_bytes(MAX_LOG_BYTES)} per log")
+def check_size(size_bytes: int, limit_bytes: int, noun: str) -> None:
+    if size_bytes > limit_bytes:
+        raise LogError(f"it is larger than the limit of {format_bytes(limit_bytes)} per {noun}")
 
 
-def read_text(source: IO[bytes]) -> str:
-    data = _bounded(source)
-    if data.startswith(b"\x1f\x8b"):
-        data = _bounded(gzip.GzipFile(fileobj=io.BytesIO(data)))
-    return decode(data)
+def unpacked(source: io.BufferedReader) -> io.BufferedIOBase:
+    return gzip.GzipFile(fileobj=source) if source.peek().startswith(b"\x1f\x8b") else source
 
 
-def _bounded(source: IO[bytes] | gzip.GzipFile) -> bytes:
-    data = bytearray()
+def read_past(source: io.BufferedIOBase, data: bytearray, size_bytes: int) -> None:
+    """Extends `data` until it is larger than `size_bytes`, or the source ends."""
     try:
-        while len(data) <= MAX_LOG_BYTES and (piece := source.read1(MIB)):  # type: ignore[union-attr]
+        while len(data) <= size_bytes and (piece := source.read1(MIB)):
             data += piece
     except EOFError:
-        # A truncated archive is read as a truncated log.
+        # A truncated archive is read as a truncated file.
         pass
     except (gzip.BadGzipFile, zlib.error) as error:
         raise LogError(f"its compression is damaged ({error})") from None
-    check_size(len(data))
-    return bytes(data)
 
 
 def streams_of(text: str) -> list[Lines]:

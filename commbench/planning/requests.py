@@ -32,7 +32,9 @@ class Request:
         """The command that repeats the run, however the run was started."""
         words = ["commbench", self.benchmark]
         for name, value in self.options.items():
-            if name in all_options() and all_options()[name].values is BOOLEAN:
+            if name == benchmarks()[self.benchmark].argument:
+                words.insert(2, str(value))
+            elif name in all_options() and all_options()[name].values is BOOLEAN:
                 words.append(flag_of(name if value else f"no_{name}"))
             else:
                 items = value if isinstance(value, list) else [value]

@@ -117,7 +117,8 @@ def fit_collectives(runs: Iterable[Run]) -> list[Fit]:
     for run in runs:
         family = frozenset(map(host_family, run.hosts))
         for row in summarize_run(run):
-            if row.busbw_gb_s and row.chunking == "none":
+            is_of_job = row.collective is not None
+            if row.busbw_gb_s and row.chunking == "none" and not is_of_job:
                 shape = row.benchmark, row.group_size or row.world_size, _hosts(row), row.groups
                 how = row.link, row.backend, row.algo, run.ranks[0].device_model, run.label
                 alike[shape, how, family, tuple(run.env.items())].append(row)

@@ -23,7 +23,7 @@ def comparison_lines(comparisons: Sequence[Comparison]) -> list[str]:
     for title, section in group_by(comparisons, _title).items():
         axis_title = section[0].new.result.case.axis_title
         columns: list[Column[Comparison]] = [
-            Column("size", 9, lambda one: one.new.result.case.size_bytes, format_bytes),
+            Column("size", 9, lambda one: one.new.result.case.size_bytes or None, format_bytes),
             Column(axis_title, 9, lambda one: one.new.result.case.variant),
             Column("base", 8, lambda one: one.base.result, _time),
             Column("new", 8, lambda one: one.new.result, _time),

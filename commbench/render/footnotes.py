@@ -26,7 +26,8 @@ def run_notes(run: Run, verbose: bool) -> list[str]:
         *(text for rows in sweeps for text in _sweep_warnings(rows)),
         *(text for row in timed for text in _warnings(row)),
     )
-    notes = _distinct(*warnings, *_precision(run, timed), *(t for r in timed for t in _legend(r)))
+    own = [row for row in timed if row.is_benchmark]
+    notes = _distinct(*warnings, *_precision(run, own), *(t for row in own for t in _legend(row)))
     if verbose:
         return _distinct(*notes, *(text for row in timed for text in _details(row)))
     shown = notes[:MAX_NOTES]
@@ -53,7 +54,7 @@ def _warnings(row: Summary) -> Iterator[str]:
             f"The host took over {NOTABLE_STEAL:.0%} of this virtual machine's CPU time during "
             "some cases (steal_share in JSON), which slows them. Rerun to confirm."
         )
-    if row.run.is_imported and not row.checked:
+    if row.run.is_imported and row.is_benchmark and not row.checked:
         yield "Some of these results were not checked by the tool that printed them."
     yield from row.warnings()
     if row.emulated and row.message:

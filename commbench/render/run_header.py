@@ -12,7 +12,8 @@ def run_header(run: Run) -> list[str]:
     ranks, world = run.ranks, run.world
     title = f'Run {run.run_id} "{run.label}"' if run.label else f"Run {run.run_id}"
     hosts = _detailed(counted(len(run.hosts), "host"), run.hosts) if run.hosts else "unnamed hosts"
-    where = f"{counted(len(ranks), 'rank')} on {hosts}"
+    some = "" if len(ranks) == world.world_size else f"{len(ranks)} of "
+    where = f"{some}{counted(world.world_size, 'rank')} on {hosts}"
     if run.is_imported:
         versions = (f"{name} {version}" for name, version in ranks[0].versions.items())
         return [

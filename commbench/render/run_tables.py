@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from commbench.analysis.findings import late_ranks, mismatches
-from commbench.analysis.summary import Summary, summary_type, verdicts
+from commbench.analysis.summary import Summary, summarize_run, summary_type, verdicts
 from commbench.core.case import Case
 from commbench.core.results import Run
 from commbench.core.table import heading_line, row_lines, table_lines
@@ -18,9 +18,12 @@ _INDENT = " " * 12
 def run_lines(run: Run, verbose: bool = False) -> list[str]:
     tables = Tables(verbose)
     lines = header_lines(run) + [line for text in mismatches(run) for line in note_lines(text)]
-    for rows in sweeps_in_reading_order(run):
-        lines += tables.add(rows)
-    return lines + tables.last_lines(run) + closing_lines(run)
+    body = [line for rows in sweeps_in_reading_order(run) for line in tables.add(rows)]
+    body += tables.last_lines(run)
+    # A benchmark prints its tables while it runs, so its answer can only come last.
+    if all(row.is_benchmark for row in summarize_run(run)):
+        return lines + body + closing_lines(run)
+    return lines + closing_lines(run) + body
 
 
 def header_lines(run: Run) -> list[str]:
@@ -32,7 +35,7 @@ def troubles(run: Run) -> list[str]:
 
 
 def benchmarks_own_lines(run: Run) -> list[str]:
-    kinds = dict.fromkeys(summary_type(result.case.benchmark) for result in run.results)
+    kinds = dict.fromkeys(summary_type(result.case.kind) for result in run.results)
     return [line for kind in kinds for line in kind.closing_lines(run)]
 
 
@@ -53,7 +56,8 @@ class Tables:
         self._section: Case | None = None
 
     def add(self, sweep: Sequence[Summary]) -> list[str]:
-        rows = [row for row in sweep if row.is_listed]
+        if not (rows := [row for row in sweep if row.is_listed]):
+            return []
         first = rows[0]
         if first.run.is_imported and not first.size_bytes and first.status != "ok":
             return ["", *wrapped(f"{first.benchmark} {row_problem(first)}", "  ")]

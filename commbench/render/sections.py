@@ -22,7 +22,7 @@ class Section:
 def sweeps_in_reading_order(run: Run) -> list[list[Summary]]:
     """A log has in-place and out-of-place results side by side; here each gets a table."""
     sweeps = summarize_sweeps(run)
-    if not run.is_imported:
+    if not (run.is_imported and all(rows[0].is_benchmark for rows in sweeps)):
         return sweeps
     kinds = [(row.benchmark, row.case.unsized()) for row, *_ in sweeps]
     firsts = {key: index for index, two in reversed(list(enumerate(kinds))) for key in two}

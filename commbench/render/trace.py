@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from commbench.analysis.overlap import StepTimeline, step_timelines
+from commbench.core.registry import benchmarks
 from commbench.core.results import CaseResult, Run
 from commbench.core.text import joined
 
@@ -48,7 +49,8 @@ def _place(rank: int) -> TraceEvent:
 def _step_events(run: Run) -> Iterator[TraceEvent]:
     origin_s = 0.0
     for result in run.results:
-        for ranks in step_timelines(result.timelines) if result.has_times else ():
+        is_instrumented = result.has_times and benchmarks()[result.case.kind].has_timelines
+        for ranks in step_timelines(result.timelines) if is_instrumented else ():
             for step in ranks:
                 yield from _rank_events(result, step, origin_s)
             origin_s += (1 + GAP_SHARE) * max(step.end_s for step in ranks)

@@ -64,12 +64,11 @@ def checked_version(version: object) -> int:
 def validated_run(fields: dict[str, Any], version: int) -> Run:
     try:
         run = migrated(RUN.validate_python(fields), version)
-        if [rank.rank for rank in run.ranks] != list(range(run.world.world_size)) or not run.ranks:
-            raise ValueError("ranks are missing")
+        _check_ranks(run)
         if run.started_at.tzinfo is None:
             raise ValueError("the start time has no time zone")
         for result in run.results:
-            _check_result(result, run.world.world_size)
+            _check_result(result, len(run.ranks))
             case = result.case
             # A log says how large its groups were, but has one time for all.
             size = case.group_size if run.is_imported and (case.group_size or 0) > 0 else None
@@ -83,6 +82,15 @@ def validated_run(fields: dict[str, Any], version: int) -> Run:
     except ValueError as error:
         raise UnreadableError(f"damaged ({error})") from None
     return run
+
+
+def _check_ranks(run: Run) -> None:
+    numbers, size = [rank.rank for rank in run.ranks], run.world.world_size
+    is_counted = len(numbers) == (run.stored_ranks or size) > 0
+    if not (
+        is_counted and numbers == sorted(set(numbers)) and 0 <= numbers[0] <= numbers[-1] < size
+    ):
+        raise ValueError("ranks are missing")
 
 
 def _check_result(result: CaseResult, ranks: int) -> None:

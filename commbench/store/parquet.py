@@ -148,12 +148,13 @@ def _run_fields(table: pa.Table) -> dict[str, Any]:
     (first,) = _plain_rows(table.slice(0, 1), _OF_RUN)
     if first["source"] == IMPORTED:
         first |= _NOT_IN_LOGS
-    ranks = first["world_size"]
-    # Results from only some of the ranks would be plausible but wrong.
+    ranks = first.get("stored_ranks") or first["world_size"]
+    # Results that have lost some of their ranks would be plausible but wrong.
     if not 0 < ranks <= len(table) or len(table) % ranks:
         raise UnreadableError("damaged (rows are missing)")
     case_ids = table["case_id"].to_numpy().reshape(-1, ranks)
-    in_order = np.array_equal(table["rank"].to_numpy(), np.arange(len(table)) % ranks)
+    numbers = table["rank"].to_numpy().reshape(-1, ranks)
+    in_order = (numbers == numbers[0]).all() and (np.diff(numbers[0]) > 0).all()
     if not in_order or (case_ids != case_ids[:, :1]).any():
         raise UnreadableError("damaged (rows are missing or out of order)")
     starts = range(0, len(table), ranks)

@@ -2,9 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Sequence
-from pathlib import Path
 
+from commbench.core.cores import core_share
 from commbench.core.plan import World
 from commbench.core.topology import Placement
 
@@ -19,26 +18,10 @@ def place_rank(placement: Placement, world: World) -> None:
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     except OSError:
         return
-    cores = sorted(os.sched_getaffinity(0), key=_physical_order)
-    if share := core_share(cores, placement, world.threads):
+    cores = os.sched_getaffinity(0)
+    if share := core_share(cores, placement.core_index, placement.ranks_on_cores, world.threads):
         with contextlib.suppress(OSError):
             os.sched_setaffinity(0, share)
-
-
-def core_share(cores: Sequence[int], placement: Placement, threads: int) -> Sequence[int]:
-    """An equal share of `cores`. None if there are too few, so that the kernel schedules freely."""
-    count = len(cores) // placement.ranks_on_cores
-    return cores[placement.core_index * count :][:count] if count >= threads else ()
-
-
-def _physical_order(core: int) -> tuple[int, int, int]:
-    """Keeps the hardware threads of a core, and the cores of a socket, with one rank."""
-    topology = Path(f"/sys/devices/system/cpu/cpu{core}/topology")
-    try:
-        package, physical = ((topology / n).read_text() for n in ("physical_package_id", "core_id"))
-        return int(package), int(physical), core
-    except (OSError, ValueError):
-        return 0, 0, core
 
 
 def current_placement() -> tuple[tuple[int, ...] | None, str | None]:

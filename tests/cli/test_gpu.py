@@ -1,13 +1,15 @@
 """One GPU is enough for these tests. Where there are more, NCCL's ranks get one each."""
 
+import json
 import os
 import sys
+from pathlib import Path
 
 import pytest
 
 import own_models
 from commbench.core.machine import probe_machine
-from driving import flat, in_ranks, rows_of
+from driving import commbench, flat, in_ranks, rows_of
 
 pytestmark = pytest.mark.gpu
 
@@ -142,3 +144,39 @@ def test_powersgd_on_the_cpu_beside_a_gpu(tmp_path):
     world = ("--device", "cpu", "--link", "native")
     (row,) = rows_of(*words, *world, "--iters", 2, "--out", tmp_path, env=WITH_GPU)
     assert (row["status"], row["device"]) == ("ok", "cpu")
+
+
+def own_job(*flags):
+    """Two NCCL ranks of an ordinary script, which share a GPU if there is only one."""
+    sharing = "NCCL_HOSTID=$$ NCCL_NET=Socket NCCL_SOCKET_IFNAME=lo" if GPUS < 2 else ""
+    script = Path(__file__).parents[2] / "bench/scripts/train.py"
+    rank = "sh", "-c", f'{sharing} exec "$@"', "sh", sys.executable, script, "--device", "cuda"
+    launcher = "torch.distributed.run", "--standalone", "--nproc-per-node", 2, "--no-python"
+    return "--", sys.executable, "-m", *launcher, *rank, *flags
+
+
+def rows_of_job(task, folder, *words):
+    done = commbench(task, "--out", folder, "--format", "json", *words, env=WITH_GPU)
+    return json.loads(done.stdout)
+
+
+def test_profile_names_a_late_rank_and_replay_runs_its_collectives(tmp_path):
+    rows = rows_of_job("profile", tmp_path, *own_job("--late-s", 0.2, "--late-in", "loader"))
+    assert {(row["backend"], row["device"]) for row in rows} == {("nccl", "cuda")}
+    assert [(row["rank"], row["late_cause"]) for row in rows if row["late_s"]] == [
+        (1, "data-loader")
+    ]
+    assert [row["chunking"] for row in rows if row["in_use"]] == ["default"]
+    replayed = rows_on_nccl(tmp_path, 2, "replay", tmp_path)
+    assert {(row["status"], row["collective"]) for row in replayed} == {("ok", "allreduce")}
+
+
+def test_profile_of_fsdp(tmp_path):
+    rows = rows_of_job("profile", tmp_path, *own_job("--strategy", "fsdp"))
+    assert {"allgather", "reduce-scatter"} <= {row["collective"] for row in rows}
+
+
+def test_tune_inside_a_job(tmp_path):
+    rows = rows_of_job("tune", tmp_path, "--iters", 6, *own_job("--cap", 0.01))
+    assert len(rows) > 1 and sum(row["recommended"] for row in rows) == 1
+    assert all(row["predicted_s"] for row in rows)

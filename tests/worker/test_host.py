@@ -3,8 +3,8 @@ from collections import namedtuple
 import psutil
 import pytest
 
+from commbench.core.cores import core_share
 from commbench.core.topology import local_placement
-from commbench.worker.affinity import core_share
 from commbench.worker.device import cgroup_free_bytes
 from commbench.worker.interference import InterferenceMeter, Usage, busy_shares
 
@@ -12,7 +12,7 @@ from commbench.worker.interference import InterferenceMeter, Usage, busy_shares
 def test_ranks_get_cores_of_their_own_or_none():
     def shares(cores, ranks, threads=1):
         placements = (local_placement("host", "lo", rank, ranks, gpus=0) for rank in range(ranks))
-        return [list(core_share(cores, placement, threads)) for placement in placements]
+        return [list(core_share(cores, one.core_index, ranks, threads)) for one in placements]
 
     assert shares([4, 5, 6, 7, 9], 2) == [[4, 5], [6, 7]]
     assert shares([0, 1], 3) == [[], [], []]

@@ -18,7 +18,7 @@ from commbench.core.text import capitalized, few, rank_list
 from commbench.core.units import NATIVE, format_bytes, format_seconds, significant
 
 
-def _bandwidth(value: float) -> str:
+def bandwidth(value: float) -> str:
     return significant(value) if value >= 0.001 else f"{value:.1e}"
 
 
@@ -32,12 +32,12 @@ class CollectiveSummary(Summary):
         size_bytes = self.case.size_bytes
         return math.ceil(size_bytes / self.case.nominal_chunk_bytes) if size_bytes else None
 
-    @Metric("algbw", 7, _bandwidth)
+    @Metric("algbw", 7, bandwidth)
     def algbw_gb_s(self) -> float | None:
         # With compute in the time, size over time would not be a bandwidth.
         return None if self.case.compute else self.case.size_bytes / self.time.value / 1e9 or None
 
-    @Metric("busbw GB/s", show=_bandwidth)
+    @Metric("busbw GB/s", show=bandwidth)
     def busbw_gb_s(self) -> float | None:
         if not self.algbw_gb_s or self.world_size == 1:
             return None
@@ -116,7 +116,7 @@ class CollectiveSummary(Summary):
             return f"For {subject} {where}, {self.exposure('the total')}."
         text = f"{capitalized(where)}, {subject} takes {format_seconds(self.time_s)}"
         if self.busbw_gb_s:
-            text += f", a bus bandwidth of {_bandwidth(self.busbw_gb_s)} GB/s"
+            text += f", a bus bandwidth of {bandwidth(self.busbw_gb_s)} GB/s"
         if smallest.size_bytes < self.size_bytes:
             text += f"; {format_bytes(smallest.size_bytes)} takes {format_seconds(smallest.time_s)}"
         return f"{text}."

@@ -18,7 +18,7 @@ from commbench.benchmarks.steps.spec import (
     StepPlanner,
 )
 from commbench.core.benchmark import Benchmark
-from commbench.core.case import Chunk, Facts
+from commbench.core.case import Case, Chunk, Facts
 from commbench.core.chunks import CHUNKS, parse_chunks, powers_of_four
 from commbench.core.errors import UsageError, choose
 from commbench.core.machine import torch_source
@@ -79,7 +79,52 @@ class DdpFacts(StepFacts):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DdpCase(StepCase):
+class BucketCase(Case):
+    """A case whose chunks are DDP's buckets."""
+
+    axis_title, axis_label = "cap", "bucket size"
+
+    @property
+    def bucket_cap_mb(self) -> float | tuple[float, ...] | None:
+        """The argument to DistributedDataParallel."""
+        if self.uneven_bytes:
+            return tuple(map(_cap_mb, self.uneven_bytes))
+        if self.chunk_bytes is not None:
+            return _cap_mb(self.chunk_bytes)
+        return None if self.chunking == "default" else float(self.size_bytes // MIB + 1)
+
+    @property
+    def nominal_chunk_bytes(self) -> int:
+        if self.uneven_bytes:
+            return max(self.uneven_bytes)
+        return DEFAULT_BUCKET_BYTES if self.chunking == "default" else super().nominal_chunk_bytes
+
+    @property
+    def is_baseline(self) -> bool:
+        return self.chunking == "default"
+
+    def transfer_key(self, facts: Facts) -> Hashable:
+        return facts.transfer_bytes
+
+    @property
+    def variant(self) -> str:
+        if self.chunk_bytes is None:
+            return "single" if self.chunking == "none" else self.chunking
+        # A cap that was given as 2.4M is shown that way, and not as its rounded bytes.
+        if self.chunk_bytes % KIB and len(text := megabytes(_cap_mb(self.chunk_bytes))) <= 5:
+            return f"{text} MiB"
+        return format_bytes(self.chunk_bytes) if self.chunk_bytes else "0"
+
+    @property
+    def variant_name(self) -> str:
+        if isinstance(caps := self.bucket_cap_mb, tuple):
+            return f"caps {'/'.join(map(megabytes, caps))} MiB"
+        names = {"default": "default buckets", "none": "single bucket"}
+        return names.get(self.chunking, f"cap {self.variant}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DdpCase(BucketCase, StepCase):
     accumulate: int = _setting(
         list_of(integer()),
         "Gradient accumulation steps, all but the last under no_sync.",
@@ -106,35 +151,12 @@ class DdpCase(StepCase):
     ).field(False)
 
     facts = DdpFacts
-    axis_title, axis_label = "cap", "bucket size"
     extra_samples = ("broadcast_s",)
     is_ddp = True
 
     @property
     def compressed(self) -> bool:
         return self.compress != "none"
-
-    @property
-    def bucket_cap_mb(self) -> float | tuple[float, ...] | None:
-        """The argument to DistributedDataParallel."""
-        if self.uneven_bytes:
-            return tuple(map(_cap_mb, self.uneven_bytes))
-        if self.chunk_bytes is not None:
-            return _cap_mb(self.chunk_bytes)
-        return None if self.is_baseline else float(self.size_bytes // MIB + 1)
-
-    @property
-    def nominal_chunk_bytes(self) -> int:
-        if self.uneven_bytes:
-            return max(self.uneven_bytes)
-        return DEFAULT_BUCKET_BYTES if self.is_baseline else super().nominal_chunk_bytes
-
-    @property
-    def is_baseline(self) -> bool:
-        return self.chunking == "default"
-
-    def transfer_key(self, facts: Facts) -> Hashable:
-        return facts.transfer_bytes
 
     def least_transfer_s(self, world_size: int) -> float:
         return 0.0 if self.compressed else self.wire_s(world_size)
@@ -165,22 +187,6 @@ class DdpCase(StepCase):
     def check_stored(self, ranks: int, is_ok: bool) -> None:
         super().check_stored(ranks, is_ok)
         power_sgd_rank(self.compress)
-
-    @property
-    def variant(self) -> str:
-        if self.chunk_bytes is None:
-            return "single" if self.chunking == "none" else self.chunking
-        # A cap that was given as 2.4M is shown that way, and not as its rounded bytes.
-        if self.chunk_bytes % KIB and len(text := megabytes(_cap_mb(self.chunk_bytes))) <= 5:
-            return f"{text} MiB"
-        return format_bytes(self.chunk_bytes) if self.chunk_bytes else "0"
-
-    @property
-    def variant_name(self) -> str:
-        if isinstance(caps := self.bucket_cap_mb, tuple):
-            return f"caps {'/'.join(map(megabytes, caps))} MiB"
-        names = {"default": "default buckets", "none": "single bucket"}
-        return names.get(self.chunking, f"cap {self.variant}")
 
 
 def _cap_mb(cap_bytes: int) -> float:

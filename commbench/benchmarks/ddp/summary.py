@@ -8,7 +8,13 @@ from typing import Self
 from commbench.analysis.overlap import timeline_overlap
 from commbench.analysis.summary import Columns, case_key
 from commbench.analysis.verdict import Verdict
-from commbench.benchmarks.ddp.spec import DdpCase, DdpFacts, awaits_each_bucket, megabytes
+from commbench.benchmarks.ddp.spec import (
+    BucketCase,
+    DdpCase,
+    DdpFacts,
+    awaits_each_bucket,
+    megabytes,
+)
 from commbench.benchmarks.steps.summary import StepSummary
 from commbench.core.case import Case
 from commbench.core.metric import Metric, recorded
@@ -133,10 +139,10 @@ class DdpSummary(StepSummary):
 def ddp_call(case: Case) -> str:
     assert isinstance(case, DdpCase)
     switches = (f"{name}=True" for key, name in _SWITCH_ARGUMENTS.items() if getattr(case, key))
-    return f"DistributedDataParallel({joined('model', _cap_argument(case), *switches)})"
+    return f"DistributedDataParallel({joined('model', cap_argument(case), *switches)})"
 
 
-def _cap_argument(case: DdpCase) -> str:
+def cap_argument(case: BucketCase) -> str:
     if isinstance(cap := case.bucket_cap_mb, tuple):
         return f"bucket_cap_mb_list=[{', '.join(map(megabytes, cap))}]"
     return f"bucket_cap_mb={megabytes(cap or 0)}"

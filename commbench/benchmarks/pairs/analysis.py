@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from commbench.analysis.summary import Summary, summarize_run
-from commbench.benchmarks.barrier.spec import BarrierCase
+from commbench.benchmarks.collectives.table import COLLECTIVES
 from commbench.benchmarks.pairs.spec import LATENCY_BYTES, RANKS
 from commbench.core.results import Run
 from commbench.core.topology import host_family
@@ -225,7 +225,7 @@ def pairs_of(run: Run) -> dict[tuple[Hashable, tuple[End, End]], Pair]:
 
 def _is_plain_transfer(row: Summary) -> bool:
     is_special = row.model or row.compute or row.group_size or row.chunk_bytes
-    return not (is_special or isinstance(row.case, BarrierCase))
+    return row.benchmark in COLLECTIVES and not is_special
 
 
 def clusters(pairs: Sequence[Pair]) -> Iterator[list[Pair]]:

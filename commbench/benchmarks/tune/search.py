@@ -46,6 +46,9 @@ class CapSearch:
     def best_even_cap(self) -> int:
         return min(self._even_caps.values(), key=self.predicted_s)
 
+    def cap_giving(self, layout: Layout) -> Chunk | None:
+        return "default" if layout == self.layout("default") else self._even_caps.get(layout)
+
     def picks(self, timed: Sequence[Chunk], uneven: bool) -> list[Chunk]:
         """The best caps to time besides `timed`, best first. Each gives different buckets."""
         ranked = sorted(self._even_caps.values(), key=self.predicted_s)
@@ -76,7 +79,7 @@ class CapSearch:
         total = self._case.size_bytes
         starts: list[tuple[int, ...]] = [(max(best_even, KIB),) * 2, (MIB, 25 * MIB)]
         starts += [
-            tuple(_rounded(share * total) for share in shares)
+            tuple(rounded_cap(share * total) for share in shares)
             for shares in (
                 (0.01, 0.02, 0.04, 0.08, 0.16, 0.2),
                 (0.03, 0.1, 0.2, 0.25, 0.2, 0.1, 0.05),
@@ -106,7 +109,7 @@ def _round_caps() -> Iterator[int]:
             yield from (int(round(value * 10.0**power, 4) * MIB) for value in digits)
 
 
-def _rounded(cap_bytes: float) -> int:
+def rounded_cap(cap_bytes: float) -> int:
     return int(max(float(f"{cap_bytes / MIB:.2g}"), 0.001) * MIB)
 
 
@@ -114,10 +117,10 @@ def _neighbors(caps: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
     for index, cap in enumerate(caps):
         before, after = caps[:index], caps[index + 1 :]
         for factor in (0.25, 0.5, 0.75, 1.33, 2, 4):
-            yield (*before, _rounded(cap * factor), *after)
+            yield (*before, rounded_cap(cap * factor), *after)
         if len(caps) > 1:
             yield (*before, *after)
         if len(caps) < MAX_UNEVEN_CAPS:
             for factor in (0.25, 1):
-                yield (*before, _rounded(cap * factor), cap, *after)
-            yield (*before, cap, _rounded(cap / 4), *after)
+                yield (*before, rounded_cap(cap * factor), cap, *after)
+            yield (*before, cap, rounded_cap(cap / 4), *after)

@@ -49,6 +49,8 @@ class StepCosts:
     compress: str | None = None
     # Whether compute waits for each bucket's transfer.
     blocking: bool = False
+    # What starting a transfer costs the compute thread, if `compute_loss` does not cover it.
+    launch_s: float = 0.0
 
     def with_forward_s(self, forward_s: float) -> StepCosts:
         """The same step, scaled to a machine on which the forward pass takes `forward_s`."""
@@ -76,7 +78,7 @@ def predict_step_s(costs: StepCosts, layout: Layout) -> float:
     for index, bucket in enumerate(layout):
         # Buckets are sent in order, so one that is ready early waits for those before it.
         ready_s = max(computed_s, *(costs.ready_s[position] for position in bucket))
-        rank.compute(ready_s - computed_s + hook_s)
+        rank.compute(ready_s - computed_s + hook_s + costs.launch_s)
         computed_s = ready_s
         rank.queue.extend(transfers[index * each : (index + 1) * each])
         if costs.blocking:

@@ -13,6 +13,7 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure, SubFigure
 
+from commbench.analysis.summary import summarize_run
 from commbench.core.registry import benchmarks
 from commbench.core.results import Run
 from commbench.render.plots.curves import Curve, latest_of_identical, sweep_curves
@@ -79,6 +80,7 @@ def build_figures(runs: Sequence[Run], note: Note) -> Iterator[tuple[str, Figure
     for module in (one for one in modules if hasattr(one, "run_panels")):
         own, rest = module.run_panels(rest)
         panels += own
+    rest = [run for run in rest if all(row.is_benchmark for row in summarize_run(run))]
     curves = sweep_curves(latest_of_identical(rest, note))
     for module in (one for one in modules if hasattr(one, "panels") and rest):
         panels += module.panels(curves, note)

@@ -14,13 +14,14 @@ from torch import nn
 
 from commbench.core.errors import UsageError
 from commbench.core.files import user_path
+from commbench.core.model_function import passed_function
 from commbench.worker.models.trainable import Trainable, own_loss, tensors_in
 
 
 def from_user_code(
     name: str, batch: int | None, seq: int | None, device: torch.device
 ) -> Trainable:
-    build = _find_function(name)
+    build = passed_function() or _find_function(name)
     accepted = inspect.signature(build).parameters
     offered = {"batch": batch, "seq": seq, "device": device}
     given = {key: value for key, value in offered.items() if key in accepted and value is not None}

@@ -1,0 +1,1 @@
+"""A traced job's collectives, timed alone on the ranks at hand."""

@@ -1,0 +1,213 @@
+"""The replay command: plans a case for each of a traced job's collectives."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Self, cast
+
+from commbench.benchmarks.collectives.case import CollectiveCase
+from commbench.benchmarks.collectives.spec import CollectivePlanner
+from commbench.benchmarks.collectives.table import COLLECTIVES
+from commbench.benchmarks.job_collectives.spec import JobCollectiveCase, JobCollectiveFacts
+from commbench.benchmarks.job_steps.spec import PANEL
+from commbench.core.benchmark import Benchmark
+from commbench.core.collective import DTYPES, Collective
+from commbench.core.errors import UsageError
+from commbench.core.files import user_path
+from commbench.core.grouping import group_by
+from commbench.core.settings import Setting, Values, stored
+from commbench.core.text import few, note
+from commbench.core.units import NATIVE, format_bytes
+
+if TYPE_CHECKING:
+    from commbench.core.results import CaseResult, Run
+
+MAX_REPLAYED = 24
+
+
+@dataclass(frozen=True)
+class InJob:
+    """What the traces said of a collective. Times are means per call."""
+
+    run_id: str
+    backend: str
+    device_model: str
+    link: str
+    world_size: int
+    # 0 if the traces do not name their hosts, or are of only some ranks.
+    hosts: int
+    group_size: int
+    calls_per_step: float
+    time_s: float
+    wait_s: float | None
+    transfer_s: float | None
+    concurrent_share: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplayCase(CollectiveCase):
+    operation: str = stored("allreduce", since=8, compared=True)
+    # The distance between the ranks of a group.
+    group_stride: int | None = stored(since=8, compared=True)
+    in_job: InJob | None = stored(since=8)
+
+    axis_title = "collective"
+
+    @property
+    def collective(self) -> Collective:
+        return COLLECTIVES[self.operation]
+
+    def rank_groups(self, hosts: Sequence[str]) -> list[list[int]]:
+        size, stride = self.group_size or len(hosts), self.group_stride or 1
+        firsts = (rank for rank in range(len(hosts)) if rank % (size * stride) < stride)
+        return [list(range(first, first + size * stride, stride)) for first in firsts]
+
+    def reported_parts(self, run: Run, result: CaseResult) -> list[CaseResult]:
+        """All groups run at once, as in the job, and the slowest counts."""
+        return [result]
+
+    def check_stored(self, ranks: int, is_ok: bool) -> None:
+        super().check_stored(ranks, is_ok)
+        if self.operation not in COLLECTIVES or self.in_job is None:
+            raise ValueError("the job's collective is missing")
+
+    def of_any_collective(self) -> Self:
+        return type(self)(benchmark=self.benchmark, link=self.link, mode=self.mode)
+
+    @property
+    def variant(self) -> str:
+        return self.operation
+
+    @property
+    def variant_name(self) -> str:
+        return f"{self.operation} of {format_bytes(self.size_bytes)}"
+
+    subject = short_name = variant_name
+
+
+class ReplayPlanner(CollectivePlanner):
+    emulates_link = False
+
+    def prepare(self) -> None:
+        from commbench.store.folders import load_runs
+
+        path = self.options["results"]
+        jobs = [run for run in load_runs([user_path(path)], note) if _collectives(run)]
+        if not jobs:
+            raise UsageError(
+                f"{path} has no collectives of a training job. Record some with commbench profile "
+                "-- COMMAND, or commbench import TRACES."
+            )
+        self._job = job = jobs[-1]
+        if len(jobs) > 1:
+            self.notes.append(
+                f"Of {len(jobs)} jobs, the latest is replayed: {job.path}. Name a file for another."
+            )
+        if self.world.world_size == 1:
+            raise UsageError("replay needs 2 ranks or more: a single rank sends nothing.")
+        if (link := job.results[0].case.link) != NATIVE and not self.options["link"]:
+            self.notes.append(f"The job ran on an emulated link. For the same, add --link {link}.")
+
+    def sweeps(self, link: str) -> Iterator[Sequence[CollectiveCase]]:
+        cases, left_out = [], []
+        # Groups of the same shape, such as each host's, are replayed together.
+        for (shape, size, stride), results in group_by(_collectives(self._job), _shape).items():
+            try:
+                case = self._case(link, shape, size, stride)
+                self.check_supported(case)
+                cases.append(replace(case, in_job=self._in_job(results, size)))
+            except UsageError as error:
+                left_out.append(f"{shape.variant_name} ({str(error).rstrip('.')})")
+        if not cases:
+            raise UsageError(f"No collective of the job can be replayed: {few(left_out, 4, '; ')}.")
+        if left_out:
+            self.notes.append(f"Not replayed: {few(left_out, 4, '; ')}.")
+        if len(cases) > MAX_REPLAYED:
+            self.notes.append(
+                f"Of {len(cases)} collectives, the {MAX_REPLAYED} most costly are replayed."
+            )
+        return ([case] for case in cases[:MAX_REPLAYED])
+
+    def _case(self, link: str, traced: JobCollectiveCase, size: int, stride: int) -> ReplayCase:
+        collective = COLLECTIVES.get(traced.operation)
+        if not (collective and collective.help):
+            raise UsageError("commbench has no such benchmark")
+        if not traced.size_bytes:
+            raise UsageError("the trace has no size; record with record_shapes=True")
+        ranks = self.world.world_size
+        is_grouped = (
+            1 < size < self._job.world.world_size and size < ranks and not ranks % (size * stride)
+        )
+        # Other types are sent as bytes.
+        dtype = traced.dtype if traced.dtype in DTYPES else "uint8"
+        parts = (size if is_grouped else ranks) if collective.sharded else 1
+        unit_bytes = DTYPES[str(dtype)].size_bytes * parts
+        case = self.template(
+            link,
+            operation=traced.operation,
+            dtype=dtype,
+            op="sum" if collective.reduces else None,
+            root=0 if collective.rooted else None,
+            groups=str(size) if is_grouped else None,
+            group_size=size if is_grouped else None,
+            group_stride=stride if is_grouped else None,
+        )
+        size_bytes = max(traced.size_bytes // unit_bytes, 1) * unit_bytes
+        return cast(ReplayCase, case.sized(size_bytes, traced.size_bytes))
+
+    def _in_job(self, results: Sequence[CaseResult], group_size: int) -> InJob:
+        job, facts = self._job, [cast(JobCollectiveFacts, one.facts) for one in results]
+
+        def mean(name: str) -> float | None:
+            known = [value for one in facts if (value := getattr(one, name)) is not None]
+            return sum(known) / len(known) if known else None
+
+        return InJob(
+            job.run_id,
+            job.world.backend,
+            job.ranks[0].device_model or job.world.device,
+            results[0].case.link,
+            job.world.world_size,
+            0 if job.stored_ranks else len(job.hosts),
+            group_size or job.world.world_size,
+            (mean("calls") or 0) / (facts[0].traced_steps or 1),
+            mean("reported_s") or 0.0,
+            mean("mean_wait_s"),
+            mean("mean_transfer_s"),
+            mean("concurrent_share") or 0.0,
+        )
+
+
+def _collectives(run: Run) -> list[CaseResult]:
+    return [result for result in run.results if isinstance(result.case, JobCollectiveCase)]
+
+
+def _shape(result: CaseResult) -> tuple[JobCollectiveCase, int, int]:
+    """The collective in any group, that group's size, and the distance between its ranks."""
+    case = cast(JobCollectiveCase, result.case)
+    first, second, *_ = case.members if len(case.members or ()) > 1 and case.members else (0, 1)
+    return replace(case, members=None), case.participants or 0, max(second - first, 1)
+
+
+_OF_JOB = "takes that from the job"
+BENCHMARKS = [
+    Benchmark(
+        name="replay",
+        help="Time a traced job's own collectives alone, beside their times in the job.",
+        panel=PANEL,
+        case=ReplayCase,
+        planner=ReplayPlanner,
+        options={
+            "results": Setting(
+                Values("RESULTS"), "The job's result file, or a folder with it.", "results"
+            )
+        },
+        argument="results",
+        without={
+            **dict.fromkeys(("dtype", "op", "root", "groups"), _OF_JOB),
+            "algo": "uses the library's own algorithm",
+            "compute": "times the collectives alone",
+        },
+    )
+]

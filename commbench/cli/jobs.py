@@ -1,0 +1,88 @@
+"""The commands that run the user's own job: `profile`, and `tune` with a command."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from commbench import api
+from commbench.benchmarks.job_steps.spec import PANEL
+from commbench.cli.command import FORMAT, RESULT_FOLDER, VERBOSE, Argument, Command
+from commbench.cli.results import export
+from commbench.core.errors import UsageError, flag_of
+from commbench.user_job.options import JOB_OPTIONS, PROFILE_OPTIONS, TUNE_OPTIONS
+
+if TYPE_CHECKING:
+    from commbench.core.results import Run
+
+_OUTPUT = {"out": RESULT_FOLDER, "format": FORMAT, "verbose": VERBOSE}
+_COMMAND = Argument(
+    "-- COMMAND",
+    "Your job's command, unchanged, as in: torchrun --nproc-per-node 8 train.py",
+    list[str],
+)
+_PROFILE_HELP = (
+    "Trace a few steps of your own training job, and say what limits them.\n\n"
+    "It runs the command, traces every rank after warm-up, and stops the job. The script really "
+    "runs, with whatever it writes."
+)
+_TUNE_HELP = (
+    "\n\nWith -- COMMAND, it times bucket sizes in turns inside your own DDP job, and then stops "
+    "the job. It edits no file, but the script really runs for hundreds of steps, with whatever it "
+    "writes: checkpoints, logs and experiment trackers. These flags then apply: "
+    f"{', '.join(map(flag_of, TUNE_OPTIONS))}."
+)
+
+
+def _run(
+    task: str, command: list[str], out: str, format: str, verbose: bool, **options: Any
+) -> None:
+    is_table = format == "table"
+
+    def show(run: Run) -> None:
+        api.print_run(run, verbose, sys.stdout if is_table else sys.stderr)
+        if not is_table:
+            export([run], format, verbose)
+        sys.stdout.flush()
+
+    # Data for a program must not be mixed with the job's own output.
+    api.run_users_job(task, command, out, options, show, output=1 if is_table else 2)
+
+
+def _profile(command: list[str] | None, **given: Any) -> None:
+    _run("profile", command or [], **given)
+
+
+PROFILE_COMMAND = Command(
+    "profile", _PROFILE_HELP, PANEL, _profile, PROFILE_OPTIONS | _OUTPUT, {"command": _COMMAND}
+)
+
+
+def taking_a_job(tune: Command) -> Command:
+    """`tune`, which then works on a model or on a command."""
+    timeout = replace(
+        tune.flags["timeout"],
+        help=f"{tune.flags['timeout'].help} Default: {tune.flags['timeout'].default:g}, or "
+        f"{TUNE_OPTIONS['timeout'].default:g} with a command.",
+        default=None,
+    )
+    flags = {**tune.flags, **JOB_OPTIONS, "timeout": timeout}
+
+    def either(command: list[str] | None, **given: Any) -> None:
+        applying = (TUNE_OPTIONS | _OUTPUT).keys() if command else tune.flags.keys()
+        for name in (name for name in flags if name not in applying):
+            if given.pop(name) != flags[name].default:
+                kind = (
+                    "to a model, not to a job's command" if command else "to a job: add -- COMMAND"
+                )
+                raise UsageError(f"{flag_of(name)} applies {kind}.")
+        if command:
+            _run("tune", command, **given)
+        else:
+            tune.function(**given)
+
+    arguments = {"command": _COMMAND}
+    return replace(
+        tune, help=tune.help + _TUNE_HELP, function=either, flags=flags, arguments=arguments
+    )

@@ -1,0 +1,101 @@
+"""The files to import: those named, those in folders and in tar archives, and standard input."""
+
+import io
+import os
+import sys
+import tarfile
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path, PurePath
+from typing import cast
+
+from commbench.core.text import decode
+from commbench.core.units import MIB
+from commbench.importers.log_text import MAX_LOG_BYTES, check_size, read_past, unpacked
+from commbench.importers.traces.events import MAX_TRACE_BYTES, looks_like_trace
+
+STDIN = Path("-")
+_OURS = {".parquet", ".journal", ".png", ".svg", ".pdf", ".html"}
+# A trace lists its devices and process groups before its events.
+SNIFFED_BYTES = 4 * MIB
+Complain = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Source:
+    """Valid until the next one is asked for."""
+
+    path: PurePath
+    # Whether the user named it, and not only its folder or archive.
+    is_named: bool
+    file: io.BufferedReader
+    size_bytes: int
+    written_at: datetime
+
+    @property
+    def name(self) -> str:
+        return decode(os.fsencode(self.path.name))
+
+    def read(self) -> tuple[str, bool]:
+        """Its text, and whether it is a trace."""
+        stream, data = unpacked(self.file), bytearray()
+        read_past(stream, data, SNIFFED_BYTES)
+        is_trace = looks_like_trace(decode(data))
+        limit = (MAX_TRACE_BYTES, "trace") if is_trace else (MAX_LOG_BYTES, "log")
+        check_size(self.size_bytes, *limit)
+        read_past(stream, data, limit[0])
+        check_size(len(data), *limit)
+        return decode(data), is_trace
+
+
+def sources(paths: Sequence[Path], complain: Complain) -> Iterator[Source]:
+    for path, is_named in _files(paths, complain):
+        if path == STDIN:
+            stream = cast(io.BufferedReader, sys.stdin.buffer)
+            yield Source(PurePath("standard input"), True, stream, 0, datetime.now(UTC))
+            continue
+        try:
+            with path.open("rb") as file:
+                status = os.fstat(file.fileno())
+                if {".tar", ".tgz"} & set(path.suffixes[-2:]):
+                    yield from _members(path, file)
+                else:
+                    yield Source(path, is_named, file, status.st_size, _date(status.st_mtime))
+        except (OSError, EOFError, tarfile.TarError, zlib.error) as error:
+            complain(
+                f"{path}: {getattr(error, 'strerror', None) or f'the archive is damaged ({error})'}"
+            )
+
+
+def _members(path: Path, file: io.BufferedReader) -> Iterator[Source]:
+    with tarfile.open(fileobj=file) as archive:
+        for member in archive:
+            inner = PurePath(member.name.lstrip("/"))
+            if member.isfile() and _is_wanted(inner):
+                stream = cast(io.BufferedReader, archive.extractfile(member))
+                yield Source(path / inner, False, stream, member.size, _date(member.mtime))
+
+
+def _date(timestamp: float) -> datetime:
+    return datetime.fromtimestamp(min(max(timestamp, 0), 2**33), UTC)
+
+
+def _is_wanted(path: PurePath) -> bool:
+    return not path.name.startswith(".") and path.suffix.lower() not in _OURS
+
+
+def _files(paths: Sequence[Path], complain: Complain) -> Iterator[tuple[Path, bool]]:
+    def on_error(error: OSError) -> None:
+        complain(f"{error.filename}: {error.strerror}")
+
+    for path in paths:
+        if path == STDIN or not os.path.isdir(path):  # noqa: PTH112 (Path's version can raise)
+            yield path, True
+            continue
+        for parent, folders, names in os.walk(path, onerror=on_error):
+            folders[:] = sorted(name for name in folders if not name.startswith("."))
+            for file in (Path(parent, name) for name in sorted(names)):
+                if _is_wanted(file) and file.is_file():
+                    yield file, False

@@ -1,0 +1,114 @@
+"""Decodes a trace file into the few fields that the analysis uses."""
+
+import re
+from typing import Any
+
+import msgspec
+
+from commbench.core.units import GIB
+from commbench.importers.log_text import LogError
+
+MAX_TRACE_BYTES = 4 * GIB
+_START = re.compile(r'\s*(?:\{\s*".*?traceEvents"\s*:|\[\s*\{.*?"ph"\s*:)', re.DOTALL)
+_ARGUMENT_NAMES = {
+    "collective": "Collective name",
+    "in_elements": "In msg nelems",
+    "out_elements": "Out msg nelems",
+    "group_size": "Group size",
+    "group_name": "Process Group Name",
+    "group_ranks": "Process Group Ranks",
+    "dims": "Input Dims",
+    "types": "Input type",
+}
+
+
+class Arguments(msgspec.Struct, gc=False, frozen=True, rename=_ARGUMENT_NAMES):
+    # Added by tools that merge several ranks into one file.
+    rank: int | None = None
+    # Shared by a kernel and its launch.
+    correlation: int | None = None
+    device: Any = None
+    collective: str | None = None
+    in_elements: int | None = None
+    out_elements: int | None = None
+    dtype: Any = None
+    group_size: int | None = None
+    group_name: str | int | None = None
+    group_ranks: str | list[int] | None = None
+    # Few events' shapes are needed, so these are decoded on demand.
+    dims: msgspec.Raw = msgspec.Raw(b"[]")
+    types: msgspec.Raw = msgspec.Raw(b"[]")
+
+
+class Event(msgspec.Struct, gc=False):
+    """Times are in microseconds."""
+
+    ph: str = ""
+    cat: str = ""
+    name: str = ""
+    pid: int | str | None = None
+    tid: int | str | None = None
+    ts: float = 0.0
+    dur: float = 0.0
+    args: Arguments = Arguments()
+
+
+class ProcessGroup(msgspec.Struct):
+    pg_name: str | int = ""
+    ranks: list[int] | None = None
+
+
+class Distributed(msgspec.Struct):
+    backend: str | None = None
+    rank: int | None = None
+    world_size: int | None = None
+    pg_config: list[ProcessGroup] | dict[str, Any] | None = None
+    nccl_version: str | None = None
+
+    @property
+    def groups(self) -> dict[str, tuple[int, ...]]:
+        """The ranks of each process group, by name. An empty list in a trace means all ranks."""
+        listed = self.pg_config if isinstance(self.pg_config, list) else []
+        return {str(one.pg_name): tuple(one.ranks or ()) for one in listed}
+
+
+class DeviceProperties(msgspec.Struct):
+    id: int | None = None
+    name: str = ""
+
+
+class Recording(msgspec.Struct):
+    """What a rank adds to its trace under `commbench profile`."""
+
+    job: str
+    command: str
+    link: str
+    pin: bool
+    threads: int
+    # The fields of `RankInfo`.
+    rank: dict[str, Any]
+    # A step's time before the profiler started.
+    unprofiled_s: float | None = None
+
+
+class TraceFile(msgspec.Struct, rename="camel"):
+    trace_events: list[Event]
+    distributed_info: Distributed = msgspec.field(default_factory=Distributed)
+    device_properties: list[DeviceProperties] = []
+    base_time_nanoseconds: int = 0
+    host_name: str = msgspec.field(default="", name="host_name")
+    commbench: Recording | None = None
+
+
+def looks_like_trace(start: str) -> bool:
+    return _START.match(start) is not None
+
+
+def decode_trace(text: str) -> TraceFile:
+    try:
+        found = msgspec.json.decode(text, type=TraceFile | list[Event], strict=False)
+    except msgspec.ValidationError as error:
+        raise LogError(f"the trace is damaged ({error})") from None
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise LogError(f"the trace is cut short or damaged ({error})") from None
+    return found if isinstance(found, TraceFile) else TraceFile(found)

@@ -1,0 +1,62 @@
+"""Finds where one rank's training steps begin and end."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from commbench.benchmarks.job_steps.spec import Gap
+from commbench.core.results import Floats
+from commbench.importers.log_text import LogError
+from commbench.importers.traces.rank_events import RankEvents
+
+BACKWARD = "autograd::engine::evaluate_function"
+# A profiler that stops right after its step() leaves a last step this much shorter than the rest.
+STUB_SHARE = 0.05
+
+
+@dataclass(frozen=True)
+class Steps:
+    # When the host began each.
+    host_starts_s: Floats
+    # A step ends when the host has left it and the device has finished its work.
+    windows: Floats
+    # The profiler's number of the first.
+    first_number: str | None
+    gap: Gap | None
+
+    def index_at(self, host_s: float) -> int:
+        return max(int(np.searchsorted(self.host_starts_s, host_s, "right")) - 1, 0)
+
+
+def find_steps(events: RankEvents) -> Steps:
+    marks = events.named("ProfilerStep#")
+    if len({mark.pid for mark in marks}) > 1:
+        raise LogError("it merges several processes, but its events have no args.rank")
+    gap: Gap | None = None
+    if marks:
+        spans = events.spans(marks)
+        lengths_s = np.diff(spans)[:, 0]
+        if len(spans) > 1 and lengths_s[-1] < STUB_SHARE * np.median(lengths_s[:-1]):
+            spans = spans[:-1]
+        edges_s = np.r_[spans[:, 0], spans[-1, 1]]
+    elif len(ends_s := _optimizer_ends_s(events)):
+        edges_s, gap = np.r_[0, ends_s], "step-marks"
+    else:
+        edges_s, gap = np.array([0, events.end_s]), "steps"
+    done_s = events.finished_s(edges_s, events.kernels)
+    if marks:
+        # The profiler records nothing outside its steps but kernels that the host ran ahead of.
+        busy = events.spans(events.kernels)
+        done_s[0] = np.min(busy[:, 0], initial=edges_s[0])
+        done_s[-1] = np.max(busy[:, 1], initial=done_s[-1])
+    windows = np.column_stack([done_s[:-1], done_s[1:]])
+    if not (np.diff(windows) > 0).all():
+        raise LogError("the trace is damaged (a step takes no time)")
+    return Steps(edges_s[:-1], windows, marks[0].name if marks else None, gap)
+
+
+def _optimizer_ends_s(events: RankEvents) -> Floats:
+    """A step can have several optimizers. The last before the next backward pass ends it."""
+    ends_s = np.sort(events.spans(events.named("Optimizer.step#"))[:, 1])
+    passes = np.searchsorted(events.spans(events.named(BACKWARD))[:, 0], ends_s)
+    return np.asarray(ends_s[np.diff(passes, append=-1) != 0])

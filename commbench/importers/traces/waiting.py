@@ -1,0 +1,119 @@
+"""Matches the ranks' calls, and tells each collective's transfer from the wait for its last rank.
+
+The ranks of an all-reduce end together, so the shortest of their calls is nearest to the transfer.
+That needs no common clock, and it gives one: the calls' ends show how the ranks' clocks differ.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from statistics import mean, median
+
+from commbench.benchmarks.job_collectives.spec import END_TOGETHER, ROOTED
+from commbench.core.grouping import group_by
+from commbench.importers.traces.calls import Call
+from commbench.importers.traces.intervals import as_intervals, shares_s
+from commbench.importers.traces.jobs import Job
+
+
+@dataclass(frozen=True)
+class Group:
+    # None and empty where the trace does not say.
+    size: int | None
+    members: Sequence[int]
+
+
+@dataclass(eq=False)
+class Instance:
+    """One collective, with the call of each rank that was traced."""
+
+    group: Group
+    calls: dict[int, Call]
+    # Empty and None unless they can be told apart.
+    waits_s: dict[int, float] = field(default_factory=dict)
+    transfer_s: float | None = None
+
+    @property
+    def first(self) -> Call:
+        return next(iter(self.calls.values()))
+
+    @property
+    def size_bytes(self) -> int | None:
+        """The ranks of an all-to-all can send different amounts."""
+        sizes = [call.size_bytes(self.group.size) for call in self.calls.values()]
+        return None if None in sizes else round(mean(size or 0 for size in sizes))
+
+
+@dataclass(frozen=True)
+class Matched:
+    instances: list[Instance]
+    # What to subtract from a rank's times to get the first rank's. Only where it is known.
+    offsets_s: dict[int, float]
+
+
+def match_calls(job: Job) -> Matched:
+    instances = _instances(job)
+    shared = [one for one in instances if len(one.calls) > 1]
+    together = [one for one in shared if one.first.operation in END_TOGETHER]
+    for one in together:
+        least_s = min(call.time_s for call in one.calls.values())
+        one.waits_s = {rank: call.time_s - least_s for rank, call in one.calls.items()}
+    offsets_s = _offsets_s(job, together)
+    for own in group_by(together, lambda one: (one.group, *one.calls)).values():
+        _set_transfers(own)
+    for one in shared:
+        if one.first.operation in ROOTED and one.calls.keys() <= offsets_s.keys():
+            starts_s = {rank: call.start_s - offsets_s[rank] for rank, call in one.calls.items()}
+            last_s = max(starts_s.values())
+            one.waits_s = {r: min(last_s - starts_s[r], c.time_s) for r, c in one.calls.items()}
+    return Matched(instances, offsets_s)
+
+
+def _group_of(call: Call, job: Job) -> Group:
+    size = call.group_size or len(call.members) or (None if job.has_subgroups else job.world_size)
+    return Group(size, range(size) if size == job.world_size else call.members)
+
+
+def _instances(job: Job) -> list[Instance]:
+    """The nth call of one kind in a step is the same collective on all ranks of its group."""
+    alike: dict[tuple[Group, Hashable], dict[int, list[Call]]] = defaultdict(dict)
+    for rank, trace in job.traces.items():
+        end_s = trace.steps.windows[job.steps - 1, 1]
+        for call in (one for one in trace.calls if one.start_s < end_s):
+            group = _group_of(call, job)
+            step = None if call.launch_s is None else trace.steps.index_at(call.launch_s)
+            is_matched = group.members and step is not None
+            is_matched = is_matched and call.operation in (*END_TOGETHER, *ROOTED)
+            size = None if call.operation == "alltoall" else call.elements
+            kind = call.group_name, call.operation, call.dtype, size
+            key = group, (step, kind, None if is_matched else rank)
+            alike[key].setdefault(rank, []).append(call)
+    instances = []
+    for (group, _), by_rank in alike.items():
+        if len(set(map(len, by_rank.values()))) == 1:
+            rows = zip(*by_rank.values(), strict=True)
+            instances += [Instance(group, dict(zip(by_rank, row, strict=True))) for row in rows]
+        else:
+            instances += [Instance(group, {r: call}) for r, own in by_rank.items() for call in own]
+    return instances
+
+
+def _set_transfers(instances: Sequence[Instance]) -> None:
+    """Gloo runs two collectives of a group at once. Each gets its share of the time."""
+    rank = next(iter(instances[0].calls))
+    windows = as_intervals(
+        (one.calls[rank].start_s + one.waits_s[rank], one.calls[rank].end_s) for one in instances
+    )
+    for one, share_s in zip(instances, shares_s(windows), strict=True):
+        one.transfer_s = float(share_s)
+
+
+def _offsets_s(job: Job, together: Sequence[Instance]) -> dict[int, float]:
+    offsets_s = {next(iter(job.traces)): 0.0}
+    left = group_by(together, lambda one: frozenset(one.calls))
+    while ranks := next((ranks for ranks in left if ranks & offsets_s.keys()), None):
+        instances, known = left.pop(ranks), min(ranks & offsets_s.keys())
+        for rank in ranks - offsets_s.keys():
+            ends_s = (one.calls[rank].end_s - one.calls[known].end_s for one in instances)
+            offsets_s[rank] = offsets_s[known] + median(ends_s)
+    return offsets_s

@@ -1,0 +1,49 @@
+"""The flags of the commands that run a user's job."""
+
+from dataclasses import replace
+
+from commbench.benchmarks.tune.spec import BENCHMARKS
+from commbench.core.errors import UsageError
+from commbench.core.plan import RUN_OPTIONS
+from commbench.core.settings import BOOLEAN, SAMPLING, WHERE, Setting, Values, integer
+from commbench.core.units import NATIVE, parse_links
+
+
+def _one_link(flag: str, given: str) -> str:
+    link, *more = parse_links(flag, given)
+    if more:
+        raise UsageError(f"{flag}: a job runs on one link, not on a list.")
+    return link
+
+
+JOB_OPTIONS = {
+    "skip": Setting(integer(most=10**6), "Steps of the job to let pass first.", 5, SAMPLING),
+    "steps": Setting(integer(most=1000), "Steps of the job to trace.", 5, SAMPLING),
+}
+_SHARED = JOB_OPTIONS | {
+    "link": Setting(
+        Values("LINK", _one_link),
+        "native, or an emulated rate such as 2.5gbit for a job on Gloo.",
+        NATIVE,
+        WHERE,
+    ),
+    "pin": Setting(
+        BOOLEAN,
+        "Pin each rank to its own cores, and use SCHED_BATCH. Default: as the job has it.",
+        panel=WHERE,
+    ),
+    "timeout": replace(
+        RUN_OPTIONS["timeout"],
+        help="Fail after this long without an optimizer step.",
+        default=600.0,
+    ),
+    "label": RUN_OPTIONS["label"],
+}
+PROFILE_OPTIONS = _SHARED | {
+    "keep_running": Setting(
+        BOOLEAN, "Let the job run to its end, and wait for it.", False, SAMPLING
+    )
+}
+TUNE_OPTIONS = _SHARED | {
+    name: BENCHMARKS[0].flags[name] for name in ("chunks", "bucket_cap_mb", "iters", "time")
+}

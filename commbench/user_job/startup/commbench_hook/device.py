@@ -1,0 +1,48 @@
+"""The device that the script trains on. No other module of the hook names CUDA."""
+
+from __future__ import annotations
+
+import contextlib
+import platform
+import re
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity
+
+
+class Device:
+    def __init__(self, parameters_on: torch.device) -> None:
+        # With offloading, the parameters are on the CPU while a GPU computes.
+        self._is_gpu = parameters_on.type == "cuda" or torch.cuda.is_initialized()
+        self.kind = "cuda" if self._is_gpu else "cpu"
+        self.activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if self._is_gpu else [])]
+        is_known = parameters_on.type == "cuda"
+        self._index = parameters_on.index if is_known else None
+
+    def now(self) -> Any:
+        """On a GPU, an event, because the host runs ahead."""
+        if not self._is_gpu:
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self._index))
+        return event
+
+    def seconds(self, start: Any, end: Any) -> float:
+        if not self._is_gpu:
+            return float(end - start)
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1e3
+
+    def name(self) -> str:
+        if self._is_gpu:
+            return torch.cuda.get_device_name(self._index)
+        with contextlib.suppress(OSError):
+            if found := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.M):
+                return found[1]
+        return platform.processor() or platform.machine()
+
+    def versions(self, backend: str) -> dict[str, str]:
+        return {"nccl": ".".join(map(str, torch.cuda.nccl.version()))} if backend == "nccl" else {}

@@ -1,0 +1,138 @@
+"""A rank of the job: its place, and how it agrees with the others without using a collective."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import itertools
+import json
+import os
+import platform
+import re
+import socket
+import time
+from collections.abc import Generator, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .channel import POLL_S, Channel
+from .device import Device
+
+# Resumed after each of the script's steps.
+Task = Generator[None, None, None]
+_LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
+_LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
+
+
+class JobError(Exception):
+    """Why commbench cannot do its task in this job."""
+
+
+class Rank:
+    def __init__(self, channel: Channel, device: torch.device) -> None:
+        self.channel, self.settings, self.device = channel, channel.settings, Device(device)
+        self._exchanges = itertools.count()
+        self._store: dist.Store = dist.HashStore()
+        self.number, self.world_size = 0, 1
+        if dist.is_initialized():
+            self._store = dist.PrefixStore("commbench", dist.distributed_c10d._get_default_store())
+            self.number, self.world_size = dist.get_rank(), dist.get_world_size()
+        # Each host or task has its own commbench. The first to get here names the job.
+        self.job = self._store.compare_set("job", "", self.settings["job"]).decode()
+        self._store.add("joined", 1)
+        channel.send("joined", rank=self.number, job=self.job)
+
+    @property
+    def joined(self) -> int:
+        """How many ranks run under commbench."""
+        return self._store.add("joined", 0)
+
+    def await_others(self, name: str) -> None:
+        deadline = time.monotonic() + self.settings["timeout_s"]
+        self._store.add(name, 1)
+        # The store ends with its host's part of the job, once that has seen all ranks arrive.
+        with contextlib.suppress(RuntimeError):
+            while self._store.add(name, 0) < self.joined and time.monotonic() < deadline:
+                time.sleep(5 * POLL_S)
+            if self.number == 0:
+                time.sleep(20 * POLL_S)
+
+    def ask_together(self, kind: str, own: Any) -> Any:
+        """Rank 0's commbench gets every rank's part, and every rank gets its reply."""
+        key = f"exchange/{next(self._exchanges)}"
+        self._store.set(f"{key}/{self.number}", json.dumps(own))
+        if self.number == 0:
+            parts = [json.loads(self._store.get(f"{key}/{n}")) for n in range(self.world_size)]
+            self._store.set(key, json.dumps(self.channel.ask(kind, parts=parts)))
+        return json.loads(self._store.get(key))
+
+    @contextlib.contextmanager
+    def placed(self) -> Iterator[None]:
+        """Applies --pin and --link."""
+        if self.settings["pin"]:
+            self._pin()
+        if not (rate_bit_s := self.settings["link_bit_s"]):
+            yield
+            return
+        if self.world_size == 1 or "gloo" not in self._backend():
+            raise JobError("--link limits only the connections between Gloo's ranks. Omit it.")
+        self._pace(rate_bit_s // 8)
+        try:
+            yield
+        finally:
+            self._pace(2**64 - 1)
+
+    def _backend(self) -> str:
+        if not dist.is_initialized():
+            return "none"
+        by_device = dict(one.split(":") for one in dist.get_backend_config().split(","))
+        return str(by_device.get(self.device.kind, "none"))
+
+    def _pin(self) -> None:
+        def first_of(names: tuple[str, ...], default: int) -> int:
+            return next((int(os.environ[name]) for name in names if name in os.environ), default)
+
+        cores = self.channel.ask(
+            "pinning",
+            cores=sorted(os.sched_getaffinity(0)),
+            index=first_of(_LOCAL_RANKS, self.number),
+            ranks=first_of(_LOCAL_SIZES, self.world_size),
+            threads=torch.get_num_threads(),
+        )
+        for thread in Path("/proc/self/task").iterdir():
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
+                if cores:
+                    os.sched_setaffinity(int(thread.name), cores)
+
+    def _pace(self, rate_bytes_s: int) -> None:
+        """A Python socket could change a descriptor's blocking mode. Other files ignore this."""
+        rate, option = ctypes.c_uint64(rate_bytes_s), self.settings["pacing_option"]
+        set_option = ctypes.CDLL(None).setsockopt
+        for file in Path("/proc/self/fd").iterdir():
+            set_option(int(file.name), socket.SOL_SOCKET, option, ctypes.byref(rate), 8)
+
+    def described(self) -> dict[str, Any]:
+        """The fields of commbench's `RankInfo`."""
+        backend, is_pinned = self._backend(), self.settings["pin"]
+        versions = {"torch": str(torch.__version__), "python": platform.python_version()}
+        return {
+            "rank": self.number,
+            "host": socket.gethostname(),
+            "device_name": self.device.name(),
+            "interface": os.environ.get(f"{backend.upper()}_SOCKET_IFNAME"),
+            "cores": sorted(os.sched_getaffinity(0)) if is_pinned else None,
+            "scheduler": "SCHED_BATCH" if is_pinned else None,
+            "versions": versions | self.device.versions(backend),
+            "environment": self._variables(),
+        }
+
+    def _variables(self) -> dict[str, str]:
+        recorded, secret = (re.compile(self.settings[key]) for key in ("recorded", "secret"))
+        names = (
+            name for name in os.environ if recorded.fullmatch(name) and not secret.search(name)
+        )
+        return {name: os.environ[name].encode(errors="replace").decode() for name in sorted(names)}

@@ -1,0 +1,269 @@
+"""`profile`, `tune -- COMMAND` and `replay`, on real training scripts."""
+
+import gzip
+import json
+import socket
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import made_up_traces
+from commbench.user_job.redaction import redacted
+from driving import COMMBENCH, QUICK, commbench, flat, is_gone, needs_pacing, rows_of
+
+SCRIPTS = Path(__file__).parents[2] / "bench" / "scripts"
+TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2)
+SMALL = (SCRIPTS / "train.py", "--layers", 4, "--width", 128, "--batch", 8)
+GRADIENT_BYTES = 4 * 4 * (128 * 128 + 128)
+SHORT = ("--skip", 2, "--steps", 2)
+
+
+def scoped(rows, scope):
+    return [row for row in rows if row["scope"] == scope]
+
+
+def job_rows(task, out, *words):
+    return json.loads(commbench(task, "--out", out, "--format", "json", *words).stdout)
+
+
+def start_ranks(started, words_of, cwd):
+    """As a launcher's tasks, without the time that torchrun takes to import torch."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    shared = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    for rank in (0, 1):
+        started.start(words_of(rank), shared | {"RANK": rank, "GLOO_SOCKET_IFNAME": "lo"}, cwd)
+
+
+def losses(log):
+    return [line.split()[1] for line in log.read_text().splitlines()]
+
+
+@needs_pacing
+def test_profile_names_a_late_rank_and_replay_clears_the_network(tmp_path):
+    script = (
+        *SMALL,
+        "--late-s",
+        0.5,
+        "--late-in",
+        "loader",
+        "--api-key",
+        "hunter2",
+        "--lr",
+        "3e-4",
+    )
+    where = ("--link", "100mbit", "--pin")
+    rows = job_rows(
+        "profile", tmp_path, *where, "--skip", 2, "--steps", 3, "--", *TORCHRUN, *script
+    )
+    first, second = scoped(rows, "rank")
+    assert (first["late_s"], second["late_rank"], second["late_cause"]) == (None, 1, "data-loader")
+    assert (first["steps"], first["source"], first["link"]) == (3, "measured", "100mbit")
+    (call,) = scoped(rows, "collective")
+    assert (call["collective"], call["size_bytes"], call["calls"]) == (
+        "allreduce",
+        GRADIENT_BYTES,
+        3,
+    )
+    assert [row["chunking"] for row in scoped(rows, "bucket") if row["in_use"]] == ["default"]
+
+    (trace, _), (result,) = sorted(tmp_path.glob("traces/*/*")), tmp_path.glob("*.parquet")
+    about = json.loads(gzip.decompress(trace.read_bytes()))["commbench"]
+    assert (
+        "--api-key *** --lr 3e-4" in about["command"]
+        and about["rank"]["scheduler"] == "SCHED_BATCH"
+    )
+    assert b"hunter2" not in gzip.decompress(trace.read_bytes())
+    assert "Already there" in commbench("import", tmp_path / "traces", "--out", tmp_path).stdout
+    (finding,) = rows_of("diagnose", result, code=1)
+    assert (finding["kind"], finding["ranks"]) == ("late-rank", [1])
+
+    (alone,) = rows_of("replay", tmp_path, *where, "--iters", 6, "--out", tmp_path)
+    assert (alone["status"], alone["size_bytes"], alone["differences"]) == (
+        "ok",
+        GRADIENT_BYTES,
+        None,
+    )
+    assert (alone["job_time_s"], alone["limited_by"]) == (call["time_s"], "late rank")
+    names = {Path(line).stem for line in commbench("plot", tmp_path).stdout.splitlines()}
+    assert names == {"job-timeline", "overlap", "replay"}
+
+
+def test_hosts_leave_their_parts_and_the_losses_stay_the_same(started, tmp_path):
+    script = (sys.executable, *SMALL, "--steps", 7, "--accumulate", 2, "--cap", 0.06, "--log")
+    start_ranks(started, lambda rank: [*script, "alone"], tmp_path)
+    assert [done.returncode for done in started.ended(150)] == [0, 0]
+    profile = (*COMMBENCH, "profile", *SHORT, "--keep-running", "--out")
+    start_ranks(started, lambda rank: [*profile, f"host-{rank}", "--", *script, "seen"], tmp_path)
+    for done in started.ended(150)[2:]:
+        assert done.returncode == 0 and "give that to commbench import" in flat(done.stderr)
+    assert len(losses(tmp_path / "seen")) == 7 and losses(tmp_path / "seen") == losses(
+        tmp_path / "alone"
+    )
+    rows = rows_of("import", *tmp_path.glob("host-*"), "--out", tmp_path / "joined")
+    assert [(row["rank"], row["steps"], row["buckets"]) for row in scoped(rows, "rank")] == [
+        (0, 2, 4),
+        (1, 2, 4),
+    ]
+    assert [row["calls"] for row in scoped(rows, "collective")] == [8] and scoped(rows, "bucket")
+
+
+def test_one_task_reports_for_an_fsdp_job(started, tmp_path):
+    pytest.importorskip("torch.distributed.fsdp._fully_shard")
+    words = [*COMMBENCH, "profile", *SHORT, "--format", "json", "--", sys.executable, *SMALL]
+    start_ranks(started, lambda rank: [*words, "--strategy", "fsdp"], tmp_path)
+    first, second = started.ended(150)
+    assert (first.returncode, second.returncode, second.stdout) == (0, 0, ""), first.stderr
+    rows = json.loads(first.stdout)
+    (gather,) = (row for row in rows if row["collective"] == "allgather")
+    assert (gather["size_bytes"], gather["calls"]) == (GRADIENT_BYTES // 4, 16)
+    assert len(scoped(rows, "rank")) == 2 and not scoped(rows, "bucket")
+
+
+def test_tune_times_caps_inside_a_trainer_under_accelerate(tmp_path):
+    pytest.importorskip("accelerate")
+    launch = (sys.executable, "-m", "accelerate.commands.launch", "--no_python", "--cpu")
+    script = (*TORCHRUN, SCRIPTS / "trainer.py", "--width", 32, "--cap", 7, "--accumulate", 2)
+    rows = job_rows("tune", tmp_path, *SHORT, "--iters", 2, "--chunks", "0", "--", *launch, *script)
+    (own,) = (row for row in rows if row["in_use"])
+    assert (own["benchmark"], own["bucket_cap_mb"], own["buckets"]) == ("tune", 7, 1)
+    assert rows[0]["buckets"] == 76 and sum(row["recommended"] for row in rows) == 1
+    assert all(row["samples"] == 2 and row["predicted_s"] for row in rows)
+
+
+def test_tune_leaves_training_unchanged_and_uses_the_rounds_that_a_short_script_allows(
+    started, tmp_path
+):
+    script = (sys.executable, *SMALL, "--steps", 40, "--cap", 0.1, "--log")
+    start_ranks(started, lambda rank: [*script, "alone"], tmp_path)
+    started.ended(150)
+    start_ranks(
+        started, lambda rank: [*COMMBENCH, "tune", *SHORT, "--", *script, "tuned"], tmp_path
+    )
+    *_, first, second = started.ended(150)
+    assert (first.returncode, second.returncode) == (0, 0), first.stderr + second.stderr
+    assert "The script ended after" in flat(first.stdout) and "the script's" in first.stdout
+    assert len(losses(tmp_path / "tuned")) == 40 and losses(tmp_path / "tuned") == losses(
+        tmp_path / "alone"
+    )
+    assert commbench("plot", tmp_path / "results").stdout.strip().endswith("tune.png")
+
+
+def test_a_crash_shows_its_traceback_once(tmp_path):
+    done = commbench("profile", "--out", tmp_path, "--", *TORCHRUN, *SMALL, "--crash-at", 3, code=3)
+    assert done.stderr.count("Traceback") == done.stderr.count("ValueError: the script's own") == 1
+    assert "The script crashed on rank" in done.stderr and not list(tmp_path.iterdir())
+
+
+TRAINING = """
+import torch
+optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1)
+"""
+
+
+@pytest.mark.parametrize(
+    ("task", "code", "script", "message"),
+    [
+        ("profile", 3, "pass", "no Python process of it imported torch"),
+        ("profile", 3, "raise SystemExit(7)", "exited with code 7 before its first step"),
+        ("profile", 3, "import torch", "without stepping a torch.optim optimizer"),
+        (
+            "profile",
+            3,
+            TRAINING + "for _ in range(3): optimizer.step()",
+            "after 3 steps, and tracing needs 10",
+        ),
+        ("profile", 2, "import torch\nwith torch.profiler.profile(): pass", "its own profiler"),
+        ("tune", 2, TRAINING + "optimizer.step()", "does not use DistributedDataParallel"),
+    ],
+    ids=range(6),
+)
+def test_a_script_that_cannot_be_profiled_gets_a_plain_message(
+    tmp_path, task, code, script, message
+):
+    done = commbench(task, "--out", tmp_path, "--", sys.executable, "-c", script, code=code)
+    assert message in done.stderr and "Traceback" not in done.stderr
+
+
+def test_the_users_sitecustomize_runs_and_no_process_outlives_the_command(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("MARK = 'theirs'")
+    script = (
+        "import os, sitecustomize, sys, time\n"
+        "print(sitecustomize.MARK, sys.argv[1:], flush=True)\n"
+        "if not os.fork():\n"
+        "    os.setsid()\n"
+        "    if os.fork(): os._exit(0)\n"
+        "    print(os.getpid(), flush=True)\n"
+        "time.sleep(170)"
+    )
+    words = (
+        "tune",
+        "--timeout",
+        5,
+        "--out",
+        tmp_path,
+        "--",
+        sys.executable,
+        "-c",
+        script,
+        "--static-graph",
+    )
+    done = commbench(*words, env={"PYTHONPATH": tmp_path}, code=3)
+    mark, daemon = done.stdout.splitlines()
+    assert mark == "theirs ['--static-graph']" and "has not stepped" in done.stderr
+    assert not psutil.pid_exists(int(daemon)) or is_gone(psutil.Process(int(daemon)))
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("profile", "Give the job's command"),
+        ("profile -- no-such-program", "Cannot run no-such-program"),
+        ("profile --link 1gbit,2gbit -- true", "one link"),
+        ("tune --model tiny -- true", "--model applies to a model"),
+        ("tune --skip 3", "add -- COMMAND"),
+        ("replay nowhere", "Cannot read nowhere"),
+    ],
+)
+def test_bad_usage(tmp_path, words, message):
+    assert message in commbench(*words.split(), code=2, cwd=tmp_path).stderr
+
+
+def test_replay_runs_the_jobs_groups_and_says_that_the_hardware_differs(tmp_path):
+    traces = made_up_traces.job(ranks=8)
+    for rank, trace in enumerate(traces):
+        for event in (one for one in trace["traceEvents"] if "Group size" in one["args"]):
+            first = rank // 4 * 4 + rank % 2
+            event["args"] |= {"Group size": 2, "Process Group Ranks": str([first, first + 2])}
+            event["args"] |= {"Collective name": "_allgather_base", "dtype": "BFloat16"}
+    commbench("import", made_up_traces.write(tmp_path / "traces", traces), cwd=tmp_path)
+    done = commbench("replay", "--ranks", 4, *QUICK, "--format", "json", cwd=tmp_path)
+    (row,) = json.loads(done.stdout)
+    assert (row["collective"], row["dtype"], row["size_bytes"]) == ("allgather", "bfloat16", 2**20)
+    assert (row["status"], row["group_size"], row["group_stride"], row["limited_by"]) == (
+        "ok",
+        2,
+        2,
+        None,
+    )
+    assert "Made-up GPU (here" in flat(done.stderr) and "8 ranks (here 4)" in flat(done.stderr)
+
+
+@given(
+    st.from_regex(r"[a-z]{2}[A-Za-z0-9_=/+-]{8,30}", fullmatch=True).filter(
+        lambda s: "=" not in s.rstrip("=")
+    )
+)
+def test_no_word_that_could_be_a_secret_is_kept(secret):
+    forms = ("{}", "--id={}", "-p{}", "X={}", "a.b={}", "https://u:{}@h/t.py", "go --id {}")
+    assert secret not in redacted(["/bin/env", *(form.format(secret) for form in forms)])
+
+
+def test_a_command_stays_recognizable():
+    words = "/x/torchrun --nproc-per-node 8 a/train.py --lr=3e-4 --data /d --password 1234 -m a.b"
+    kept = "torchrun --nproc-per-node 8 train.py --lr=3e-4 --data *** --password *** -m a.b"
+    assert redacted(words.split()) == kept
