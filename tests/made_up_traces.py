@@ -1,7 +1,7 @@
 """Profiler traces of a made-up DDP job on GPUs, whose right answers follow from its timings.
 
 In milliseconds, a step is: the data loader, the host's own work, 10 of forward, and four gradients
-of 1 MiB that take 4 each. Two buckets of two gradients take 3 each to transfer, and the optimizer 2.
+of 1 MiB that take 4 each. Two buckets of two gradients take 3 each to send, and the optimizer 2.
 """
 
 import gzip

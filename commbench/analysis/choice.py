@@ -83,7 +83,7 @@ def sweeps_of(results: Iterable[CaseResult]) -> list[list[CaseResult]]:
 
 
 def were_interleaved(sweep: Iterable[CaseResult]) -> bool:
-    return len({result.group for result in sweep if result.has_times}) <= 1
+    return len({one.group for one in sweep if one.has_times and one.case.is_candidate}) <= 1
 
 
 def choose_best(sweep: Sequence[CaseResult]) -> Choice | None:

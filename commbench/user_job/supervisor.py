@@ -163,7 +163,7 @@ class Supervisor:
     def _silence(self, timeout_s: float) -> str:
         if self.steps:
             return (
-                f"The job has made no progress for {timeout_s:g} s. If its steps are that slow, "
+                f"The job has made no progress for {timeout_s:g} s. If its steps are slow, "
                 "raise --timeout."
             )
         return (

@@ -204,7 +204,7 @@ def _caveats(profile: Run, is_compiled: bool, simulation: Simulation | None) -> 
     rows = [row for row in summarize_run(profile) if row.rank is not None]
     if straggler := straggler_of(profile):
         yield (
-            f"The job waits for {rank_list(straggler.ranks)}, which no bucket size cures; "
+            f"The job waits for {rank_list(straggler.ranks)}, which no bucket size changes; "
             "commbench profile says why."
         )
     if any(row.loader_s > NOTABLE_SHARE * row.time_s for row in rows):

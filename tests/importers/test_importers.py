@@ -2,6 +2,7 @@ import gzip
 import io
 import re
 from datetime import UTC, datetime
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -14,9 +15,10 @@ from commbench.benchmarks.collectives.nccl_format import tests_of as laid_out
 from commbench.benchmarks.collectives.table import NCCL_TESTS_NAMES
 from commbench.diagnosis.faults import diagnose
 from commbench.importers import log_text
-from commbench.importers.log_text import LogError, read_text
+from commbench.importers.log_text import LogError
 from commbench.importers.logged import Hints
 from commbench.importers.runs import read_log
+from commbench.importers.sources import Source
 from commbench.render.run_tables import run_lines
 from commbench.store.parquet import read_run, write_run
 from made_up import result, run
@@ -27,7 +29,8 @@ SHORT = nccl_log(sizes=SIZES[:3])
 
 def reading(text, **hints):
     data = text if isinstance(text, bytes) else text.encode()
-    return read_log(read_text(io.BytesIO(data)), "a.log", NOW, Hints(**hints))
+    text, _ = Source(Path("a.log"), True, io.BufferedReader(io.BytesIO(data)), 0, NOW).read()
+    return read_log(text, "a.log", NOW, Hints(**hints))
 
 
 def rows(text, **hints):

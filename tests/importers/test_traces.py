@@ -262,3 +262,25 @@ def test_a_job_is_plotted_and_reported(imported, tmp_path):
     assert "20.0 ms late" in paths[0].read_text() and "(predicted)" in paths[1].read_text()
     page = commbench.report(run).read_text()
     assert "Rank 1 is the straggler" in page and "<b>$x$" not in page
+
+
+def test_calls_that_never_met_are_not_matched(imported):
+    """Each rank's trace has lost another of the first step's two kernels."""
+    traces = job()
+    for rank, trace in enumerate(traces):
+        kernels = [one for one in trace["traceEvents"] if one["name"].startswith("ncclKernel")]
+        kernels[1 - rank]["dur"] = 1000 + 1000 * rank
+        trace["traceEvents"].remove(kernels[rank])
+    (call,) = rows(imported(traces), "collective")
+    assert ms(call, "time", "wait", "transfer") == [3, 0, 3]
+
+
+def test_a_rank_whose_profiler_started_later_is_not_a_straggler(imported):
+    traces = job(steps=1, late=[1])
+    for event in traces[1]["traceEvents"]:
+        if event["name"].startswith(("ProfilerStep", "enumerate")):
+            event["ts"] += 20_000
+            event["dur"] -= 20_000 if event["name"].startswith("ProfilerStep") else 0
+    run = imported(traces)
+    assert not any(row["late_s"] for row in rows(run, "rank"))
+    assert "Trace more steps" in text(run) and "lack of memory" not in text(run)

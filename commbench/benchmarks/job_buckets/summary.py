@@ -100,7 +100,7 @@ def _predicted(rows: Sequence[JobCapSummary]) -> Verdict:
     span = " to ".join(dict.fromkeys(map(format_bytes, (min(sizes), max(sizes)))))
     text = f"DDP sends {counted(len(sizes), 'bucket')} of {span}, as with {_setting(own)}."
     if straggler_of(own.run):
-        return Verdict(f"{text} Cure the straggler before changing them.")
+        return Verdict(f"{text} Fix the straggler before changing them.")
     if gain < NOTABLE_GAIN:
         return Verdict(f"{text} No other size is predicted to save more than {percent(gain)}.")
     return Verdict(f"{text} By simulation, {_predicted_gain(best, gain)} {_CONFIRM}")

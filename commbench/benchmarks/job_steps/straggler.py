@@ -57,7 +57,8 @@ def find_straggler(
     }
     cause, delay_s = max(causes, key=causes.__getitem__), -excess_s(delays_s)
     least_share = SLOW_CPU_SHARE if on_cpu and cause == "compute" else LATE_SHARE
-    if delay_s < least_share * step_s:
+    # Without a cause in the trace, a rank only began later, as when its profiler started slowly.
+    if delay_s < least_share * step_s or causes[cause] < delay_s / 4:
         return None
     late = tuple(rank for rank, flag in zip(ranks, is_late, strict=True) if flag)
     return Straggler(late, delay_s, cause, causes[cause])

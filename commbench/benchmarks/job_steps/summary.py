@@ -18,7 +18,8 @@ from commbench.core.text import capitalized, counted, few, rank_list
 from commbench.core.units import format_seconds, percent
 
 # Shares of a step that are worth a sentence.
-NOTABLE_SHARE, NOTABLE_OVERHEAD = 0.1, 1.15
+NOTABLE_SHARE, HOST_BOUND_SHARE = 0.1, 0.3
+NOTABLE_OVERHEAD = 1.15
 _GAPS: dict[Gap, str] = {
     "host-events": "The trace has no host events, so it shows neither steps nor which collective "
     "a kernel is. Add ProfilerActivity.CPU to the profiler's activities.",
@@ -34,7 +35,8 @@ _GAPS: dict[Gap, str] = {
     "gradient-shapes": "Predicting other bucket sizes needs the gradients' shapes. Record them "
     "with record_shapes=True.",
     "bucket-order": "Other bucket sizes cannot be predicted, because the gradients in the order of "
-    "the trace do not add up to DDP's buckets, as with find_unused_parameters or PowerSGD.",
+    "the trace do not add up to DDP's buckets, as with find_unused_parameters, PowerSGD, or "
+    "parameters outside DDP.",
     "groups": "This trace format does not name process groups, so every collective is taken to "
     "span all ranks. Newer releases of PyTorch name them.",
     "step-marks": "The trace marks no steps, so they end where the optimizer does, and the first "
@@ -231,9 +233,16 @@ def _step_sentences(rows: Sequence[JobStepsSummary]) -> Iterator[str]:
             transfers = format_seconds(float(np.median([r.comm_s - r.wait_s for r in rows])))
             yield f"Without waiting for other ranks, the transfers take {transfers} per step."
             if row.wait_s > NOTABLE_SHARE * row.time_s and not straggler_of(row.run):
-                yield "No rank is consistently the last."
+                advice = "Trace more steps to find a straggler."
+                yield "No rank is consistently the last." if row.steps > 1 else advice
     if row.loader_s > NOTABLE_SHARE * row.time_s and not row.late_s:
         yield f"Waiting for the data loader is {percent(row.loader_s / row.time_s)} of the step."
+    host_s = row.idle_s - row.loader_s
+    if not row.run.world.on_cpu and host_s > HOST_BOUND_SHARE * row.time_s:
+        yield (
+            f"The GPU runs no kernel for {percent(host_s / row.time_s)} of the step, while it "
+            "waits for the host or for memory copies."
+        )
 
 
 SUMMARY = JobStepsSummary

@@ -16,6 +16,7 @@ from commbench.importers.traces.steps import BACKWARD, Steps
 from commbench.importers.traces.tensors import input_tensors
 
 _ACCUMULATE = "torch::autograd::AccumulateGrad"
+LEAST_LEAD_S = 1e-4
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class DdpStep:
     layout: Layout
     # From the step's start.
     ready_s: Floats
-    # The host's time to start one all-reduce.
+    # By how much starting one all-reduce delays the backward pass.
     launch_s: float
 
 
@@ -63,7 +64,9 @@ def ddp_steps(events: RankEvents, steps: Steps, calls: Sequence[Call]) -> dict[i
         if not (buckets := _with_sizes_of(layout, gradients, during)):
             gradients, layout = (), ()
             buckets = _first_calls(int(launched[own].sum()), during)
-        launch_s = float(np.median(np.diff(launches)))
+        # A host that runs ahead of its GPU has time to spare.
+        host_bound_share = np.mean(ready_s[own] - hooks[own, 1] < LEAST_LEAD_S)
+        launch_s = float(np.median(np.diff(launches)) * host_bound_share)
         found[step] = DdpStep(
             buckets, len(synced), has_shapes, gradients, layout, ready_s[own] - start_s, launch_s
         )

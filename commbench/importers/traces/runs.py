@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -88,11 +88,8 @@ class JobAnalysis:
     def _samples(self, trace: RankTrace) -> dict[str, Floats]:
         if not self._waits_s:
             return trace.samples
-        windows, compute, waits = (
-            trace.steps.windows,
-            trace.concurrent_compute,
-            self._waiting(trace),
-        )
+        windows, compute = trace.steps.windows, trace.concurrent_compute
+        waits = self._waiting(trace)
         longest_s = np.zeros(len(windows))
         steps = np.searchsorted(windows[1:, 0], waits[:, 0], "right")
         np.maximum.at(longest_s, steps, np.diff(waits)[:, 0])
@@ -168,9 +165,8 @@ class JobAnalysis:
         for trace in self._job.traces.values():
             windows = self._waiting(trace)
             windows[:, 0], windows[:, 1] = windows[:, 1], [call.end_s for call in trace.calls]
-            shares = covered_s(trace.concurrent_compute, windows) / np.diff(windows)[:, 0].clip(
-                1e-9
-            )
+            lengths_s = np.diff(windows)[:, 0].clip(1e-9)
+            shares = covered_s(trace.concurrent_compute, windows) / lengths_s
             covered |= zip(trace.calls, shares.clip(0, 1).tolist(), strict=True)
         by_case = group_by(self._matched.instances, self._case_of)
         facts = {case: _facts(own, self._job.steps, covered) for case, own in by_case.items()}
@@ -229,18 +225,17 @@ def file_name(run: Run) -> str:
 def _facts(
     instances: Sequence[Instance], steps: int, covered: dict[object, float]
 ) -> JobCollectiveFacts:
-    by_rank = defaultdict(list)
-    for one in instances:
-        for rank, call in one.calls.items():
-            by_rank[rank].append(call)
-    calls = [call for own in by_rank.values() for call in own]
+    calls_by_rank = Counter(rank for one in instances for rank in one.calls)
+    # So that the time is the sum of the wait and the transfer.
+    matched = [one for one in instances if one.waits_s] or instances
+    calls = [call for one in matched for call in one.calls.values()]
     waits_s = [wait_s for one in instances for wait_s in one.waits_s.values()]
     transfers_s = [one.transfer_s for one in instances if one.transfer_s]
     return JobCollectiveFacts(
         reported_s=max(float(np.mean([call.time_s for call in calls])), 1e-9),
-        calls=max(map(len, by_rank.values())),
+        calls=max(calls_by_rank.values()),
         traced_steps=steps,
-        traced_members=len(by_rank),
+        traced_members=len(calls_by_rank),
         mean_wait_s=float(np.mean(waits_s)) if waits_s else None,
         mean_transfer_s=float(np.mean(transfers_s)) if transfers_s else None,
         concurrent_share=mean(covered[call] for call in calls),

@@ -46,7 +46,7 @@ class Simulation:
         layout, costs = self.search.layout(cap), self.costs
         free = CostCurve((1,), (0.0,))
         without = replace(costs, alone=free, beside_compute=free, launch_s=0.0)
-        instant = replace(costs, ready_s=(0.0,) * len(costs.ready_s), optimizer_s=0.0, launch_s=0.0)
+        instant = replace(costs, ready_s=(0.0,) * len(costs.ready_s), optimizer_s=0.0)
         exposed_s = self.search.predicted_s(cap) - predict_step_s(without, layout)
         return 1 - exposed_s / predict_step_s(instant, layout)
 
@@ -69,7 +69,7 @@ def simulate(trace: RankTrace, transfers_s: Mapping[Call, float]) -> Simulation 
     ]
     # The simulation adds the launches of its own buckets.
     launches_before = np.searchsorted([one[-1] for one in last.layout], range(len(last.gradients)))
-    launch_s = 0.0 if trace.gpu is not None else last.launch_s
+    launch_s = float(np.median([step.launch_s for step in steps.values()]))
     ready_s = np.median([step.ready_s for step in steps.values()], axis=0)
     ready_s = np.maximum.accumulate(ready_s - launch_s * (launches_before + 1))
     curve = _cost_curve(list(steps.values()), transfers_s, LEAST_LATENCY_S.get(trace.backend, 0))

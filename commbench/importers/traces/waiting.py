@@ -15,6 +15,9 @@ from commbench.importers.traces.calls import Call
 from commbench.importers.traces.intervals import as_intervals, shares_s
 from commbench.importers.traces.jobs import Job
 
+# How far aligned clocks may still differ, as a fraction of a step.
+CLOCK_ERROR_SHARE = 0.1
+
 
 @dataclass(frozen=True)
 class Group:
@@ -55,10 +58,12 @@ def match_calls(job: Job) -> Matched:
     instances = _instances(job)
     shared = [one for one in instances if len(one.calls) > 1]
     together = [one for one in shared if one.first.operation in END_TOGETHER]
+    offsets_s = _offsets_s(job, together)
+    tolerance_s = CLOCK_ERROR_SHARE * float(job.first.samples["time_s"].mean())
+    together = [one for one in together if _gap_s(one, offsets_s) < tolerance_s]
     for one in together:
         least_s = min(call.time_s for call in one.calls.values())
         one.waits_s = {rank: call.time_s - least_s for rank, call in one.calls.items()}
-    offsets_s = _offsets_s(job, together)
     for own in group_by(together, lambda one: (one.group, *one.calls)).values():
         _set_transfers(own)
     for one in shared:
@@ -67,6 +72,13 @@ def match_calls(job: Job) -> Matched:
             last_s = max(starts_s.values())
             one.waits_s = {r: min(last_s - starts_s[r], c.time_s) for r, c in one.calls.items()}
     return Matched(instances, offsets_s)
+
+
+def _gap_s(instance: Instance, offsets_s: dict[int, float]) -> float:
+    """Calls that never ran at the same time are different collectives: a trace can lose events."""
+    aligned = [(call, offsets_s[r]) for r, call in instance.calls.items() if r in offsets_s]
+    last_start_s = max((call.start_s - offset_s for call, offset_s in aligned), default=0.0)
+    return last_start_s - min((call.end_s - offset_s for call, offset_s in aligned), default=0.0)
 
 
 def _group_of(call: Call, job: Job) -> Group:

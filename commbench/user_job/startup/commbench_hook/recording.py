@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gzip
 import json
+import os
 import shutil
 import statistics
 import tempfile
@@ -62,6 +63,8 @@ def _start_profiler(rank: Rank, warmup: int, steps: int) -> torch.profiler.profi
     global _is_starting_ours
     if torch.autograd._profiler_enabled():  # type: ignore[attr-defined]
         raise JobError(OTHER_PROFILER)
+    # Otherwise every rank logs the profiler's start and stop.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     _is_starting_ours = True
     try:
         # They are about the schedule, which the user did not write.
