@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import special
+import scipy  # It loads scipy.special on first use, which saves some commands 0.2 s.
 
 from commbench.core.results import Floats
 
@@ -44,7 +44,7 @@ def median(samples: Floats) -> Estimate:
     """The median, with a distribution-free 95% interval from order statistics."""
     ordered = np.sort(samples)
     count = len(ordered)
-    tails = special.bdtr(np.arange(count // 2), count, 0.5)
+    tails = scipy.special.bdtr(np.arange(count // 2), count, 0.5)
     depth = int(np.count_nonzero(tails <= ERROR_RATE / 2))
     value = float(np.median(ordered))
     if depth == 0:
@@ -69,9 +69,8 @@ class Variance:
         return Variance(variance, variance**2 / denominator if denominator else np.inf)
 
     def margin(self, error_rate: float) -> float:
-        return float(
-            np.sqrt(self.variance) * special.stdtrit(self.degrees_of_freedom, 1 - error_rate / 2)
-        )
+        quantile = scipy.special.stdtrit(self.degrees_of_freedom, 1 - error_rate / 2)
+        return float(np.sqrt(self.variance) * quantile)
 
 
 def _trimmed(values: Floats) -> Floats:

@@ -14,7 +14,6 @@ from commbench.benchmarks.collectives.nccl_format import layout_lines
 from commbench.benchmarks.collectives.nccl_format import tests_of as laid_out
 from commbench.benchmarks.collectives.table import NCCL_TESTS_NAMES
 from commbench.diagnosis.faults import diagnose
-from commbench.importers import log_text
 from commbench.importers.log_text import LogError
 from commbench.importers.logged import Hints
 from commbench.importers.runs import read_log
@@ -216,7 +215,7 @@ def test_no_row_is_dropped_silently():
 
 
 def test_a_log_is_limited_also_when_compressed(monkeypatch):
-    monkeypatch.setattr(log_text, "MAX_LOG_BYTES", 2**20)
+    monkeypatch.setattr("commbench.importers.sources.MAX_LOG_BYTES", 2**20)
     with pytest.raises(LogError, match="larger than the limit of 1 MiB"):
         reading(gzip.compress(bytes(2**24)))
 

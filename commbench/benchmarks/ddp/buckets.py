@@ -68,17 +68,16 @@ def _fill(gradients: Sequence[Gradient], order: range, limits: Sequence[int]) ->
     """A bucket closes when it reaches its limit. Dtypes fill separately; the last limit repeats."""
     closed: list[list[int]] = []
     filling: dict[str, list[int]] = {}
-    held_bytes: Counter[str] = Counter()
+    room_bytes: dict[str, int] = {}
     count: Counter[str] = Counter()
-    last = len(limits) - 1
     for position in order:
         dtype = gradients[position].dtype
         filling.setdefault(dtype, []).append(position)
-        held_bytes[dtype] += gradients[position].size_bytes
-        if held_bytes[dtype] >= limits[min(count[dtype], last)]:
+        room_bytes[dtype] = room_bytes.get(dtype, limits[0]) - gradients[position].size_bytes
+        if room_bytes[dtype] <= 0:
             closed.append(filling[dtype])
-            filling[dtype], held_bytes[dtype] = [], 0
             count[dtype] += 1
+            filling[dtype], room_bytes[dtype] = [], limits[min(count[dtype], len(limits) - 1)]
     # DDP takes the unfilled buckets from a hash table, which yields the last dtype seen first.
     return closed + [bucket for bucket in reversed(filling.values()) if bucket]
 

@@ -77,7 +77,7 @@ def _draw_timed(panel: SubFigure, rows: Sequence[Summary]) -> None:
         if row.in_use:
             axes.plot(at[row], row.time_s, color=_ORANGE, label="the script's setting", **_RING)
         if row.recommended:
-            star = _RING | {"marker": "*", "markersize": 19}
+            star: dict[str, Any] = _RING | {"marker": "*", "markersize": 19}
             axes.plot(at[row], row.time_s, color=_BLUE, label="recommended", **star)
     style.time_axis(axes, [row.time_s for row in rows], "Step time")
     settings = f"{job_name(rows[0].run)}. Medians with 95% intervals."

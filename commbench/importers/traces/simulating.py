@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from scipy.optimize import nnls
 
 from commbench.benchmarks.ddp.buckets import Layout
 from commbench.benchmarks.ddp.spec import DdpCase
@@ -98,10 +97,7 @@ def _cost_curve(
     times_s = np.median(by_step, axis=0)
     latency_s = least_latency_s
     if sizes.max() > 2 * sizes.min():
-        (fitted_s, _), _ = nnls(
-            np.column_stack([np.ones_like(sizes), sizes / sizes.max()]), times_s
-        )
-        latency_s = max(latency_s, float(fitted_s))
+        latency_s = max(latency_s, float(np.polyfit(sizes, times_s, 1)[1]))
     # Buckets that are all small cannot show the bandwidth.
     latency_s = min(latency_s, 0.9 * float(times_s.mean()))
     total_bytes = max(int(sizes.sum()), 2)
