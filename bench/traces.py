@@ -29,9 +29,15 @@ OVERLAPS = {
     "ddp-resnet-a100-1-of-2": (15.61,),
     "old-format-2-of-128": (14.95, 19.93),
 }
-_HTA = (
-    "import sys; from hta.trace_analysis import TraceAnalysis; "
-    "print(TraceAnalysis(trace_dir=sys.argv[1]).get_comm_comp_overlap(visualize=False))"
+# Each prints its seconds without the imports.
+_TIMED = "import sys, time; {}; start = time.monotonic(); {}; print(time.monotonic() - start)"
+_HTA = _TIMED.format(
+    "from hta.trace_analysis import TraceAnalysis",
+    "TraceAnalysis(trace_dir=sys.argv[1]).get_comm_comp_overlap(visualize=False)",
+)
+_OURS = _TIMED.format(
+    "import commbench.analysis.summary, commbench.importers.importing, pandas",
+    "commbench.summarize(commbench.import_logs(*sys.argv[1:]))",
 )
 
 
@@ -110,37 +116,40 @@ def _made(root: Path, target: Path, copies: int, repeats: int) -> Path:
     return target
 
 
-def _by_hta(python: str, traces: Path) -> tuple[float, float]:
-    started, quiet = time.monotonic(), subprocess.DEVNULL
-    process = subprocess.Popen([python, "-c", _HTA, traces], stdout=quiet, stderr=quiet)
+def _timed(python: str, code: str, *words: Path) -> tuple[float, float, float]:
+    """Seconds of reading, seconds of the whole process, and its largest process's GB."""
+    started, command = time.monotonic(), [python, "-c", code, *map(str, words)]
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    assert process.stdout
+    printed = process.stdout.read()
     _, status, usage = os.wait4(process.pid, 0)
     if status:
-        sys.exit(f"HolisticTraceAnalysis failed on {traces}.")
-    return time.monotonic() - started, usage.ru_maxrss * 1024 / 1e9
+        sys.exit(f"{command} failed.")
+    return float(printed.split()[-1]), time.monotonic() - started, usage.ru_maxrss * 1024 / 1e9
+
+
+def _beside_hta(traces: Path, folder: Path) -> Iterator[Figure]:
+    ours, hta = [], []
+    for turn in range(5):
+        reading_s = _timed(sys.executable, _OURS, traces, folder / f"api-{traces.name}-{turn}")[0]
+        whole = observe(f"import {traces} --out cli-{traces.name}-{turn}", folder)
+        ours.append((reading_s, whole.seconds, whole.peak_gb))
+        hta.append(_timed(str(Path(sys.prefix, "hta/bin/python")), _HTA, traces))
+    medians = (map(statistics.median, zip(*side, strict=True)) for side in (ours, hta))
+    reading, with_start_up, (our_gb, hta_gb) = zip(*medians, strict=True)
+    times = {f"{traces.name}: speed over HTA's": reading, "  with start-up": with_start_up}
+    for name, (our_s, hta_s) in times.items():
+        yield Figure(name, hta_s / our_s, "x", 3, remark=f"{our_s:.2f} s vs. {hta_s:.2f} s")
+    remark = f"{our_gb:.2f} GB vs. {hta_gb:.2f} GB"
+    yield Figure("  memory over HTA's largest process", our_gb / hta_gb, "x", most=1, remark=remark)
 
 
 def trace_speed(folder: Path) -> Iterator[Figure]:
     if not (root := _root("Reading traces")):
         return
-    python = str(Path(sys.prefix, "hta/bin/python"))
     base = _made(root, folder / "mi300", 1, 1)
     for traces in (base, *(root / name for name in OVERLAPS)):
-        turns = [
-            (
-                observe(f"import {traces} --out read-{traces.name}-{turn}", folder),
-                _by_hta(python, traces),
-            )
-            for turn in range(3)
-        ]
-        ours_s = statistics.median(ours.seconds for ours, _ in turns)
-        hta_s = statistics.median(hta[0] for _, hta in turns)
-        remark = f"{ours_s:.1f} s vs. {hta_s:.1f} s"
-        yield Figure(f"{traces.name}: speed over HTA's", hta_s / ours_s, "x", 3, remark=remark)
-        ours_gb, hta_gb = turns[0][0].peak_gb, turns[0][1][1]
-        remark = f"{ours_gb:.2f} GB vs. {hta_gb:.2f} GB"
-        yield Figure(
-            "  memory over HTA's largest process", ours_gb / hta_gb, "x", most=1, remark=remark
-        )
+        yield from _beside_hta(traces, folder)
     small = observe(f"import {base} --out small", folder)
     for name, copies, repeats in (("ranks", 10, 1), ("steps", 1, 10)):
         large = observe(

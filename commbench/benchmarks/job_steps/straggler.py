@@ -60,5 +60,10 @@ def find_straggler(
     # Without a cause in the trace, a rank only began later, as when its profiler started slowly.
     if delay_s < least_share * step_s or causes[cause] < delay_s / 4:
         return None
+    if on_cpu and cause != "compute":
+        # The cores' speed varies from step to step, which blurs the delay but not its cause.
+        outside_s = excess_s(samples["time_s"] - samples["compute_s"] - samples["exposed_s"])
+        seen_s = by_step_s[is_late]
+        delay_s = float(np.clip(outside_s, seen_s.min(), seen_s.max()))
     late = tuple(rank for rank, flag in zip(ranks, is_late, strict=True) if flag)
     return Straggler(late, delay_s, cause, causes[cause])

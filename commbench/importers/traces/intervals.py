@@ -1,6 +1,7 @@
 """Sets of time intervals, as arrays with a row of start and end for each."""
 
 from collections.abc import Iterable
+from itertools import chain
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from commbench.core.results import Floats
 
 
 def as_intervals(pairs: Iterable[tuple[float, float]]) -> Floats:
-    return np.array(list(pairs), dtype=np.float64).reshape(-1, 2)
+    return np.fromiter(chain.from_iterable(pairs), np.float64).reshape(-1, 2)
 
 
 def union(*sets: Floats, gap_s: float = 0.0) -> Floats:
