@@ -11,7 +11,7 @@ import time
 
 from commbench.benchmarks.collectives.case import CollectiveCase
 from commbench.core.plan import World
-from commbench.core.topology import local_placement
+from commbench.core.topology import local_placements
 from commbench.launch.commands import Start
 from commbench.worker.affinity import place_rank
 
@@ -22,7 +22,7 @@ SECONDS_PER_SIZE = 12
 def main(folder: str, rank: int, *sizes: int) -> None:
     world, placement = (
         World("gloo", "cpu", 2, True, 1),
-        local_placement("host", "lo", rank, 2, gpus=0),
+        local_placements("host", "lo", 2, (), ())[rank],
     )
     place_rank(placement, world)
     import numpy as np

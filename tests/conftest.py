@@ -20,7 +20,7 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         machine = probe_machine()
         if not (machine.gpus and machine.torch_has_gpu):
-            pytest.skip("needs a CUDA GPU and a CUDA build of torch")
+            pytest.skip("needs a GPU, and a torch that is built for it")
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ from commbench.core.grouping import group_by
 from commbench.core.metric import Metric, metrics_of, recorded
 from commbench.core.plan import World
 from commbench.core.registry import benchmarks, case_settings
-from commbench.core.results import CaseResult, Run
+from commbench.core.results import ENQUEUE, CaseResult, Run
 from commbench.core.settings import settings_of
 from commbench.core.table import ABSENT, Column
 from commbench.core.units import format_seconds, percent
@@ -190,6 +190,8 @@ class Summary:
         index = self.arrival.late_row if self.arrival else None
         return index if index is None or not self.group_ranks else int(self.group_ranks[index])
 
+    enqueue_s = seconds("enqueue")(lambda row: row.median_of(ENQUEUE))
+    tf32 = recorded("facts.tf32")
     compute_flop = recorded("facts.compute_flop")
     compute_s = seconds("compute")(lambda row: row.median_of("compute_s"))
     comm_s = seconds("comm")(lambda row: row.median_of("comm_s"))

@@ -79,6 +79,8 @@ class Planner(ABC, Generic[OwnCase]):
     notes: list[str]
     links: Sequence[str] = ()
     model: ModelProfile | None = None
+    # Of PLANNED_VARIABLES, those to set in the ranks unless the user has.
+    env: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def emulates_link(self) -> bool:

@@ -51,6 +51,8 @@ class Facts:
     pass_rounds: tuple[int, ...] | None = stored(since=7)
     # The rounds that timed the transfers alone. Later ones repeat the median sample.
     comm_samples: int | None = stored(since=7)
+    # On a GPU, whether float32 matrix products may use TF32.
+    tf32: bool | None = stored(since=8)
 
     @property
     def transfer_bytes(self) -> Sequence[int]:
@@ -249,8 +251,7 @@ class Case:
     def hang_hint(self) -> str:
         return ""
 
-    @property
-    def dry_run_notes(self) -> list[str]:
+    def dry_run_notes(self, world: World) -> list[str]:
         return []
 
     def required_samples(self, is_reported: bool) -> set[str]:

@@ -11,7 +11,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from commbench.core.device import gpu_ids, is_gpu_build
+from commbench.core.device import Gpus, find_gpus, is_gpu_build
 
 # Linux's number for the option; Python's socket module does not name it.
 SO_MAX_PACING_RATE = 47
@@ -25,17 +25,23 @@ class Machine:
     torch_has_gpu: bool
     can_pace: bool
     can_pin: bool
+    gpu_problem: str | None = None
 
 
 def probe_machine() -> Machine:
     return Machine(
         cores=len(allowed_cores()),
         memory_bytes=os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
-        gpus=len(gpu_ids()),
+        gpus=len(visible_gpus().found),
         torch_has_gpu=is_gpu_build(torch_source("version.py")),
         can_pace=_can_pace(),
         can_pin=hasattr(os, "sched_setaffinity"),
+        gpu_problem=visible_gpus().problem,
     )
+
+
+def visible_gpus() -> Gpus:
+    return find_gpus(torch_source("version.py"), _torch_folder())
 
 
 def allowed_cores() -> tuple[int, ...]:
@@ -78,10 +84,12 @@ def torch_release() -> tuple[int, int] | None:
 
 
 def torch_source(name: str) -> str:
-    found = importlib.util.find_spec("torch")
-    if found is None or found.origin is None:
-        return ""
     try:
-        return (Path(found.origin).parent / name).read_text(encoding="utf-8")
+        return (_torch_folder() / name).read_text(encoding="utf-8")
     except OSError:
         return ""
+
+
+def _torch_folder() -> Path:
+    found = importlib.util.find_spec("torch")
+    return Path(found.origin).parent if found and found.origin else Path(os.devnull)

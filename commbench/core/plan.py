@@ -56,7 +56,7 @@ class World:
     ).field()
     pin: bool = Setting(
         BOOLEAN,
-        "Pin each rank to its own cores, and use SCHED_BATCH. Default: on for CPU ranks.",
+        "Pin each rank to its own cores, near its GPU, and use SCHED_BATCH. Default: on for CPU ranks.",
         panel=WHERE,
     ).field()
     threads: int = Setting(integer(most=1024), "Compute threads per rank.", 1, WHERE).field()

@@ -26,6 +26,8 @@ TRANSFER_SPAN = "transfer"
 PREDICTED, IMPORTED = "predicted", "imported"
 # The samples of how long after the first rank each one began its timed call.
 LATE = "late_s"
+# The samples of how long the host took to enqueue a timed call on a GPU.
+ENQUEUE = "enqueue_s"
 
 
 def _as_samples(value: Any) -> Floats:

@@ -84,8 +84,8 @@ class Setting:
     panel: str = WHAT
     # The option's name, if it is not the field's.
     option: str | None = None
-    # The option that it is another spelling of. In a suite, either overrides the other.
-    alias_of: str | None = None
+    # The option that says the same in another way. In a suite, either overrides the other.
+    alternative_to: str | None = None
     # Names a value in titles and legends: a format string or a function. The field's default is
     # named only with `always_labeled`.
     label: str | Callable[[Any], str] | None = None

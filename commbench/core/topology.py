@@ -2,11 +2,12 @@
 
 import ipaddress
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from commbench.core.device import Gpu
 from commbench.core.errors import UsageError
 from commbench.core.grouping import group_by, ranks_by
 from commbench.core.machine import Machine
@@ -26,7 +27,7 @@ class Member:
     network: str
     # The cores and GPUs that the launcher gave this rank.
     cores: tuple[int, ...]
-    gpu_ids: tuple[str, ...]
+    gpus: tuple[Gpu, ...]
     interfaces: dict[str, tuple[str, ...]]
     # What the host's name resolves to, and the address by which it reached another rank.
     named_address: str | None
@@ -56,11 +57,25 @@ class Placement:
     ranks_on_gpu: int = 1
     # Gloo's interface.
     interface: str | None = None
+    # The cores that those ranks share; empty for all that this rank has.
+    cores: tuple[int, ...] = ()
 
 
-def local_placement(host: str, interface: str, rank: int, ranks: int, gpus: int) -> Placement:
-    gpus = max(gpus, 1)
-    return Placement(host, rank, ranks, rank % gpus, ranks, -(-ranks // gpus), interface)
+def local_placements(
+    host: str, interface: str, ranks: int, cores: Sequence[int], gpus: Sequence[Gpu]
+) -> list[Placement]:
+    """`gpus` is empty for ranks on the CPU."""
+    count = max(len(gpus), 1)
+    near = [_near(gpus[rank % count] if gpus else None, cores) for rank in range(ranks)]
+    return [
+        Placement(host, index, near.count(own), rank % count, ranks, -(-ranks // count), interface, own)
+        for rank, (own, index) in enumerate(zip(near, _occurrences(near), strict=True))
+    ]
+
+
+def _near(gpu: Gpu | None, cores: Sequence[int]) -> tuple[int, ...]:
+    """Those of `cores` on the GPU's NUMA node, or all if there are none."""
+    return tuple(core for core in cores if gpu and core in gpu.cores) or tuple(cores)
 
 
 @dataclass(frozen=True)
@@ -87,11 +102,11 @@ class Topology:
         return len(set(self.hosts)) > 1
 
     @cached_property
-    def gpus(self) -> list[str | None]:
+    def gpus(self) -> list[Gpu | None]:
         """Each rank's GPU. Ranks that see the same GPUs are assigned to them round-robin."""
-        indices = _occurrences(member.gpu_ids for member in self.members)
+        indices = _occurrences(member.gpus for member in self.members)
         return [
-            member.gpu_ids[index % len(member.gpu_ids)] if member.gpu_ids else None
+            member.gpus[index % len(member.gpus)] if member.gpus else None
             for member, index in zip(self.members, indices, strict=True)
         ]
 
@@ -117,29 +132,33 @@ class Topology:
         sharers = Counter(member.kernel for member in self.members)
         return min(one.machine.memory_bytes / sharers[one.kernel] for one in self.members)
 
-    @cached_property
-    def placements(self) -> list[Placement]:
-        bindings = [(member.kernel, member.cores) for member in self.members]
-        on_cores, on_gpu = Counter(bindings), Counter(self.gpus)
+    def with_hidden_gpus(self) -> list[int]:
+        """The ranks that cannot see the GPU of another rank on their host."""
+        used: dict[str, set[Gpu | None]] = defaultdict(set)
+        for host, gpu in zip(self.hosts, self.gpus, strict=True):
+            used[host].add(gpu)
+        seen = (set(member.gpus) for member in self.members)
+        return [rank for rank, own in enumerate(seen) if used[self.hosts[rank]] - own]
+
+    def placements(self, on_cpu: bool) -> list[Placement]:
+        bindings = [
+            (member.kernel, _near(None if on_cpu else gpu, member.cores))
+            for member, gpu in zip(self.members, self.gpus, strict=True)
+        ]
+        indices, on_cores, on_gpu = _occurrences(bindings), Counter(bindings), Counter(self.gpus)
         on_kernel = Counter(member.kernel for member in self.members)
         return [
             Placement(
-                host,
-                index,
-                on_cores[member.kernel, member.cores],
-                member.gpu_ids.index(gpu) if gpu else 0,
+                self.hosts[rank],
+                indices[rank],
+                on_cores[bindings[rank]],
+                member.gpus.index(gpu) if gpu else 0,
                 on_kernel[member.kernel],
                 on_gpu[gpu],
-                interface,
+                self._interfaces[rank],
+                bindings[rank][1],
             )
-            for member, host, index, gpu, interface in zip(
-                self.members,
-                self.hosts,
-                _occurrences(bindings),
-                self.gpus,
-                self._interfaces,
-                strict=True,
-            )
+            for rank, (member, gpu) in enumerate(zip(self.members, self.gpus, strict=True))
         ]
 
     def interface_notes(self) -> list[str]:

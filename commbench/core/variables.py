@@ -9,7 +9,7 @@ from commbench.core.text import encodable
 
 # Results get shared, so only variables that affect performance are recorded.
 RECORDED = re.compile(
-    r"(NCCL|TORCH_NCCL|GLOO|TORCH_GLOO)_\w+|(OMP|MKL)_NUM_THREADS|TORCH_DISTRIBUTED_DEBUG"
+    r"(NCCL|RCCL|TORCH_NCCL|GLOO|TORCH_GLOO)_\w+|(OMP|MKL)_NUM_THREADS|TORCH_DISTRIBUTED_DEBUG"
     r"|OMPI_MCA_(btl|coll|pml|mtl)\w*|I_MPI_(ADJUST_\w+|FABRICS)|(UCX|FI)_\w+|XLA_FLAGS"
     rf"|{'|'.join(GPU_VARIABLES)}"
 )
@@ -17,9 +17,14 @@ RECORDED = re.compile(
 SECRET = re.compile("(?i)(?<!_P)KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH")
 # These are expected to differ between ranks. torchrun sets the last one itself.
 _PER_RANK = re.compile(
-    rf"{VISIBLE_GPUS}|GLOO_SOCKET_IFNAME|NCCL_HOSTID|\w+_FILE|TORCH_NCCL_ASYNC_ERROR_HANDLING"
+    rf"{'|'.join(VISIBLE_GPUS)}|GLOO_SOCKET_IFNAME|NCCL_HOSTID|\w+_FILE"
+    "|TORCH_NCCL_ASYNC_ERROR_HANDLING"
 )
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
+# Keeps NCCL from sending through the network card of another GPU.
+OWN_NIC_ONLY = {"NCCL_P2P_PXN_LEVEL": "0"}
+# What a plan may set in the ranks without the user's asking.
+PLANNED_VARIABLES = OWN_NIC_ONLY
 
 
 def recordable(variables: Mapping[str, str]) -> dict[str, str]:
@@ -43,7 +48,7 @@ def check_suite_variables(variables: Mapping[str, str], local: bool) -> None:
     for name in variables:
         if name in THREAD_VARIABLES:
             raise UsageError(f"env.{name}: the key threads sets this.")
-        if name == VISIBLE_GPUS:
+        if name in VISIBLE_GPUS:
             raise UsageError(f"env.{name}: set this in the shell, since it decides the ranks.")
         if local and name.endswith("_SOCKET_IFNAME"):
             raise UsageError(f"env.{name}: local ranks always use loopback; this needs a launcher.")

@@ -13,6 +13,7 @@ from commbench.core.errors import ExplainedError, Failure, Interruption, RunErro
 from commbench.core.models import model_spelling
 from commbench.core.plan import Plan
 from commbench.core.topology import is_loopback
+from commbench.core.variables import PLANNED_VARIABLES
 from commbench.launch.alarm import WakeUpAlarm
 from commbench.launch.commands import COMMAND, Assign, Command, End, Ping, Start, Stop, StoreAddress
 from commbench.launch.event_loop import Channel, EventLoop
@@ -164,7 +165,9 @@ class _FollowerPool(WorkerPool):
     def _is_authorized(self, command: Command) -> bool:
         """Variables and models can run code, so they must match this rank's own command line."""
         if isinstance(command, Start):
-            return any(command.env == request.env for request in self._requests)
+            asked = (request.env.items() for request in self._requests)
+            planned = PLANNED_VARIABLES.items()
+            return any(own <= command.env.items() <= own | planned for own in asked)
         if not isinstance(command, Assign):
             return True
         if not isinstance(command.task, Plan):

@@ -1,5 +1,6 @@
 """Detects from the environment whether torchrun, mpirun or srun started this process."""
 
+import contextlib
 import os
 import re
 import zlib
@@ -13,6 +14,11 @@ LOOPBACK = "127.0.0.1"
 DERIVED_PORTS = range(20000, 29000)
 # Slurm numbers its batch and interactive steps from the top of the range.
 _SLURM_OWN_STEPS = 0xFFFFFFF0
+# Set by launchers that commbench cannot join, or by wrappers that set too little.
+_OTHER_RANKS = (
+    *("PMI_RANK", "PMIX_RANK", "PMI_ID", "MV2_COMM_WORLD_RANK", "MPIRUN_RANK", "MPI_RANKID"),
+    *("JSM_NAMESPACE_RANK", "FLUX_TASK_RANK", "ALPS_APP_PE", "LOCAL_RANK"),
+)
 
 Environment = Mapping[str, str]
 
@@ -32,6 +38,8 @@ class Launcher:
     addresses: tuple[str, ...]
     port: int
     loopback_only: bool
+    # How its user gives every rank a variable.
+    export: str = "export {}=..."
 
     @property
     def merges_output(self) -> bool:
@@ -42,7 +50,7 @@ class Launcher:
         if self.name == "torchrun":
             flag = variable.lower().replace("_", "-")
             return f"torchrun --{flag}, or --rdzv-endpoint with c10d"
-        return f"mpirun -x {variable}=..." if self.name == "mpirun" else f"export {variable}=..."
+        return self.export.format(variable)
 
     def check_ranks(self, asked: int | None) -> None:
         if asked is not None and asked != self.size:
@@ -80,7 +88,21 @@ def find_launcher(choice: str | None, environment: Environment = os.environ) -> 
     launcher = next(filter(None, (read(environment) for read in readers)), None)
     if launcher is None and name != "auto":
         raise UsageError(f"--launcher {name}: its variables are not set for this process.")
+    if launcher is None and (variable := _other_rank_variable(environment)):
+        raise UsageError(
+            f"{variable} is set, so a launcher seems to have started this process, but commbench "
+            "cannot join it. Set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT for each rank. Or "
+            "add --launcher none, and every process starts local ranks of its own."
+        )
     return launcher
+
+
+def _other_rank_variable(environment: Environment) -> str | None:
+    # Slurm can set PMI's variables for an interactive shell too.
+    in_shell = "SLURM_STEP_ID" in environment
+    names = [name for name in _OTHER_RANKS if not (in_shell and name.startswith("PMI"))]
+    names += ["RANK"] if "MASTER_ADDR" in environment else []
+    return next((name for name in names if environment.get(name)), None)
 
 
 def _torchrun(environment: Environment) -> Launcher | None:
@@ -111,6 +133,7 @@ def _open_mpi(environment: Environment) -> Launcher | None:
         job=environment.get("PMIX_NAMESPACE", ""),
         one_host=environment.get("OMPI_COMM_WORLD_LOCAL_SIZE") == str(place[1]),
         guesses=tuple(found[1].split(",")) if found else (),
+        export="mpirun -x {}=...",
     )
 
 
@@ -120,18 +143,50 @@ def _hydra(environment: Environment) -> Launcher | None:
         return None
     place = _place(environment, "PMI_RANK", "PMI_SIZE")
     one_host = environment.get("MPI_LOCALNRANKS") == str(place[1])
-    # It has no job id, but ranks on one host have the same parent process.
-    job = f"{os.getppid()}" if one_host and "MASTER_PORT" not in environment else ""
-    local_rank = environment["MPI_LOCALRANKID"]
-    return _without_master(environment, "mpirun", place, local_rank, job, one_host, ())
+    # It has no job id, but one process starts all ranks of a host.
+    job = f"{_hydra_proxy_pid()}" if one_host and "MASTER_PORT" not in environment else ""
+    local_rank, export = environment["MPI_LOCALRANKID"], "mpirun -genv {} ..."
+    return _without_master(environment, "mpirun", place, local_rank, job, one_host, (), export)
+
+
+def _hydra_proxy_pid() -> int:
+    """The nearest ancestor that is not a wrapper around this rank."""
+    import psutil
+
+    process = psutil.Process(os.getppid())
+    with contextlib.suppress(psutil.Error):
+        while "MPI_LOCALRANKID" in process.environ() and (parent := process.parent()):
+            process = parent
+    return process.pid
+
+
+def _pals(environment: Environment) -> Launcher | None:
+    """The mpiexec of HPE Cray systems. With PMIx, it does not set the job's size."""
+    if "PALS_RANKID" not in environment:
+        return None
+    size_name = "PMI_SIZE" if "PMI_SIZE" in environment else "WORLD_SIZE"
+    place = _place(environment, "PALS_RANKID", size_name)
+    local_size = environment.get("PALS_LOCAL_SIZE", environment.get("PMI_LOCAL_SIZE"))
+    return _without_master(
+        environment,
+        "mpirun",
+        place,
+        local_rank=environment.get("PALS_LOCAL_RANKID", environment.get("PMI_LOCAL_RANK")),
+        job=environment.get("PALS_APID", ""),
+        one_host=local_size == str(place[1]),
+        guesses=(),
+        export="mpiexec --env {}=...",
+    )
 
 
 def _slurm(environment: Environment) -> Launcher | None:
     # A batch script and an interactive shell have SLURM_PROCID too, but are not ranks.
     step = environment.get("SLURM_STEP_ID", environment.get("SLURM_STEPID", ""))
-    if not step.isdecimal() or int(step) >= _SLURM_OWN_STEPS or "SLURM_PTY_PORT" in environment:
+    if not step.isdecimal() or int(step) >= _SLURM_OWN_STEPS:
         return None
     tasks = "SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in environment else "SLURM_NTASKS"
+    if "SLURM_PTY_PORT" in environment and _is_in_pty_shell(environment, tasks):
+        return None
     nodes = environment.get("SLURM_STEP_NODELIST", environment.get("SLURM_NODELIST"))
     return _without_master(
         environment,
@@ -144,6 +199,22 @@ def _slurm(environment: Environment) -> Launcher | None:
     )
 
 
+def _is_in_pty_shell(environment: Environment, tasks: str) -> bool:
+    """The tasks of an srun in that shell inherit its variables, but not its terminal."""
+    if environment.get(tasks, "1") == "1":
+        return True
+    is_the_task = environment.get("SLURM_TASK_PID") == str(os.getpid())
+    return environment.get("SLURM_PROCID") == "0" and not is_the_task and _has_terminal()
+
+
+def _has_terminal() -> bool:
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+    except OSError:
+        return False
+    return True
+
+
 def _plain(environment: Environment) -> Launcher | None:
     """torch.distributed's own variables, as Kubernetes operators and shell loops set them."""
     if not {"RANK", "WORLD_SIZE"} <= environment.keys():
@@ -151,7 +222,9 @@ def _plain(environment: Environment) -> Launcher | None:
     rank, size = _place(environment, "RANK", "WORLD_SIZE")
     address = _required(environment, "MASTER_ADDR")
     first = environment.get("LOCAL_RANK", "0") == "0"
-    return Launcher("env", rank, size, first, "", (address,), _port(environment), _is_own(address))
+    # Some operators give rank 0 localhost, and the other ranks its real name.
+    one_host = _is_own(address) and environment.get("LOCAL_WORLD_SIZE") == str(size)
+    return Launcher("env", rank, size, first, "", (address,), _port(environment), one_host)
 
 
 # Innermost first: srun may start mpirun's daemons, and either may start torchrun.
@@ -160,6 +233,8 @@ _READERS: dict[str, Callable[[Environment], Launcher | None]] = {
     "mpirun": lambda environment: _open_mpi(environment) or _hydra(environment),
     "srun": _slurm,
     "env": _plain,
+    # Last, because srun sets its variables too, and its users often set RANK from them.
+    "pals": _pals,
 }
 
 
@@ -171,17 +246,20 @@ def _without_master(
     job: str,
     one_host: bool,
     guesses: tuple[str, ...],
+    export: str = Launcher.export,
 ) -> Launcher:
     """For launchers that set no rendezvous address. The user may have set MASTER_ADDR."""
     given = environment.get("MASTER_ADDR")
     addresses = (given,) if given else (LOOPBACK,) if one_host else guesses
     if not addresses:
         raise UsageError(
-            f"{name} does not say where rank 0 runs. Set MASTER_ADDR to its host for every rank."
+            f"{name} does not say where rank 0 runs. Set MASTER_ADDR to its host for every rank: "
+            + export.format("MASTER_ADDR")
         )
     port = _port(environment) if environment.get("MASTER_PORT") else _derived_port(job)
     first = local_rank in (None, "0")
-    return Launcher(name, *place, first, job, addresses, port, one_host and _is_own(addresses[0]))
+    loopback_only = one_host and _is_own(addresses[0])
+    return Launcher(name, *place, first, job, addresses, port, loopback_only, export)
 
 
 def first_host(node_list: str) -> str:

@@ -61,7 +61,7 @@ class LeaderPool(WorkerPool):
         if world.launcher is None:
             super()._start(world, env, timeout_s)
             return
-        placements = self.topology.placements
+        placements = self.topology.placements(world.on_cpu)
         with listen(self._launcher, 0) as listener:
             store = StoreAddress(LOOPBACK, listener.getsockname()[1])
             start = Start(world, 0, placements[0], env, timeout_s, store)

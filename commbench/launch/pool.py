@@ -8,11 +8,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from commbench.core.backends import MPI
-from commbench.core.device import gpu_ids
 from commbench.core.errors import RunError
-from commbench.core.machine import allow_many_files
+from commbench.core.machine import allow_many_files, allowed_cores, visible_gpus
 from commbench.core.plan import World
-from commbench.core.topology import local_placement
+from commbench.core.topology import local_placements
 from commbench.launch.commands import Command, GetStatus, Start
 from commbench.launch.event_loop import Channel, EventLoop
 from commbench.launch.events import Event, Lost, RankStatus, Signaled
@@ -52,11 +51,11 @@ class WorkerPool:
             tempfile.TemporaryDirectory(prefix="commbench-", ignore_cleanup_errors=True)
         )
         loopback = "lo" if sys.platform == "linux" else "lo0"
-        gpus = 0 if world.on_cpu else len(gpu_ids())
+        gpus = () if world.on_cpu else visible_gpus().found
         host, count = socket.gethostname(), world.world_size
         allow_many_files()
         self.hosts = self.hosts if len(self.hosts) >= count else [host] * count
-        placements = (local_placement(host, loopback, rank, count, gpus) for rank in range(count))
+        placements = local_placements(host, loopback, count, allowed_cores(), gpus)
         starts = [
             Start(world, rank, placement, env, timeout_s, folder)
             for rank, placement in enumerate(placements)

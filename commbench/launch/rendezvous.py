@@ -12,9 +12,8 @@ from pathlib import Path
 import psutil
 from pydantic import ValidationError
 
-from commbench.core.device import gpu_ids
 from commbench.core.errors import Failure, Interruption, RunError, UsageError
-from commbench.core.machine import allow_many_files, allowed_cores, probe_machine
+from commbench.core.machine import allow_many_files, allowed_cores, probe_machine, visible_gpus
 from commbench.core.text import rank_list
 from commbench.core.topology import INTERFACE_VARIABLE, Member
 from commbench.core.version import __version__
@@ -167,7 +166,7 @@ def describe_member(used_address: str) -> Member:
         kernel=kernel,
         network=network,
         cores=allowed_cores(),
-        gpu_ids=gpu_ids(),
+        gpus=visible_gpus().found,
         interfaces=_interfaces(),
         named_address=named_address,
         used_address=used_address,

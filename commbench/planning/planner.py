@@ -1,5 +1,6 @@
 """Makes the plan for a request, and checks that it can be carried out."""
 
+import os
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -27,10 +28,11 @@ def make_plan(
     """For a launcher's ranks if there is a topology, and otherwise for new ones on `machine`."""
     benchmark = benchmarks()[request.benchmark]
     assert benchmark.planner
+    resources = Resources(machine, topology)
+    world = resolve_world(parse_options(benchmark.settings, request.options), resources)
+    request = request.on(world.device)
     options = parse_options(benchmark.settings, request.options)
     sampling = Sampling(*(options[one.option or key] for key, one in settings_of(Sampling).items()))
-    resources = Resources(machine, topology)
-    world = resolve_world(options, resources)
     notes = world_notes(world, resources)
     ranks, cores = resources.ranks_and_cores(world)
     hosts, cores_full = resources.hosts(world), ranks * world.threads >= cores
@@ -44,7 +46,8 @@ def make_plan(
         check_case_count(len(sweep) + sum(len(group.cases) for group in groups))
         groups.append(planner.group(sweep))
     plan = Plan(world, sampling, tuple(groups), options["label"], request.command, ())
-    plan = replace(plan, model=planner.model, env=request.env, expect_bit_s=options["expect"])
+    env = {name: text for name, text in planner.env.items() if name not in os.environ} | request.env
+    plan = replace(plan, model=planner.model, env=env, expect_bit_s=options["expect"])
 
     # The ranks decide what fits. Cases that clearly cannot are reported now, and take no time.
     limit_bytes = resources.memory_share_bytes(world)

@@ -4,7 +4,7 @@ import re
 import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from commbench.core.errors import UsageError, flag_of
@@ -23,6 +23,13 @@ class Request:
     env: dict[str, str] = field(default_factory=dict)
     # Its location in a suite file.
     origin: str | None = None
+    # By device, further options that apply only there.
+    by_device: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def on(self, device: str) -> "Request":
+        options = self.options | self.by_device.get(device, {})
+        given = {name: value for name, value in options.items() if value is not None}
+        return replace(self, options=given, by_device={})
 
     def option(self, name: str) -> Any:
         return benchmarks()[self.benchmark].settings[name].parse(name, self.options.get(name))

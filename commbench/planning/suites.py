@@ -10,10 +10,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from commbench.core.device import CPU, GPU
+from commbench.core.plan import World
 from commbench.core.errors import UsageError, flag_of
 from commbench.core.files import read_toml, user_path
 from commbench.core.registry import all_options, benchmark_name, benchmarks
-from commbench.core.settings import BOOLEAN, Settings
+from commbench.core.settings import BOOLEAN, Settings, options_of
 from commbench.core.text import decode
 from commbench.core.variables import recordable
 from commbench.planning.requests import Request, errors_at, make_requests
@@ -21,6 +23,8 @@ from commbench.planning.requests import Request, errors_at, make_requests
 _PACKAGE = Path(__file__).parents[1]
 MAX_RUNS = 1000
 _COMMAND_LINE_ONLY = ("out", "format", "dry_run", "resume", "verbose", "trace", "launcher")
+
+_DEVICES = {"cpu": CPU, "gpu": GPU}
 
 Table = dict[str, Any]
 
@@ -56,7 +60,7 @@ def load_suite(given: str | os.PathLike[str], overrides: Mapping[str, Any]) -> S
     """`overrides` replace the file's own settings in every benchmark that they apply to."""
     path = find_suite(given)
     shown = str(given)
-    top = _checked_keys(read_toml(path, "suite"), ["description", "benchmark", "env"], shown)
+    top = _checked_keys(read_toml(path, "suite"), ["description", "benchmark", "env", *_DEVICES], shown)
     top.pop("description", None)
     entries = top.pop("benchmark", [])
     entries = [entries] if isinstance(entries, dict) else entries
@@ -70,21 +74,50 @@ def load_suite(given: str | os.PathLike[str], overrides: Mapping[str, Any]) -> S
             'such as name = "allreduce".'
         )
     shared_env = _variables(top.pop("env", {}), shown)
+    shared_by_device = _device_tables(top, shown)
     given_flags = {name: value for name, value in overrides.items() if value is not None}
     flags = _checked_keys(given_flags, [], "Options")
     requests: list[Request] = []
     for number, entry in enumerate(entries, start=1):
         where = f"{shown}, benchmark {number}"
-        own = _checked_keys(entry, ["name", "env"], where)
+        own = _checked_keys(entry, ["name", "env", *_DEVICES], where)
+        by_device = _device_tables(own, where)
         env = shared_env | _variables(own.pop("env", {}), where)
-        for benchmark in _benchmarks(own, where):
-            options = _merged(benchmarks()[benchmark].flags, top, own, flags)
-            requests += _matrix(benchmark, options, env, f"{where} ({benchmark})", len(requests))
+        for benchmark in (names := _benchmarks(own, where)):
+            settings, origin = benchmarks()[benchmark].flags, f"{where} ({benchmark})"
+            options, further = _merged(settings, top, own, flags), {}
+            for device, table in by_device.items():
+                _check_used(table, names, where)
+                there = _merged(settings, top, shared_by_device[device], own, table, flags)
+                further[device] = _changes(benchmark, options, there, origin)
+            made = _matrix(benchmark, options, env, origin, len(requests))
+            requests += (replace(one, by_device=further) for one in made)
     used = {request.benchmark for request in requests}
-    _check_used(top, used, shown)
+    for table in (top, *shared_by_device.values()):
+        _check_used(table, used, shown)
     for name in flags.keys() - {name for one in used for name in benchmarks()[one].flags}:
         raise UsageError(f"{flag_of(name)} applies to no benchmark of {shown}.")
     return Suite(decode(os.fsencode(path.stem)), tuple(requests))
+
+
+def _device_tables(table: Table, where: str) -> dict[str, Table]:
+    """Takes out the settings that apply on only one kind of device, such as cpu.link."""
+    found = {}
+    for key, device in _DEVICES.items():
+        if not isinstance(own := table.pop(key, {}), dict):
+            raise UsageError(f'{where}: {key} must be a table, as in {key}.precision = "bf16".')
+        found[device] = _checked_keys(own, [], f"{where}: {key}")
+        for name in found[device].keys() & {*options_of(World), "timeout"}:
+            raise UsageError(f"{where}: {key}.{name}: this is needed before the device is known.")
+    return found
+
+
+def _changes(benchmark: str, options: Table, there: Table, where: str) -> Table:
+    """What turns `options` into `there`. None unsets an option."""
+    changed = {key: there.get(key) for key in options | there if there.get(key) != options.get(key)}
+    with errors_at(where):
+        (checked,) = make_requests(benchmark, changed)
+    return {key: checked.options.get(key) for key in changed}
 
 
 def _merged(settings: Settings, *tables: Table) -> Table:
@@ -92,8 +125,8 @@ def _merged(settings: Settings, *tables: Table) -> Table:
     options: Table = {}
     for table in tables:
         own = {key: value for key, value in table.items() if key in settings}
-        names = {settings[key].alias_of or key for key in own}
-        options = {k: v for k, v in options.items() if (settings[k].alias_of or k) not in names}
+        names = {settings[key].alternative_to or key for key in own}
+        options = {k: v for k, v in options.items() if (settings[k].alternative_to or k) not in names}
         options |= own
     return options
 

@@ -1,20 +1,25 @@
 """Resolves the ranks, backend, device and links from the options and the hosts' resources."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from commbench.core.backends import EXTRAS, check_extra
-from commbench.core.device import CPU, GPU, PLATFORM, VISIBLE_GPUS
+from commbench.core.device import CPU, GPU, PLATFORMS, VISIBLE_GPUS
 from commbench.core.errors import UsageError, check_range
 from commbench.core.machine import Machine
 from commbench.core.plan import World
-from commbench.core.text import counted, rank_list
+from commbench.core.text import counted, few, rank_list
 from commbench.core.topology import Topology
 from commbench.core.units import NATIVE
 
 MAX_LOCAL_RANKS = 256
 DEFAULT_EMULATED_LINK = "2.5gbit"
+LEAST_NCCL_CORES = 2
+_MORE_CORES = {
+    "srun": "Under Slurm, ask for more, as with --cpus-per-task 8.",
+    "mpirun": "Add --bind-to none to mpirun, or bind each rank to several cores.",
+}
 
 
 @dataclass(frozen=True)
@@ -86,10 +91,21 @@ def resolve_world(options: Mapping[str, Any], resources: Resources) -> World:
     )
 
 
+def _driver_problem(resources: Resources) -> str | None:
+    if not (topology := resources.topology):
+        return resources.machine.gpu_problem
+    if not (ranks := topology.lacking(lambda one: not one.gpu_problem)):
+        return None
+    hosts = few(topology.hosts[rank] for rank in ranks)
+    return f"on {hosts}, {topology.members[ranks[0]].machine.gpu_problem}"
+
+
 def _why_no_gpu(resources: Resources) -> str | None:
+    if problem := _driver_problem(resources):
+        return problem
     causes: dict[str, Callable[[Machine], object]] = {
-        f"no {PLATFORM} GPU was found": lambda one: one.gpus,
-        f"the installed torch has no {PLATFORM}": lambda one: one.torch_has_gpu,
+        f"no {PLATFORMS} GPU was found": lambda one: one.gpus,
+        f"the installed torch has no {PLATFORMS}": lambda one: one.torch_has_gpu,
     }
     for cause, has in causes.items():
         if not resources.all_have(has):
@@ -105,7 +121,7 @@ def _gpu_shortage(ranks: int, resources: Resources) -> str:
     sharing = topology.sharing_a_gpu()
     return (
         f"{rank_list(sharing)} would share one on {topology.hosts[sharing[0]]}. Start no more "
-        f"ranks per host than it has GPUs, and check {VISIBLE_GPUS}"
+        f"ranks per host than it has GPUs, and check {VISIBLE_GPUS[0]}"
     )
 
 
@@ -150,9 +166,29 @@ def world_notes(world: World, resources: Resources) -> list[str]:
     if not world.on_cpu and not resources.has_gpu_per_rank(world.world_size):
         notes.append("Ranks share a GPU, so times include waiting for it.")
     gpus = len(set(topology.gpus) - {None}) if topology else resources.machine.gpus
-    if world.on_cpu and gpus and world.backend not in EXTRAS:
+    if problem := _driver_problem(resources):
+        notes.append(f"This run measures CPUs, not GPUs: {problem}.")
+    elif world.on_cpu and gpus and world.backend not in EXTRAS:
         notes.append(f"{counted(gpus, 'GPU')} present but unused: {_use_gpus(world, resources)}.")
-    return notes
+    return notes + list(_nccl_notes(world, resources) if world.backend == "nccl" else ())
+
+
+def _nccl_notes(world: World, resources: Resources) -> Iterator[str]:
+    ranks, cores = resources.ranks_and_cores(world)
+    if cores < LEAST_NCCL_CORES * ranks and world.world_size > 1:
+        yield (
+            f"A rank has fewer than {LEAST_NCCL_CORES} CPU cores ({counted(cores, 'core')} for "
+            f"{counted(ranks, 'rank')}). NCCL's proxy thread polls on a core of its own, so times "
+            f"will be too high. {_MORE_CORES.get(world.launcher or '', _MORE_CORES['srun'])}"
+        )
+    topology = resources.topology
+    if topology and world.launcher == "srun" and (hidden := topology.with_hidden_gpus()):
+        count = topology.hosts.count(topology.hosts[hidden[0]])
+        yield (
+            f"Slurm hides the other GPUs of their node from {rank_list(hidden)}, as "
+            '--gpus-per-task does. NCCL then fails with "invalid device ordinal", or cannot use '
+            f"NVLink. Use --ntasks-per-node {count} --gpus-per-node {count} instead."
+        )
 
 
 def _use_gpus(world: World, resources: Resources) -> str:

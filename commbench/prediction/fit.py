@@ -118,14 +118,14 @@ def fit_collectives(runs: Iterable[Run]) -> list[Fit]:
         family = frozenset(map(host_family, run.hosts))
         for row in summarize_run(run):
             is_of_job = row.collective is not None
-            if row.busbw_gb_s and row.chunking == "none" and not is_of_job:
+            if row.busbw_gb_s and row.chunking == "none" and not (is_of_job or row.host_bound):
                 shape = row.benchmark, row.group_size or row.world_size, _hosts(row), row.groups
                 how = row.link, row.backend, row.algo, run.ranks[0].device_model, run.label
                 alike[shape, how, family, tuple(run.env.items())].append(row)
     if not alike:
         raise UsageError(
             "Nothing to fit: these results have no collective on whole messages, on 2 ranks or "
-            "more and with no compute."
+            "more, with no compute, and large enough that the host does not bound its time."
         )
     return sorted(map(_fit, alike.values()), key=lambda fit: (fit.scope != "intra-node", fit.ranks))
 

@@ -14,7 +14,7 @@ from commbench.render.export import Row
 
 def plan_lines(plans: Sequence[Plan]) -> list[str]:
     lines = [line for plan in plans for line in (*_case_lines(plan), "")]
-    notes = [note for plan in plans for note in (*plan.notes, *plan.cases[0].dry_run_notes)]
+    notes = [text for one in plans for text in (*one.notes, *one.cases[0].dry_run_notes(one.world))]
     notes.append("Memory is an estimate, and comes on top of what PyTorch itself takes.")
     lines += [line for note in dict.fromkeys(notes) for line in note_lines(note)]
     starts = sum(batch[0].sampling.launches for batch in batches(plans))

@@ -18,7 +18,9 @@ def place_rank(placement: Placement, world: World) -> None:
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     except OSError:
         return
-    cores = os.sched_getaffinity(0)
+    # mpiexec binds the workers that it starts.
+    allowed = os.sched_getaffinity(0)
+    cores = allowed & set(placement.cores) or allowed
     if share := core_share(cores, placement.core_index, placement.ranks_on_cores, world.threads):
         with contextlib.suppress(OSError):
             os.sched_setaffinity(0, share)

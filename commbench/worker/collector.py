@@ -7,6 +7,7 @@ import numpy as np
 
 from commbench.core.case import Case
 from commbench.core.results import LATE, CaseResult, Span
+from commbench.worker.device import device_of
 from commbench.worker.host_clocks import HostClocks
 from commbench.worker.interference import InterferenceMeter, Usage, busy_shares
 from commbench.worker.loop import Measured
@@ -56,6 +57,7 @@ class Collector:
                 busy_shares=self._busy_shares,
                 pass_rounds=tuple(series.pass_rounds),
                 comm_samples=mine.comm_samples or None,
+                tf32=device_of(self._peers.device).uses_tf32(),
             )
             # Hosts' clocks drift, so lateness needs the comparison after the timing as well.
             if built.tracks_arrival and self._is_stopped and len(ranks) > 1:

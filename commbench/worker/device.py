@@ -6,6 +6,7 @@ Only this module and `core/device.py`, which detects GPUs without torch, name CU
 import contextlib
 import ctypes
 import gc
+import os
 import platform
 import re
 import resource
@@ -52,6 +53,9 @@ class Device:
     def versions(self, backend: str) -> dict[str, str]:
         return {}
 
+    def uses_tf32(self) -> bool | None:
+        return None
+
     def as_only_device(self) -> AbstractContextManager[object]:
         """For code that assumes that its tensors are on a GPU whenever the host has one."""
         return mock.patch.object(torch.cuda, "is_available", lambda: False)
@@ -96,10 +100,19 @@ class _Gpu(Device):
         return f"{torch.cuda.get_device_name(self._device)} ({self._device})"
 
     def versions(self, backend: str) -> dict[str, str]:
-        versions = {"cuda": str(torch.version.cuda)}
+        hip = torch.version.hip
+        versions = {"hip": str(hip)} if hip else {"cuda": str(torch.version.cuda)}
         if backend == "nccl":
             versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
         return versions
+
+    def uses_tf32(self) -> bool:
+        # Reading the older switch raises an error once a script has set the newer one.
+        matmul = torch.backends.cuda.matmul
+        precision = getattr(matmul, "fp32_precision", None)
+        is_on = matmul.allow_tf32 if precision is None else precision == "tf32"
+        is_forced = os.environ.get("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE") == "1"
+        return bool(is_on or is_forced) and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
 
     def as_only_device(self) -> AbstractContextManager[object]:
         return contextlib.nullcontext()

@@ -12,6 +12,7 @@ from functools import cache, partial
 import numpy as np
 
 from commbench.core.case import NO_COMM
+from commbench.core.results import ENQUEUE
 from commbench.worker.device import Device
 from commbench.worker.peers import Peers
 from commbench.worker.workload import Action, Marks, Workload
@@ -33,6 +34,8 @@ class Timing:
     spans: list[tuple[str, float, float]]
     # When the call began, on the host's clock.
     arrived_s: float
+    # How long the host took to issue it.
+    host_s: float
 
     def phases(self) -> dict[str, float]:
         """The time under each name's first word; a phase recurs with each pass or microbatch."""
@@ -82,8 +85,9 @@ class TimingLoop:
             for _ in calls:
                 run()
             end = now()
+            host_s = (time.monotonic() - arrived_s) / action.repeats
             clock.synchronize()
-        return Timing(clock.seconds(start, end) / action.repeats, marks.spans(), arrived_s)
+        return Timing(clock.seconds(start, end) / action.repeats, marks.spans(), arrived_s, host_s)
 
     def typical_s(self, action: Action) -> float:
         """An action's median time, the same on every rank."""
@@ -139,6 +143,8 @@ class TimingLoop:
                 samples[name].append(last[1].time_s)
                 if action is workload.full:
                     mine.arrivals_s.append(last[1].arrived_s)
+                    if self._peers.backend.enqueues:
+                        samples[ENQUEUE].append(last[1].host_s)
                 prefix = "" if action is workload.full else NO_COMM
                 for phase, phase_s in last[1].phases().items():
                     samples[f"{prefix}{phase}_s"].append(phase_s)

@@ -4,14 +4,16 @@ import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from commbench.benchmarks.collectives.ring import ring, run_rings
+from commbench.benchmarks.collectives.ring import rings, run_rings
 from commbench.benchmarks.collectives.table import COLLECTIVES
 from commbench.core.collective import OPS
-from commbench.worker.backends.backend import Operation
+from commbench.worker.backends.backend import Handles, Operation
+from in_order import finish_time, transfer
 
 DEADLOCK_S = 30
 
@@ -63,8 +65,8 @@ def test_a_ring_gives_what_the_collective_must(name, op, size, lengths, root):
             room = {"allgather": size * length, "reduce-scatter": length}.get(name)
             result = source if room is None else torch.zeros(room, dtype=torch.float64)
             transfers.append(Operation(COLLECTIVES[name], op, root, source, result))
-        rings = (ring(one, torch.empty_like(one.source), rank, size) for one in transfers)
-        run_rings(rings, lambda sent, received: Exchange(inboxes, rank, sent, received))
+        steps = rings(transfers, [torch.empty_like(one.source) for one in transfers], rank, size)
+        run_rings(steps, lambda sent, received: Exchange(inboxes, rank, sent, received))
         return transfers
 
     with ThreadPoolExecutor(size) as pool:
@@ -81,3 +83,24 @@ def test_a_ring_gives_what_the_collective_must(name, op, size, lengths, root):
             # Timed again and again, an input that changed would overflow.
             assert transfer.source is transfer.result or torch.equal(transfer.source, rows[rank])
     assert all(inbox.empty() for inbox in inboxes)
+
+
+@pytest.mark.parametrize(
+    ("name", "chunks", "message_times"),
+    [("broadcast", 1, 7), ("broadcast", 64, 70 / 64), ("allreduce", 64, 14 / 8)],
+)
+def test_a_ring_pipelines_on_an_in_order_stream(name, chunks, message_times):
+    size, length = 8, 512
+
+    def calls_of(rank):
+        def enqueue(sent, received):
+            pairs = (rank, (rank + 1) % size, sent), ((rank - 1) % size, rank, received)
+            calls.append([transfer(a, b, duration=len(data)) for a, b, data in pairs if len(data)])
+            return Handles(())
+
+        calls, parts = [], torch.zeros(length).chunk(chunks)
+        operations = [Operation(COLLECTIVES[name], "sum", 3, part, part) for part in parts]
+        run_rings(rings(operations, parts, rank, size), enqueue)
+        return calls
+
+    assert finish_time(map(calls_of, range(size))) / length == message_times

@@ -1,4 +1,4 @@
-"""One GPU is enough for these tests. Where there are more, NCCL's ranks get one each."""
+"""One GPU is enough for these tests. Where there are more, NCCL uses them all."""
 
 import json
 import os
@@ -14,9 +14,10 @@ from driving import commbench, flat, in_ranks, rows_of
 pytestmark = pytest.mark.gpu
 
 GPUS = probe_machine().gpus
+RANKS = max(GPUS, 2)
 VISIBLE = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(GPUS))))
 WITH_GPU = {"CUDA_VISIBLE_DEVICES": VISIBLE}
-NCCL = ("--backend", "nccl", "--ranks", 1)
+NCCL = ("--backend", "nccl", "--ranks", GPUS)
 GLOO = ("--backend", "gloo", "--device", "cuda", "--ranks", 2)
 # NCCL refuses two ranks on one GPU, unless it takes them for ranks of different hosts. They then
 # communicate over loopback sockets, with NCCL's own kernels, streams and ordering rules.
@@ -30,7 +31,8 @@ AS_SEPARATE_HOSTS = """
 
 
 def rows_on_nccl(folder, ranks, *words):
-    env = WITH_GPU
+    """Uses every GPU if the layout for `ranks` allows it. Any number will do for 3."""
+    env, ranks = WITH_GPU, GPUS if GPUS >= ranks and (ranks == 3 or GPUS % ranks == 0) else ranks
     if ranks > GPUS:
         env = env | in_ranks(folder, AS_SEPARATE_HOSTS)
         (folder / "plant" / "share-gpu").touch()
@@ -54,6 +56,7 @@ def test_ddp_step(tmp_path, world):
     words = ("ddp-step", "--model", "tiny", "--precision", "bf16", "--iters", 6)
     for row in rows_of(*words, *world, "--out", tmp_path, env=WITH_GPU):
         assert row["status"] == "ok" and 0 < row["backward_s"] < row["time_s"]
+        assert row["tf32"] is False and bool(row["enqueue_s"]) == (world == NCCL)
 
 
 @pytest.mark.parametrize("world", [NCCL, GLOO])
@@ -75,7 +78,7 @@ def test_barrier(tmp_path, world):
     assert row["status"] == "ok"
 
 
-def test_the_ring_on_one_nccl_rank(tmp_path):
+def test_the_ring(tmp_path):
     words = ("reduce-scatter", "--sizes", "1M", "--chunks", "none", "--algo", "ring", "--iters", 6)
     (row,) = rows_of(*words, *NCCL, "--out", tmp_path, env=WITH_GPU)
     assert row["status"] == "ok"
@@ -147,11 +150,11 @@ def test_powersgd_on_the_cpu_beside_a_gpu(tmp_path):
 
 
 def own_job(*flags):
-    """Two NCCL ranks of an ordinary script, which share a GPU if there is only one."""
+    """The NCCL ranks of an ordinary script, which share a GPU if there is only one."""
     sharing = "NCCL_HOSTID=$$ NCCL_NET=Socket NCCL_SOCKET_IFNAME=lo" if GPUS < 2 else ""
     script = Path(__file__).parents[2] / "bench/scripts/train.py"
     rank = "sh", "-c", f'{sharing} exec "$@"', "sh", sys.executable, script, "--device", "cuda"
-    launcher = "torch.distributed.run", "--standalone", "--nproc-per-node", 2, "--no-python"
+    launcher = "torch.distributed.run", "--standalone", "--nproc-per-node", RANKS, "--no-python"
     return "--", sys.executable, "-m", *launcher, *rank, *flags
 
 
@@ -164,7 +167,7 @@ def test_profile_names_a_late_rank_and_replay_runs_its_collectives(tmp_path):
     rows = rows_of_job("profile", tmp_path, *own_job("--late-s", 0.2, "--late-in", "loader"))
     assert {(row["backend"], row["device"]) for row in rows} == {("nccl", "cuda")}
     assert [(row["rank"], row["late_cause"]) for row in rows if row["late_s"]] == [
-        (1, "data-loader")
+        (RANKS - 1, "data-loader")
     ]
     assert [row["chunking"] for row in rows if row["in_use"]] == ["default"]
     replayed = rows_on_nccl(tmp_path, 2, "replay", tmp_path)

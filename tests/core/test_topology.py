@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from commbench.benchmarks.collectives.rank_groups import rank_groups
+from commbench.core.device import Gpu
 from commbench.core.errors import UsageError
 from commbench.core.machine import Machine
 from commbench.core.topology import Member, Topology, differences
@@ -17,7 +18,7 @@ from commbench.planning.requests import Request
 def member(host, gpus="", cores=(0, 1, 2, 3), **more):
     machine = Machine(len(cores), 2**36, len(gpus), bool(gpus), can_pace=True, can_pin=True)
     interfaces = {"lo": ("127.0.0.1",), "eth0": ("10.0.0.1",), "ib0": ("10.1.0.1",)}
-    ids = tuple(host + gpu for gpu in gpus)
+    ids = tuple(Gpu(host + gpu) for gpu in gpus)
     plain = Member(
         host, machine, host, "net", cores, ids, interfaces, "10.1.0.1", "10.0.0.1", None, {}
     )
@@ -37,7 +38,7 @@ def plan(*members, benchmark="allreduce", **options):
 )
 def test_ranks_get_a_gpu_each_whether_they_see_all_or_only_their_own(seen, indices):
     members = [member(host, gpus) for host in "ab" for gpus in seen]
-    assert [placement.gpu_index for placement in topology(*members).placements] == indices
+    assert [placement.gpu_index for placement in topology(*members).placements(True)] == indices
     assert (plan(*members).world.backend, plan(*members).notes) == ("nccl", ())
 
 
@@ -57,7 +58,7 @@ def test_a_rank_without_a_gpu_is_named():
 def test_only_ranks_with_the_same_binding_share_out_its_cores():
     members = [member("a", cores=cores) for cores in ((0, 1), (2, 3), (0, 1))] + [member("b")]
     shares = [
-        (s.core_index, s.ranks_on_cores, s.ranks_on_host) for s in topology(*members).placements
+        (s.core_index, s.ranks_on_cores, s.ranks_on_host) for s in topology(*members).placements(True)
     ]
     assert shares == [(0, 2, 3), (0, 1, 3), (1, 2, 3), (0, 1, 1)]
     assert plan(*members).notes == ()
@@ -68,10 +69,10 @@ def test_gloo_keeps_its_own_interface_unless_no_other_host_could_reach_it():
     debian = member("b", named_address="127.0.1.1")
     asked = member("c", named_address=None, requested_interface="ib0")
     made = topology(member("a"), debian, replace(debian, used_address="127.0.0.1"), asked)
-    assert [placement.interface for placement in made.placements] == ["ib0", "eth0", "eth0", "ib0"]
+    assert [placement.interface for placement in made.placements(True)] == ["ib0", "eth0", "eth0", "ib0"]
     (note,) = made.interface_notes()
     assert note.startswith("The host name b resolves to loopback (127.0.1.1), so Gloo uses eth0")
-    assert [placement.interface for placement in topology(debian, debian).placements] == [
+    assert [placement.interface for placement in topology(debian, debian).placements(True)] == [
         "lo",
         "lo",
     ]

@@ -91,8 +91,8 @@ def reuse_ranks_after_user_code():
 def count_one_gpu_many_times():
     from commbench.core import machine
 
-    real = machine.gpu_ids
-    machine.gpu_ids = lambda: real()[:1] * 8
+    real = machine.visible_gpus()
+    machine.visible_gpus = lambda: type(real)(real.found[:1] * 8)
 
 
 if "commbench.worker" in sys.orig_argv:

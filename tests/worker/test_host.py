@@ -4,14 +4,15 @@ import psutil
 import pytest
 
 from commbench.core.cores import core_share
-from commbench.core.topology import local_placement
+from commbench.core.device import Gpu, cores_near
+from commbench.core.topology import local_placements
 from commbench.worker.device import cgroup_free_bytes
 from commbench.worker.interference import InterferenceMeter, Usage, busy_shares
 
 
 def test_ranks_get_cores_of_their_own_or_none():
     def shares(cores, ranks, threads=1):
-        placements = (local_placement("host", "lo", rank, ranks, gpus=0) for rank in range(ranks))
+        placements = local_placements("host", "lo", ranks, cores, ())
         return [list(core_share(cores, one.core_index, ranks, threads)) for one in placements]
 
     assert shares([4, 5, 6, 7, 9], 2) == [[4, 5], [6, 7]]
@@ -58,3 +59,18 @@ def usage(cores, all_s, own_s, waiting_s, kernel="a", elapsed_s=10):
 )
 def test_only_time_that_other_processes_took_from_a_rank_counts(usages, shares):
     assert busy_shares(usages) == shares
+
+
+def test_ranks_share_the_cores_of_their_gpus_numa_node(tmp_path):
+    gpus = []
+    for index, listed in enumerate(("4-5,12-13", "4-5,12-13", "0-3", "20")):
+        (tmp_path / f"0000:{index}a:00.0").mkdir()
+        (tmp_path / f"0000:{index}a:00.0" / "local_cpulist").write_text(listed + "\n")
+        gpus.append(Gpu(str(index), cores_near(f"0000:{index}A:00.0", tmp_path)))
+    placements = local_placements("host", "lo", 4, range(1, 16), gpus)
+    assert [(one.cores, one.core_index, one.ranks_on_cores) for one in placements] == [
+        ((4, 5, 12, 13), 0, 2),
+        ((4, 5, 12, 13), 1, 2),
+        ((1, 2, 3), 0, 1),
+        (tuple(range(1, 16)), 0, 1),
+    ]

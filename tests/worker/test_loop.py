@@ -16,9 +16,10 @@ from made_up import result
 class Bench:
     """A clock and a lone rank in one."""
 
-    rank = 0
+    rank, enqueues = 0, False
 
     def __init__(self):
+        self.backend = self
         self.time, self.barrier_s, self.log = 0, 0, []
 
     def now(self):

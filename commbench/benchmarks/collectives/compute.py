@@ -1,13 +1,16 @@
 """The fixed compute work that `--overlap` runs alongside the transfers."""
 
+from collections.abc import Callable
+
 import torch
 
 from commbench.benchmarks.collectives.case import parse_compute
 from commbench.core.device import CPU, GPU
 from commbench.worker.workload import Action, Stopwatch
 
-# Small enough to divide evenly among many chunks; large enough to outweigh the launch overhead.
-_MATRIX_WIDTH = {CPU: 96, GPU: 1024}
+# The matrices' width, and the rows of their product that are one unit of work. A GPU needs wide
+# matrices to outweigh a launch, and then a whole transfer lasts only a few products.
+SHAPES = {CPU: (96, 96), GPU: (1024, 1)}
 _CALIBRATION_PRODUCTS = 500
 
 
@@ -15,38 +18,46 @@ class MatrixWork:
     """Products of two fixed matrices, so that the values never grow or shrink."""
 
     def __init__(self, device: torch.device) -> None:
-        width = _MATRIX_WIDTH[device.type]
+        self._width, self._unit_rows = width, rows = SHAPES[device.type]
         generator = torch.Generator().manual_seed(0)
         matrices = torch.rand(3, width, width, generator=generator).to(device)
         self._left, self._right, self._product = matrices
-        self.product_flop = 2 * width**3
+        self.unit_flop = 2 * rows * width**2
 
-    def run(self, products: int) -> None:
-        for _ in range(products):
-            torch.mm(self._left, self._right, out=self._product)
+    def runner(self, units: int) -> Callable[[], None]:
+        """Slices in advance, so that a timed call includes only the products."""
+        products, rows = divmod(units * self._unit_rows, self._width)
+        left, right, product = self._left, self._right, self._product
+        left_rows, product_rows = left[:rows], product[:rows]
+
+        def run() -> None:
+            for _ in range(products):
+                torch.mm(left, right, out=product)
+            if rows:
+                torch.mm(left_rows, right, out=product_rows)
+
+        return run
 
     def calibrate(self, amount: str, transfer: Action, write: Action, stopwatch: Stopwatch) -> int:
-        """The number of products that, together with `write`, take the time given by `amount`."""
+        """The units of work that, together with `write`, take the time given by `amount`."""
         kind, wanted = parse_compute(amount)
         if kind == "flop":
-            return max(round(wanted / self.product_flop), 1)
+            return max(round(wanted / self.unit_flop), 1)
         if kind == "ratio":
             wanted *= stopwatch(transfer)
         wanted -= stopwatch(write)
-        products = _CALIBRATION_PRODUCTS
+        units = _CALIBRATION_PRODUCTS * self._width // self._unit_rows
         # The second pass times the work at nearly its real length.
         for _ in range(2):
-            products = max(round(products * wanted / stopwatch(self._action(products))), 1)
-        return products
-
-    def _action(self, products: int) -> Action:
-        return Action(lambda marks: self.run(products))
+            time_s = stopwatch(Action(self.runner(units), marked=False))
+            units = max(round(units * wanted / time_s), 1)
+        return units
 
 
-def distribute(products: int, lengths: list[int]) -> list[int]:
-    """Products for each chunk in proportion to its length, summing exactly to `products`."""
+def distribute(units: int, lengths: list[int]) -> list[int]:
+    """Units for each chunk in proportion to its length, summing exactly to `units`."""
     total, before, shares = sum(lengths), 0, []
     for length in lengths:
-        shares.append(products * (before + length) // total - products * before // total)
+        shares.append(units * (before + length) // total - units * before // total)
         before += length
     return shares

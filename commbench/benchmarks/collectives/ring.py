@@ -6,6 +6,7 @@ previous rank; the generator continues once both have completed.
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import pairwise
 
 import torch
 
@@ -25,11 +26,11 @@ _COMBINE: dict[str, Callable[..., torch.Tensor]] = {
 }
 
 
-def run_rings(rings: Iterable[Steps], exchange: Exchange) -> None:
+def run_rings(chunks: Iterable[Steps], exchange: Exchange) -> None:
     """While one chunk is being reduced, the others are in flight.
 
-    Every rank advances the rings in the same order, and a ring has the same number of steps on all
-    ranks. So messages match in order, and no rank waits for one that its neighbor will not post.
+    Every rank advances the rings in the same order. So messages match in order, and no rank waits
+    for one that its neighbor will not post.
     """
     under_way: deque[tuple[Steps, Handle]] = deque()
 
@@ -37,7 +38,7 @@ def run_rings(rings: Iterable[Steps], exchange: Exchange) -> None:
         if (step := next(steps, None)) is not None:
             under_way.append((steps, exchange(*step)))
 
-    for steps in rings:
+    for steps in chunks:
         advance(steps)
     while under_way:
         steps, handle = under_way.popleft()
@@ -45,17 +46,23 @@ def run_rings(rings: Iterable[Steps], exchange: Exchange) -> None:
         advance(steps)
 
 
-def ring(operation: Operation, scratch: torch.Tensor, rank: int, size: int) -> Steps:
-    """`scratch` belongs to this chunk, and must fit one rank's part of a reduction."""
+def rings(
+    chunks: Sequence[Operation], scratches: Sequence[torch.Tensor], rank: int, size: int
+) -> Iterable[Steps]:
+    """Each chunk has its own scratch buffer, which must fit one rank's part of a reduction."""
+    if chunks[0].collective.name == "broadcast":
+        distance = (rank - (chunks[0].root or 0)) % size
+        return _broadcast([chunk.result for chunk in chunks], distance, size)
+    return (_ring(*pair, rank, size) for pair in zip(chunks, scratches, strict=True))
+
+
+def _ring(operation: Operation, scratch: torch.Tensor, rank: int, size: int) -> Steps:
     source, result, op = operation.source, operation.result, str(operation.op)
-    name = operation.collective.name
-    if name == "allreduce":
+    if operation.collective.name == "allreduce":
         return _all_reduce(result, scratch, op, rank, size)
-    if name == "reduce-scatter":
+    if operation.collective.name == "reduce-scatter":
         return _reduce_scatter(result, source, scratch, op, rank, size)
-    if name == "allgather":
-        return _all_gather(result, source, rank, size)
-    return _broadcast(result, operation.root or 0, rank, size)
+    return _all_gather(result, source, rank, size)
 
 
 def _all_reduce(data: torch.Tensor, scratch: torch.Tensor, op: str, rank: int, size: int) -> Steps:
@@ -94,11 +101,19 @@ def _all_gather(result: torch.Tensor, own: torch.Tensor, rank: int, size: int) -
     place.copy_(own)
 
 
-def _broadcast(data: torch.Tensor, root: int, rank: int, size: int) -> Steps:
-    nothing, distance = data[:0], (rank - root) % size
-    if size > 1:
-        yield nothing, data if distance > 0 else nothing
-        yield data if distance < size - 1 else nothing, nothing
+def _broadcast(chunks: Sequence[torch.Tensor], distance: int, size: int) -> list[Steps]:
+    """A rank between the ends forwards each chunk while it receives the next.
+
+    Those two must be one step, because NCCL runs a rank's steps one after the other.
+    """
+    nothing = chunks[0][:0]
+    if size == 1:
+        return []
+    if distance == 0:
+        return [iter([(chunk, nothing)]) for chunk in chunks]
+    if distance == size - 1:
+        return [iter([(nothing, chunk)]) for chunk in chunks]
+    return [pairwise([nothing, *chunks, nothing])]
 
 
 def _pass_around(parts: Sequence[torch.Tensor], rank: int) -> Steps:

@@ -17,6 +17,10 @@ from commbench.core.table import Column
 from commbench.core.text import capitalized, few, rank_list
 from commbench.core.units import NATIVE, format_bytes, format_seconds, significant
 
+# The host's share of a time from which it counts as the host's. A single call's kernel starts only
+# after the host is done, while in a queue of calls the two work in parallel.
+HOST_BOUND_SINGLE, HOST_BOUND_QUEUE = 0.5, 0.8
+
 
 def bandwidth(value: float) -> str:
     return significant(value) if value >= 0.001 else f"{value:.1e}"
@@ -26,6 +30,10 @@ class CollectiveSummary(Summary):
     case: CollectiveCase
     baseline_name = "the whole message"
     quiet_traits = ("algo",)
+    host_bound_warning = (
+        "^ marks a time that mostly measures the host, which takes that long to enqueue the calls "
+        "from Python (enqueue_s in JSON). NCCL and the network are faster."
+    )
 
     @Metric("chunks", 7, timed=False)
     def chunks(self) -> int | None:
@@ -42,6 +50,18 @@ class CollectiveSummary(Summary):
         if not self.algbw_gb_s or self.world_size == 1:
             return None
         return float(self.algbw_gb_s * self.case.bus_factor(self.world_size))
+
+    @Metric()
+    def host_bound(self) -> bool | None:
+        if self.enqueue_s is None:
+            return None
+        is_single = self.case.ops_per_sample * (self.chunks or 1) == 1 and self.algo != RING
+        share = HOST_BOUND_SINGLE if is_single and not self.compute else HOST_BOUND_QUEUE
+        # A barrier blocks the host until it is over.
+        return bool(self.size_bytes and self.enqueue_s >= share * self.time_s)
+
+    def marked(self, text: str) -> str:
+        return f"{text}^" if self.host_bound else super().marked(text)
 
     @property
     def message(self) -> tuple[int, float] | None:
@@ -103,6 +123,8 @@ class CollectiveSummary(Summary):
         return lines
 
     def warnings(self) -> Iterator[str]:
+        if self.host_bound:
+            yield self.host_bound_warning
         # An operation count asks for no particular time, so any speed is fine.
         if self.case.compute and self.compute_s > 2 * self.case.work_s(self.comm_s, flop_s=1.0):
             yield "Some compute took far longer than --compute: it includes writing the chunks."
@@ -117,7 +139,9 @@ class CollectiveSummary(Summary):
         text = f"{capitalized(where)}, {subject} takes {format_seconds(self.time_s)}"
         if self.busbw_gb_s:
             text += f", a bus bandwidth of {bandwidth(self.busbw_gb_s)} GB/s"
-        if smallest.size_bytes < self.size_bytes:
+        if self.host_bound:
+            text += ", which mostly measures the host"
+        if smallest.size_bytes < self.size_bytes and not smallest.host_bound:
             text += f"; {format_bytes(smallest.size_bytes)} takes {format_seconds(smallest.time_s)}"
         return f"{text}."
 

@@ -9,7 +9,7 @@ from commbench.benchmarks.collectives.buffers import Chunk, Transfer, offset_of,
 from commbench.benchmarks.collectives.case import RING, CollectiveCase
 from commbench.benchmarks.collectives.compute import MatrixWork, distribute
 from commbench.benchmarks.collectives.patterns import CheckData
-from commbench.benchmarks.collectives.ring import ring, run_rings
+from commbench.benchmarks.collectives.ring import rings, run_rings
 from commbench.core.case import Case, Facts
 from commbench.core.plan import Group
 from commbench.worker.backends.backend import Call, ProcessGroup
@@ -70,8 +70,8 @@ class CollectiveWorkloads(Workloads):
         send_whole = _sending(self._calls([self._whole]))
         whole = Action(send_whole, self._load_timed_data, marked=False)
         write = Action(self._write_whole, marked=False)
-        products = work.calibrate(amount, whole, write, stopwatch)
-        return [self._with_compute(case, work, products) for case in self._cases]
+        units = work.calibrate(amount, whole, write, stopwatch)
+        return [self._with_compute(case, work, units) for case in self._cases]
 
     def _alone(self, case: CollectiveCase) -> Workload:
         transfers = self._transfers(case)
@@ -91,16 +91,17 @@ class CollectiveWorkloads(Workloads):
             verify=partial(self._verify, transfers, write_and_send),
         )
 
-    def _with_compute(self, case: CollectiveCase, work: MatrixWork, products: int) -> Workload:
+    def _with_compute(self, case: CollectiveCase, work: MatrixWork, units: int) -> Workload:
         transfers = self._transfers(case)
         calls = self._calls(transfers)
-        shares = distribute(products, [len(transfer.result) for transfer in transfers])
+        shares = distribute(units, [len(transfer.result) for transfer in transfers])
+        computes = list(map(work.runner, shares))
         writers = list(map(self._writer, transfers))
 
         def produce(marks: Marks | None = None, *, send: bool) -> None:
             pending = []
-            for call, share, write in zip(calls, shares, writers, strict=True):
-                work.run(share)
+            for call, compute, write in zip(calls, computes, writers, strict=True):
+                compute()
                 write()
                 if send:
                     pending.append(call.start())
@@ -113,7 +114,7 @@ class CollectiveWorkloads(Workloads):
             verify=partial(self._verify, transfers, partial(produce, send=True)),
             compute_only=Action(partial(produce, send=False), repeats=repeats),
             comm_only=Action(_sending(calls), self._load_timed_data, repeats, marked=False),
-            facts=Facts(compute_flop=float(products * work.product_flop)),
+            facts=Facts(compute_flop=float(units * work.unit_flop)),
         )
 
     def _chunks(self, buffer: torch.Tensor, case: CollectiveCase) -> Sequence[torch.Tensor]:
@@ -139,8 +140,8 @@ class CollectiveWorkloads(Workloads):
     def _sending_by_ring(self, case: CollectiveCase, transfers: Sequence[Transfer]) -> Send:
         group = self._group
         exchange = partial(self._peers.backend.exchange, group)
-        chunks = list(zip(transfers, self._chunks(self._scratch, case), strict=True))
-        return lambda: run_rings((ring(*c, group.rank, group.size) for c in chunks), exchange)
+        scratches = self._chunks(self._scratch, case)
+        return lambda: run_rings(rings(transfers, scratches, group.rank, group.size), exchange)
 
     def _writer(self, transfer: Transfer) -> Callable[[], None]:
         return self._mine.writer(transfer.source, offset_of(transfer.source))

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from commbench.benchmarks.ddp.spec import awaits_each_bucket, power_sgd_rank
+from commbench.benchmarks.ddp.spec import power_sgd_rank
 from commbench.worker.device import device_of
 
 Reduced = torch.futures.Future[torch.Tensor]
@@ -34,7 +34,8 @@ def reduction(compress: str, backend: str, group: dist.ProcessGroup | None = Non
         return partial(_HOOKS[compress], group)
     state = powerSGD_hook.PowerSGDState(group, rank, start_powerSGD_iter=POWER_SGD_PLAIN_STEPS)
     reduce = partial(powerSGD_hook.powerSGD_hook, state)
-    return awaited(reduce) if awaits_each_bucket(compress, backend) else reduce
+    # It starts transfers from callbacks, so on Gloo two buckets in flight deadlock.
+    return awaited(reduce) if backend == "gloo" else reduce
 
 
 def awaited(reduce: Reduce) -> Reduce:

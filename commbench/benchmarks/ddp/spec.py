@@ -58,9 +58,9 @@ def power_sgd_rank(compress: str | None) -> int | None:
     return int(rank or 1) if name == POWER_SGD else None
 
 
-def awaits_each_bucket(compress: str, backend: str) -> bool:
-    """PowerSGD starts transfers from callbacks; on Gloo, two buckets in flight deadlock."""
-    return power_sgd_rank(compress) is not None and backend == "gloo"
+def awaits_each_bucket(compress: str) -> bool:
+    """PowerSGD's hook synchronizes the GPU at each bucket. On Gloo, commbench waits in its place."""
+    return power_sgd_rank(compress) is not None
 
 
 def torch_has_uneven_caps() -> bool:
@@ -269,7 +269,7 @@ CAPS = Setting(
 BUCKET_CAP_MB = Setting(
     Values("MIB", _parse_caps_mb, FLOAT_LIST),
     "The same as --chunks, but a bare number is in MiB, as in PyTorch: 5,25.",
-    alias_of="chunks",
+    alternative_to="chunks",
 )
 BENCHMARKS = [
     Benchmark(

@@ -42,7 +42,7 @@ class DdpSummary(StepSummary):
     @Metric("timeline", 8, "{:.0%}".format)
     def timeline_overlap(self) -> float | None:
         # If the backward pass waits for each bucket, its spans only look like overlap.
-        if self.overlap is None or awaits_each_bucket(self.case.compress, self.backend):
+        if self.overlap is None or awaits_each_bucket(self.case.compress):
             return None
         return timeline_overlap(self.result.timelines)
 
@@ -104,11 +104,12 @@ class DdpSummary(StepSummary):
             yield "With static_graph, DDP fails if its first pass is under no_sync: sync that one."
 
     def warnings(self) -> Iterator[str]:
-        if awaits_each_bucket(self.case.compress, self.backend):
-            yield (
-                "On Gloo, PowerSGD's hook deadlocks unless it waits for each bucket, so here it "
-                "does, and no transfer overlaps with compute."
-            )
+        yield from super().warnings()
+        if awaits_each_bucket(self.case.compress):
+            cause = "synchronizes the GPU at each bucket"
+            if self.backend == "gloo":
+                cause = "deadlocks unless it waits for each bucket"
+            yield f"PowerSGD's hook {cause}, so here no transfer overlaps with compute."
 
     @classmethod
     def name_of(cls, case: Case) -> str:

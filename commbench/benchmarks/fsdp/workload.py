@@ -13,7 +13,7 @@ from torch.distributed.fsdp import (
 from torch.utils._pytree import tree_map_only
 
 from commbench.benchmarks.fsdp.spec import FsdpCase
-from commbench.benchmarks.strategies.strategy import EndPhase, Strategy, device_mesh
+from commbench.benchmarks.strategies.strategy import EndPhase, Losses, Strategy, device_mesh
 from commbench.benchmarks.strategies.workload import run_strategy
 from commbench.worker.device import device_of
 from commbench.worker.models.layers import layers_of, recompute
@@ -45,7 +45,7 @@ class FullySharded(Strategy[FsdpCase]):
         self.train(dict(model.named_parameters()))
 
     @classmethod
-    def plain_loss(cls, case: FsdpCase, whole: Trainable) -> torch.Tensor:
+    def plain_losses(cls, case: FsdpCase, peers: Peers, whole: Trainable) -> Losses:
         if dtype := _half_type(case):
 
             def cast(tensor: torch.Tensor) -> torch.Tensor:
@@ -56,7 +56,7 @@ class FullySharded(Strategy[FsdpCase]):
             _cast_buffers(whole.model, case)
             args, kwargs = tree_map_only(torch.Tensor, cast, (whole.args, whole.kwargs))
             whole = replace(whole, args=args, kwargs=kwargs)
-        return whole.loss(whole.model, "float32")
+        yield whole.loss(whole.model, "float32")
 
     def forward_backward(self, end_phase: EndPhase) -> torch.Tensor:
         # FSDP casts the weights itself, so there is no autocast.

@@ -71,7 +71,8 @@ class Pair:
     @property
     def latency(self) -> Summary | None:
         small = (row for row in self.rows if row.time_s and row.size_bytes <= LATENCY_BYTES)
-        return min(small, key=lambda row: row.size_bytes, default=None)
+        of_network = (row for row in small if not row.host_bound)
+        return min(of_network, key=lambda row: row.size_bytes, default=None)
 
     @property
     def latency_s(self) -> float | None:

@@ -17,6 +17,7 @@ from commbench.core.errors import UsageError
 from commbench.core.grouping import ranks_by
 from commbench.core.settings import Setting, empty_or, one_of, stored
 from commbench.core.units import MIB
+from commbench.core.variables import OWN_NIC_ONLY, env_name
 
 HOSTS, RANKS = "hosts", "ranks"
 # Up to this size, a time counts as latency.
@@ -59,6 +60,12 @@ class PairPlanner(CollectivePlanner):
             raise UsageError("--between hosts: all ranks are on one host. Use --between ranks.")
         options["sizes"] = options["sizes"] or [8, (16 if self.world.on_cpu else 256) * MIB]
         options["chunks"] = ["none"]
+        if options["between"] == RANKS and has_hosts and self.world.backend == "nccl":
+            self.env = OWN_NIC_ONLY
+            self.notes.append(
+                "NCCL can send through another GPU's network card, which would blame the wrong "
+                f"rank for a slow card. So {env_name(self.env)} applies, unless you have set it."
+            )
 
     def sweeps(self, link: str) -> Iterator[Sequence[CollectiveCase]]:
         for number in range(round_count(self.options["between"], self.hosts)):

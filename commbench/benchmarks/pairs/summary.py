@@ -18,6 +18,11 @@ MAX_LISTED = 28
 
 
 class PairSummary(CollectiveSummary):
+    host_bound_warning = (
+        "A latency is left out where it mostly measures the host, which takes that long to "
+        "enqueue the calls from Python. --format json has those times, with host_bound."
+    )
+
     def tables(self) -> Sequence[Columns]:
         """A pair's row needs the results of several rounds, so all rows come at the end."""
         return []

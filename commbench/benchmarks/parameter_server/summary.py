@@ -12,6 +12,7 @@ class ServerSummary(StrategySummary):
         return super().absence_reasons() | dict.fromkeys(phases, reason)
 
     def warnings(self) -> Iterator[str]:
+        yield from super().warnings()
         if self.emulated and self.world_size > 2:
             yield (
                 "Each connection is rate-limited separately, so a server gets more bandwidth than "

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, product
 from typing import Any
 
 import torch
@@ -24,7 +24,6 @@ from commbench.benchmarks.strategies.transfers import NoComm
 from commbench.benchmarks.strategies.workload import run_strategy
 from commbench.core.grouping import ranks_by
 from commbench.worker.backends.backend import ProcessGroup
-from commbench.worker.device import device_of
 from commbench.worker.models.trainable import Trainable
 from commbench.worker.peers import Peers
 
@@ -43,6 +42,8 @@ class _Links:
     # The workers that sum their gradients before the first of them pushes; by default, one.
     host: ProcessGroup
     pushers: Sequence[int]
+    # Whether all ranks must make their calls in one order.
+    is_ordered: bool
 
 
 class _Worker:
@@ -126,7 +127,6 @@ class _Server:
         workers: int,
     ) -> None:
         self._links, self._workers = links, workers
-        self._is_on_gpu = device_of(flat.device).is_gpu
         self.shards = [flat[chunk.span].clone() for chunk in chunks]
         self.inboxes = [[torch.zeros_like(one) for _ in links.pushers] for one in self.shards]
         self._optimizers = [optimizers(case.optimizer, [[shard]]) for shard in self.shards]
@@ -145,7 +145,7 @@ class _Server:
         )
         # Gloo sends nothing until the receive is posted. NCCL needs the workers' order instead,
         # each push and then its pull; there a wait does not block the host.
-        if not self._is_on_gpu:
+        if not links.is_ordered:
             receives = list(receives)
         for index, (shard, arrivals) in enumerate(zip(self.shards, receives, strict=True)):
             for arrival in filter(None, arrivals):
@@ -260,11 +260,21 @@ def _chunks(case: ServerCase, flat: torch.Tensor, servers: Sequence[int]) -> lis
 def _links(case: ServerCase, peers: Peers) -> _Links:
     workers, everyone = case.replicas(peers.size), [list(range(peers.size))]
     push, pull = (peers.new_group(everyone, purpose).handle for purpose in ("push", "pull"))
-    if not case.host_sum:
-        return _Links(push, pull, ProcessGroup([peers.rank], 0, None), range(workers))
-    hosts = list(ranks_by(peers.hosts[:workers]).values())
-    group = peers.new_group([*hosts, list(range(workers, peers.size))])
-    return _Links(push, pull, group, [ranks[0] for ranks in hosts])
+    host, pushers = ProcessGroup([peers.rank], 0, None), list(range(workers))
+    servers = list(range(workers, peers.size))
+    if case.host_sum:
+        hosts = list(ranks_by(peers.hosts[:workers]).values())
+        host, pushers = peers.new_group([*hosts, servers]), [ranks[0] for ranks in hosts]
+    # NCCL connects a pair at its first send, and blocks the host until both ends get there. In the
+    # middle of a step, that can deadlock.
+    token = torch.zeros(1, device=peers.device)
+    for pusher, server in product(pushers, servers):
+        for sender, receiver, group in ((pusher, server, push), (server, pusher, pull)):
+            if peers.rank == sender:
+                dist.send(token, receiver, group)
+            elif peers.rank == receiver:
+                dist.recv(token, sender, group)
+    return _Links(push, pull, host, pushers, peers.backend.enqueues)
 
 
 run = partial(run_strategy, ParameterServer)

@@ -23,7 +23,7 @@ from commbench.core.models import (
     known_shape,
     model_name,
 )
-from commbench.core.plan import Inspection
+from commbench.core.plan import Inspection, World
 from commbench.core.settings import Setting, Values, integer, list_of, one_of, options_of, stored
 from commbench.core.text import counted, joined
 from commbench.core.units import NATIVE, format_bytes
@@ -34,6 +34,10 @@ PRECISIONS = ("float32", "bfloat16", "float16")
 OPTIMIZER_STATES = {"sgd": 0, "momentum": 1, "adam": 2, "adamw": 2}
 # The most seconds of sampling per case.
 STEP_BUDGET_S = 20.0
+SLOW_FLOAT32 = (
+    "In float32 without TF32, a GPU computes several times slower than in real training, so "
+    "communication looks far smaller than it is. Add --precision bf16."
+)
 
 OPTIMIZER = Setting(
     list_of(one_of(OPTIMIZER_STATES)),
@@ -97,6 +101,13 @@ class StepCase(Case):
     def user_code(self) -> str | None:
         return None if known_shape(self.model) else self.model
 
+    @property
+    def computes_in_float32(self) -> bool:
+        return self.precision == self.dtype == "float32"
+
+    def dry_run_notes(self, world: World) -> list[str]:
+        return [SLOW_FLOAT32] if self.computes_in_float32 and not world.on_cpu else []
+
     def replicas(self, world_size: int) -> int:
         """The data-parallel size: how many ranks, or sets of ranks, have a batch of their own."""
         return world_size
@@ -140,7 +151,8 @@ class StepCase(Case):
 OwnStep = TypeVar("OwnStep", bound=StepCase)
 STEP_OPTIONS = options_of(StepCase) | {
     "global_batch": Setting(
-        integer(most=10**6), "Batch size over all ranks and gradient accumulation steps."
+        integer(most=10**6), "Batch size over all ranks and gradient accumulation steps.",
+        alternative_to="batch",
     )
 }
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from commbench.analysis.summary import Summary, seconds, typical_row
 from commbench.analysis.verdict import Verdict, ranking_sentences
-from commbench.benchmarks.steps.spec import StepCase, StepFacts
+from commbench.benchmarks.steps.spec import SLOW_FLOAT32, StepCase, StepFacts
 from commbench.core.case import Case
 from commbench.core.metric import Metric, recorded
 from commbench.core.text import joined
@@ -45,6 +45,10 @@ class StepSummary(Summary):
     def by_collective(self, name: str) -> dict[str, int] | None:
         traffic = self.facts.traffic
         return None if traffic is None else {one.collective: getattr(one, name) for one in traffic}
+
+    def warnings(self) -> Iterator[str]:
+        if self.case.computes_in_float32 and not (self.run.world.on_cpu or self.tf32):
+            yield SLOW_FLOAT32
 
     def footnotes(self) -> Iterator[str]:
         if self.peak_memory_bytes is not None:

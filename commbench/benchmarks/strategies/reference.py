@@ -21,12 +21,14 @@ class Reference:
         self._is_exact = case.precision == "float32" and "16" not in str(case.dtype)
         self.params = sum(weight.numel() for weight in whole.model.parameters())
         self._seed_rng()
-        loss = kind.plain_loss(case, whole)
-        self._loss = loss.item()
+        self._loss = 0.0
+        for loss in kind.plain_losses(case, peers, whole):
+            self._loss += loss.item()
+            if kind.trains(case):
+                loss.backward()
         self._gradients: dict[str, torch.Tensor] = {}
         if not kind.trains(case):
             return
-        loss.backward()
         has_batch = self._seed is not None
         share = has_batch / sum(peers.all_gather(has_batch))
         for name, weight in whole.model.named_parameters():

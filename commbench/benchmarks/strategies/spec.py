@@ -52,7 +52,10 @@ class StrategyCase(StepCase):
         # The correctness check takes one step with the whole model, and keeps its gradients.
         check_bytes = 2 * model.weight_bytes + model.gradient_bytes
         state_bytes = int(len(cases) * self.state_copies(world.world_size) * self.size_bytes)
-        return check_bytes + state_bytes + self.batch * model.activation_bytes
+        return check_bytes + state_bytes + self.activation_bytes(model)
+
+    def activation_bytes(self, model: ModelProfile) -> int:
+        return self.batch * model.activation_bytes
 
     def check_stored(self, ranks: int, is_ok: bool) -> None:
         super().check_stored(ranks, is_ok)

@@ -24,6 +24,8 @@ from commbench.worker.peers import Peers
 EndPhase = Callable[[str], None]
 # A tensor's name, this rank's gradient for it or for its shard, and the expected gradient.
 Gradients = Iterator[tuple[str, torch.Tensor, torch.Tensor]]
+# Each is backpropagated before the next is computed.
+Losses = Iterator[torch.Tensor]
 
 
 class Strategy(ABC, Generic[OwnStrategy]):
@@ -55,9 +57,9 @@ class Strategy(ABC, Generic[OwnStrategy]):
         return broadcast_weights(whole)
 
     @classmethod
-    def plain_loss(cls, case: OwnStrategy, whole: Trainable) -> torch.Tensor:
-        """The loss on one device, at the precision that this strategy computes in."""
-        return whole.loss(whole.model, case.precision)
+    def plain_losses(cls, case: OwnStrategy, peers: Peers, whole: Trainable) -> Losses:
+        """The parts of the loss on one device, at the precision that this strategy computes in."""
+        yield whole.loss(whole.model, case.precision)
 
     @abstractmethod
     def forward_backward(self, end_phase: EndPhase) -> torch.Tensor | None:

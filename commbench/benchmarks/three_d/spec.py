@@ -13,7 +13,7 @@ from commbench.benchmarks.strategies.spec import (
 )
 from commbench.core.case import NO_COMM
 from commbench.core.errors import UsageError
-from commbench.core.models import Transformer, known_shape
+from commbench.core.models import ModelProfile, Transformer, known_shape
 from commbench.core.settings import SWITCH, integer, list_of, one_of
 from commbench.core.text import counted
 
@@ -67,6 +67,16 @@ class ThreeDCase(StrategyCase):
 
     def replicas(self, world_size: int) -> int:
         return world_size // (self.tp * self.pp)
+
+    def activation_bytes(self, model: ModelProfile) -> int:
+        """The check holds one microbatch. With GPipe, the last stage holds its part of them all."""
+        shape = known_shape(self.model)
+        assert isinstance(shape, Transformer)
+        layers_bytes = model.activation_bytes - replace(shape, layers=0).activation_bytes(self.seq)
+        logits_bytes = 2 * 4 * (self.seq or 1) * shape.vocabulary // self.tp
+        held_bytes = self.batch * (layers_bytes // self.pp + logits_bytes)
+        microbatch_bytes = self.batch // self.microbatches * model.activation_bytes
+        return min(held_bytes + microbatch_bytes, super().activation_bytes(model))
 
     def batch_divisor_name(self, world_size: int) -> str:
         return f"{self.replicas(world_size)} data-parallel replicas"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,13 +20,13 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 
-from commbench.benchmarks.strategies.strategy import EndPhase, Strategy, device_mesh
+from commbench.benchmarks.strategies.strategy import EndPhase, Losses, Strategy, device_mesh
 from commbench.benchmarks.strategies.workload import run_strategy
 from commbench.benchmarks.three_d.spec import INTERLEAVED, ThreeDCase
 from commbench.worker.models import loss_of, random_batch
 from commbench.worker.models.decoder import Decoder
 from commbench.worker.models.layers import recompute
-from commbench.worker.models.trainable import autocast
+from commbench.worker.models.trainable import Trainable, autocast
 from commbench.worker.peers import Peers
 
 SEQUENCE = Shard(1)
@@ -140,6 +141,15 @@ class ThreeD(Strategy[ThreeDCase]):
     @classmethod
     def replica_of(cls, case: ThreeDCase, peers: Peers) -> int:
         return peers.rank // case.tp % case.replicas(peers.size)
+
+    @classmethod
+    def plain_losses(cls, case: ThreeDCase, peers: Peers, whole: Trainable) -> Losses:
+        """A pipeline's whole batch need not fit on one device."""
+        batch = random_batch(case.model, case.batch, case.seq, cls.replica_of(case, peers))
+        parts = (tensor.to(peers.device).chunk(case.microbatches) for tensor in batch)
+        for inputs, targets in zip(*parts, strict=True):
+            part = replace(whole, args=(inputs,), loss_fn=partial(loss_of, targets=targets))
+            yield part.loss(whole.model, case.precision) / case.microbatches
 
     def forward_backward(self, end_phase: EndPhase) -> torch.Tensor | None:
         for stage in self._stages:

@@ -96,7 +96,7 @@ class CostProbe:
             for (size, count), steps in zip(loads, timings, strict=True)
         ]
         costs = fit_costs(self._gradients, self._passes([first, *quiet]), alone, loaded)
-        blocking = awaits_each_bucket(self._case.compress, self._peers.backend_name)
+        blocking = awaits_each_bucket(self._case.compress)
         return replace(costs, compress=self._case.compress, blocking=blocking)
 
     def _transfer_costs(self, loop: TimingLoop) -> CostCurve:

@@ -9,7 +9,7 @@ from commbench.benchmarks.steps.spec import PANEL, STEP_OPTIONS
 from commbench.core.benchmark import Benchmark
 from commbench.core.case import Chunk, Facts
 from commbench.core.errors import UsageError, flag_of
-from commbench.core.plan import Group
+from commbench.core.plan import Group, World
 from commbench.core.settings import options_of, stored
 from commbench.core.text import joined
 from commbench.core.units import format_bytes
@@ -80,9 +80,9 @@ class TuneCase(DdpCase):
     def most_picks(self) -> int:
         return TUNE_PICKS + len(self.searched or ())
 
-    @property
-    def dry_run_notes(self) -> list[str]:
+    def dry_run_notes(self, world: World) -> list[str]:
         return [
+            *super().dry_run_notes(world),
             f"tune adds up to {self.most_picks} cases of its own on each link, as memory allows; "
             f"each takes another {format_bytes(self.size_bytes)} per rank."
         ]

@@ -79,6 +79,11 @@ class Call:
 
 
 class Backend(Protocol):
+    @property
+    def enqueues(self) -> bool:
+        """Whether a call only adds work to a stream, which the device then runs in order."""
+        return False
+
     def versions(self) -> dict[str, str]:
         return {}
 

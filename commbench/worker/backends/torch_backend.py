@@ -38,6 +38,10 @@ class TorchBackend(Backend):
     gpu_index: int | None = None
     timeout: timedelta | None = None
 
+    @property
+    def enqueues(self) -> bool:
+        return self.gpu_index is not None
+
     def split(self, groups: Sequence[Sequence[int]]) -> Any:
         # A new group would otherwise wait half an hour for a rank that is gone.
         own, _ = dist.new_subgroups_by_enumeration(list(map(list, groups)), timeout=self.timeout)

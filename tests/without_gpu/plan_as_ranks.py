@@ -1,0 +1,37 @@
+"""Forks a process for each set of variables, and has them all plan each suite with --dry-run."""
+
+import json
+import os
+import socket
+import sys
+import traceback
+
+from commbench.cli.main import main
+
+ranks, suites = json.loads(sys.argv[1]), sys.argv[2:]
+
+
+def plan_all():
+    for suite in suites:
+        sys.argv[1:] = "run", suite, "--dry-run", "--format", "json", "--timeout", "60"
+        try:
+            main()
+        except SystemExit as ending:
+            if ending.code:
+                return ending.code
+    return 0
+
+
+for variables in ranks:
+    if os.fork() == 0:
+        code = 3
+        try:
+            os.environ.update(variables)
+            socket.gethostname = lambda: f"gpu{os.environ['STAND_IN_HOST']}"
+            os.sched_getaffinity = lambda pid: set(json.loads(os.environ["STAND_IN_CORES"]))
+            code = plan_all()
+            sys.stdout.flush()
+        except BaseException:
+            traceback.print_exc()
+        os._exit(code)
+sys.exit(max(os.waitstatus_to_exitcode(os.wait()[1]) for _ in ranks))
