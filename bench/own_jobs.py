@@ -53,7 +53,7 @@ def _step_s(
 ) -> float:
     """The edited script, timed by its own log. commbench only limits the link."""
     (log := folder / "steps.log").unlink(missing_ok=True)
-    edited = [*script, *(["--cap", cap] if cap else []), "--steps", steps, "--log", log]
+    edited = [*script, *(["--cap", cap] if cap else []), "--steps", steps, "--history", log]
     command = [COMMBENCH, "profile", "--link", link, "--skip", 10**6, "--", *TORCHRUN, *edited]
     subprocess.run(list(map(str, command)), cwd=folder, capture_output=True, timeout=TIMEOUT_S)
     ends_s = [float(line.split()[0]) for line in log.read_text().splitlines()][5:]

@@ -23,7 +23,7 @@ for name, default in (("layers", 8), ("width", 512), ("batch", 128)):
 parser.add_argument("--late-s", type=float, default=0.0, help="The last rank's delay per step.")
 parser.add_argument("--late-in", choices=("loader", "host"), default="host")
 parser.add_argument("--crash-at", type=int)
-parser.add_argument("--log", type=Path, help="Gets rank 0's clock and loss after each step.")
+parser.add_argument("--history", type=Path, help="Gets rank 0's clock and loss after each step.")
 args, _ = parser.parse_known_args()
 
 if args.device != "cpu":
@@ -75,8 +75,8 @@ for index, batch in enumerate(DataLoader(Batches(), batch_size=None), start=1):
         optimizer.step()
         scheduler.step()
         optimizer.zero_grad()
-        if args.log and rank == 0:
-            with args.log.open("a") as log:
+        if args.history and rank == 0:
+            with args.history.open("a") as log:
                 print(time.perf_counter(), loss.item().hex(), file=log)
 dist.barrier()
 # Gloo's threads can abort a process that is shutting down.

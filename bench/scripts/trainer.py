@@ -14,7 +14,7 @@ parser.add_argument("--cap", type=float)
 parser.add_argument("--steps", type=int, default=10**6)
 parser.add_argument("--accumulate", type=int, default=1)
 parser.add_argument("--width", type=int, default=256)
-parser.add_argument("--log", type=Path, help="Gets rank 0's clock after each step.")
+parser.add_argument("--history", type=Path, help="Gets rank 0's clock after each step.")
 args = parser.parse_args()
 
 torch.manual_seed(0)
@@ -39,10 +39,10 @@ trainer = Trainer(GPT2LMHeadModel(config), settings, train_dataset=data)
 
 
 def log_time(*_: Any) -> None:
-    with args.log.open("a") as log:
+    with args.history.open("a") as log:
         print(time.perf_counter(), file=log)
 
 
-if args.log and settings.process_index == 0:
+if args.history and settings.process_index == 0:
     trainer.create_optimizer().register_step_post_hook(log_time)
 trainer.train()

@@ -94,7 +94,7 @@ def test_profile_names_a_late_rank_and_replay_clears_the_network(tmp_path):
 
 
 def test_hosts_leave_their_parts_and_the_losses_stay_the_same(started, tmp_path):
-    script = (sys.executable, *SMALL, "--steps", 7, "--accumulate", 2, "--cap", 0.06, "--log")
+    script = (sys.executable, *SMALL, "--steps", 7, "--accumulate", 2, "--cap", 0.06, "--history")
     start_ranks(started, lambda rank: [*script, "alone"], tmp_path)
     assert [done.returncode for done in started.ended(150)] == [0, 0]
     profile = (*COMMBENCH, "profile", *SHORT, "--keep-running", "--out")
@@ -138,7 +138,7 @@ def test_tune_times_caps_inside_a_trainer_under_accelerate(tmp_path):
 def test_tune_leaves_training_unchanged_and_uses_the_rounds_that_a_short_script_allows(
     started, tmp_path
 ):
-    script = (sys.executable, *SMALL, "--steps", 40, "--cap", 0.1, "--log")
+    script = (sys.executable, *SMALL, "--steps", 40, "--cap", 0.1, "--history")
     start_ranks(started, lambda rank: [*script, "alone"], tmp_path)
     started.ended(150)
     start_ranks(
