@@ -3,7 +3,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install demo test lint bench example
+.PHONY: install demo test test-versions test-oldest test-newest lint bench example
 
 install: $(READY)
 
@@ -24,6 +24,20 @@ DEMO_LINK := $(if $(filter Linux,$(shell uname -s)),--device cpu --link 2.5gbit)
 test: $(READY)
 	$(BIN)/python -m compileall -q commbench
 	$(BIN)/pytest --numprocesses 3 --dist loadfile
+
+# The tests on the oldest and on the newest releases that pyproject.toml allows. Each takes PyPI's
+# torch, which is several GB. The optional extras are left out of the oldest, so their tests skip.
+test-versions: test-oldest test-newest
+
+test-oldest: EXTRAS := test
+test-newest: EXTRAS := test,hf,jax,mpi
+test-oldest: RESOLUTION := lowest-direct
+test-newest: RESOLUTION := highest
+test-oldest test-newest: test-%: $(READY)
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/$*
+	$(BIN)/uv pip install --quiet --python .venv/$* --compile-bytecode --resolution $(RESOLUTION) \
+		--editable ".[$(EXTRAS)]"
+	.venv/$*/bin/pytest --numprocesses 3 --dist loadfile
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -5,27 +5,67 @@ from __future__ import annotations
 import csv
 import os
 import re
-import statistics
 from collections.abc import Iterator
 from decimal import Decimal
-from itertools import combinations, islice
+from itertools import combinations
 from pathlib import Path
 
 from made_up_logs import nccl_log
 from observing import Figure, measured_rows, observe
+from random_clusters import random_cluster
 
+CLUSTERS = 1000
 _ROW = re.compile(r"^(?:\S*:)?\s*([0-9]+) +(?:[0-9]+ +[a-z]|[0-9]+\.[0-9]).*", re.MULTILINE)
 
 
 def many_logs(folder: Path) -> Iterator[Figure]:
+    """A log of 40 results for every pair of 128 hosts, of which 64 are slow."""
     (folder / "logs").mkdir()
-    for pair in islice(combinations([f"node{number}" for number in range(46)], 2), 1000):
-        text = nccl_log("alltoall", pair) + nccl_log("sendrecv", pair)
+    for one, other in combinations(range(128), 2):
+        pair, gb_s = (f"node{one}", f"node{other}"), (3 if one < 64 else 10) + other / 1000
+        text = nccl_log("alltoall", pair, gb_s) + nccl_log("sendrecv", pair, gb_s)
         (folder / "logs" / "_".join(pair)).write_text(text)
-    seconds = [observe(f"import logs --out imported-{turn}", folder).seconds for turn in range(7)]
-    median, remark = statistics.median(seconds), f"{min(seconds):.1f} to {max(seconds):.1f} s"
-    yield Figure("import 1,000 logs of 40 results", median, "s", most=10, remark=remark)
-    yield Figure("  diagnose them", observe("diagnose imported-0", folder).seconds, "s")
+    import_s = observe("import logs --out imported", folder).seconds
+    stored_mb = sum(path.stat().st_size for path in (folder / "imported").iterdir()) / 1e6
+    yield Figure("import 8,128 logs", import_s, "s", most=127 / 4, remark=f"{stored_mb:.0f} MB")
+    yield Figure(
+        "  diagnose them", observe("diagnose imported", folder, 1).seconds, "s", most=import_s
+    )
+
+
+def planted_faults(folder: Path) -> Iterator[Figure]:
+    found = cleared = 0
+    for cluster in map(random_cluster, range(CLUSTERS)):
+        suspects, split = cluster.named()
+        found += cluster.bad_hosts <= suspects and cluster.rack <= split
+        cleared += suspects <= cluster.bad_hosts and split <= cluster.rack
+    yield Figure("random clusters: all planted faults named", 100 * found / CLUSTERS, "%", least=99)
+    yield Figure("  no healthy host named", 100 * cleared / CLUSTERS, "%", least=99)
+
+
+def absurd_inputs(folder: Path) -> Iterator[Figure]:
+    log = nccl_log("broadcast")
+    suite = (
+        f'iters = {list(range(1, 1001))}\n[[benchmark]]\nname = "allreduce"\nsizes = "4..4000:+4"'
+    )
+    files = {
+        "dots.toml": ["a", ".a" * 30_000, " = 1"],
+        "cases.toml": ['chunks = "none"\n', suite],
+        "newlines.log": [log, "\n" * 10 * 2**20],
+        "line.log": [log, *["x" * 2**20] * 250],
+        "returns.log": ["\r" * 200_000, log],
+        "ranks.log": [log.replace("Rank 3", "Rank 131071")] * 1000,
+    }
+    model = "--layers 96 --hidden 12288 --heads 96 --global-batch 720720"
+    commands = [f"predict {model} --gpus 720720 --interleave 1..64:+1"]
+    for name, parts in files.items():
+        with (folder / name).open("w") as file:
+            file.writelines(parts)
+        commands.append(f"run {name} --dry-run" if "toml" in name else f"import {name}")
+    for command in commands:
+        observed = observe(command, folder, 0 if "returns" in command else 2)
+        yield Figure(command[:40], observed.seconds, "s", most=3)
+        yield Figure("  memory", observed.peak_gb, "GB", most=1)
 
 
 def real_logs(folder: Path) -> Iterator[Figure]:

@@ -20,7 +20,7 @@ from answers import ANSWERS
 from clusters import faults, host_link, quick_suite
 from gate import gate
 from large import large_results
-from logs import many_logs, real_logs
+from logs import absurd_inputs, many_logs, planted_faults, real_logs
 from observing import COMMBENCH, TIMEOUT_S, Figure, observe, steal, stored_rows
 from own_jobs import late_rank, tuned_scripts
 from peers import harness_cost, mpi_peer, ring_gain, steadiness, time_to_answer
@@ -95,7 +95,8 @@ def endings(folder: Path) -> Iterator[Figure]:
 def main(wanted: list[str]) -> int:
     basics = (start_up, link_rates, main_commands, overlap, endings, host_link, faults, quick_suite)
     trust = (harness_cost, mpi_peer, steadiness, time_to_answer, ring_gain, large_results, gate)
-    others = (many_logs, real_logs, real_traces, trace_speed, late_rank, tuned_scripts)
+    logs = (many_logs, real_logs, planted_faults, absurd_inputs)
+    others = (*logs, real_traces, trace_speed, late_rank, tuned_scripts)
     parts = {
         measure.__name__: measure
         for measure in (*basics, *ANSWERS, *trust, *STRATEGIES, *others, *PREDICTIONS)

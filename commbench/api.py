@@ -27,8 +27,7 @@ from commbench.core.units import parse_threshold
 if TYPE_CHECKING:
     import pandas as pd
 
-    from commbench.analysis.comparison import Comparison
-    from commbench.analysis.matching import Matching
+    from commbench.analysis.gate import Gate
     from commbench.core.plan import Plan
     from commbench.core.results import Run
     from commbench.importers.importing import Imported
@@ -185,13 +184,14 @@ def import_logs(
     collective: str | None = None,
     ranks: int | None = None,
     label: str | None = None,
+    hosts: str | None = None,
 ) -> list[Run]:
     """Store PyTorch profiler traces, and logs of nccl-tests, rccl-tests or OSU, as runs in `out`.
 
-    `collective` and `ranks` are for logs that do not state them. If some logs cannot be imported,
-    this stores the others and raises UsageError.
+    `collective`, `ranks` and `hosts` are for logs that do not state them. If some logs cannot be
+    imported, this stores the others and raises UsageError.
     """
-    imported = import_readable(logs, out, collective, ranks, label)
+    imported = import_readable(logs, out, collective, ranks, label, hosts)
     imported.check()
     return imported.runs
 
@@ -202,26 +202,31 @@ def import_readable(
     collective: str | None,
     ranks: int | None,
     label: str | None,
+    hosts: str | None,
 ) -> Imported:
     label = LABEL.parse("label", label)
     from commbench.importers import importing, logged
 
     paths = list(map(user_path, [logs] if isinstance(logs, str | os.PathLike) else logs))
-    hints = logged.Hints.parse(collective, ranks)
+    hints = logged.Hints.parse(collective, ranks, hosts)
     return importing.import_logs(paths, prepare_folder(out), hints, label, note)
 
 
 def load(results: Results = DEFAULT_FOLDER, expect: str | None = None) -> list[Run]:
     """The runs in result files and folders, oldest first. `expect` replaces their expected rate."""
-    rate_bit_s = EXPECT.parse("expect", expect)
+    expected = EXPECT.parse("expect", expect)
+    runs = _load(results, skips_damaged=True)
+    return [replace(one, **vars(expected)) for one in runs] if expected else runs
+
+
+def _load(results: Results, skips_damaged: bool) -> list[Run]:
     from commbench.core.results import Run
     from commbench.store.folders import load_runs
 
     items = _listed(results)
     paths = [user_path(item) for item in items if not isinstance(item, Run)]
     given = [item for item in items if isinstance(item, Run)]
-    runs = [*given, *(load_runs(paths, note) if paths else ())]
-    return [replace(one, expect_bit_s=rate_bit_s) for one in runs] if rate_bit_s else runs
+    return [*given, *(load_runs(paths, note, skips_damaged) if paths else ())]
 
 
 def summarize(results: Results = DEFAULT_FOLDER) -> pd.DataFrame:
@@ -238,35 +243,45 @@ def compare(
     new: Results | None = None,
     across: str | Iterable[str] | None = None,
     threshold: str | float = DEFAULT_THRESHOLD,
+    strict: bool = False,
 ) -> pd.DataFrame:
     """One row per case that both sides have, with the keys of `compare --format json`."""
     import pandas as pd
 
     from commbench.analysis.comparison import comparison_rows
 
-    return pd.DataFrame(comparison_rows(match_and_compare(base, new, across, threshold)[1]))
+    gate = match_and_compare(base, new, across, threshold, strict)
+    for problem in gate.problems:
+        note(problem)
+    return pd.DataFrame(comparison_rows(gate.comparisons, gate.keys))
 
 
 def match_and_compare(
-    base: Results, new: Results | None, across: str | Iterable[str] | None, threshold: str | float
-) -> tuple[Matching, list[Comparison]]:
+    base: Results,
+    new: Results | None,
+    across: str | Iterable[str] | None,
+    threshold: str | float,
+    strict: bool = False,
+) -> Gate:
     share = parse_threshold("--threshold", threshold)
     if new is None and not across:
         raise UsageError("Give NEW too, or --across to compare the settings within one result.")
 
-    from commbench.analysis import comparison, matching
+    from commbench.analysis import gate, matching
 
     free = matching.read_across(across)
-    base_runs = load(base)
-    matched = matching.match(base_runs, base_runs if new is None else load(new), free)
-    if not matched.pairs:
+    base_runs = _load(base, skips_damaged=not strict)
+    new_runs = base_runs if new is None else _load(new, skips_damaged=False)
+    matched = matching.match(base_runs, new_runs, free)
+    judged = gate.judge(matched, share, strict and bool(matched.pairs))
+    if not (matched.pairs or judged.problems):
         differing = matching.nearest_difference(matched)
         hint = "No message size is on both sides."
         if differing:
             hint = f"The closest cases differ in {', '.join(differing)}; to compare them anyway, "
             hint += f"add --across {','.join(differing)}."
         raise UsageError(f"The two sides have no case in common. {hint}")
-    return matched, comparison.compare(matched.pairs, share)
+    return judged
 
 
 def diagnose(results: Results = DEFAULT_FOLDER, expect: str | None = None) -> pd.DataFrame:

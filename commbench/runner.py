@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 
 # What --time leaves for starting Python, and for saving and printing the results.
 SAVING_S = 1.0
+MAX_JOB_CASES = 20_000
 
 
 @dataclass(frozen=True)
@@ -145,7 +146,11 @@ class _Runner:
 
         if self.leader:
             check_agreement(self.leader.requests, plan)
-        plans = list(map(plan, job.requests))
+        plans, cases = [], 0
+        for request in job.requests:
+            plans.append(plan(request))
+            if (cases := cases + len(plans[-1].cases)) > MAX_JOB_CASES:
+                raise UsageError(f"The runs have more than the limit of {MAX_JOB_CASES:,} cases.")
         of_mpi = [one for one in plans if one.world.backend == MPI and one.world.launcher]
         if sum(batch[0].sampling.launches for batch in batches(of_mpi)) > 1:
             raise UsageError(

@@ -1,12 +1,13 @@
 """Decides whether a case got slower between two measurements, given their noise."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, Literal
 
 from commbench.analysis.launches import case_time, launch_times, launch_variance, log_variance
+from commbench.analysis.log_noise import Noise, log_noise
 from commbench.analysis.matching import Entry
 from commbench.analysis.statistics import ERROR_RATE, TRIMMED_SHARE, Estimate, Variance
 from commbench.analysis.summary import naming_keys, summarize_sweep
@@ -30,6 +31,8 @@ class Comparison:
     spread_assumed: bool = False
     # For an unclear verdict: the launches per side that would settle it, if 100 or fewer would.
     launches_needed: int | None = None
+    # Of the log of the ratio, if this were the only case compared.
+    own_margin: float = 0.0
 
     @property
     def has_log(self) -> bool:
@@ -59,28 +62,37 @@ def compare(pairs: Sequence[tuple[Entry, Entry]], threshold: float) -> list[Comp
     timed = [all(entry.result.has_times for entry in pair) for pair in pairs]
     # Bonferroni correction: of many cases, some would look slower by chance.
     error_rate = ERROR_RATE / max(sum(timed), 1)
+    noise, limit = log_noise(pairs), math.log1p(threshold)
     return [
-        _compare(*pair, math.log1p(threshold), error_rate) if has_times else Comparison(*pair)
+        _compare(*pair, limit, error_rate, noise.get(pair[1])) if has_times else Comparison(*pair)
         for pair, has_times in zip(pairs, timed, strict=True)
     ]
 
 
-def _compare(base: Entry, new: Entry, limit: float, error_rate: float) -> Comparison:
+def _compare(
+    base: Entry, new: Entry, limit: float, error_rate: float, noise: Noise | None
+) -> Comparison:
     if base.identity == new.identity:
         return Comparison(base, new, Estimate(1.0, 1.0, 1.0), "same")
     change = math.log(case_time(new.result).value / case_time(base.result).value)
     counts = [len(launch_times(entry.result)) for entry in (base, new)]
-    margin, assumed = math.inf, False
+    options = []
     if min(counts) > 1:
         variances = [launch_variance(launch_times(entry.result)) for entry in (base, new)]
-        margin = (variances[0] + variances[1]).margin(error_rate)
+        options.append((variances[0] + variances[1], False))
     if min(counts) < ENOUGH_LAUNCHES:
         # With few launches, the estimated variance can give a wider interval than the assumed one.
-        by_assumption = (_assumed_variance(base) + _assumed_variance(new)).margin(error_rate)
-        margin, assumed = min(margin, by_assumption), by_assumption < margin
-    ratio = Estimate(*(math.exp(change + side * margin) for side in (0, -1, 1)))
-    verdict = _verdict(change, margin, limit)
-    compared = Comparison(base, new, ratio, verdict, assumed)
+        options.append((_assumed_variance(base) + _assumed_variance(new), True))
+    total, assumed = min(options, key=lambda option: option[0].margin(error_rate))
+    low, high = change - total.margin(error_rate), change + total.margin(error_rate)
+    if noise:
+        total = Variance(min(noise.deviation**2, total.variance), math.inf)
+        # The interval covers both this case's change and that of the sizes around it.
+        ends = sorted((change, noise.nearby_change))
+        low = max(low, ends[0] - total.margin(error_rate))
+        high = min(high, ends[1] + total.margin(error_rate))
+    ratio, verdict = Estimate(*map(math.exp, (change, low, high))), verdict_of(low, high, limit)
+    compared = Comparison(base, new, ratio, verdict, assumed, None, total.margin(ERROR_RATE))
     if verdict != "unclear" or compared.has_log:
         return compared
     needed: int | None = ADVISED_LAUNCHES[0]
@@ -91,8 +103,8 @@ def _compare(base: Entry, new: Entry, limit: float, error_rate: float) -> Compar
             count
             for count in ADVISED_LAUNCHES
             if count > min(counts)
-            and _verdict(change, _expected_variance(variance, count).margin(error_rate), limit)
-            != "unclear"
+            for margin in [_expected_variance(variance, count).margin(error_rate)]
+            if verdict_of(change - margin, change + margin, limit) != "unclear"
         )
         needed = next(settling, None)
     return replace(compared, launches_needed=needed)
@@ -113,13 +125,16 @@ def _expected_variance(launch_variance: float, launches: int) -> Variance:
     return Variance(launch_variance / launches, 2 * (kept - 1))
 
 
-def _verdict(change: float, margin: float, limit: float) -> Change:
-    if abs(change) - margin > limit:
-        return "slower" if change > 0 else "faster"
-    return "same" if abs(change) + margin <= limit else "unclear"
+def verdict_of(low: float, high: float, limit: float) -> Change:
+    """All are logs of ratios."""
+    if low > limit or high < -limit:
+        return "slower" if low > 0 else "faster"
+    return "same" if -limit <= low and high <= limit else "unclear"
 
 
-def comparison_rows(comparisons: Sequence[Comparison]) -> list[dict[str, Any]]:
+def comparison_rows(
+    comparisons: Sequence[Comparison], overall: Mapping[str, object]
+) -> list[dict[str, Any]]:
     """The keys of `compare --format json`. Settings are the new side's; see `base_settings`."""
     rows, keys = [], naming_keys()
     for one in comparisons:
@@ -139,6 +154,7 @@ def comparison_rows(comparisons: Sequence[Comparison]) -> list[dict[str, Any]]:
                 "regression": one.is_regression,
                 "spread_assumed": one.spread_assumed,
                 "launches_needed": one.launches_needed,
+                **overall,
             }
         )
     return rows

@@ -1,7 +1,7 @@
 """The findings of a diagnosis, and those that a single run can produce."""
 
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from commbench.analysis.summary import summarize_run
@@ -17,6 +17,11 @@ from commbench.core.variables import comparable_variables
 _VERSIONS = ("commbench", "torch", "nccl", GPU, "mpi", "jax")
 # commbench's own process and a system's daemons take a few percent.
 BUSY_SHARE = 0.1
+RANKS_ALONE = "ranks-alone"
+_JOIN_REMEDY = (
+    "Build nccl-tests with MPI=1, and start it with the launcher of that MPI. Under Slurm, try "
+    "srun --mpi=pmix."
+)
 
 
 @dataclass(frozen=True)
@@ -138,16 +143,40 @@ def wrong_results(run: Run) -> Iterator[Finding]:
         )
 
 
+def ran_alone(run: Run) -> bool:
+    return run.outcome_failure is not None and run.outcome_failure.kind == RANKS_ALONE
+
+
 def failed_run(run: Run) -> Finding:
-    reason = (run.outcome_reason or "no cause is recorded").rstrip(".")
-    return Finding(
-        "failed-run",
-        _hosts(run, run.outcome_failure),
-        f"A test in {run_name(run)} failed: {reason}.",
-        "If a host or a link may be the cause, run commbench pairs on the same hosts.",
-        run_ids=(run.run_id,),
-        ranks=run.outcome_failure.ranks if run.outcome_failure else (),
+    reason, failure = (
+        (run.outcome_reason or "no cause is recorded").rstrip("."),
+        run.outcome_failure,
     )
+    kind = failure.kind if failure else "other"
+    remedy = "If a host or a link may be the cause, run commbench pairs on the same hosts."
+    if kind == "out-of-memory":
+        remedy = "Use smaller sizes, a smaller batch, or fewer ranks per host."
+    elif kind in ("exception", "other") and any(one.case.user_code for one in run.results):
+        remedy = "The error is probably in the model. Run the command again to see its traceback."
+    return Finding(
+        RANKS_ALONE if ran_alone(run) else "failed-run",
+        _hosts(run, failure),
+        f"A test in {run_name(run)} failed: {reason}.",
+        _JOIN_REMEDY if ran_alone(run) else remedy,
+        run_ids=(run.run_id,),
+        ranks=failure.ranks if failure else (),
+    )
+
+
+def single_ranks(runs: Sequence[Run]) -> Iterator[Finding]:
+    """Several hosts in one log were meant to be one job."""
+    single = (run for run in runs if run.world.world_size == 1 and run.outcome == "complete")
+    for name, own in group_by(single, run_name).items():
+        hosts = tuple(dict.fromkeys(host for run in own for host in run.hosts))
+        text = f"{len(hosts)} hosts each ran a single rank" if hosts[1:] else "there is one rank"
+        remedy = _JOIN_REMEDY if own[0].is_imported else "Start 2 ranks or more."
+        message, run_ids = f"In {name}, {text}, so nothing was sent.", (run.run_id for run in own)
+        yield Finding(RANKS_ALONE, hosts, message, remedy, len(hosts) > 1, tuple(run_ids))
 
 
 def _hosts(run: Run, failure: Failure | None) -> tuple[str, ...]:

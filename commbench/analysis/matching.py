@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from commbench.analysis.choice import reported_sweeps
@@ -13,6 +13,7 @@ from commbench.core.registry import case_settings
 from commbench.core.results import CaseResult, Run
 from commbench.core.settings import settings_of
 from commbench.core.units import Listed, split_list
+from commbench.core.variables import recordable
 
 _OF_CASE = {name: one for name, one in case_settings().items() if one.compared}
 _OF_WORLD = {name: one for name, one in settings_of(World).items() if one.compared}
@@ -28,6 +29,7 @@ _FOLLOWERS = {name: one.varies_with for name, one in (_OF_CASE | _OF_WORLD).item
     # Another tool's log does not give these, or gives its own.
     "statistic": ("in_place", "pin", "threads"),
 }
+_WITHIN_TEST = ("dtype", "op", "root", "in_place", "chunks")
 
 
 def _freed_by(across: Iterable[str]) -> set[str]:
@@ -54,11 +56,11 @@ class Entry:
             **{name: getattr(run.world, name) for name in _OF_WORLD},
             "hosts": len(run.hosts) or None,
             "statistic": run.statistic,
-            "env": tuple(sorted(run.env.items())),
+            "env": tuple(recordable(run.env).items()),
             "chunks": case.chunk,
         }
 
-    def key(self, across: Iterable[str]) -> Hashable:
+    def key(self, across: Iterable[str]) -> tuple[Hashable, ...]:
         """Equal for cases that differ only in the settings of `across`."""
         free = _freed_by(across)
         case = self.result.case
@@ -76,6 +78,8 @@ class Matching:
     only_new: list[Entry]
     # How many cases were ignored because their side has a later measurement of the same case.
     outdated: int
+    # Those of NEW that were not measured again.
+    new_runs: list[Run]
 
 
 def read_across(listed: Listed | None) -> list[str]:
@@ -88,13 +92,11 @@ def match(base_runs: Sequence[Run], new_runs: Sequence[Run], across: Sequence[st
         # NEW may be inside BASE's folder, and would then be compared with itself.
         new_ids = {run.run_id for run in new_runs}
         base_runs = [run for run in base_runs if run.run_id not in new_ids] or base_runs
-    # Logs of different pairs of hosts are separate cases, not repeats of one.
-    places = [{frozenset(run.hosts) for run in runs} for runs in (base_runs, new_runs)]
-    shared = places[0] & places[1]
-    by_place = len(shared) > 1 or (len(places[0]) > 1 and places[1] == shared)
-    by_place &= not {"hosts", "world_size"} & set(across)
-    base, base_outdated = _latest(base_runs, by_place, failure_counts=False)
-    new, new_outdated = _latest(new_runs, by_place, failure_counts=True)
+    sides = [_entries(base_runs), _entries(new_runs)]
+    if not {"hosts", "world_size"} & set(across):
+        sides = _with_places(sides, across)
+    base, base_outdated = _latest(sides[0], failure_counts=False)
+    new, new_outdated = _latest(sides[1], failure_counts=True)
     alike: dict[Hashable, tuple[list[Entry], list[Entry]]] = defaultdict(lambda: ([], []))
     for side, entries in enumerate((base, new)):
         for entry in entries:
@@ -102,18 +104,48 @@ def match(base_runs: Sequence[Run], new_runs: Sequence[Run], across: Sequence[st
     pairs = [pair for sides in alike.values() for pair in _pairs(*sides)]
     paired = {entry.identity for pair in pairs for entry in pair}
     only_base, only_new = ([e for e in side if e.identity not in paired] for side in (base, new))
-    return Matching(pairs, only_base, only_new, base_outdated + new_outdated)
+    current = [
+        *dict.fromkeys(one.run for one in new),
+        *(run for run in new_runs if not run.results),
+    ]
+    return Matching(pairs, only_base, only_new, base_outdated + new_outdated, current)
 
 
-def _latest(runs: Sequence[Run], by_place: bool, failure_counts: bool) -> tuple[list[Entry], int]:
-    """A case can have both times and a launch that failed; `failure_counts` picks the latter."""
-    entries = [
-        Entry(run, result, tuple(sorted(run.hosts)) if by_place else ())
+def _entries(runs: Sequence[Run]) -> list[Entry]:
+    return [
+        Entry(run, result)
         for run in sorted(runs, key=lambda run: run.started_at)
         for sweep in reported_sweeps(run)
         for result in sweep
         if not result.predicted_only
     ]
+
+
+def _with_places(sides: Sequence[list[Entry]], across: Sequence[str]) -> list[list[Entry]]:
+    """One test on several sets of hosts, such as a log per pair, is several cases and no repeat."""
+    hosts = cache(lambda run: tuple(sorted(run.hosts)))
+    places: dict[Hashable, list[set[tuple[str, ...]]]] = defaultdict(lambda: [set(), set()])
+    # The entry for a failure in a log has only some of its test's settings.
+    tests = {one: one.key([*across, *_WITHIN_TEST])[1:] for entries in sides for one in entries}
+    for side, entries in enumerate(sides):
+        for entry in entries:
+            places[tests[entry]][side].add(hosts(entry.run))
+
+    def is_by_place(base: set[tuple[str, ...]], new: set[tuple[str, ...]]) -> bool:
+        if len(base) == 1 and all(len(one) == 1 for one in new):
+            # CI measures again on whichever host it gets.
+            return False
+        return len(base & new) > 1 or base < new or new < base
+
+    by_place = {test for test, own in places.items() if is_by_place(*own)}
+    return [
+        [replace(one, place=hosts(one.run)) if tests[one] in by_place else one for one in entries]
+        for entries in sides
+    ]
+
+
+def _latest(entries: Sequence[Entry], failure_counts: bool) -> tuple[list[Entry], int]:
+    """A case can have both times and a launch that failed; `failure_counts` picks the latter."""
     latest: dict[Hashable, Entry] = {}
     for entry in entries:
         key = entry.key(())

@@ -19,6 +19,7 @@ from commbench.core.case import Case, Facts
 from commbench.core.grouping import group_by
 from commbench.core.metric import Metric, metrics_of, recorded
 from commbench.core.plan import World
+from commbench.core.platforms import PLATFORMS
 from commbench.core.registry import benchmarks, case_settings
 from commbench.core.results import ENQUEUE, CaseResult, Run
 from commbench.core.settings import settings_of
@@ -120,7 +121,15 @@ class Summary:
     steal_share = recorded("facts.steal_share")
     busy_share = Metric(timed=False)(lambda row: max(row.facts.busy_shares or (), default=None))
     passes = Metric(timed=False)(lambda row: len(row.facts.pass_rounds or ()) or None)
-    expect_bit_s = recorded("run.expect_bit_s")
+    expect_platform = recorded("run.expect_platform")
+
+    @Metric(timed=False)
+    def expect_bit_s(self) -> int | None:
+        """A platform's figure holds only for its own collective and layout."""
+        run, platform = self.run, PLATFORMS.get(self.run.expect_platform or "")
+        if platform and platform.has_layout(len(run.hosts), self.case.ranks_in(self.world_size)):
+            return int(8e9 * platform.busbw_gb_s) if self.benchmark == platform.collective else None
+        return run.expect_bit_s
 
     @Metric(timed=False)
     def checked(self) -> bool | None:

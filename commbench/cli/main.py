@@ -15,7 +15,7 @@ from typer.core import TyperCommand, TyperGroup
 
 from commbench.cli import jobs, measure, results
 from commbench.cli.command import Command
-from commbench.cli.streams import ignore_closed_readers
+from commbench.cli.streams import Streams
 from commbench.core.errors import ExplainedError, RunError, UsageError
 from commbench.core.registry import benchmark_aliases, runnable_benchmarks
 from commbench.core.text import printable
@@ -91,12 +91,15 @@ def main() -> NoReturn:
         # Under nohup, SIGHUP stays ignored.
         if stop != signal.SIGHUP or signal.getsignal(stop) != signal.SIG_IGN:
             signal.signal(stop, signal.default_int_handler)
-    ignore_closed_readers()
+    streams = Streams()
     words = sys.argv[1:]
     words[:1] = [benchmark_aliases().get(word, word) for word in words[:1]]
     if command := commands().get(next(iter(words), "")):
         words = command.with_switch_values(words)
     code = _exit_code(words)
+    if lost := streams.lost_output():
+        _print_error(RunError(f"Cannot write the output: {lost.strerror}."))
+        code = EXIT_FAILED
     if code == EXIT_INTERRUPTED and not _is_follower():
         print("Interrupted.", file=sys.stderr)
     # Skips the garbage collections at exit, which take 0.2 s with NumPy and Arrow loaded.

@@ -37,8 +37,8 @@ if TYPE_CHECKING:
 _COMMAND_LINE_FLAGS = {
     "launcher": Setting(
         Values("NAME"),
-        "auto joins a job of torchrun, mpirun, srun, pals or env (RANK and WORLD_SIZE); none always "
-        "starts local ranks.",
+        "auto joins a job of torchrun, mpirun, srun, pals or env (RANK and WORLD_SIZE); none "
+        "always starts local ranks.",
         "auto",
         WHERE,
     ),

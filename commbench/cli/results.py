@@ -22,9 +22,8 @@ from commbench.cli.command import (
 )
 from commbench.core.errors import UsageError
 from commbench.core.plan import EXPECT, LABEL
-from commbench.core.settings import OUTPUT, Setting, Values, check_options, integer, one_of
+from commbench.core.settings import BOOLEAN, OUTPUT, Setting, Values, check_options, integer, one_of
 from commbench.core.text import counted, joined, printable, wrapped
-from commbench.core.units import parse_threshold
 from commbench.prediction.options import OPTIONS as PREDICT_OPTIONS
 from commbench.render.export import Row, as_parquet, exported
 
@@ -39,7 +38,8 @@ IMAGE = Setting(Values("NAME"), f"{', '.join(api.IMAGES)}.", "png", OUTPUT)
 _PATHS = {"paths": Argument("RESULTS", "Result files or folders. Default: results.", list[str])}
 _EXPECT_OF_PAIRS = replace(
     EXPECT,
-    help="A pair under 70% of this rate is slow too, as in 200gbit or 25GB/s.",
+    help="Under 70% of this rate is a fault, as in 200gbit or 25GB/s. Or a platform with "
+    "a published figure, as in dgx-h100.",
     panel=_COMPARING,
 )
 COMMANDS: list[Command] = []
@@ -128,21 +128,21 @@ def _report(paths: list[str] | None, out: str | None, expect: str | None) -> Non
         api.DEFAULT_THRESHOLD,
         _COMPARING,
     ),
+    strict=Setting(BOOLEAN, "Also exit 1 if a case is missing or unclear.", False, _COMPARING),
     format=FORMAT,
 )
 def _compare(
-    base: str, new: str | None, across: list[str] | None, threshold: str, format: str
+    base: str, new: str | None, across: list[str] | None, threshold: str, strict: bool, format: str
 ) -> None:
     """Report whether each case got slower. Exits 1 if one did, or if one broke."""
-    matching, comparisons = api.match_and_compare(base, new, across, threshold)
+    gate = api.match_and_compare(base, new, across, threshold, strict)
     from commbench.analysis.comparison import comparison_rows
     from commbench.render.comparison import comparison_lines, conclusion_lines, side_lines
 
-    lines = comparison_lines(comparisons) if format == "table" else []
-    lines += [*side_lines(matching), ""]
-    lines += conclusion_lines(comparisons, parse_threshold("--threshold", threshold))
-    print_as(lines, comparison_rows(comparisons), format)
-    if any(one.is_regression for one in comparisons):
+    lines = comparison_lines(gate.comparisons) if format == "table" else []
+    lines += [*side_lines(gate.matching), "", *conclusion_lines(gate)]
+    print_as(lines, comparison_rows(gate.comparisons, gate.keys), format)
+    if not gate.passes:
         raise typer.Exit(EXIT_FINDING)
 
 
@@ -173,6 +173,7 @@ def _diagnose(paths: list[str] | None, expect: str | None, format: str) -> None:
         Values("NAME"), "The collective, which older nccl-tests do not print.", panel=_UNSTATED
     ),
     ranks=Setting(integer(), "The number of ranks, which OSU does not print.", panel=_UNSTATED),
+    hosts=Setting(Values("A,B"), "The two hosts of osu_bw or osu_latency.", panel=_UNSTATED),
     out=RESULT_FOLDER,
     label=LABEL,
     format=FORMAT,

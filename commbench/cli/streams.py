@@ -1,4 +1,4 @@
-"""Standard streams that keep working after their reader exits."""
+"""Standard streams that never end a run, even if they are closed or their disk is full."""
 
 import errno
 import io
@@ -8,7 +8,10 @@ import sys
 from typing import Any
 
 
-class _PipeTolerantFile(io.FileIO):
+class _TolerantFile(io.FileIO):
+    # Set if output was lost that someone still wanted.
+    error: OSError | None = None
+
     def write(self, data: Any) -> int:
         try:
             return super().write(data)
@@ -16,18 +19,29 @@ class _PipeTolerantFile(io.FileIO):
             # A closed terminal gives EIO. From a disk, EIO means lost data.
             is_device = stat.S_ISCHR(os.fstat(self.fileno()).st_mode)
             if error.errno != errno.EPIPE and not (error.errno == errno.EIO and is_device):
-                raise
+                self.error = error
             return len(data)
 
 
-def ignore_closed_readers() -> None:
+class Streams:
     """Piping into `head`, or closing the terminal, affects neither a run nor its exit code."""
-    sys.stdout, sys.stderr = (
-        io.TextIOWrapper(
-            io.BufferedWriter(_PipeTolerantFile(stream.fileno(), "w", closefd=False)),
-            stream.encoding,
-            errors="backslashreplace",
-            line_buffering=True,
+
+    def __init__(self) -> None:
+        # Otherwise the next file to be opened would take the place of a closed stream.
+        while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+            os.set_inheritable(descriptor, True)
+        os.close(descriptor)
+        self._files = [_TolerantFile(number, "w", closefd=False) for number in (1, 2)]
+        sys.stdout, sys.stderr = (
+            io.TextIOWrapper(
+                io.BufferedWriter(file),
+                stream.encoding if stream else None,
+                errors="backslashreplace",
+                line_buffering=True,
+            )
+            for file, stream in zip(self._files, (sys.stdout, sys.stderr), strict=True)
         )
-        for stream in (sys.stdout, sys.stderr)
-    )
+
+    def lost_output(self) -> OSError | None:
+        sys.stdout.flush()
+        return self._files[0].error

@@ -45,6 +45,8 @@ class Facts:
     # A log has no samples, only the time that it printed and whether its tool checked the result.
     reported_s: float | None = stored(since=5)
     checked: bool | None = stored(since=5)
+    # On a test's last row: its average bus bandwidth, if the log marks that as too low.
+    failed_average_gb_s: float | None = stored(since=8)
     # For each rank, the fraction of the time in which other processes kept it from a core.
     busy_shares: tuple[float, ...] | None = stored(since=7)
     # The number of rounds in each pass.

@@ -18,7 +18,14 @@ MAX_LABEL_LENGTH = 200
 
 Number = TypeVar("Number", bound=float | None)
 FailureKind = Literal[
-    "died", "exception", "out-of-memory", "unreachable", "hang", "wrong-result", "other"
+    "died",
+    "exception",
+    "out-of-memory",
+    "unreachable",
+    "hang",
+    "wrong-result",
+    "ranks-alone",
+    "other",
 ]
 
 

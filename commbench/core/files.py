@@ -11,6 +11,10 @@ from commbench.core.errors import UsageError
 from commbench.core.text import decode
 
 MAX_FILE_BYTES = 2**20
+# The parser's time grows with the square of this.
+MAX_KEY_PARTS = 16
+_KEY_PART = r"""\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
+_DEEP_KEY = re.compile(f"(?:{_KEY_PART}){{{MAX_KEY_PARTS}}}")
 
 
 def read_toml(path: Path, kind: str) -> dict[str, Any]:
@@ -28,6 +32,10 @@ def read_toml(path: Path, kind: str) -> dict[str, Any]:
         raise UsageError(
             f"{path}, line {line}: this is not UTF-8 text; save it as UTF-8."
         ) from None
+    if _DEEP_KEY.search(text):
+        raise UsageError(
+            f"{path} has a key of more than the limit of {MAX_KEY_PARTS} dotted parts."
+        )
     try:
         return tomllib.loads(re.sub("\r+\n?", "\n", text))
     except (tomllib.TOMLDecodeError, ValueError, RecursionError) as error:

@@ -10,6 +10,7 @@ from commbench.core.case import Case
 from commbench.core.device import CPU, DEVICE_ALIASES, DEVICES
 from commbench.core.errors import UsageError, check_label, check_range
 from commbench.core.models import ModelProfile
+from commbench.core.platforms import parse_expectation
 from commbench.core.settings import (
     BOOLEAN,
     LIST,
@@ -24,7 +25,7 @@ from commbench.core.settings import (
     options_of,
     stored,
 )
-from commbench.core.units import parse_duration, parse_rank_counts, parse_rate
+from commbench.core.units import parse_duration, parse_rank_counts
 
 # The fewest samples that have a distribution-free 95% interval.
 MIN_ROUNDS = 6
@@ -56,7 +57,8 @@ class World:
     ).field()
     pin: bool = Setting(
         BOOLEAN,
-        "Pin each rank to its own cores, near its GPU, and use SCHED_BATCH. Default: on for CPU ranks.",
+        "Pin each rank to its own cores, near its GPU, and use SCHED_BATCH. "
+        "Default: on for CPU ranks.",
         panel=WHERE,
     ).field()
     threads: int = Setting(integer(most=1024), "Compute threads per rank.", 1, WHERE).field()
@@ -114,8 +116,9 @@ class Sampling:
 
 LABEL = Setting(Values("TEXT", check_label), "A name for the run.", panel=OUTPUT)
 EXPECT = Setting(
-    Values("RATE", parse_rate),
-    "Show bus bandwidth as a percentage of this rate, as in 200gbit or 25GB/s.",
+    Values("RATE", parse_expectation),
+    "Show bus bandwidth as a percentage of this rate, as in 200gbit or 25GB/s, or of a platform's "
+    "published figure, as in dgx-h100.",
     panel=OUTPUT,
 )
 # The flags that all benchmarks inherit.
@@ -160,6 +163,7 @@ class Plan:
     # Variables that a suite sets in the ranks.
     env: dict[str, str] = field(default_factory=dict)
     expect_bit_s: int | None = None
+    expect_platform: str | None = None
     suite: str | None = None
     # Shared by the runs of one pass through a suite, resumed or not.
     suite_id: str | None = None

@@ -16,6 +16,7 @@ from pydantic import PlainSerializer, PlainValidator, ValidationInfo
 
 from commbench.core.case import Case, Facts
 from commbench.core.errors import Failure
+from commbench.core.nccl_debug import DebugLine
 from commbench.core.plan import Sampling, World
 from commbench.core.settings import Setting, stored, validator
 
@@ -95,6 +96,8 @@ class RankInfo:
     scheduler: str | None
     versions: dict[str, str]
     environment: dict[str, str]
+    # Of a log, a host's first rank has its lines, and rank 0 those of hosts that are not listed.
+    nccl_lines: tuple[DebugLine, ...] | None = stored(since=8)
 
     @property
     def device_model(self) -> str:
@@ -120,6 +123,7 @@ class Run:
     path: Path | None = None
     env: dict[str, str] = field(default_factory=dict, metadata={Setting: Setting(None, since=3)})
     expect_bit_s: int | None = stored(since=3)
+    expect_platform: str | None = stored(since=8)
     suite: str | None = stored(since=3)
     suite_id: str | None = stored(since=3)
     # The name of the log that it was imported from.

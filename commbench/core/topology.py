@@ -68,7 +68,9 @@ def local_placements(
     count = max(len(gpus), 1)
     near = [_near(gpus[rank % count] if gpus else None, cores) for rank in range(ranks)]
     return [
-        Placement(host, index, near.count(own), rank % count, ranks, -(-ranks // count), interface, own)
+        Placement(
+            host, index, near.count(own), rank % count, ranks, -(-ranks // count), interface, own
+        )
         for rank, (own, index) in enumerate(zip(near, _occurrences(near), strict=True))
     ]
 

@@ -1,7 +1,10 @@
 """Which environment variables are recorded, compared between ranks, or left to commbench."""
 
+import hashlib
+import os
 import re
 from collections.abc import Mapping
+from functools import cache
 
 from commbench.core.device import GPU_VARIABLES, VISIBLE_GPUS
 from commbench.core.errors import UsageError
@@ -13,6 +16,9 @@ RECORDED = re.compile(
     r"|OMPI_MCA_(btl|coll|pml|mtl)\w*|I_MPI_(ADJUST_\w+|FABRICS)|(UCX|FI)_\w+|XLA_FLAGS"
     rf"|{'|'.join(GPU_VARIABLES)}"
 )
+# A suite's variables keep their values too if they are these libraries', or if they hide nothing.
+_OF_LIBRARIES = re.compile(r"(TORCH|TORCHINDUCTOR|PYTORCH|CUBLAS|CUDNN|OMP|KMP|MKL|MALLOC)_\w+")
+_NO_SECRET = re.compile("(?i)[0-9]{0,3}|true|false|on|off|hidden:[0-9a-f]{6}")
 # InfiniBand's PKEY is a partition's number.
 SECRET = re.compile("(?i)(?<!_P)KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH")
 # These are expected to differ between ranks. torchrun sets the last one itself.
@@ -28,15 +34,28 @@ PLANNED_VARIABLES = OWN_NIC_ONLY
 
 
 def recordable(variables: Mapping[str, str]) -> dict[str, str]:
+    """Without those named like secrets. Of the rest, only known variables keep their values."""
     return {
-        name: encodable(value)
+        name: encodable(value) if _is_public(name, value) else _digest(name, value)
         for name, value in sorted(variables.items())
         if not SECRET.search(name)
     }
 
 
+def _is_public(name: str, value: str) -> bool:
+    is_known = RECORDED.fullmatch(name) or _OF_LIBRARIES.fullmatch(name)
+    return bool((is_known and "@" not in value) or _NO_SECRET.fullmatch(value))
+
+
+@cache
+def _digest(name: str, value: str) -> str:
+    """Equal on any machine, for `compare`. Slow to compute, and too short to identify a value."""
+    key = hashlib.scrypt(os.fsencode(value), salt=os.fsencode(name), n=2**14, r=8, p=1, dklen=3)
+    return f"hidden:{key.hex()}"
+
+
 def performance_variables(variables: Mapping[str, str]) -> dict[str, str]:
-    return {name: text for name, text in recordable(variables).items() if RECORDED.fullmatch(name)}
+    return recordable({name: text for name, text in variables.items() if RECORDED.fullmatch(name)})
 
 
 def comparable_variables(variables: Mapping[str, str]) -> dict[str, str]:

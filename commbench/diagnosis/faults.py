@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 
 from commbench.analysis.findings import (
@@ -14,8 +14,10 @@ from commbench.analysis.findings import (
     mismatch,
     mismatch_findings,
     run_name,
+    single_ranks,
     wrong_results,
 )
+from commbench.analysis.nccl_setup import setup_findings
 from commbench.benchmarks.pairs.analysis import (
     SLOW_SHARE,
     Pair,
@@ -25,9 +27,12 @@ from commbench.benchmarks.pairs.analysis import (
     pair_sets,
     pairs_of,
 )
+from commbench.core.grouping import group_by
 from commbench.core.results import Run
+from commbench.core.text import counted, few
 from commbench.core.units import significant
 from commbench.diagnosis.advice import advice
+from commbench.diagnosis.expectations import BELOW_EXPECTED, Judgment, judgments
 from commbench.diagnosis.suspects import SUSPECT_HOST, Ends, likely_causes
 
 SLOW_PAIR, FAILED_PAIR = "slow-pair", "failed-pair"
@@ -41,6 +46,8 @@ class Diagnosis:
     sets: Sequence[PairSet]
     # Faults first.
     findings: Sequence[Finding]
+    # Of runs' bandwidths, by an expected rate or a published figure.
+    judgments: Sequence[Judgment]
 
     @property
     def faults(self) -> list[Finding]:
@@ -69,8 +76,25 @@ def diagnose(runs: Sequence[Run]) -> Diagnosis:
     current = [run for run in runs if run in latest or not (run.is_imported and pairs_of(run))]
     bad = {*slow, *failed, *(pair.ends for pair in pairs if pair.is_wrong and _failed_alone(pair))}
     explained = {run for pair in pairs if pair.ends in bad for run in (pair.run, *pair.repeats)}
+    judged = [one for run in current for one in judgments(run)]
+    too_slow = {
+        run_id
+        for one in judged
+        if one.finding and one.finding.fault
+        for run_id in one.finding.run_ids
+    }
+    too_slow |= {pair.run.run_id for pair, _ in slow.values()}
+    causes = [
+        # What may be intended is a fault if the run is slower than it should be.
+        replace(one, fault=one.fault or run.run_id in too_slow)
+        for run in current
+        for one in setup_findings(run)
+    ]
     findings = [
+        *_merged(causes),
         *likely_causes({pair.ends for pair in pairs}, bad),
+        *filter(None, (one.finding for one in judged)),
+        *single_ranks(current),
         *(finding for run in current for finding in wrong_results(run)),
         *map(_failed_pair, failed.values()),
         *(failed_run(run) for run in _latest_failures(current, failed)),
@@ -83,7 +107,39 @@ def diagnose(runs: Sequence[Run]) -> Diagnosis:
         *filter(None, map(_changed, pairs)),
         *advice([run for run in current if run not in explained]),
     ]
-    return Diagnosis(runs, sets, sorted(findings, key=lambda finding: not finding.fault))
+    findings = _pointing_to(causes, findings)
+    return Diagnosis(runs, sets, sorted(findings, key=lambda one: not one.fault), judged)
+
+
+def _merged(findings: Sequence[Finding]) -> Iterator[Finding]:
+    """A cluster's logs repeat what is wrong with its set-up."""
+    for first, *more in group_by(findings, lambda one: (one.kind, one.fault)).values():
+        hosts = tuple(dict.fromkeys(host for one in (first, *more) for host in one.hosts))
+        rest = f" It shows in {counted(len(more), 'more run')}, in all on {few(hosts, 12)}."
+        run_ids = tuple(run_id for one in (first, *more) for run_id in one.run_ids)
+        yield replace(
+            first, hosts=hosts, message=first.message + (rest if more else ""), run_ids=run_ids
+        )
+
+
+def _pointing_to(causes: Sequence[Finding], findings: Sequence[Finding]) -> list[Finding]:
+    """Where NCCL's set-up explains a slow result, checking cables would waste time."""
+    of_run = {run_id: one.kind for one in causes for run_id in one.run_ids}
+    of_host = {host: one.kind for one in causes if one.fault for host in one.hosts}
+
+    def cause_of(finding: Finding) -> str | None:
+        if finding.kind == SUSPECT_HOST:
+            return of_host.get(finding.hosts[0])
+        return (
+            of_run.get(finding.run_ids[0]) if finding.kind in (SLOW_PAIR, BELOW_EXPECTED) else None
+        )
+
+    return [
+        replace(one, remedy=f"Fix NCCL's set-up first ({kind}), and measure again.")
+        if (kind := cause_of(one))
+        else one
+        for one in findings
+    ]
 
 
 def _failed_alone(pair: Pair) -> bool:

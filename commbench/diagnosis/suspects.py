@@ -1,62 +1,90 @@
-"""Finds the likely causes of bad pairs: a host, or the links between two groups of hosts."""
+"""Finds the likely causes of bad pairs: a host, or the links between groups of hosts.
+
+It looks for the groups that contradict the fewest pairs, if links are good within a group and bad
+between groups. A few odd pairs then change nothing. A host that is a group by itself is a suspect.
+"""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
-from scipy.cluster.hierarchy import DisjointSet
+import numpy as np
 
 from commbench.analysis.findings import Finding
 from commbench.benchmarks.pairs.analysis import End
+from commbench.core.grouping import group_by
 from commbench.core.text import few
 
-SUSPECT_HOST = "suspect-host"
+SUSPECT_HOST, SPLIT_NETWORK = "suspect-host", "split-network"
+# The fewest bad pairs that show a suspect, and a split.
+LEAST_OF_HOST, LEAST_OF_SPLIT = 2, 4
 Ends = tuple[End, End]
 
 
 def likely_causes(tested: set[Ends], bad: set[Ends]) -> Iterator[Finding]:
-    left = {ends for ends in tested if ends[0].host != ends[1].host}
-    groups = DisjointSet(sorted(end.host for ends in left for end in ends))
-    for one, other in left - bad:
-        groups.merge(one.host, other.host)
-    # Good links within two sets of hosts and bad links between them suggest racks, not bad hosts.
-    between = {
-        ends
-        for ends in left & bad
-        if not groups.connected(ends[0].host, ends[1].host)
-        and min(groups.subset_size(end.host) for end in ends) > 1
-    }
-    hosts = list(dict.fromkeys(end.host for end in sorted(_ends(between), key=lambda e: e.order)))
-    if len(between) >= 4 and len(hosts) >= 4:
-        roots = dict.fromkeys(groups[host] for host in hosts)
-        named = (few((host for host in hosts if groups[host] == root), 6) for root in roots)
-        yield Finding(
-            "split-network",
-            tuple(hosts),
-            f"Links are good within these groups and bad between them: {'; '.join(named)}.",
-            "If they are racks, look at the links between their switches, unless those were built "
-            "with less bandwidth. Until then, keep each job in one group.",
-        )
-        left -= between
-    yield from _suspects(left, bad)
-
-
-def _ends(pairs: set[Ends]) -> list[End]:
-    return [end for ends in pairs for end in ends]
-
-
-def _suspects(left: set[Ends], bad: set[Ends]) -> Iterator[Finding]:
-    """The worst host first. Its pairs are then not counted against their other endpoints."""
-    while True:
-        tested, faulty = (Counter(end.host for end in _ends(pairs)) for pairs in (left, left & bad))
-        shares = {host: count / tested[host] for host, count in faulty.items() if count > 1}
-        host = max(sorted(shares), key=lambda one: (shares[one], faulty[one]), default=None)
-        # If every pair is bad, no host stands out.
-        if host is None or shares[host] <= 0.5 or left <= bad:
-            return
+    links = [(one.host, other.host, (one, other) in bad) for one, other in tested]
+    links = [link for link in links if link[0] != link[1]]
+    if not any(is_bad for *_, is_bad in links):
+        return
+    hosts = sorted({host for link in links for host in link[:2]}, key=lambda host: End(host).order)
+    group_of = _fit_groups(hosts, links)
+    sizes = Counter(group_of.values())
+    # If every pair is bad, no host stands out.
+    if max(sizes.values()) == 1:
+        return
+    alone = {host for host in hosts if sizes[group_of[host]] == 1}
+    across = [link for link in links if link[2] and group_of[link[0]] != group_of[link[1]]]
+    between = [link for link in across if not alone.intersection(link[:2])]
+    if len(between) >= LEAST_OF_SPLIT:
+        involved = {group_of[host] for link in between for host in link[:2]}
+        members = (host for host in hosts if group_of[host] in involved)
+        yield _split(list(group_by(members, group_of.__getitem__).values()))
+    with_others = [link for link in links if not alone.issuperset(link[:2])]
+    counts = Counter((host, link[2]) for link in with_others for host in link[:2])
+    for host in (one for one in hosts if one in alone and counts[one, True] >= LEAST_OF_HOST):
+        faulty, total = counts[host, True], counts[host, True] + counts[host, False]
+        others = " with healthy hosts" if len(alone) > 1 else ""
         yield Finding(
             SUSPECT_HOST,
             (host,),
-            f"{host} is the likely cause: {faulty[host]} of its {tested[host]} pairs are bad.",
+            f"{host} is the likely cause: {faulty} of its {total} pairs{others} are bad.",
             "Exclude it from jobs, and check its network card, cable, switch port and PCIe link.",
         )
-        left = {ends for ends in left if host not in (end.host for end in ends)}
+
+
+def _fit_groups(hosts: Sequence[str], links: Sequence[tuple[str, str, bool]]) -> Mapping[str, int]:
+    """Starts with one group, and moves the host that gains most until none gains."""
+    index, count = {host: number for number, host in enumerate(hosts)}, len(hosts)
+    votes = np.zeros((count, count), dtype=np.int32)
+    for one, other, is_bad in links:
+        votes[index[one], index[other]] += -1 if is_bad else 1
+    votes += votes.T
+    groups, everyone = np.zeros(count, dtype=int), np.arange(count)
+    # For each host and group, its good pairs with that group's hosts, minus its bad ones.
+    scores = np.zeros((count, count + 1), dtype=np.int32)
+    scores[:, 0] = votes.sum(axis=1)
+    while True:
+        gains = scores.max(axis=1) - scores[everyone, groups]
+        if gains[host := int(gains.argmax())] <= 0:
+            return dict(zip(hosts, groups.tolist(), strict=True))
+        is_empty = np.bincount(groups, minlength=count + 1) == 0
+        target = int(scores[host].argmax() if scores[host].max() > 0 else is_empty.argmax())
+        scores[:, groups[host]] -= votes[host]
+        scores[:, target] += votes[host]
+        groups[host] = target
+
+
+def _split(groups: list[list[str]]) -> Finding:
+    """A single largest group is taken to be the rest of the cluster."""
+    largest, second, *_ = sorted(groups, key=len, reverse=True)
+    apart = [one for one in groups if one is not largest or len(largest) == len(second)]
+    named = few((few(group, 8) for group in apart), 8, "; ")
+    text = f"Links are good within these groups and bad between them: {named}"
+    if len(apart) < len(groups):
+        text += f"; and the other {len(largest)} hosts"
+    return Finding(
+        SPLIT_NETWORK,
+        tuple(host for group in apart for host in group),
+        f"{text}.",
+        "If they are racks, look at the links between their switches, unless those were built "
+        "with less bandwidth. Until then, keep each job in one group.",
+    )

@@ -1,15 +1,26 @@
 """Formats a diagnosis as text."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from commbench.analysis.findings import Finding
+from commbench.analysis.summary import summarize_run
 from commbench.core.grouping import group_by
-from commbench.core.text import counted, few, wrapped
+from commbench.core.results import Run
+from commbench.core.text import counted, few, listed, wrapped
 from commbench.diagnosis.faults import FAILED_PAIR, SLOW_PAIR, Diagnosis
+from commbench.diagnosis.suspects import SPLIT_NETWORK, SUSPECT_HOST
 
-MAX_ADVICE_LISTED = 8
-_CAUSES = {"suspect-host", "split-network"}
+MAX_FAULTS_LISTED, MAX_ADVICE_LISTED = 16, 8
+_CAUSES = {SUSPECT_HOST, SPLIT_NETWORK}
 _TITLES = {
+    "socket-fallback": "NCCL uses TCP",
+    "gpudirect-off": "GPUDirect RDMA is off",
+    "p2p-off": "GPU peer-to-peer is off",
+    "missing-nics": "Missing network cards",
+    "ranks-alone": "Ranks that ran alone",
+    "below-expected": "Less bandwidth than expected",
+    "known-figure": "Published figures for these GPUs",
     "split-network": "Groups of hosts",
     "changed-pair": "Pairs whose tests disagree",
     "suspect-host": "Suspect hosts",
@@ -39,41 +50,75 @@ class Section:
 def sections(diagnosis: Diagnosis) -> Iterator[Section]:
     by_kind = group_by(diagnosis.findings, lambda finding: (finding.kind, finding.fault))
     for (kind, fault), findings in by_kind.items():
-        messages = [one.message for one in findings]
-        if not fault and (more := len(messages) - MAX_ADVICE_LISTED) > 0:
-            messages[MAX_ADVICE_LISTED:] = [f"And {more} more, which --format json lists."]
+        messages = _messages(findings, diagnosis)
         remarks = [f"To try: {remedy}" for remedy in dict.fromkeys(one.remedy for one in findings)]
         if kind in (SLOW_PAIR, FAILED_PAIR) and (recurring := diagnosis.recurring(kind)):
-            hosts = ", ".join(f"{host} ({count})" for host, count in recurring)
+            hosts = ", ".join(f"{host} ({count})" for host, count in recurring[:MAX_ADVICE_LISTED])
             remarks.insert(0, f"Hosts that recur among the {_TITLES[kind].lower()}: {hosts}.")
         yield Section(f"{_TITLES[kind]} ({len(findings)})", fault, messages, remarks)
 
 
+def _messages(findings: Sequence[Finding], diagnosis: Diagnosis) -> list[str]:
+    kind, rest = findings[0].kind, []
+    most = MAX_FAULTS_LISTED if findings[0].fault else MAX_ADVICE_LISTED
+    if len(findings) > most and kind == SUSPECT_HOST:
+        hosts = ", ".join(one.hosts[0] for one in findings)
+        return [f"These are the likely causes, each with most of its pairs bad: {hosts}."]
+    if len(findings) > most and kind in (SLOW_PAIR, FAILED_PAIR):
+        named = {host for one in diagnosis.findings if one.kind in _CAUSES for host in one.hosts}
+        others = [one for one in findings if named.isdisjoint(one.hosts)]
+        if explained := len(findings) - len(others):
+            rest = [f"{explained:,} involve the hosts named above; --format json lists them."]
+        findings = others
+    if (more := len(findings) - most) > 0:
+        rest.insert(0, f"And {more:,} more, which --format json lists.")
+    return [*(one.message for one in findings[:most]), *rest]
+
+
 def conclusion(diagnosis: Diagnosis) -> str:
-    """Also says what was checked, so that "no fault found" is not overinterpreted."""
+    """Says that there is no fault only if some speed could be judged."""
     runs, faults = diagnosis.runs, len(diagnosis.faults)
     hosts = len({host for run in runs for host in run.hosts})
     tested = {pair.ends: pair for one in diagnosis.sets for pair in one.pairs if pair.largest}
     compared = {pair.ends for one in diagnosis.sets for pair in one.shares}
-    sentences = [
-        f"{counted(faults, 'fault') if faults else 'No fault'} found in {counted(len(runs), 'run')}"
-        + (f" on {counted(hosts, 'host')}." if hosts else ".")
-    ]
+    is_judged = compared or any(one.is_conclusive for one in diagnosis.judgments)
+    where = counted(len(runs), "run") + (f" on {counted(hosts, 'host')}" if hosts else "")
+    sentences = [f"{counted(faults, 'fault') if faults else 'No fault'} found in {where}."]
+    if not (faults or is_judged):
+        sentences = [f"Nothing shows whether the speed of {where} is good.", _checked(runs)]
+    remarks = (one.remark for one in diagnosis.judgments if one.remark and not one.finding)
+    sentences += list(dict.fromkeys(remarks))[:MAX_ADVICE_LISTED]
     if compared:
         sentences.append(f"The bandwidth of {counted(len(compared), 'pair')} was checked.")
         if left := [pair.name for ends, pair in tested.items() if ends not in compared]:
             sentences.append(f"Not enough comparable pairs for: {few(left, 4, '; ')}.")
-    else:
+    elif not is_judged:
         sentences.append(
-            "No link was checked: that needs commbench pairs on 3 hosts or more, logs of several "
-            "pairs of hosts, or one pair and --expect."
+            "No link was checked: that needs --expect with a rate or a platform, commbench pairs "
+            "on 3 hosts or more, or logs of several pairs of hosts."
         )
+    on_gpus = [run for run in runs if run.world.backend in ("nccl", "rccl") and run.log]
+    if on_gpus and not any(rank.nccl_lines for run in on_gpus for rank in run.ranks):
+        sentences.append("A log with NCCL_DEBUG=INFO would also show which paths NCCL uses.")
     kinds = {one.kind for one in diagnosis.faults}
     if len(compared) > 1 and kinds & {SLOW_PAIR, FAILED_PAIR} and not kinds & _CAUSES:
         sentences.append("No single host explains the bad pairs.")
     if unfinished := sum(run.outcome in ("interrupted", "unfinished") for run in runs):
         sentences.append(f"{counted(unfinished, 'run')} did not finish, so cases may be missing.")
     return " ".join(sentences)
+
+
+def _checked(runs: Sequence[Run]) -> str:
+    rows = [row for run in runs for row in summarize_run(run)]
+    checks = {
+        "failed tests": True,
+        "wrong results": any(row.checked for row in rows),
+        "stragglers": any(row.skew_s is not None or row.wait_s is not None for row in rows),
+        "busy hosts": any(row.busy_share is not None for row in rows),
+        "differences between hosts": any(len(run.hosts) > 1 for run in runs),
+        "NCCL's paths": any(rank.nccl_lines for run in runs for rank in run.ranks),
+    }
+    return f"It was checked for {listed(list(filter(checks.get, checks)))}."
 
 
 def diagnosis_lines(diagnosis: Diagnosis) -> list[str]:

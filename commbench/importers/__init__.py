@@ -1,4 +1,4 @@
 """Turns other tools' logs and traces into runs."""
 
-# One module per tool.
-MODULES = ("nccl_tests", "osu")
+# One module per format.
+MODULES = ("nccl_tests", "nccl_json", "osu")

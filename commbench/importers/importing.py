@@ -1,15 +1,16 @@
 """Reads logs and traces, and stores their runs."""
 
+import contextlib
+import hashlib
 import tarfile
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from itertools import accumulate
 from pathlib import Path
 
-import pyarrow as pa
-
 from commbench.core.errors import UsageError
+from commbench.core.grouping import group_by
 from commbench.core.results import Run
 from commbench.core.text import few
 from commbench.importers.log_text import LogError, NoLogError
@@ -19,11 +20,10 @@ from commbench.importers.sources import Source, sources
 from commbench.importers.traces.jobs import jobs_of
 from commbench.importers.traces.rank_trace import RankTrace, read_trace
 from commbench.importers.traces.runs import JobAnalysis, file_name
-from commbench.store.parquet import table_of, write_table
+from commbench.store.parquet import run_ids_in, table_of, write_table
 
-# Arrow's writes and the disk syncs run in threads while the next log is read.
-WRITERS = 4
-MAX_WAITING = 16
+# A file takes longer to write and read than a log's rows do, so a large import shares files.
+MAX_SINGLE_FILES, BATCH_ROWS, _BATCH = 256, 100_000, "imports"
 
 
 @dataclass
@@ -53,21 +53,20 @@ def import_logs(
     note: Callable[[str], None],
 ) -> Imported:
     """Other files are skipped in a folder, and reported as problems if named."""
-    reader, seen = _Reader(hints, note), set()
+    reader, stored = _Reader(hints, note), _stored(folder)
+    # Ids that differ only in the last part are one log, imported with different flags.
+    twins = {run_id.rpartition("-")[0]: path for run_id, path in stored.items()}
+    runs: dict[str, Run] = {}
+    for run, name in reader.runs(paths):
+        twin = twins.get(run.run_id.rpartition("-")[0])
+        if twin and run.run_id not in stored and run.run_id not in runs:
+            note(f"{twin} also has {run.log}, imported with other flags. Delete one.")
+        path = stored.get(run.run_id, folder / name)
+        runs.setdefault(run.run_id, replace(run, label=label, path=path))
+    fresh = [run for run in runs.values() if not (run.path and run.path.exists())]
+    written = {run.run_id: run for run in _store(fresh, folder)}
     done = reader.done
-    # Files whose names differ only in the last part are one log, imported with different flags.
-    present = {path.name.rpartition("-")[0]: path for path in folder.glob("import-*.parquet")}
-    with ThreadPoolExecutor(WRITERS) as writers:
-        queue = _WriteQueue(writers)
-        for run, name in reader.runs(paths):
-            if run.run_id in seen:
-                continue
-            seen.add(run.run_id)
-            if (twin := present.get(name.rpartition("-")[0], folder / name)).name != name:
-                note(f"{twin} also has {run.log}, imported with other flags. Delete one.")
-            done.runs.append(replace(run, label=label, path=folder / name))
-            queue.add(done.runs[-1], folder / name)
-    done.known = len(done.runs) - queue.count_written()
+    done.runs, done.known = list((runs | written).values()), len(runs) - len(written)
     if reader.skipped:
         note(f"Skipped files that are not logs or traces: {few(reader.skipped, 5)}.")
     return done
@@ -111,29 +110,27 @@ class _Reader:
         return reading.runs
 
 
-class _WriteQueue:
-    """Stores the runs that have no file yet, with few tables in memory at once."""
-
-    def __init__(self, writers: ThreadPoolExecutor) -> None:
-        self._writers = writers
-        self._writes: list[Future[bool]] = []
-
-    def add(self, run: Run, path: Path) -> None:
-        if path.exists():
-            return
-        # The table is built here, because a writer thread would compete for the GIL.
-        self._writes.append(self._writers.submit(_store, table_of(run), path))
-        if len(self._writes) > MAX_WAITING:
-            self._writes[-MAX_WAITING - 1].result()
-
-    def count_written(self) -> int:
-        return sum(write.result() for write in self._writes)
+def _stored(folder: Path) -> dict[str, Path]:
+    """The file of each run that was imported from a log."""
+    found = {path.stem.removeprefix("import-"): path for path in folder.glob("import-*.parquet")}
+    for path in folder.glob(f"{_BATCH}-*.parquet"):
+        found |= dict.fromkeys(run_ids_in(path), path)
+    return found
 
 
-def _store(table: pa.Table, path: Path) -> bool:
-    """False if another import came first."""
-    try:
-        write_table(table, path)
-    except FileExistsError:
-        return False
-    return True
+def _store(runs: Sequence[Run], folder: Path) -> Iterator[Run]:
+    """Yields those that no other import stored first."""
+    of_logs = [run for run in runs if not run.results[0].case.scope]
+    is_large = len(of_logs) > MAX_SINGLE_FILES
+    batches = [[run] for run in runs if not is_large or run.results[0].case.scope]
+    ends = accumulate(len(run.results) * len(run.ranks) for run in of_logs if is_large)
+    for own in group_by(
+        zip(ends, of_logs, strict=False), lambda one: one[0] // BATCH_ROWS
+    ).values():
+        name = hashlib.sha256("".join(run.run_id for _, run in own).encode()).hexdigest()[:12]
+        batches.append([replace(run, path=folder / f"{_BATCH}-{name}.parquet") for _, run in own])
+    for batch in batches:
+        assert batch[0].path
+        with contextlib.suppress(FileExistsError):
+            write_table(table_of(*batch), batch[0].path)
+            yield from batch

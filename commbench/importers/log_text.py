@@ -9,7 +9,9 @@ from collections.abc import Sequence
 from commbench.core.units import MIB, format_bytes
 
 MAX_LOG_BYTES = 256 * MIB
-MAX_LINE_LENGTH = 1000
+MAX_LINES = 2_000_000
+# The rest of a longer line is ignored. Far longer ones are not from a log.
+MAX_LINE_LENGTH, LINE_WINDOW_BYTES = 1000, 8 * MIB
 _COLOR = re.compile(r"\x1b(?:\[[0-9;?]{0,40}[A-Za-z]|\(B)")
 # Open MPI tags each flush of a rank's output, so tags also appear within lines.
 _MPI_TAG = re.compile(
@@ -17,6 +19,7 @@ _MPI_TAG = re.compile(
     r"(?:\[[^\[\]\s,]{1,80},[0-9]{1,9}\])?<std(?:out|err)>:"
 )
 _OPENING = re.compile("nThread|OSU ")
+_HASH = re.compile(r"#(?=\s|$)")
 Lines = Sequence[tuple[int, str]]
 
 
@@ -25,11 +28,22 @@ class LogError(Exception):
 
 
 class NoLogError(LogError):
-    def __init__(self) -> None:
+    """In a folder, such a file is skipped."""
+
+    def __init__(self, cause: str = "") -> None:
         super().__init__(
-            "not an nccl-tests, rccl-tests or OSU collective benchmark log, nor a PyTorch "
-            "profiler trace"
+            cause
+            or "not an nccl-tests, rccl-tests or OSU benchmark log, nor a PyTorch profiler trace"
         )
+
+
+def check_lines(data: bytearray) -> None:
+    for end in range(LINE_WINDOW_BYTES, len(data), LINE_WINDOW_BYTES):
+        if all(data.find(mark, end - LINE_WINDOW_BYTES, end) < 0 for mark in (b"\n", b"\r")):
+            limit = format_bytes(LINE_WINDOW_BYTES)
+            raise NoLogError(f"it has a line longer than the limit of {limit}")
+    if max(data.count(b"\n"), data.count(b"\r")) > MAX_LINES:
+        raise NoLogError(f"it has more than the limit of {MAX_LINES:,} lines")
 
 
 def check_size(size_bytes: int, limit_bytes: int, noun: str) -> None:
@@ -57,8 +71,8 @@ def streams_of(text: str) -> list[Lines]:
     """Numbered lines. If a tool like pdsh mixed several programs' output, one list per program."""
     text = _COLOR.sub("", text).replace("\ufeff", "").replace("\xa0", " ")
     text = _MPI_TAG.sub("", text) if "<std" in text else text
-    cut = (line[:MAX_LINE_LENGTH] for line in re.split(r"\r*\n|\r", text))
-    lines = list(enumerate(cut, start=1))
+    numbered = enumerate(re.sub(r"\r++\n?", "\n", text).split("\n"), start=1)
+    lines = [(number, line[:MAX_LINE_LENGTH]) for number, line in numbered if line]
     comments = [found for _, line in lines if (found := comment_of(line))]
     openers = {prefix for prefix, words in comments if _OPENING.match(words)}
     # Timestamps differ from line to line, so they are not mistaken for programs' prefixes.
@@ -72,10 +86,14 @@ def streams_of(text: str) -> list[Lines]:
     return list(streams.values())
 
 
-def comment_of(line: str) -> tuple[str, str] | None:
-    """What a launcher or a logger put before a line's #, and what follows that."""
-    found = re.search(r"#(?=\s|$)", line) if "#" in line else None
-    return found and (line[: found.start()], line[found.end() :].strip())
+def comment_of(line: str, bare: re.Pattern[str] | None = None) -> tuple[str, str] | None:
+    """What a launcher or a logger put before a line's #, and what follows that.
+
+    `bare` matches the comments that count without their #, which web pages take for a heading.
+    """
+    if found := _HASH.search(line) if "#" in line else None:
+        return line[: found.start()], line[found.end() :].strip()
+    return ("", line.strip()) if bare and bare.match(line) else None
 
 
 def without_prefix(line: str, like: str) -> str:

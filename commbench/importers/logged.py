@@ -1,18 +1,19 @@
 """One test as it was read from a log, and the interface of an importer."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Self
 
 from commbench.benchmarks.collectives.table import NCCL_TESTS_NAMES
 from commbench.core.case import Case, Facts
-from commbench.core.errors import Failure, check_range, choose
+from commbench.core.errors import Failure, UsageError, check_range, choose
+from commbench.core.nccl_debug import DebugLine
 from commbench.core.registry import benchmark_aliases, benchmarks
 from commbench.core.results import CaseResult, Status
-from commbench.core.text import few
-from commbench.importers.log_text import Lines, LogError
+from commbench.core.text import encodable, few
+from commbench.importers.log_text import LogError
 
 MAX_RANKS = 2**17
 CUT_OFF = "the log is truncated"
@@ -38,12 +39,16 @@ class Hints:
 
     collective: str | None = None
     ranks: int | None = None
+    hosts: tuple[str, ...] = ()
 
     @classmethod
-    def parse(cls, collective: str | None, ranks: int | None) -> Self:
+    def parse(cls, collective: str | None, ranks: int | None, hosts: str | None = None) -> Self:
         if collective is not None:
             collective = choose("--collective", collective, NCCL_TESTS_NAMES, benchmark_aliases())
-        return cls(collective, check_range("--ranks", ranks, 1, MAX_RANKS))
+        pair = tuple(name.strip() for name in encodable(hosts).split(",")) if hosts else ()
+        if pair and (len(pair) != 2 or not all(pair)):
+            raise UsageError(f"--hosts takes two names, as in node1,node2; not {hosts!r}.")
+        return cls(collective, check_range("--ranks", ranks, 1, MAX_RANKS), pair)
 
 
 @dataclass(frozen=True)
@@ -66,7 +71,9 @@ class LoggedTest:
     results: list[CaseResult] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     # Distinguishes two runs of a test even if they printed no results.
-    pids: tuple[str, ...] = ()
+    pids: tuple[str | None, ...] = ()
+    debug: Sequence[DebugLine] = ()
+    environment: Mapping[str, str] = field(default_factory=dict)
 
     def add_problems(self, whole: Case, failure: str | None, unread: Sequence[str]) -> None:
         """An unreadable line is recorded as skipped, because it is not a fault of the cluster."""
@@ -76,9 +83,17 @@ class LoggedTest:
         if failure:
             self.add(whole, "failed", failure)
 
-    def add(self, case: Case, status: Status, reason: str | None = None, **facts: Any) -> None:
-        failure = Failure("wrong-result") if status == "wrong" else None
-        if status == "failed":
+    def add(
+        self,
+        case: Case,
+        status: Status,
+        reason: str | None = None,
+        failure: Failure | None = None,
+        **facts: Any,
+    ) -> None:
+        if status == "wrong":
+            failure = Failure("wrong-result")
+        if status == "failed" and not failure:
             hosts = [host for host, _ in self.setup.places]
             failure = Failure.from_text("other", str(reason), hosts)
         number = len(self.results)
@@ -93,8 +108,8 @@ class Importer:
 
     # A quick search that every log of the tool matches.
     marker: re.Pattern[str]
-    # Splits lines into tables, each of which has the number of its first `line`.
-    tables_in: Callable[[Lines], Iterable[Any]]
+    # Splits a log into tables, each of which has the number of its first `line`.
+    tables_in: Callable[[str], Iterable[Any]]
     read_test: Callable[[Any, Hints], LoggedTest]
 
 
@@ -106,14 +121,23 @@ def logged_case(collective: str, size_bytes: int, dtype: str | None, **settings:
 
 
 def places_of(
-    listed: dict[int, tuple[str, str]], hints: Hints, notes: list[str]
+    listed: dict[int, tuple[str, str]], count: int | None, notes: list[str]
 ) -> tuple[tuple[str, str], ...]:
-    """`listed` has the ranks that the log names, if it names any."""
-    count = max(listed) + 1 if listed else hints.ranks
+    """`listed` has the ranks that the log names. A list with gaps does not show the hosts."""
     if count is None:
         raise LogError("it does not say how many ranks ran; give --ranks")
     if count > MAX_RANKS:
         raise LogError(f"it names more than the limit of {MAX_RANKS:,} ranks")
+    if len(listed) == count:
+        return tuple(listed[rank] for rank in range(count))
+    if listed:
+        notes.append(f"it lists {len(listed)} of {count} ranks, so their hosts are unknown")
+    models = {device.rpartition(" (")[0] for _, device in listed.values()}
+    return (("", models.pop() if len(models) == 1 else ""),) * count
+
+
+def rank_count(listed: Collection[int], hints: Hints, notes: list[str]) -> int | None:
+    count = max(listed) + 1 if listed else hints.ranks
     if hints.ranks not in (None, count):
         notes.append(f"it lists {count} ranks, so --ranks is not used")
-    return tuple(listed.get(rank, ("", "")) for rank in range(count))
+    return count

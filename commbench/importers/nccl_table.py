@@ -2,9 +2,12 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import NamedTuple
 
-from commbench.importers.log_text import Lines, comment_of, without_prefix
+from commbench.core.nccl_debug import DebugLine, debug_line
+from commbench.importers.log_text import Lines, comment_of, streams_of, without_prefix
 from commbench.importers.logged import CUT_OFF, NUMBER, WHOLE, failure_in
 
 # A test prints these in this order, so one that is out of order begins the next test.
@@ -13,22 +16,39 @@ _OPENINGS = (
     re.compile(r"Collective test starting: (?P<name>\S+)"),
     re.compile(r"commbench: (?P<origin>.*)"),
     re.compile(r"(?P<settings>nThreads?:? .*)"),
+    re.compile(r"(?P<blocking>Blocking Enabled)"),
     re.compile(r"Using devices"),
     re.compile(r"(?P<placements>(?:(?:out-of|in)-place\s*){1,2})$"),
     re.compile(r"(?P<heading>(?:size|bytes)\s.*\bbusbw\b.*)"),
 )
+# The ranks are listed before this one.
+_PLACEMENTS = len(_OPENINGS) - 2
+_BARE = re.compile(
+    r"\s*+(?:[nr]ccl-tests version|Collective test |nThread|Blocking Enabled|Using devices"
+    r"|Rank\s+[0-9]|(?:out-of|in)-place|(?:size|bytes)\s+(?:count|N)\s|\(B\)|Out of bounds|Avg bus)"
+)
+_OMISSION = re.compile(r"(?i)[\s#<(\[*-]*+(?:\.\s?\.\s?\.|…|snip|omitted|truncated)")
 _RANK = re.compile(
     rf"Rank\s+(?P<rank>{WHOLE})(?:\s+Group\s+(?P<group>{WHOLE}))?(?:\s+Pid\s+(?P<pid>\S+))?\s+on\s+"
     r"(?P<host>\S+)\s+device\s+(?P<device>\S+)\s+\[[^\]]*\]\s*(?P<model>.*)"
 )
 _LIBRARY = re.compile(r"\b(?P<name>[NR]CCL) version\s*:?\s*(?P<version>[0-9]+\.[0-9]+\.[0-9]+)")
 _FOOTER = re.compile(
-    rf"Out of bounds values\s*:\s*(?P<count>{WHOLE})\s+(?P<verdict>OK|FAILED)|Avg bus bandwidth"
+    rf"Out of bounds values\s*:\s*(?P<count>{WHOLE})\s+(?P<verdict>OK|FAILED)"
+    rf"|Avg bus bandwidth(?:\s*:\s*(?P<too_slow>{NUMBER})\s+FAILED)?"
 )
 _DEBUG = re.compile(r":[0-9]+:[0-9]+ \[-?[0-9]+\] .*NCCL (?:INFO|WARN)|[NR]CCL version")
 _ROW_START = re.compile(rf"\s*{WHOLE}\s+{WHOLE}\s+[a-z]")
 _FIGURES = re.compile(rf"\s*{NUMBER}\s+{NUMBER}\s+{NUMBER}(?:\s|$)")
 _OLD_NAMES = {"bytes": "size", "N": "count", "op": "redop", "res": "error"}
+
+
+class ListedRank(NamedTuple):
+    group: str | None
+    pid: str | None
+    host: str
+    device: str
+    model: str
 
 
 @dataclass
@@ -37,23 +57,41 @@ class Table:
 
     line: int
     header: dict[str, str] = field(default_factory=dict)
-    ranks: dict[int, re.Match[str]] = field(default_factory=dict)
+    ranks: dict[int, ListedRank] = field(default_factory=dict)
+    # Whether someone left out the end of that list.
+    is_list_cut: bool = False
+    stated_ranks: int | None = None
     # Each row's line number and words.
     rows: list[tuple[int, list[str]]] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
     is_finished: bool = False
+    debug: list[DebugLine] = field(default_factory=list)
+    environment: dict[str, str] = field(default_factory=dict)
+    # Whether `ranks` has processes that each ran a test of their own, at the same time.
+    ran_alone: bool = False
 
     @property
     def failure(self) -> str | None:
         own = [text for text in self.errors if "Test " in text]
-        if not self.is_finished:
+        if not self.is_finished and (self.errors or not self._has_last_row):
             return next(iter([*own, *self.errors]), CUT_OFF)
         # The launcher's errors may be about other steps. Wrong values are reported separately.
         return None if "wrong" in self.header else next(iter(own), None)
 
     @property
+    def _has_last_row(self) -> bool:
+        """People often paste a table without its footer."""
+        sweep = re.search(
+            rf"maxBytes ({WHOLE}) step: ({WHOLE})\((factor)?", self.header.get("settings", "")
+        )
+        if not (sweep and self.rows and len(words := self.rows[-1][1]) >= len(self.columns)):
+            return False
+        size, step = int(words[0]) if words[0].isdecimal() else 0, int(sweep[2])
+        return (size * step if sweep[3] else size + step) > int(sweep[1])
+
+    @property
     def columns(self) -> list[str]:
-        return [_OLD_NAMES.get(name, name) for name in self.header.get("heading", "").split()]
+        return _column_names(self.header.get("heading", ""))
 
     def cells(self, words: Sequence[str]) -> list[dict[str, str]]:
         """A row's cells by name: one dictionary each for out-of-place and in-place, if present."""
@@ -70,47 +108,105 @@ class Table:
         return halves
 
 
-def tables_in(lines: Lines) -> Iterator[Table]:
+@lru_cache(maxsize=16)
+def _column_names(heading: str) -> list[str]:
+    return [_OLD_NAMES.get(name, name) for name in heading.split()]
+
+
+def tables_in(text: str) -> Iterator[Table]:
+    for lines in streams_of(text):
+        tables = list(_tables_in(lines))
+        yield from [alone] if (alone := _lone_processes(lines, tables)) else tables
+
+
+def _tables_in(lines: Lines) -> Iterator[Table]:
     table, stage, prefix = None, len(_OPENINGS), ""
+    # What was printed ahead of the next test's first line.
+    coming = Table(0)
     for number, line in lines:
-        if comment := comment_of(line):
-            for turn, opening in enumerate(_OPENINGS):
-                if found := opening.match(comment[1]):
-                    if table is None or turn <= stage:
-                        yield from filter(None, [table])
-                        table = Table(number)
-                    stage, prefix = turn, comment[0]
-                    table.header |= {key: text for key, text in found.groupdict().items() if text}
+        if comment := comment_of(line, _BARE):
+            turn, fields = _opening(comment[1])
+            if turn is not None:
+                is_rank = fields is None
+                if table is None or (stage >= _PLACEMENTS if is_rank else turn <= stage):
+                    yield from filter(None, [table])
+                    table, coming = replace(coming, line=number), Table(0)
+                stage, prefix = turn, comment[0]
+                table.header |= fields or {}
+        current = table if table and not table.is_finished else coming
+        if "CCL" in line or "rccl-tests" in line:
+            _take_library_line(current, line)
         if table is None:
             continue
-        # The first release printed its last lines with no #.
-        if comment or _FOOTER.match(line.strip()):
-            _take_comment(table, comment[1] if comment else line.strip())
+        if stage < _PLACEMENTS and table.ranks and _OMISSION.match(line):
+            table.is_list_cut = True
+        elif comment:
+            _take_comment(table, comment[1])
         elif "heading" in table.header and not table.is_finished:
             _take_row(table, number, line, prefix)
-        if "CCL" in line or "rccl-tests" in line:
-            if found := _LIBRARY.search(line):
-                table.header[found["name"].lower()] = found["version"]
-            if "rccl-tests" in line:
-                table.header["tool"] = "rccl-tests"
-        table.errors += filter(None, [failure_in(line)])
-    yield from filter(None, [table])
+        if failure := failure_in(line):
+            table.errors.append(failure)
+    if table:
+        # A paste can have the debug lines after the table.
+        table.debug += coming.debug
+        yield table
+
+
+@lru_cache(maxsize=256)
+def _opening(comment: str) -> tuple[int | None, dict[str, str] | None]:
+    """Its place among a test's first lines, and what it states. A rank's line has None."""
+    for turn, opening in enumerate(_OPENINGS):
+        if found := opening.match(comment):
+            return turn, {key: text for key, text in found.groupdict().items() if text}
+    return (_PLACEMENTS - 1 if _RANK.match(comment) else None), None
+
+
+def _take_library_line(table: Table, line: str) -> None:
+    if found := _LIBRARY.search(line):
+        table.header[found["name"].lower()] = found["version"]
+    if "rccl-tests: Version" in line:
+        table.header["tool"] = "rccl-tests"
+    table.debug += filter(None, [debug_line(line)])
+
+
+def _listed(found: re.Match[str]) -> ListedRank:
+    return ListedRank(*map(found.group, ListedRank._fields))
 
 
 def _take_comment(table: Table, comment: str) -> None:
     if found := _RANK.match(comment):
-        table.ranks[int(found["rank"])] = found
+        table.ranks[int(found["rank"])], table.is_list_cut = _listed(found), False
     elif found := _FOOTER.match(comment):
         table.is_finished = True
         if found["verdict"] == "FAILED":
             table.header["wrong"] = found["count"]
+        if found["too_slow"]:
+            table.header["too_slow"] = found["too_slow"]
     elif comment.startswith("(B)"):
         table.header["units"] = comment
 
 
+def _lone_processes(lines: Lines, tables: Sequence[Table]) -> Table | None:
+    """Processes that did not find each other are each rank 0, and their lines are interleaved."""
+    # Each of a test's first lines that comes twice in a row leaves a table with no rows.
+    if all(one.rows or one.errors for one in tables):
+        return None
+    ranks = [found for _, line in lines if "Rank" in line and (found := _RANK.search(line))]
+    firsts = {(one["host"], one["pid"]): _listed(one) for one in ranks if not int(one["rank"])}
+    footers = sum("Avg bus bandwidth" in line for _, line in lines)
+    # A test that hangs leaves such a table too, but no footer.
+    is_mixed = footers > sum(one.is_finished for one in tables) or len(firsts) > sum(
+        0 in one.ranks for one in tables
+    )
+    if not (is_mixed and 1 < len(firsts) == len({(one["host"], one["pid"]) for one in ranks})):
+        return None
+    header = {key: text for one in tables for key, text in one.header.items()}
+    return Table(tables[0].line, header, dict(enumerate(firsts.values())), ran_alone=True)
+
+
 def _take_row(table: Table, number: int, line: str, prefix: str) -> None:
     """A row is printed in three pieces, and NCCL's debug lines can appear between them."""
-    if debug := _DEBUG.search(line):
+    if debug := "CCL" in line and _DEBUG.search(line):
         line = line[: debug.start()]
         if debug[0].startswith(":"):
             line = _without_host(line, table)
@@ -128,7 +224,7 @@ def _take_row(table: Table, number: int, line: str, prefix: str) -> None:
 
 def _without_host(line: str, table: Table) -> str:
     """Removes the host name that starts a debug line, which may directly follow a cell."""
-    hosts = {rank["host"] for rank in table.ranks.values()}
+    hosts = {rank.host for rank in table.ranks.values()}
     last = line.rsplit(maxsplit=1)[-1] if line.strip() else ""
     starts = [last.rfind(host) for host in hosts if host in last]
     if not starts and (letter := re.search("[A-Za-z]", last)):

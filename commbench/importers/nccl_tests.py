@@ -3,15 +3,16 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from commbench.benchmarks.collectives.case import ALGOS, MODES
+from commbench.benchmarks.collectives.case import ALGOS, BACK_TO_BACK, BLOCKING, LOGGED_MODES, MODES
 from commbench.benchmarks.collectives.table import COLLECTIVES, NCCL_TESTS_NAMES
 from commbench.core.collective import DTYPE_ALIASES
 from commbench.core.device import GPU
-from commbench.core.errors import UsageError
+from commbench.core.errors import Failure, UsageError
+from commbench.core.nccl_debug import distinct
 from commbench.core.text import counted
 from commbench.core.units import link_bit_s
 from commbench.importers.log_text import LogError
@@ -24,10 +25,13 @@ from commbench.importers.logged import (
     Setup,
     logged_case,
     places_of,
+    rank_count,
 )
 from commbench.importers.nccl_table import Table, tables_in
 
 STATISTIC = "mean-over-ranks"
+# Above this, the printed digits no longer tell one number of ranks from another.
+MAX_GUESSED_RANKS = 512
 _FLAGS = {
     "minBytes": "-b",
     "maxBytes": "-e",
@@ -62,6 +66,8 @@ class _Figure:
     is_sharded: bool
     # The range of bus factors that is consistent with the printed bus bandwidth.
     factors: tuple[float, float]
+    # Whether algbw is the size over the time, as for every collective that commbench has.
+    is_plain: bool
 
     def allows(self, collective: str, ranks: int) -> bool:
         return self.factors[0] <= COLLECTIVES[collective].bus_factor(ranks) <= self.factors[1]
@@ -70,21 +76,75 @@ class _Figure:
 def read_test(table: Table, hints: Hints) -> LoggedTest:
     if "cputime" in table.columns:
         raise LogError("it gives the time of the calls on the CPU; run it again without -C")
+    if table.ran_alone:
+        return _lone_test(table, hints)
+    try:
+        return _read_test(table, hints)
+    except LogError:
+        # Its list of ranks may have been shortened without a mark.
+        if table.is_list_cut or not table.ranks or (hints.ranks or 0) <= max(table.ranks) + 1:
+            raise
+        return _read_test(replace(table, is_list_cut=True), hints)
+
+
+def _lone_test(table: Table, hints: Hints) -> LoggedTest:
+    """It has no times, so it does not matter if the collective is unknown."""
+    collective = hints.collective or "allreduce"
+    if "name" in table.header:
+        collective = _collective(table, [], 1, hints, [])
+    test = LoggedTest(_setup(table, len(table.ranks), []), _command(collective, {}))
+    test.pids = tuple(rank.pid for rank in table.ranks.values())
+    reason = f"{len(table.ranks)} processes each ran as rank 0 of a job of their own"
+    test.add(logged_case(collective, 0, None), "failed", reason, Failure("ranks-alone"))
+    return test
+
+
+def _rank_count(table: Table, figures: Sequence[_Figure], hints: Hints, notes: list[str]) -> int:
+    if table.stated_ranks:
+        return table.stated_ranks
+    least = max(table.ranks, default=-1) + 1
+    if table.is_list_cut and (hints.ranks or 0) > least:
+        return hints.ranks or 0
+    if not table.is_list_cut and (count := rank_count(table.ranks, hints, notes)):
+        return count
+    if not figures:
+        # It ended before listing its ranks. With no results, their number does not matter.
+        return max(least, 1)
+    cause = (
+        f"its list of ranks is cut after {least}" if least else "it does not say how many ranks ran"
+    )
+    raise LogError(f"{cause}; give --ranks{_fitting_ranks(table, figures, least)}")
+
+
+def _fitting_ranks(table: Table, figures: Sequence[_Figure], least: int) -> str:
+    largest, fits = max(figures, key=lambda one: one.size_bytes), []
+    for name in (one for one in NCCL_TESTS_NAMES if _named(table) in (None, one)):
+        counts = [n for n in range(max(least, 2), MAX_GUESSED_RANKS) if largest.allows(name, n)]
+        is_telling = counts and counts[-1] < MAX_GUESSED_RANKS - 1
+        if is_telling and name in _candidates(table, figures, counts[0]):
+            span = " to ".join(map(str, dict.fromkeys((counts[0], counts[-1]))))
+            fits.append(f"{name} on {span} ranks")
+    ratio = sum(largest.factors) / 2
+    return f" (busbw / algbw = {ratio:.3g} fits {' or '.join(fits)})" if fits else ""
+
+
+def _read_test(table: Table, hints: Hints) -> LoggedTest:
     figures, problems = _figures(table)
     notes: list[str] = []
-    setup = _setup(table, hints, bool(figures), notes)
-    groups = Counter(rank["group"] for rank in table.ranks.values())
+    setup = _setup(table, _rank_count(table, figures, hints, notes), notes)
+    groups = Counter(rank.group for rank in table.ranks.values())
     ranks = max(groups.values()) if len(groups) > 1 else len(setup.places)
     collective = _collective(table, figures, ranks, hints, notes)
     numbers = {found[1]: found for found in _SETTING.finditer(table.header.get("settings", ""))}
     test = LoggedTest(setup, _command(collective, numbers), notes=notes)
-    test.pids = tuple(rank["pid"] for rank in table.ranks.values())
+    test.pids = tuple(rank.pid for rank in table.ranks.values())
+    test.debug, test.environment = distinct(table.debug), table.environment
     origin = _origin(table)
     case = partial(
         logged_case,
         collective,
         link=origin.get("link", "native"),
-        mode=origin.get("mode", "back-to-back"),
+        mode=origin.get("mode", BLOCKING if "blocking" in table.header else BACK_TO_BACK),
         algo=origin.get("algo", "native"),
         group_size=ranks if len(groups) > 1 else None,
     )
@@ -100,6 +160,9 @@ def read_test(table: Table, hints: Hints) -> LoggedTest:
         reason = f"the log counts {one.wrong:,.0f} wrong values" if one.wrong else None
         status: Any = "wrong" if one.wrong else "ok"
         test.add(settled, status, reason, reported_s=one.time_s, checked=one.checked)
+    if "too_slow" in table.header and test.results:
+        facts = replace(test.results[-1].facts, failed_average_gb_s=float(table.header["too_slow"]))
+        test.results[-1] = replace(test.results[-1], facts=facts)
     if "wrong" in table.header and not any(one.wrong for one in figures):
         reason = f"the log counts {table.header['wrong']} values out of bounds, but not where"
         test.add(case(0, None), "wrong", reason)
@@ -139,6 +202,7 @@ def _figure(
     line: int, cells: dict[str, str], in_place: bool | None, unit_s: float
 ) -> _Figure | None:
     size, count, time, busbw = (cells.get(name, "") for name in ("size", "count", "time", "busbw"))
+    algbw = cells.get("algbw", "")
     check, root = cells.get("#wrong", cells.get("error", "")), cells.get("root", "-1")
     if not all(map(_WHOLE.fullmatch, (size, count, root.removeprefix("-")))) or "type" not in cells:
         return None
@@ -162,6 +226,7 @@ def _figure(
         check != "N/A",
         int(size) * 8 > int(count) * int(bits[0] if bits else 64),
         (0.998 * low * short * scale, 1.002 * high * long * scale),
+        not _NUMBER.fullmatch(algbw) or float(algbw) * long * scale > 0.9 or float(algbw) < 0.1,
     )
 
 
@@ -171,19 +236,16 @@ def _rounded_from(text: str) -> tuple[float, float]:
     return float(text) - half, float(text) + half
 
 
-def _setup(table: Table, hints: Hints, has_figures: bool, notes: list[str]) -> Setup:
+def _setup(table: Table, count: int, notes: list[str]) -> Setup:
     header, origin = table.header, _origin(table)
-    models = " ".join({rank["model"] for rank in table.ranks.values()})
+    models = " ".join({rank.model for rank in table.ranks.values()})
     is_amd = header.get("tool") == "rccl-tests" or "rccl" in header or "AMD" in models
     library, device = ("rccl", "rocm") if is_amd else ("nccl", GPU)
     device = origin.get("device", device)
     listed = {
-        number: (rank["host"], f"{rank['model'].strip()} ({device}:{rank['device']})".strip())
+        number: (rank.host, f"{rank.model.strip()} ({device}:{rank.device})".strip())
         for number, rank in table.ranks.items()
     }
-    if not (listed or hints.ranks or has_figures):
-        # It ended before listing its ranks. With no results, their number does not matter.
-        listed = {0: ("", "")}
     versions = {f"{library}-tests": header.get("version"), library: header.get(library)}
     if (code := header.get("library", "")).isdecimal() and len(code) == 5:
         versions[library] = f"{code[0]}.{int(code[1:3])}.{int(code[3:])}"
@@ -191,7 +253,7 @@ def _setup(table: Table, hints: Hints, has_figures: bool, notes: list[str]) -> S
         origin.get("backend", library),
         device,
         origin.get("statistic", STATISTIC),
-        places_of(listed, hints, notes),
+        places_of(listed, count, notes),
         tuple((name, version) for name, version in versions.items() if version),
     )
 
@@ -203,22 +265,25 @@ def _origin(table: Table) -> dict[str, str]:
         link_bit_s(origin.get("link", "native"))
     except UsageError:
         raise LogError(f"it names an unknown link: {origin['link']}") from None
-    for name, known in (("mode", MODES), ("algo", ALGOS)):
+    for name, known in (("mode", (*MODES, *LOGGED_MODES)), ("algo", ALGOS)):
         if origin.get(name, known[0]) not in known:
             raise LogError(f"it names an unknown {name}: {origin[name]}")
     return origin
 
 
+def _named(table: Table) -> str | None:
+    if not (program := table.header.get("name")):
+        return None
+    name = program.rpartition("/")[2].partition("_perf")[0]
+    if found := [ours for ours, theirs in NCCL_TESTS_NAMES.items() if theirs == name]:
+        return found[0]
+    raise LogError(f"commbench has no collective like {program}")
+
+
 def _collective(
     table: Table, figures: Sequence[_Figure], ranks: int, hints: Hints, notes: list[str]
 ) -> str:
-    if program := table.header.get("name"):
-        name = program.rpartition("/")[2].partition("_perf")[0]
-        found = [ours for ours, theirs in NCCL_TESTS_NAMES.items() if theirs == name]
-        if not found:
-            raise LogError(f"commbench has no collective like {program}")
-    else:
-        found = list(_candidates(table, figures, ranks))
+    found = [name] if (name := _named(table)) else list(_candidates(table, figures, ranks))
     if len(found) == 1:
         if hints.collective not in (None, found[0]):
             notes.append(f"it shows {found[0]}, so --collective is not used")
@@ -254,7 +319,8 @@ def _candidates(table: Table, figures: Sequence[_Figure], ranks: int) -> Iterato
             fits += [(first.root is not None) == kind.rooted]
             fits += [first.is_sharded == kind.sharded or ranks == 1]
             largest = max(figures, key=lambda one: one.size_bytes)
-            fits += [largest.allows(name, ranks)]
+            # Old versions printed another algbw for all-gather and reduce-scatter too.
+            fits += [largest.allows(name, ranks), largest.is_plain or is_old]
         if all(fits):
             yield name
 

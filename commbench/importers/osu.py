@@ -1,4 +1,4 @@
-"""Reads the tests in a log of OSU's collective benchmarks."""
+"""Reads the tests in a log of OSU's collective and point-to-point benchmarks."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from commbench.benchmarks.barrier.spec import BARRIER
+from commbench.benchmarks.collectives.case import BACK_TO_BACK, ISOLATED, ONE_WAY, PING_PONG
 from commbench.core.device import CPU, GPU
-from commbench.importers.log_text import Lines, LogError, comment_of, without_prefix
+from commbench.importers.log_text import Lines, LogError, comment_of, streams_of, without_prefix
 from commbench.importers.logged import (
     CUT_OFF,
     WHOLE,
@@ -18,17 +19,22 @@ from commbench.importers.logged import (
     failure_in,
     logged_case,
     places_of,
+    rank_count,
 )
 
 STATISTIC = "mean-over-ranks"
 _TITLE = re.compile(
-    r"OSU (?P<library>MPI|NCCL)(?:-(?P<device>\S+))? (?P<nonblocking>Non-blocking )?"
+    r"OSU (?P<library>MPI|[NR]CCL)(?:-(?P<device>\S+))? (?P<nonblocking>Non-blocking )?"
     r"(?P<name>.*?)(?: Latency)? Test(?: v(?P<version>\S+))?"
 )
 # Intel MPI lists the ranks when I_MPI_DEBUG is set.
 _RANK = re.compile(rf"MPI startup\(\):\s+(?:(Rank)\s+Pid|({WHOLE})\s+{WHOLE}\s+(\S+))")
-_COLUMN = re.compile(r"Size|Iterations|Validation|[A-Z][\w. ]*\((?:us|%)\)")
-_TIMES = ("Pure Comm.(us)", "Avg Latency(us)")
+_COLUMN = re.compile(r"Size|Iterations|Validation|[A-Z][\w. ]*\((?:us|%|MB/s)\)")
+_BARE = re.compile(r"\s*+(?:OSU |Datatype:|(?:Size|Avg Latency|Overall)\b.*\((?:us|MB/s)\))")
+# A launcher's command line that names two hosts.
+_PAIR = re.compile(r"\s(?:-H|--?hosts?|-w|--nodelist)[ =]([\w.-]+)(?::1)?,([\w.-]+)(?::1)?\s.*osu_")
+_TIMES = ("Pure Comm.(us)", "Avg Latency(us)", "Latency (us)", "Latency(us)")
+_RATES = ("Bandwidth (MB/s)", "Bi-Bandwidth (MB/s)")
 # OSU prints two decimals, so fewer mean that the line was cut.
 _TIME = re.compile(r"[0-9]{1,16}\.[0-9]{2,9}")
 _ROW = re.compile(r"\s*[0-9][0-9.]*(?:\s+(?:[0-9][0-9.]*|Pass|Fail))*\s*")
@@ -47,6 +53,13 @@ _COLLECTIVES = {
         for name in ("Allreduce", "Allgather", "Reduce", "Gather", "Scatter", "Barrier")
     },
 }
+# The program, its mode, and the directions that its bandwidth adds up.
+_PAIR_TESTS = {
+    "Latency": ("latency", PING_PONG, 1),
+    "Bandwidth": ("bw", ONE_WAY, 1),
+    "Bi-Directional Bandwidth": ("bibw", BACK_TO_BACK, 2),
+}
+_COLLECTIVES |= {name: ("sendrecv", program) for name, (program, *_) in _PAIR_TESTS.items()}
 _DTYPES = {"MPI_CHAR": "int8", "MPI_INT": "int32", "MPI_FLOAT": "float32"}
 
 
@@ -57,25 +70,36 @@ class Table:
     line: int
     title: re.Match[str]
     hosts: dict[int, str]
+    pair: tuple[str, ...]
     # Each row's line number and cells by name, with the type that the log last named.
     rows: list[tuple[int, dict[str, str]]] = field(default_factory=list)
     failure: str | None = None
 
 
-def tables_in(lines: Lines) -> Iterator[Table]:
+def tables_in(text: str) -> Iterator[Table]:
+    return (table for lines in streams_of(text) for table in _tables_in(lines))
+
+
+def _tables_in(lines: Lines) -> Iterator[Table]:
     table, prefix, dtype = None, "", ""
     hosts: dict[int, str] = {}
     columns: list[str] = []
+    pair: tuple[str, ...] = ()
     for number, line in lines:
         if found := _RANK.search(line):
             hosts = {} if found[1] else hosts | {int(found[2]): found[3]}
-        elif comment := comment_of(line):
+        elif found := _PAIR.search(line):
+            pair = found.groups()
+        elif comment := comment_of(line, _BARE):
             if title := _TITLE.match(comment[1]):
                 yield from filter(None, [table])
-                table, hosts, columns, dtype = Table(number, title, hosts), {}, [], ""
+                table = Table(number, title, hosts, pair)
+                hosts, pair, columns, dtype = {}, (), [], ""
             elif comment[1].startswith("Datatype:"):
                 dtype = comment[1].removeprefix("Datatype:").strip(" .")
-            elif "(us)" in comment[1] and comment[1].startswith(("Size", "Avg", "Overall")):
+            elif re.search(r"\((?:us|MB/s)\)", comment[1]) and comment[1].startswith(
+                ("Size", "Avg", "Overall")
+            ):
                 prefix, columns = comment[0], _COLUMN.findall(comment[1])
         elif table and (failure := failure_in(line)):
             # After the default largest size, a launcher's error is about a later step.
@@ -105,22 +129,27 @@ def read_test(table: Table, hints: Hints) -> LoggedTest:
     collective, program = _COLLECTIVES[title["name"]]
     if hints.collective not in (None, collective):
         notes.append(f"it shows {collective}, so --collective is not used")
-    places = places_of({rank: (host, "") for rank, host in table.hosts.items()}, hints, notes)
+    _, mode, directions = _PAIR_TESTS.get(title["name"], (None, ISOLATED, 0))
+    hosts = table.hosts or dict(enumerate((table.pair or hints.hosts) if directions else ()))
+    count = rank_count(hosts, hints, notes) if table.hosts or not directions else 2
+    places = places_of({rank: (host, "") for rank, host in hosts.items()}, count, notes)
     backend = title["library"].lower()
-    device = (title["device"] or (GPU if backend == "nccl" else CPU)).lower()
+    device = (title["device"] or (CPU if backend == "mpi" else GPU)).lower()
     versions = (("osu", title["version"]),) if title["version"] else ()
     program = f"i{program}" if title["nonblocking"] else program
-    command = f"osu_nccl_{program}" if backend == "nccl" else f"osu_{program}"
+    command = f"osu_{program}" if backend == "mpi" else f"osu_{backend}_{program}"
     test = LoggedTest(Setup(backend, device, STATISTIC, places, versions), command, notes=notes)
     kind = logged_case(collective, 0, None).collective
     algo = "non-blocking" if title["nonblocking"] else "native"
-    case = partial(logged_case, collective, algo=algo, op="sum" if kind.reduces else None)
+    case = partial(
+        logged_case, collective, algo=algo, mode=mode, op="sum" if kind.reduces else None
+    )
     # OSU gives the size per rank for sharded collectives, except for reduce-scatter.
     parts = len(places) if kind.sharded and not kind.reduces else 1
     unread, is_cut = [], True
     for line, cells in table.rows:
         size = "0" if kind is BARRIER else cells.get("Size", "")
-        time = next((cells[name] for name in _TIMES if name in cells), "")
+        time = next((cells[name] for name in (*_TIMES, *_RATES) if name in cells), "")
         is_cut = not (
             cells["whole"] and re.fullmatch("[0-9]{1,13}", size) and _TIME.fullmatch(time)
         )
@@ -133,7 +162,11 @@ def read_test(table: Table, hints: Hints) -> LoggedTest:
             elif not float(time):
                 test.add(settled, "skipped", "its time is printed as zero")
             else:
-                test.add(settled, "ok", reported_s=float(time) / 1e6, checked="Validation" in cells)
+                is_rate = not cells.keys().isdisjoint(_RATES)
+                time_us = (
+                    max(directions, 1) * max(int(size), 1) / float(time) if is_rate else float(time)
+                )
+                test.add(settled, "ok", reported_s=time_us / 1e6, checked="Validation" in cells)
     failure = table.failure or (CUT_OFF if is_cut else None)
     test.add_problems(case(0, None), failure, unread[: len(unread) - is_cut])
     return test

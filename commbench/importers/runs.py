@@ -2,22 +2,23 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from functools import partial
 from importlib import import_module
-from itertools import product
 
 from commbench.core.case import Case
+from commbench.core.grouping import group_by
+from commbench.core.nccl_debug import distinct
 from commbench.core.plan import Sampling, World
 from commbench.core.results import IMPORTED, CaseResult, RankInfo, Run
 from commbench.importers import MODULES
-from commbench.importers.log_text import LogError, NoLogError, streams_of
+from commbench.importers.log_text import LogError, NoLogError
 from commbench.importers.logged import Hints, LoggedTest, Setup
 from commbench.importers.run_ids import run_id
 
 # A file has a row for each rank of each case.
-MAX_ROWS = 5_000_000
+MAX_ROWS, MAX_LOG_RANKS = 5_000_000, 250_000
 Part = tuple[LoggedTest, CaseResult]
 
 
@@ -33,7 +34,7 @@ def read_log(text: str, name: str, written_at: datetime, hints: Hints) -> Readin
     readers = list(_readers(text, hints))
     if not readers:
         raise NoLogError
-    reading, tests = Reading(), []
+    reading, tests, ranks = Reading(), [], 0
     for line, read in readers:
         where = f"the test at line {line}: " if len(readers) > 1 else ""
         try:
@@ -43,6 +44,9 @@ def read_log(text: str, name: str, written_at: datetime, hints: Hints) -> Readin
                 reading.notes.append(f"{where}it has no row of a size above 0")
         except LogError as error:
             reading.problems.append(f"{where}{error}")
+            continue
+        if (ranks := ranks + len(tests[-1].setup.places)) > MAX_LOG_RANKS:
+            raise LogError(f"its tests have more than the limit of {MAX_LOG_RANKS:,} ranks in all")
     unnamed = [test.command for test in tests if not test.setup.places[0][0]]
     if hints.ranks and len(set(unnamed)) < len(unnamed):
         reading.notes.append(
@@ -58,9 +62,8 @@ def read_log(text: str, name: str, written_at: datetime, hints: Hints) -> Readin
 
 def _readers(text: str, hints: Hints) -> Iterator[tuple[int, Callable[[], LoggedTest]]]:
     importers = (import_module(f"commbench.importers.{name}").IMPORTER for name in MODULES)
-    matching = [importer for importer in importers if importer.marker.search(text)]
-    for lines, importer in product(streams_of(text) if matching else (), matching):
-        for table in importer.tables_in(lines):
+    for importer in (one for one in importers if one.marker.search(text)):
+        for table in importer.tables_in(text):
             yield table.line, partial(importer.read_test, table, hints)
 
 
@@ -96,11 +99,7 @@ def _run(setup: Setup, repeat: int, parts: Sequence[Part], name: str, written_at
         world=World(setup.backend, setup.device, len(setup.places), False, 1),
         sampling=Sampling(None, None, 0.0),
         planned_cases=len(results),
-        ranks=tuple(
-            # The versions are those that rank 0 printed.
-            RankInfo(rank, host, device, None, None, None, {} if rank else dict(setup.versions), {})
-            for rank, (host, device) in enumerate(setup.places)
-        ),
+        ranks=_ranks(setup, list(tests)),
         results=results,
         outcome="failed" if failed else "complete",
         outcome_reason=failed.reason if failed else None,
@@ -109,3 +108,23 @@ def _run(setup: Setup, repeat: int, parts: Sequence[Part], name: str, written_at
         statistic=setup.statistic,
         log=name,
     )
+
+
+def _ranks(setup: Setup, tests: Sequence[LoggedTest]) -> tuple[RankInfo, ...]:
+    ranks = [
+        RankInfo(rank, host, device, None, None, None, {}, {})
+        for rank, (host, device) in enumerate(setup.places)
+    ]
+    # Rank 0 prints these.
+    environment = {name: value for test in tests for name, value in test.environment.items()}
+    ranks[0] = replace(ranks[0], versions=dict(setup.versions), environment=environment)
+    by_host = group_by((line for test in tests for line in test.debug), lambda line: line.host)
+    # NCCL logs a host's name without its domain.
+    firsts = {one.host.partition(".")[0]: one for one in reversed(ranks if by_host else ())}
+    for name, lines in by_host.items():
+        # A line can directly follow a cell of the table, whose digits then start its host's name.
+        first = firsts.get(name.partition(".")[0]) or firsts.get(name.lstrip("0123456789."))
+        own = (replace(line, host=first.host) if first else line for line in lines)
+        rank = ranks[first.rank if first else 0]
+        ranks[rank.rank] = replace(rank, nccl_lines=distinct([*(rank.nccl_lines or ()), *own]))
+    return tuple(ranks)

@@ -13,7 +13,7 @@ from typing import cast
 
 from commbench.core.text import decode
 from commbench.core.units import MIB
-from commbench.importers.log_text import MAX_LOG_BYTES, check_size, read_past, unpacked
+from commbench.importers.log_text import MAX_LOG_BYTES, check_lines, check_size, read_past, unpacked
 from commbench.importers.traces.events import MAX_TRACE_BYTES, looks_like_trace
 
 STDIN = Path("-")
@@ -47,6 +47,8 @@ class Source:
         check_size(self.size_bytes, *limit)
         read_past(stream, data, limit[0])
         check_size(len(data), *limit)
+        if not is_trace:
+            check_lines(data)
         return decode(data), is_trace
 
 

@@ -18,6 +18,7 @@ from commbench.core.backends import MPI
 from commbench.core.plan import World
 from commbench.launch.commands import FORK_FLAG, Fork, Start
 from commbench.launch.event_loop import EventLoop
+from commbench.launch.output import OutputTail
 from commbench.launch.process import (
     WORKER_COMMAND,
     Child,
@@ -48,7 +49,7 @@ class Forker:
         with contextlib.ExitStack() as theirs:
             self._pid_file = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `close`)
             self._pids: list[int] = []
-            outputs = [None if verbose else tempfile.TemporaryFile() for _ in starts]  # noqa: SIM115
+            outputs = [None if verbose else OutputTail() for _ in starts]
             pairs = [socket.socketpair() for _ in starts]
             fork = Fork(
                 tuple(benchmarks),

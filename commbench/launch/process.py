@@ -8,25 +8,23 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Protocol
+from typing import Protocol
 
 import psutil
 
 from commbench.core.backends import MPI
-from commbench.core.text import decode
 from commbench.core.topology import INTERFACE_VARIABLE
 from commbench.core.variables import THREAD_VARIABLES
 from commbench.launch.commands import COMMAND, Command, Start, StoreAddress
 from commbench.launch.event_loop import EventLoop
 from commbench.launch.events import EVENT, Crashed, Event, Exited
+from commbench.launch.output import OutputTail
 
 # -P: a user's own torch.py or random.py in this folder must not be imported.
 WORKER_COMMAND = (sys.executable, "-P", "-m", "commbench.worker")
-OUTPUT_TAIL_BYTES = 4000
 # A process that is stuck in a driver does not exit even when it is killed.
 END_WAIT_S = 2.0
 
@@ -44,12 +42,12 @@ class Process(Protocol):
 
 
 def start_process(
-    command: list[str], environment: dict[str, str], output: IO[bytes] | None, fds: Sequence[int]
+    command: list[str], environment: dict[str, str], output: OutputTail | None, fds: Sequence[int]
 ) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
         command,
         stdin=subprocess.DEVNULL,
-        stdout=output or sys.__stderr__,
+        stdout=output.fileno() if output else 2,
         stderr=subprocess.STDOUT,
         pass_fds=fds,
         env=environment,
@@ -61,14 +59,14 @@ def start_process(
 class Child:
     """A child process in its own session. Unless its output is shown, it is kept for errors."""
 
-    def __init__(self, process: Process, output: IO[bytes] | None) -> None:
+    def __init__(self, process: Process, output: OutputTail | None) -> None:
         self.process, self._output = process, output
 
     @classmethod
     def start(
         cls, command: list[str], environment: dict[str, str], verbose: bool, fds: Sequence[int] = ()
     ) -> Child:
-        output = None if verbose else tempfile.TemporaryFile()  # noqa: SIM115 (closed by `close`)
+        output = None if verbose else OutputTail()
         return cls(start_process(command, environment, output, fds), output)
 
     def wait(self) -> None:
@@ -86,13 +84,10 @@ class Child:
         self.wait()
         if self._output:
             self._output.close()
+            self._output = None
 
     def output_tail(self) -> str:
-        if not self._output:
-            return ""
-        file = self._output.fileno()
-        start = max(os.fstat(file).st_size - OUTPUT_TAIL_BYTES, 0)
-        return decode(os.pread(file, OUTPUT_TAIL_BYTES, start)).strip()
+        return self._output.text() if self._output else ""
 
 
 def spawn_worker(start: Start, loop: EventLoop, verbose: bool) -> Worker:

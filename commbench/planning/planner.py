@@ -9,6 +9,7 @@ from commbench.core.errors import UsageError
 from commbench.core.machine import Machine
 from commbench.core.models import ModelProfile
 from commbench.core.plan import Group, Inspection, Plan, Sampling
+from commbench.core.platforms import Expectation
 from commbench.core.registry import benchmarks
 from commbench.core.settings import parse_options, settings_of
 from commbench.core.topology import Topology
@@ -47,7 +48,7 @@ def make_plan(
         groups.append(planner.group(sweep))
     plan = Plan(world, sampling, tuple(groups), options["label"], request.command, ())
     env = {name: text for name, text in planner.env.items() if name not in os.environ} | request.env
-    plan = replace(plan, model=planner.model, env=env, expect_bit_s=options["expect"])
+    plan = replace(plan, model=planner.model, env=env, **vars(options["expect"] or Expectation()))
 
     # The ranks decide what fits. Cases that clearly cannot are reported now, and take no time.
     limit_bytes = resources.memory_share_bytes(world)

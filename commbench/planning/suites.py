@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from commbench.core.device import CPU, GPU
-from commbench.core.plan import World
 from commbench.core.errors import UsageError, flag_of
 from commbench.core.files import read_toml, user_path
+from commbench.core.plan import World
 from commbench.core.registry import all_options, benchmark_name, benchmarks
 from commbench.core.settings import BOOLEAN, Settings, options_of
 from commbench.core.text import decode
@@ -60,7 +60,9 @@ def load_suite(given: str | os.PathLike[str], overrides: Mapping[str, Any]) -> S
     """`overrides` replace the file's own settings in every benchmark that they apply to."""
     path = find_suite(given)
     shown = str(given)
-    top = _checked_keys(read_toml(path, "suite"), ["description", "benchmark", "env", *_DEVICES], shown)
+    top = _checked_keys(
+        read_toml(path, "suite"), ["description", "benchmark", "env", *_DEVICES], shown
+    )
     top.pop("description", None)
     entries = top.pop("benchmark", [])
     entries = [entries] if isinstance(entries, dict) else entries
@@ -126,7 +128,9 @@ def _merged(settings: Settings, *tables: Table) -> Table:
     for table in tables:
         own = {key: value for key, value in table.items() if key in settings}
         names = {settings[key].alternative_to or key for key in own}
-        options = {k: v for k, v in options.items() if (settings[k].alternative_to or k) not in names}
+        options = {
+            k: v for k, v in options.items() if (settings[k].alternative_to or k) not in names
+        }
         options |= own
     return options
 

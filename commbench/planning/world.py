@@ -11,11 +11,13 @@ from commbench.core.machine import Machine
 from commbench.core.plan import World
 from commbench.core.text import counted, few, rank_list
 from commbench.core.topology import Topology
-from commbench.core.units import NATIVE
+from commbench.core.units import MIB, NATIVE, format_bytes
 
 MAX_LOCAL_RANKS = 256
 DEFAULT_EMULATED_LINK = "2.5gbit"
 LEAST_NCCL_CORES = 2
+# What a process with torch takes. The system needs memory too.
+RANK_BYTES, MEMORY_MARGIN = 170 * MIB, 1.5
 _MORE_CORES = {
     "srun": "Under Slurm, ask for more, as with --cpus-per-task 8.",
     "mpirun": "Add --bind-to none to mpirun, or bind each rank to several cores.",
@@ -162,6 +164,12 @@ def world_notes(world: World, resources: Resources) -> list[str]:
             f"More ranks or threads than cores: {counted(ranks, 'rank')} x "
             f"{counted(world.threads, 'thread')} share {counted(cores, 'core')}, "
             "so times include waiting for a core."
+        )
+    if resources.memory_share_bytes(world) < RANK_BYTES * MEMORY_MARGIN:
+        notes.append(
+            f"The ranks alone take up to {format_bytes(world.world_size * RANK_BYTES)}, "
+            f"and a host has {format_bytes(resources.machine.memory_bytes)} of memory. They may be "
+            "killed; use fewer ranks."
         )
     if not world.on_cpu and not resources.has_gpu_per_rank(world.world_size):
         notes.append("Ranks share a GPU, so times include waiting for it.")

@@ -44,6 +44,7 @@ def make_forecast(given: Mapping[str, Any], load: Callable[[], list[Run]] | None
     if max(len(counts), len(interleaves)) > MAX_VALUES:
         raise UsageError(f"--gpus and --interleave each take at most {MAX_VALUES} values.")
     choice = LayoutChoice(options["tp"], options["pp"], options["microbatch_size"], interleaves)
+    choice.check_size(training, counts)
     cluster = load_cluster(options["cluster"])
     if options["inter_node"] is not None:
         cluster = replace(cluster, inter_node=options["inter_node"] / 8)

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import islice, product
 
 from commbench.core.errors import UsageError, check_range
 from commbench.prediction.options import MAX_GPUS, OPTIONS
+
+MAX_LAYOUTS = 50_000
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,15 @@ class LayoutChoice:
     @property
     def is_search(self) -> bool:
         return not (self.tp and self.pp) or len(self.interleaves) > 1
+
+    def check_size(self, training: Training, gpu_counts: Sequence[int]) -> None:
+        shapes = replace(self, interleaves=[1])
+        tried = (one for gpus in gpu_counts for one in shapes._candidates(training, gpus))
+        if next(islice(tried, MAX_LAYOUTS // len(self.interleaves), None), None):
+            raise UsageError(
+                f"The search has more than the limit of {MAX_LAYOUTS:,} layouts. Give fewer --gpus "
+                "or --interleave values, or fix --tp, --pp or --microbatch-size."
+            )
 
     def layouts(self, training: Training, gpus: int) -> list[Layout]:
         tried = list(self._candidates(training, gpus))

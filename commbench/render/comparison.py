@@ -2,17 +2,21 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import astuple
 
 from commbench.analysis.comparison import ASSUMED_SPREAD, Comparison
 from commbench.analysis.findings import busy_hosts
+from commbench.analysis.gate import Gate
 from commbench.analysis.launches import case_time
+from commbench.analysis.log_noise import BANDWIDTH_SPREAD
 from commbench.analysis.matching import SETTINGS, Entry, Matching
+from commbench.analysis.nccl_setup import host_setups
 from commbench.core.grouping import group_by
 from commbench.core.results import CaseResult, Run
 from commbench.core.table import ABSENT, Column, table_lines
 from commbench.core.text import counted, few, joined, wrapped
 from commbench.core.units import format_bytes, format_seconds
-from commbench.core.variables import comparable_variables, env_name
+from commbench.core.variables import comparable_variables, env_name, recordable
 from commbench.render.run_header import run_problems
 
 MAX_LISTED = 20
@@ -45,7 +49,12 @@ def _title(one: Comparison) -> str:
 def _subject(entry: Entry) -> str:
     run, case = entry.run, entry.result.case
     return joined(
-        *(case.title, counted(run.world.world_size, "rank"), run.world.backend, env_name(run.env)),
+        *(
+            case.title,
+            counted(run.world.world_size, "rank"),
+            run.world.backend,
+            env_name(recordable(run.env)),
+        ),
         entry.place and f"on {few(entry.place)}",
         case.group_index is not None and f"group {case.group_index}",
     )
@@ -84,7 +93,7 @@ def side_lines(matching: Matching) -> list[str]:
     """What the table does not show: different environments, unmatched cases and failed runs."""
     base, new = ([*dict.fromkeys(pair[side].run for pair in matching.pairs)] for side in (0, 1))
     lines = _listed("The environments differ", list(_differences(base, new)))
-    lines = lines or ["The recorded environments are the same."]
+    lines = lines or (["The recorded environments are the same."] if matching.pairs else [])
     for side, entries in (("BASE", matching.only_base), ("NEW", matching.only_new)):
         cases = [
             f"{subject}: {few((entry.result.case.short_name for entry in own), MAX_LISTED)}"
@@ -117,8 +126,11 @@ def _differences(base: Sequence[Run], new: Sequence[Run]) -> Iterator[str]:
 
 def _environment(runs: Sequence[Run]) -> dict[str, set[str]]:
     """Every value that each property has on any rank."""
-    found = defaultdict(set)
+    found: dict[str, set[str]] = defaultdict(set)
     for run in runs:
+        for host in host_setups(run):
+            for name, text in (host.properties | host.settings).items():
+                found[name] |= {text} if text else set()
         for rank in run.ranks:
             properties = {
                 "launcher": run.world.launcher,
@@ -132,23 +144,39 @@ def _environment(runs: Sequence[Run]) -> dict[str, set[str]]:
             }
             for name, value in properties.items():
                 if value:
-                    found[name].add(value)
+                    found[name].add(str(value))
     return found
 
 
-def conclusion_lines(comparisons: Sequence[Comparison], threshold: float) -> list[str]:
+def conclusion_lines(gate: Gate) -> list[str]:
+    comparisons = gate.comparisons
     counts: Counter[str] = Counter(
         "broke" if one.broke else one.verdict or "not timed" for one in comparisons
     )
     order = ("broke", "slower", "unclear", "same", "faster", "not timed")
     tally = ", ".join(f"{counts[name]} {name}" for name in order if counts[name])
-    texts = [*_advice(comparisons), f"At a threshold of {100 * threshold:g}%: {tally}."]
+    texts = [*_advice(comparisons), *gate.problems]
+    if gate.ratio and len(comparisons) > 1:
+        ratio, low, high = map(_factor, astuple(gate.ratio))
+        texts.append(f"Overall: {gate.verdict}, at {ratio} times BASE's time ({low}..{high}).")
+    texts += [f"At a threshold of {100 * gate.threshold:g}%: {tally}."] if tally else []
     return [line for text in texts for line in wrapped(text)]
 
 
 def _advice(comparisons: Sequence[Comparison]) -> Iterator[str]:
     unclear = [one for one in comparisons if one.verdict == "unclear"]
-    if any(one.spread_assumed for one in comparisons):
+    of_two_logs = {
+        one.base.run.is_imported and one.new.run.is_imported
+        for one in comparisons
+        if one.spread_assumed
+    }
+    if True in of_two_logs:
+        yield (
+            "~ marks an interval from the scatter of the logs' sizes and tests. It assumes that "
+            f"launches differ by at least {BANDWIDTH_SPREAD:.0%}, and by up to "
+            f"{ASSUMED_SPREAD:.0%} for small messages or a log with few sizes."
+        )
+    if False in of_two_logs:
         yield (
             f"~ marks an interval that assumes that launches differ by {ASSUMED_SPREAD:.0%} (less "
             "on an emulated link), because BASE or NEW has too few to estimate that."

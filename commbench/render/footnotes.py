@@ -6,8 +6,9 @@ from commbench.analysis.choice import TIE_SHARE, UNCLEAR, were_interleaved
 from commbench.analysis.findings import busy_hosts
 from commbench.analysis.overlap import WIDE_OVERLAP_INTERVAL
 from commbench.analysis.stopping import SUFFICIENT_OVERLAP_WIDTH, seconds_for
-from commbench.analysis.summary import Summary, summarize_sweeps
+from commbench.analysis.summary import Summary, summarize_run, summarize_sweeps
 from commbench.core.plan import MIN_ROUNDS
+from commbench.core.platforms import PLATFORMS
 from commbench.core.results import Run
 from commbench.core.units import MIB, format_duration, format_rate
 
@@ -49,6 +50,9 @@ def _sweep_warnings(rows: Sequence[Summary]) -> Iterator[str]:
 
 
 def _warnings(row: Summary) -> Iterator[str]:
+    if platform := PLATFORMS.get(row.expect_platform):
+        is_used = any(one.expect_bit_s for one in summarize_run(row.run))
+        yield f"{platform.figure}.{'' if is_used else ' This run has no such test.'}"
     if (row.steal_share or 0) > NOTABLE_STEAL:
         yield (
             f"The host took over {NOTABLE_STEAL:.0%} of this virtual machine's CPU time during "

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from commbench.analysis.nccl_setup import setup_line
 from commbench.core.results import Run
 from commbench.core.text import counted, few, joined
 from commbench.core.variables import env_name
@@ -20,6 +21,7 @@ def run_header(run: Run) -> list[str]:
             f"{title}, imported from {run.log}",
             joined(where, f"backend {world.backend}", *versions),
             _detailed(f"Device {world.device}", [rank.device_model for rank in ranks]),
+            *filter(None, [setup_line(run)]),
         ]
     interfaces = few(rank.interface or f"chosen by {world.backend.upper()}" for rank in ranks)
     software = (
@@ -34,6 +36,7 @@ def run_header(run: Run) -> list[str]:
         joined(title, f"{run.started_at:%Y-%m-%d %H:%M} UTC", run.suite and f"suite {run.suite}"),
         joined(where, *software),
         joined(device, f"{counted(world.threads, 'thread')} per rank", _placement(run), launches),
+        *filter(None, [setup_line(run)]),
         *([f"With {env_name(run.env)}"] if run.env else []),
     ]
 

@@ -6,11 +6,12 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from commbench.core.case import Case
 from commbench.core.errors import Failure, FailureKind
 from commbench.core.plan import Sampling, World
 from commbench.core.registry import benchmarks
 from commbench.core.results import CaseResult, RankInfo, Run
-from commbench.core.settings import settings_of
+from commbench.core.settings import settings_of, validator
 
 _CASES = [benchmark.case for benchmark in benchmarks().values()]
 _RECORDS = (Run, World, Sampling, RankInfo, CaseResult, *_CASES, *(case.facts for case in _CASES))
@@ -50,6 +51,11 @@ class UnreadableError(Exception):
     """A file is not a result that this release can read. The message says why."""
 
 
+class ForeignError(UnreadableError):
+    def __init__(self) -> None:
+        super().__init__("not a commbench result")
+
+
 def checked_version(version: object) -> int:
     if not isinstance(version, int) or version < 1:
         raise UnreadableError("not a commbench result")
@@ -59,6 +65,19 @@ def checked_version(version: object) -> int:
             "upgrade commbench"
         )
     return version
+
+
+def validated_case(fields: dict[str, Any]) -> Case:
+    try:
+        case: Case = validator(Case)(fields)
+    except ValidationError as error:
+        raise _damaged(error) from None
+    return case
+
+
+def _damaged(error: ValidationError) -> UnreadableError:
+    first = error.errors()[0]
+    return UnreadableError(f"damaged ({('case', *first['loc'])[-1]}: {first['msg']})")
 
 
 def validated_run(fields: dict[str, Any], version: int) -> Run:
@@ -77,8 +96,7 @@ def validated_run(fields: dict[str, Any], version: int) -> Run:
         if run.expect_bit_s is not None and run.expect_bit_s <= 0:
             raise ValueError("the expected rate is not positive")
     except ValidationError as error:
-        first = error.errors()[0]
-        raise UnreadableError(f"damaged ({first['loc'][-1]}: {first['msg']})") from None
+        raise _damaged(error) from None
     except ValueError as error:
         raise UnreadableError(f"damaged ({error})") from None
     return run

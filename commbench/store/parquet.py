@@ -1,16 +1,19 @@
-"""Writes a run as one Parquet file, and reads it back."""
+"""Writes runs as Parquet, and reads them back. Only a large import puts several in one file."""
 
 import errno
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
+from commbench.core.case import Case
 from commbench.core.results import IMPORTED, PREDICTED, CaseResult, Run
 from commbench.store import formats, schema
 from commbench.store.formats import UnreadableError
@@ -18,7 +21,6 @@ from commbench.store.formats import UnreadableError
 # These are null in the file of an imported run, and have these placeholders in memory.
 _NOT_IN_LOGS = {"pin": False, "threads": 1, "timeout_s": 0.0}
 _OF_RUN = [*schema.RUN_COLUMNS, *schema.WORLD_COLUMNS, *schema.SAMPLING_COLUMNS]
-_OF_CASE = [*schema.CASE_COLUMNS, *schema.FACT_COLUMNS, *schema.RESULT_COLUMNS, "group_id"]
 
 
 def write_run(run: Run, path: Path) -> None:
@@ -53,23 +55,35 @@ def _has_samples(table: pa.Table) -> bool:
     return bool(table["time_s"].null_count < len(table))
 
 
-def table_of(run: Run) -> pa.Table:
-    """Values of the run, a case or a rank are converted once, and then repeated for each row."""
-    of_run = {name: getattr(run, name) for name in schema.RUN_COLUMNS if name != "source"}
-    of_run |= {"commbench_format": formats.FORMAT_VERSION, **vars(run.world), **vars(run.sampling)}
-    if run.is_imported:
-        of_run |= dict.fromkeys(_NOT_IN_LOGS)
-    of_cases = [_of_case(run, case_id, result) for case_id, result in enumerate(run.results)]
-    cases, ranks = np.divmod(np.arange(len(of_cases) * len(run.ranks)), len(run.ranks))
+def table_of(*runs: Run) -> pa.Table:
+    """Values of a run, a case or a rank are converted once, and then repeated for each row."""
+    results = [(run, index, one) for run in runs for index, one in enumerate(run.results)]
+    cases = {case: n for n, case in enumerate(dict.fromkeys(one.case for *_, one in results))}
+    rank_counts = np.array([len(run.ranks) for run in runs])
+    run_of_result = np.repeat(np.arange(len(runs)), [len(run.results) for run in runs])
+    repeats = rank_counts[run_of_result]
+    of_result = np.repeat(np.arange(len(results)), repeats)
+    of_run = run_of_result[of_result]
+    places = np.arange(len(of_result)) - (repeats.cumsum() - repeats)[of_result]
+    of_case = np.array([cases[one.case] for *_, one in results], dtype=int)[of_result]
+    ranks = [vars(rank) for run in runs for rank in run.ranks]
     columns = {
-        **_columns([of_run], np.zeros_like(ranks)),
-        **_columns(of_cases, cases),
-        **_columns(list(map(vars, run.ranks)), ranks),
-        **_columns([row for result in run.results for row in _of_ranks(run, result)]),
+        **_columns(list(map(_of_run, runs)), of_run),
+        **_columns(list(map(_of_case, cases)), of_case),
+        **_columns([_of_result(*one) for one in results], of_result),
+        **_columns(ranks, (rank_counts.cumsum() - rank_counts)[of_run] + places),
     }
-    nulls = cache(partial(pa.nulls, len(ranks)))
+    if not all(run.is_imported for run in runs) or any(one.samples for *_, one in results):
+        columns |= _columns([row for run, _, one in results for row in _of_ranks(run, one)])
+    nulls = cache(partial(pa.nulls, len(of_result)))
     arrays = [columns[name] if name in columns else nulls(kind) for name, kind in schema.TYPES]
     return pa.table(arrays, schema=schema.SCHEMA)
+
+
+def _of_run(run: Run) -> dict[str, Any]:
+    values = {name: getattr(run, name) for name in schema.RUN_COLUMNS if name != "source"}
+    values |= {"commbench_format": formats.FORMAT_VERSION, **vars(run.world), **vars(run.sampling)}
+    return values | dict.fromkeys(_NOT_IN_LOGS if run.is_imported else ())
 
 
 def _columns(rows: Sequence[Mapping[str, Any]], order: Any = None) -> dict[str, pa.Array]:
@@ -93,14 +107,16 @@ def _struct_of(names: tuple[str, ...]) -> pa.DataType:
     return pa.struct(list(map(schema.SCHEMA.field, names)))
 
 
-def _of_case(run: Run, case_id: int, result: CaseResult) -> dict[str, Any]:
+def _of_case(case: Case) -> dict[str, Any]:
+    return _pick(case.settings, schema.CASE_COLUMNS) | {"emulated": case.emulated}
+
+
+def _of_result(run: Run, case_id: int, result: CaseResult) -> dict[str, Any]:
     return {
-        **_pick(result.case.settings, schema.CASE_COLUMNS),
         **_pick(vars(result), schema.RESULT_COLUMNS),
         **vars(result.facts),
         "case_id": case_id,
         "group_id": result.group,
-        "emulated": result.case.emulated,
         "source": run.source_of(result),
     }
 
@@ -118,14 +134,23 @@ def _of_ranks(run: Run, result: CaseResult) -> Iterator[dict[str, Any]]:
         }
 
 
-def read_run(path: Path) -> Run:
+def run_ids_in(path: Path) -> list[str]:
+    """Empty if the file is damaged."""
+    try:
+        with pa.OSFile(os.fsencode(path)) as source:
+            return list(pq.ParquetFile(source).read(["run_id"])["run_id"].unique().to_pylist())
+    except (pa.ArrowException, OSError, KeyError):
+        return []
+
+
+def read_runs(path: Path) -> list[Run]:
     try:
         # Not a Python file: Arrow's threads need the GIL to release one, and doing so during
         # interpreter shutdown aborts the process.
         with pa.OSFile(os.fsencode(path)) as source:
             file = pq.ParquetFile(source, page_checksum_verification=True)
             if "commbench_format" not in file.schema_arrow.names:
-                raise UnreadableError("not a commbench result")
+                raise formats.ForeignError
             table = file.read()
         if not len(table):
             raise UnreadableError("damaged (it has no rows)")
@@ -133,7 +158,7 @@ def read_run(path: Path) -> Run:
         for name in set(schema.SCHEMA.names) - set(table.column_names):
             if formats.ADDED_IN.get(name, 1) <= version:
                 raise UnreadableError(f"damaged (the column {name} is missing)")
-        return formats.validated_run(_run_fields(table) | {"path": path}, version)
+        return [formats.validated_run(one | {"path": path}, version) for one in _runs_in(table)]
     except PermissionError:
         raise UnreadableError(os.strerror(errno.EACCES)) from None
     except (pa.ArrowException, OSError, ValueError, KeyError, TypeError, OverflowError) as error:
@@ -141,51 +166,68 @@ def read_run(path: Path) -> Run:
         raise UnreadableError(f"damaged, or not Parquet ({detail})") from None
 
 
-def _run_fields(table: pa.Table) -> dict[str, Any]:
+def _runs_in(table: pa.Table) -> Iterator[dict[str, Any]]:
+    """Each column is converted once for all runs, because a file can have a thousand."""
     table.validate(full=True)
-    if len(table["run_id"].unique()) > 1:
-        raise UnreadableError("it holds several runs, and a result file holds one")
-    (first,) = _plain_rows(table.slice(0, 1), _OF_RUN)
-    if first["source"] == IMPORTED:
-        first |= _NOT_IN_LOGS
-    ranks = first.get("stored_ranks") or first["world_size"]
-    # Results that have lost some of their ranks would be plausible but wrong.
-    if not 0 < ranks <= len(table) or len(table) % ranks:
-        raise UnreadableError("damaged (rows are missing)")
-    case_ids = table["case_id"].to_numpy().reshape(-1, ranks)
-    numbers = table["rank"].to_numpy().reshape(-1, ranks)
-    in_order = (numbers == numbers[0]).all() and (np.diff(numbers[0]) > 0).all()
-    if not in_order or (case_ids != case_ids[:, :1]).any():
-        raise UnreadableError("damaged (rows are missing or out of order)")
-    starts = range(0, len(table), ranks)
-    cases = _plain_rows(table.select(_in(table, _OF_CASE)).take(np.array(starts)), _OF_CASE)
+    numbers = table["run_id"].combine_chunks().dictionary_encode().indices.to_numpy()
+    if (np.diff(numbers) < 0).any():
+        raise UnreadableError("damaged (the rows of several runs are mixed)")
+    edges = np.r_[0, np.flatnonzero(np.diff(numbers)) + 1, len(table)].tolist()
+    firsts = _plain_rows(table, _OF_RUN, edges[:-1])
+    counts = [first.get("stored_ranks") or first["world_size"] for first in firsts]
+    spans = list(zip(edges, edges[1:], counts, strict=False))
+    case_ids, ranks = table["case_id"].to_numpy(), table["rank"].to_numpy()
+    for start, end, count in spans:
+        _check_rows(case_ids[start:end], ranks[start:end], count)
+    rank_rows = [row for start, _, count in spans for row in range(start, start + count)]
+    infos = iter(_plain_rows(table, list(schema.RANK_COLUMNS), rank_rows))
+    results = iter(_results(table, [row for span in spans for row in range(*span)]))
     of_ranks = table.select([*schema.SAMPLE_COLUMNS, "other_samples", "timeline"])
     has_samples = _has_samples(table)
-    return {
-        **_pick(first, schema.RUN_COLUMNS),
-        "env": dict(first.get("env") or ()),
+    for first, (start, end, count) in zip(firsts, spans, strict=True):
+        own = list(islice(results, (end - start) // count))
+        for index, result in enumerate(own if has_samples else ()):
+            result |= _measured(of_ranks.slice(start + index * count, count))
         # Predicted rows have their own source; the run's is that of the other rows.
-        "source": min(table["source"].unique().to_pylist(), key=PREDICTED.__eq__),
-        "world": _pick(first, schema.WORLD_COLUMNS),
-        "sampling": _pick(first, schema.SAMPLING_COLUMNS),
-        "ranks": [
-            row | {name: dict(row[name]) for name in ("versions", "environment")}
-            for row in _plain_rows(table.slice(0, ranks), list(schema.RANK_COLUMNS))
-        ],
-        "results": [
-            _result_fields(case) | (_measured(of_ranks.slice(start, ranks)) if has_samples else {})
-            for case, start in zip(cases, starts, strict=True)
-        ],
-    }
+        source = min({result.pop("source") for result in own}, key=PREDICTED.__eq__)
+        first |= _NOT_IN_LOGS if source == IMPORTED else {}
+        yield {
+            **_pick(first, schema.RUN_COLUMNS),
+            "env": dict(first.get("env") or ()),
+            "source": source,
+            "world": _pick(first, schema.WORLD_COLUMNS),
+            "sampling": _pick(first, schema.SAMPLING_COLUMNS),
+            "ranks": [
+                row | {name: dict(row[name]) for name in ("versions", "environment")}
+                for row in islice(infos, count)
+            ],
+            "results": own,
+        }
 
 
-def _result_fields(row: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "case": _pick(row, schema.CASE_COLUMNS),
-        "facts": _pick(row, schema.FACT_COLUMNS),
-        "group": row["group_id"],
-        **_pick(row, schema.RESULT_COLUMNS),
-    }
+def _check_rows(case_ids: NDArray[Any], ranks: NDArray[Any], count: int) -> None:
+    # Results that have lost some of their ranks would be plausible but wrong.
+    if not 0 < count <= len(ranks) or len(ranks) % count:
+        raise UnreadableError("damaged (rows are missing)")
+    case_ids, ranks = case_ids.reshape(-1, count), ranks.reshape(-1, count)
+    in_order = (ranks == ranks[0]).all() and (np.diff(ranks[0]) > 0).all()
+    if not in_order or (case_ids != case_ids[:, :1]).any():
+        raise UnreadableError("damaged (rows are missing or out of order)")
+
+
+def _results(table: pa.Table, rows: Sequence[int]) -> Iterator[dict[str, Any]]:
+    cases: dict[str, Case] = {}
+    blank = dict.fromkeys(_in(table, schema.CASE_COLUMNS))
+    for settings, facts, result in zip(
+        _filled_rows(table, schema.CASE_COLUMNS, rows),
+        _filled_rows(table, schema.FACT_COLUMNS, rows),
+        _plain_rows(table, [*schema.RESULT_COLUMNS, "group_id", "source"], rows),
+        strict=True,
+    ):
+        # The logs of a cluster repeat a few cases.
+        if (key := repr(tuple(settings.values()))) not in cases:
+            cases[key] = formats.validated_case(blank | settings)
+        yield result | {"case": cases[key], "facts": facts, "group": result["group_id"]}
 
 
 def _measured(rows: pa.Table) -> dict[str, Any]:
@@ -204,12 +246,19 @@ def _measured(rows: pa.Table) -> dict[str, Any]:
     }
 
 
-def _plain_rows(rows: pa.Table, names: Sequence[str]) -> list[dict[str, Any]]:
-    """Skips the conversion of columns that are entirely null, as most are."""
-    names = _in(rows, names)
-    filled = [name for name in names if rows[name].null_count < len(rows)]
-    empty = dict.fromkeys(names)
-    return [empty | row for row in rows.select(filled).to_pylist()]
+def _plain_rows(table: pa.Table, names: Iterable[str], rows: Sequence[int]) -> list[dict[str, Any]]:
+    blank = dict.fromkeys(_in(table, names))
+    return [blank | row for row in _filled_rows(table, blank, rows)]
+
+
+def _filled_rows(
+    table: pa.Table, names: Iterable[str], rows: Sequence[int]
+) -> list[dict[str, Any]]:
+    """Without the columns that are entirely null, as most are."""
+    filled = [name for name in _in(table, names) if table[name].null_count < len(table)]
+    if not filled:
+        return [{} for _ in rows]
+    return list(table.select(filled).take(np.array(rows)).to_pylist())
 
 
 def _in(table: pa.Table, names: Iterable[str]) -> list[str]:

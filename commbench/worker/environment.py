@@ -35,4 +35,5 @@ def describe_rank(peers: Peers) -> RankInfo:
         scheduler=scheduler,
         versions=versions | device.versions(peers.backend_name) | peers.backend.versions(),
         environment=performance_variables(os.environ),
+        nccl_lines=peers.nccl_lines or None,
     )

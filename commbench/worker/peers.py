@@ -1,15 +1,20 @@
 """Joins the other ranks, and exchanges small values with them as JSON, never as pickles."""
 
 import json
+import os
+import tempfile
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 from commbench.core.backends import EXTRAS, MPI
+from commbench.core.nccl_debug import DebugLine, debug_line, distinct
+from commbench.core.text import decode
 from commbench.core.topology import Placement
 from commbench.launch.commands import Start
 from commbench.launch.launcher import LOOPBACK
@@ -37,6 +42,8 @@ class Peers:
     store: dist.Store | None = None
     # Each rank's host.
     hosts: Sequence[str] = ()
+    # What NCCL logged while it connected.
+    nccl_lines: tuple[DebugLine, ...] = ()
     _groups: dict[Hashable, ProcessGroup] = field(default_factory=dict)
 
     def barrier(self) -> None:
@@ -92,6 +99,20 @@ class Peers:
 
 
 def join(start: Start) -> Peers:
+    if start.world.backend != "nccl" or any(name.startswith("NCCL_DEBUG") for name in os.environ):
+        return _connect(start)
+    # NCCL reads these once. At this level it logs only while it connects, never per call.
+    with tempfile.NamedTemporaryFile() as log:
+        debug = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,ENV", "NCCL_DEBUG_FILE": log.name}
+        with mock.patch.dict(os.environ, debug):
+            peers = _connect(start)
+        found = filter(None, map(debug_line, decode(log.read()).splitlines()))
+    return replace(
+        peers, nccl_lines=distinct(replace(one, host=start.placement.host) for one in found)
+    )
+
+
+def _connect(start: Start) -> Peers:
     world = start.world
     torch.set_num_threads(world.threads)
     device = select_device(world.device, start.placement.gpu_index)

@@ -29,8 +29,12 @@ def rows(*sides, **options):
 
 
 def words(*sides, across=None):
-    matching, compared = api.match_and_compare(*sides, across, "5%")
-    lines = [*comparison_lines(compared), *side_lines(matching), *conclusion_lines(compared, 0.05)]
+    gate = api.match_and_compare(*sides, across, "5%")
+    lines = [
+        *comparison_lines(gate.comparisons),
+        *side_lines(gate.matching),
+        *conclusion_lines(gate),
+    ]
     assert max(map(len, lines)) <= 80
     return flat(" ".join(lines))
 

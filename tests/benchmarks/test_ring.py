@@ -9,11 +9,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import in_order
 from commbench.benchmarks.collectives.ring import rings, run_rings
 from commbench.benchmarks.collectives.table import COLLECTIVES
 from commbench.core.collective import OPS
 from commbench.worker.backends.backend import Handles, Operation
-from in_order import finish_time, transfer
 
 DEADLOCK_S = 30
 
@@ -95,7 +95,9 @@ def test_a_ring_pipelines_on_an_in_order_stream(name, chunks, message_times):
     def calls_of(rank):
         def enqueue(sent, received):
             pairs = (rank, (rank + 1) % size, sent), ((rank - 1) % size, rank, received)
-            calls.append([transfer(a, b, duration=len(data)) for a, b, data in pairs if len(data)])
+            calls.append(
+                [in_order.transfer(a, b, duration=len(data)) for a, b, data in pairs if len(data)]
+            )
             return Handles(())
 
         calls, parts = [], torch.zeros(length).chunk(chunks)
@@ -103,4 +105,4 @@ def test_a_ring_pipelines_on_an_in_order_stream(name, chunks, message_times):
         run_rings(rings(operations, parts, rank, size), enqueue)
         return calls
 
-    assert finish_time(map(calls_of, range(size))) / length == message_times
+    assert in_order.finish_time(map(calls_of, range(size))) / length == message_times

@@ -8,7 +8,7 @@ from commbench.analysis.summary import summary_rows
 from commbench.core.results import Span
 from commbench.render.plots.figures import build_figures
 from commbench.render.run_tables import run_lines
-from commbench.store.parquet import read_run, write_run
+from commbench.store.parquet import read_runs, write_run
 from made_up import MIB, run, step
 
 NOISE = [0.0, 0.01, -0.01, 0.02, -0.02, 0.005]
@@ -58,7 +58,7 @@ def test_a_file_keeps_predicted_rows_apart_even_where_one_comes_first(tmp_path):
     made = tuning(1.6)
     made = replace(made, results=(made.results[1], made.results[0], *made.results[2:]))
     write_run(made, tmp_path / "a.parquet")
-    rows = summary_rows([read_run(tmp_path / "a.parquet")])
+    rows = summary_rows([read_runs(tmp_path / "a.parquet")[0]])
     assert rows == summary_rows([made])
     assert [row["source"] for row in rows] == ["predicted", *["measured"] * 3]
 

@@ -32,7 +32,7 @@ AS_SEPARATE_HOSTS = """
 
 def rows_on_nccl(folder, ranks, *words):
     """Uses every GPU if the layout for `ranks` allows it. Any number will do for 3."""
-    env, ranks = WITH_GPU, GPUS if GPUS >= ranks and (ranks == 3 or GPUS % ranks == 0) else ranks
+    env, ranks = WITH_GPU, GPUS if ranks <= GPUS and (ranks == 3 or GPUS % ranks == 0) else ranks
     if ranks > GPUS:
         env = env | in_ranks(folder, AS_SEPARATE_HOSTS)
         (folder / "plant" / "share-gpu").touch()

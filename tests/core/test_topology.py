@@ -58,7 +58,8 @@ def test_a_rank_without_a_gpu_is_named():
 def test_only_ranks_with_the_same_binding_share_out_its_cores():
     members = [member("a", cores=cores) for cores in ((0, 1), (2, 3), (0, 1))] + [member("b")]
     shares = [
-        (s.core_index, s.ranks_on_cores, s.ranks_on_host) for s in topology(*members).placements(True)
+        (s.core_index, s.ranks_on_cores, s.ranks_on_host)
+        for s in topology(*members).placements(True)
     ]
     assert shares == [(0, 2, 3), (0, 1, 3), (1, 2, 3), (0, 1, 1)]
     assert plan(*members).notes == ()
@@ -69,7 +70,12 @@ def test_gloo_keeps_its_own_interface_unless_no_other_host_could_reach_it():
     debian = member("b", named_address="127.0.1.1")
     asked = member("c", named_address=None, requested_interface="ib0")
     made = topology(member("a"), debian, replace(debian, used_address="127.0.0.1"), asked)
-    assert [placement.interface for placement in made.placements(True)] == ["ib0", "eth0", "eth0", "ib0"]
+    assert [placement.interface for placement in made.placements(True)] == [
+        "ib0",
+        "eth0",
+        "eth0",
+        "ib0",
+    ]
     (note,) = made.interface_notes()
     assert note.startswith("The host name b resolves to loopback (127.0.1.1), so Gloo uses eth0")
     assert [placement.interface for placement in topology(debian, debian).placements(True)] == [

@@ -22,7 +22,7 @@ HOSTS = [f"n{number}" for number in range(1, 7)]
 
 def logged(pair, gb_s=10.0, cut=False, day=0, change=str):
     text = change(nccl_log("sendrecv", pair, gb_s, SIZES[-3:]))
-    text = text[: text.index("# Out of")] if cut else text
+    text = text[: text.index(f" {SIZES[-1]} ", text.index("(B)"))] if cut else text
     when = datetime(2026, 1, 1, tzinfo=UTC) + timedelta(days=day)
     return read_log(text, "-".join(pair), when, Hints()).runs[0]
 

@@ -19,7 +19,7 @@ from commbench.importers.logged import Hints
 from commbench.importers.runs import read_log
 from commbench.importers.sources import Source
 from commbench.render.run_tables import run_lines
-from commbench.store.parquet import read_run, write_run
+from commbench.store.parquet import read_runs, write_run
 from made_up import result, run
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
@@ -263,7 +263,7 @@ def test_any_damage_gives_a_clear_refusal_or_runs_that_all_commands_take(
     path = tmp_path_factory.getbasetemp() / "fuzzed.parquet"
     for one in runs:
         write_run(one, path)
-        stored = read_run(path)
+        stored = read_runs(path)[0]
         path.unlink()
         assert summary_rows([stored]) == summary_rows([one]) and run_lines(stored)
     assert all(finding.message for finding in diagnose(runs).findings)

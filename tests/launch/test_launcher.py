@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
+import driving
 from commbench.core.errors import UsageError
 from commbench.launch.launcher import DERIVED_PORTS, find_launcher, first_host
-import driving
 
 
 def variables(text):
@@ -123,7 +123,10 @@ def test_a_shell_with_several_tasks_has_a_terminal_and_its_sruns_tasks_have_none
 def test_mpichs_ranks_find_one_port_behind_a_wrapper_that_forks():
     code = "from commbench.launch.launcher import find_launcher; print(find_launcher(None).port)"
     wrapper = ["sh", "-c", '"$@"; true', "sh", sys.executable, "-c", code]
-    ports = {subprocess.check_output(wrapper, env=driving.environment(HYDRA), timeout=60) for _ in range(2)}
+    ports = {
+        subprocess.check_output(wrapper, env=driving.environment(HYDRA), timeout=60)
+        for _ in range(2)
+    }
     assert len(ports) == 1
 
 

@@ -21,7 +21,7 @@ from commbench.store import parquet
 from commbench.store.folders import load_runs
 from commbench.store.formats import ADDED_IN, RUN, UnreadableError
 from commbench.store.journal import append_results, read_journal, start_journal
-from commbench.store.parquet import read_run, write_run
+from commbench.store.parquet import read_runs, write_run
 from commbench.store.recorder import Recorder
 from commbench.store.schema import SCHEMA
 from made_up import MIB, result, run, step
@@ -56,7 +56,7 @@ def test_both_formats_keep_everything(tmp_path_factory, label):
     folder, made = tmp_path_factory.mktemp("run"), mixed_run(label=label, outcome="unfinished")
     write_run(made, folder / "a.parquet")
     write_journal(made, folder / "a.journal")
-    assert content(read_run(folder / "a.parquet")) == content(made)
+    assert content(read_runs(folder / "a.parquet")[0]) == content(made)
     assert content(read_journal(folder / "a.journal")) == content(made)
 
 
@@ -65,7 +65,7 @@ def test_a_file_is_never_overwritten(tmp_path):
     write_run(first, tmp_path / "a.parquet")
     with pytest.raises(FileExistsError):
         write_run(mixed_run(), tmp_path / "a.parquet")
-    assert read_run(tmp_path / "a.parquet").run_id == first.run_id
+    assert read_runs(tmp_path / "a.parquet")[0].run_id == first.run_id
     assert os.listdir(tmp_path) == ["a.parquet"]  # noqa: PTH208
 
 
@@ -122,7 +122,7 @@ def test_a_file_with_rows_missing_is_refused(tmp_path, kept):
     write_run(mixed_run(), tmp_path / "a.parquet")
     pq.write_table(pq.read_table(tmp_path / "a.parquet").take(kept), tmp_path / "b.parquet")
     with pytest.raises(UnreadableError, match="missing"):
-        read_run(tmp_path / "b.parquet")
+        read_runs(tmp_path / "b.parquet")[0]
 
 
 def test_bad_files_in_a_folder_are_named_and_passed_over(tmp_path):
@@ -277,5 +277,17 @@ def test_an_earlier_format_gets_its_failures_from_the_reasons(tmp_path):
     table = table.drop_columns(["failure", "outcome_failure"])
     table = table.set_column(0, "commbench_format", pa.array([5] * len(table)))
     pq.write_table(table, tmp_path / "old.parquet")
-    stored = read_run(tmp_path / "old.parquet")
+    stored = read_runs(tmp_path / "old.parquet")[0]
     assert stored.outcome_failure == stored.results[1].failure == Failure("other", (1,), ("vm",))
+
+
+@given(st.data())
+def test_a_journal_with_one_changed_bit_is_refused(tmp_path_factory, data):
+    path = tmp_path_factory.mktemp("flipped") / "a.journal"
+    write_journal(mixed_run(), path)
+    changed = bytearray(path.read_bytes())
+    place = data.draw(st.integers(0, len(changed) - 1) | st.just(len(changed) - 1))
+    changed[place] ^= 1 << data.draw(st.integers(0, 7))
+    path.write_bytes(changed)
+    with pytest.raises(UsageError, match="Cannot read"):
+        load(path)

@@ -1,4 +1,4 @@
-"""The collectives' code on tensors that claim to be on a GPU, which refuse to mix with the CPU's."""
+"""The collectives' code on tensors that claim to be on a GPU, and so do not mix with others."""
 
 import pytest
 import torch

@@ -68,6 +68,8 @@ def test_all_ranks_use_their_communicators_in_one_order(tmp_path):
     # Gloo's calls block, so here the host takes all of every time.
     assert all(row["enqueue_s"] for row in rows if row["time_s"])
     assert {row["host_bound"] for row in rows if row["benchmark"] == "pairs"} == {True}
-    assert "allreduce of 48 KiB takes" in (shown := flat(commbench("show", tmp_path / "out").stdout))
+    assert "allreduce of 48 KiB takes" in (
+        shown := flat(commbench("show", tmp_path / "out").stdout)
+    )
     assert "native^" in shown and "A latency is left out" in shown
     assert "Nothing to fit" in commbench("predict", "--from", tmp_path / "out", code=2).stderr

@@ -52,7 +52,11 @@ def stand_in(tmp_path_factory):
 
     def variables(gpus, platform="cuda"):
         libraries = folder if platform == "cuda" else ""
-        return {"LD_LIBRARY_PATH": libraries, "PYTHONPATH": folder / platform, "STAND_IN_GPUS": gpus}
+        return {
+            "LD_LIBRARY_PATH": libraries,
+            "PYTHONPATH": folder / platform,
+            "STAND_IN_GPUS": gpus,
+        }
 
     return variables
 

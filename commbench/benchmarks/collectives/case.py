@@ -19,6 +19,8 @@ from commbench.core.units import MIB, NATIVE, NUMBER
 RING = "ring"
 ALGOS = (NATIVE, RING)
 ISOLATED, BACK_TO_BACK = MODES = ("isolated", "back-to-back")
+# Only other tools have these: a wait after each call, a stream in one direction, half a round trip.
+BLOCKING, ONE_WAY, PING_PONG = LOGGED_MODES = ("blocking", "one-way", "ping-pong")
 _COMPUTE = re.compile(NUMBER + r"\s*(x|us|ms|s|[mgt]flop)")
 _COMPUTE_UNITS = {
     "x": ("ratio", 1.0),

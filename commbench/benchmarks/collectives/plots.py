@@ -124,7 +124,9 @@ def _draw_bandwidths(axes: Axes, curves: Sequence[Curve]) -> list[Artist]:
     keys: list[Artist] = []
     # A line far above the curves would squeeze them against the axis.
     reach_gb_s = 3 * axes.get_ylim()[1]
-    rates_bit_s = sorted({curve.run.expect_bit_s or 0 for curve in curves} - {0})
+    rates_bit_s = sorted(
+        {one.row.expect_bit_s or 0 for curve in curves for one in curve.points} - {0}
+    )
     for rate_bit_s in rates_bit_s:
         label = f"expected: {format_rate(rate_bit_s)} = {rate_bit_s / 8e9:.4g} GB/s"
         if rate_bit_s / 8e9 <= reach_gb_s:

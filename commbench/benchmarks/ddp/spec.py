@@ -59,7 +59,7 @@ def power_sgd_rank(compress: str | None) -> int | None:
 
 
 def awaits_each_bucket(compress: str) -> bool:
-    """PowerSGD's hook synchronizes the GPU at each bucket. On Gloo, commbench waits in its place."""
+    """PowerSGD's hook synchronizes the GPU at each bucket. On Gloo, commbench has to wait."""
     return power_sgd_rank(compress) is not None
 
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
+from commbench.analysis.findings import ran_alone
 from commbench.analysis.summary import Summary, summarize_run
 from commbench.benchmarks.collectives.table import COLLECTIVES
 from commbench.benchmarks.pairs.spec import LATENCY_BYTES, RANKS
@@ -23,6 +24,8 @@ SLOW_SHARE = 0.7
 LEAST_JUDGED_BYTES = 256 * KIB
 # With this few pairs, a bad host is in half of them or more.
 FEW_PAIRS = 6
+# Fewer hosts than this that are faster than the rest do not make the rest slow.
+LEAST_HEALTHY_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -120,17 +123,15 @@ class PairSet:
             for row in pair.rows:
                 if row.busbw_gb_s and row.size_bytes >= LEAST_JUDGED_BYTES:
                     alike[_point(pair, row)][pair] = row.busbw_gb_s
-        usual = {
-            key: _usual(list(rates.values())) for key, rates in alike.items() if len(rates) > 1
-        }
+        usual = {key: _usual(rates) for key, rates in alike.items() if len(rates) > 1}
         found = {}
         for pair in self.pairs:
             with_peers = (row for row in pair.rows if _point(pair, row) in usual)
             peers = [(row, usual[_point(pair, row)]) for row in _largest(with_peers)]
             expected = [
-                (row, row.expect_bit_s / 8e9)
+                (row, rate_bit_s / 8e9)
                 for row in pair.largest
-                if row.expect_bit_s and row.size_bytes >= LEAST_JUDGED_BYTES
+                if (rate_bit_s := pair.run.expect_bit_s) and row.size_bytes >= LEAST_JUDGED_BYTES
             ]
             shares = [_share(expected, True), None if shares_cores(pair) else _share(peers, False)]
             if known := list(filter(None, shares)):
@@ -161,12 +162,25 @@ def _point(pair: Pair, row: Summary) -> Hashable:
     return len(pair.hosts), row.size_bytes, row.dtype, row.op, row.in_place
 
 
-def _usual(rates: Sequence[float]) -> float:
-    """What a healthy pair reaches, even if most pairs are not."""
+def _usual(rates: Mapping[Pair, float]) -> float:
+    """What a healthy pair reaches, even if most pairs are not healthy, or a few are very fast."""
     if len(rates) <= FEW_PAIRS:
-        return max(rates)
-    upper, second = float(np.quantile(rates, 0.75)), sorted(rates)[-2]
-    return second if upper < SLOW_SHARE * second else upper
+        return max(rates.values())
+    upper = float(np.quantile(list(rates.values()), 0.75, method="higher"))
+    fast = [pair for pair, rate in rates.items() if SLOW_SHARE * rate > upper]
+    partners: dict[End, set[End]] = defaultdict(set)
+    for one, other in (pair.ends for pair in fast):
+        partners[one].add(other)
+        partners[other].add(one)
+    # Healthy hosts are all fast with each other, and odd pairs are not.
+    grouped = [pair for pair in fast if partners[pair.ends[0]] & partners[pair.ends[1]]]
+    if grouped and len(_ends(grouped)) >= LEAST_HEALTHY_SHARE * len(_ends(rates)):
+        return float(np.median([rates[pair] for pair in grouped]))
+    return upper
+
+
+def _ends(pairs: Iterable[Pair]) -> set[End]:
+    return {end for pair in pairs for end in pair.ends}
 
 
 def _share(rows: Sequence[tuple[Summary, float]], is_expected: bool) -> Share | None:
@@ -202,6 +216,12 @@ def _after(old: Pair | None, new: Pair) -> Pair:
 
 
 def pairs_of(run: Run) -> dict[tuple[Hashable, tuple[End, End]], Pair]:
+    if Pair not in run.derived:
+        run.derived[Pair] = _find_pairs(run)
+    return dict(run.derived[Pair])
+
+
+def _find_pairs(run: Run) -> dict[tuple[Hashable, tuple[End, End]], Pair]:
     found: dict[tuple[Hashable, tuple[End, End]], Pair] = {}
     has_pairs = run.has_pairs
     for row in summarize_run(run) if has_pairs or len(run.hosts) == 2 else ():
@@ -226,7 +246,7 @@ def pairs_of(run: Run) -> dict[tuple[Hashable, tuple[End, End]], Pair]:
 
 def _is_plain_transfer(row: Summary) -> bool:
     is_special = row.model or row.compute or row.group_size or row.chunk_bytes
-    return row.benchmark in COLLECTIVES and not is_special
+    return row.benchmark in COLLECTIVES and not (is_special or ran_alone(row.run))
 
 
 def clusters(pairs: Sequence[Pair]) -> Iterator[list[Pair]]:

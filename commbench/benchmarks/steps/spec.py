@@ -151,7 +151,8 @@ class StepCase(Case):
 OwnStep = TypeVar("OwnStep", bound=StepCase)
 STEP_OPTIONS = options_of(StepCase) | {
     "global_batch": Setting(
-        integer(most=10**6), "Batch size over all ranks and gradient accumulation steps.",
+        integer(most=10**6),
+        "Batch size over all ranks and gradient accumulation steps.",
         alternative_to="batch",
     )
 }

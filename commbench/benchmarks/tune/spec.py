@@ -84,7 +84,7 @@ class TuneCase(DdpCase):
         return [
             *super().dry_run_notes(world),
             f"tune adds up to {self.most_picks} cases of its own on each link, as memory allows; "
-            f"each takes another {format_bytes(self.size_bytes)} per rank."
+            f"each takes another {format_bytes(self.size_bytes)} per rank.",
         ]
 
 

@@ -1,0 +1,80 @@
+"""How uncertain the ratio of two logs' times is.
+
+A log has one time per case and no samples. But it has many sizes and often two placements, whose
+ratios should agree, and a set of logs has many tests. Their scatter stands in for the samples.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import median
+
+from commbench.analysis.matching import Entry
+from commbench.core.grouping import group_by
+
+# What one launch cannot show is assumed: launches differ by these fractions of the part of a time
+# that bandwidth sets, and of the part that latency sets.
+BANDWIDTH_SPREAD, LATENCY_SPREAD = 0.01, 0.15
+MAX_LATENCY_S = 1e-4
+LEAST_SIZES, LEAST_TESTS = 3, 5
+# For normal noise, the standard deviation over the median absolute deviation.
+_MAD_SCALE = 1.4826
+
+
+@dataclass(frozen=True)
+class Noise:
+    """In units of the log of a ratio."""
+
+    deviation: float
+    # The change at this size and the adjacent ones. One outlier does not move it.
+    nearby_change: float
+
+
+def log_noise(pairs: Sequence[tuple[Entry, Entry]]) -> dict[Entry, Noise]:
+    """By new entry, for the pairs of imported times whose test has enough sizes."""
+    of_logs = (pair for pair in pairs if all(one.result.facts.reported_s for one in pair))
+    imported = (pair for pair in of_logs if all(one.run.is_imported for one in pair))
+    tests = [
+        group_by(own, lambda pair: pair[1].result.case.size_bytes)
+        for own in group_by(imported, _test_of).values()
+    ]
+    tests = [by_size for by_size in tests if len(by_size) >= LEAST_SIZES]
+    shifts = [median(map(_change, by_size[max(by_size)])) for by_size in tests]
+    between = _scatter(shifts) if len(shifts) >= LEAST_TESTS else 0.0
+    found = {}
+    for by_size in tests:
+        sizes = [by_size[size] for size in sorted(by_size)]
+        latency_s = min(MAX_LATENCY_S, *(_time_s(base) for base, _ in sizes[0]))
+        changes = [list(map(_change, own)) for own in sizes]
+        for index, own in enumerate(sizes):
+            nearby, wider = (_around(changes, index, count) for count in (3, 5))
+            center = median(nearby)
+            within = math.sqrt(sum((one - center) ** 2 for one in nearby) / (len(nearby) - 1))
+            for base, new in own:
+                assumed = BANDWIDTH_SPREAD + LATENCY_SPREAD * min(latency_s / _time_s(base), 1)
+                deviation = max(math.sqrt(2) * assumed, between, within, _scatter(wider))
+                found[new] = Noise(deviation, center)
+    return found
+
+
+def _test_of(pair: tuple[Entry, Entry]) -> object:
+    case = pair[1].result.case
+    return pair[0].run, pair[1].run, case.benchmark, case.dtype, case.settings["op"]
+
+
+def _time_s(entry: Entry) -> float:
+    return entry.result.facts.reported_s or 0.0
+
+
+def _change(pair: tuple[Entry, Entry]) -> float:
+    return math.log(_time_s(pair[1]) / _time_s(pair[0]))
+
+
+def _around(changes: Sequence[Sequence[float]], index: int, count: int) -> list[float]:
+    start = max(min(index - count // 2, len(changes) - count), 0)
+    return [one for own in changes[start : start + count] for one in own]
+
+
+def _scatter(values: Sequence[float]) -> float:
+    center = median(values)
+    return _MAD_SCALE * median(abs(one - center) for one in values)

@@ -1,0 +1,104 @@
+"""Judges a run's bus bandwidth by a rate that the user gave, or by a published figure."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from commbench.analysis.findings import Finding, run_name
+from commbench.analysis.summary import Summary, summarize_run
+from commbench.benchmarks.pairs.analysis import SLOW_SHARE, pairs_of
+from commbench.core.grouping import group_by
+from commbench.core.platforms import PLATFORMS, Platform
+from commbench.core.results import Run
+from commbench.core.units import MIB, format_bytes, significant
+
+BELOW_EXPECTED, KNOWN_FIGURE = "below-expected", "known-figure"
+# Smaller messages do not reach a link's rate.
+LEAST_JUDGED_BYTES = 16 * MIB
+# Healthy machines come this close to a figure that a vendor has measured.
+MEASURED_SHARE = 0.9
+_REMEDY = (
+    "Run it again with NCCL_DEBUG=INFO, so that the log shows NCCL's paths, and look for a bad "
+    "link with commbench pairs."
+)
+
+
+@dataclass(frozen=True)
+class Judgment:
+    finding: Finding | None
+    # What was found to be fine, or why nothing could be said.
+    remark: str | None = None
+    is_conclusive: bool = True
+
+
+def judgments(run: Run) -> Iterator[Judgment]:
+    for result in (one for one in run.results if one.facts.failed_average_gb_s is not None):
+        text = (
+            f"{result.case.benchmark} in {run_name(run)} averages "
+            f"{significant(result.facts.failed_average_gb_s or 0)} GB/s, which the log marks as "
+            "FAILED: it is below the NCCL_TESTS_MIN_BW that the test was given."
+        )
+        yield Judgment(_finding(BELOW_EXPECTED, run, text, _REMEDY, True))
+    if run.expect_platform in PLATFORMS:
+        yield _by_platform(run, PLATFORMS[str(run.expect_platform)], is_asked=True)
+    elif run.expect_bit_s:
+        yield from () if pairs_of(run) else _by_rate(run, run.expect_bit_s / 8e9)
+    else:
+        alike = (one for one in PLATFORMS.values() if _is_like(run, one))
+        found = (_by_platform(run, one, is_asked=False) for one in alike)
+        yield from (one for one in found if one.finding)
+
+
+def _finding(kind: str, run: Run, message: str, remedy: str, fault: bool) -> Finding:
+    return Finding(kind, tuple(run.hosts), message, remedy, fault, (run.run_id,))
+
+
+def _largest(run: Run) -> dict[str, Summary]:
+    """For each collective, the fastest row of its largest size."""
+    rows = (row for row in summarize_run(run) if row.busbw_gb_s and row.is_benchmark)
+    whole_job = (row for row in rows if not (row.group_size or row.emulated or row.host_bound))
+    return {
+        name: max(own, key=lambda row: (row.size_bytes, row.busbw_gb_s))
+        for name, own in group_by(whole_job, lambda row: row.case.collective.name).items()
+    }
+
+
+def _reached(row: Summary) -> str:
+    return (
+        f"{row.benchmark} of {format_bytes(row.size_bytes)} in {run_name(row.run)} reaches "
+        f"{significant(row.busbw_gb_s)} GB/s"
+    )
+
+
+def _by_rate(run: Run, expected_gb_s: float) -> Iterator[Judgment]:
+    for row in (one for one in _largest(run).values() if one.size_bytes >= LEAST_JUDGED_BYTES):
+        share = row.busbw_gb_s / expected_gb_s
+        text = f"{_reached(row)}: {share:.0%} of the {significant(expected_gb_s)} GB/s expected."
+        is_slow = share * row.time_s / (row.time_lo_s or row.time_s) < SLOW_SHARE
+        yield Judgment(
+            _finding(BELOW_EXPECTED, run, text, _REMEDY, True) if is_slow else None, text
+        )
+
+
+def _is_like(run: Run, platform: Platform) -> bool:
+    has_layout = platform.has_layout(len(run.hosts), run.world.world_size)
+    return has_layout and re.search(platform.gpu, run.ranks[0].device_model) is not None
+
+
+def _by_platform(run: Run, platform: Platform, is_asked: bool) -> Judgment:
+    row = _largest(run).get(platform.collective)
+    if row is None or not platform.has_layout(len(run.hosts), run.world.world_size):
+        return Judgment(None, f"{platform.figure}, but {run_name(run)} is another test.", False)
+    share = row.busbw_gb_s / platform.busbw_gb_s
+    text = f"{_reached(row)}. That is {share:.0%} of a published figure: {platform.figure}."
+    is_met = share >= (1 if platform.is_threshold else MEASURED_SHARE)
+    # Bandwidth still rises a little at these sizes, so a smaller message must fall far short.
+    size_share = row.size_bytes / platform.size_bytes
+    is_short = not is_met and (size_share > 0.49 or (size_share > 0.06 and share < SLOW_SHARE))
+    if not (is_met or is_short):
+        text += f" Measure up to {format_bytes(platform.size_bytes)} to judge by it."
+    if not is_asked:
+        remedy = "If that is your platform, --expect NAME makes falling short of it a fault."
+        return Judgment(_finding(KNOWN_FIGURE, run, text, remedy, False), None, is_met)
+    finding = _finding(BELOW_EXPECTED, run, text, _REMEDY, True) if is_short else None
+    return Judgment(finding, text, is_met or is_short)
