@@ -86,11 +86,12 @@ def _compare(
     total, assumed = min(options, key=lambda option: option[0].margin(error_rate))
     low, high = change - total.margin(error_rate), change + total.margin(error_rate)
     if noise:
-        total = Variance(min(noise.deviation**2, total.variance), math.inf)
+        seen, shared = (Variance(one**2, math.inf) for one in (noise.observed, noise.assumed))
+        margin = max(seen.margin(error_rate), shared.margin(ERROR_RATE))
+        total = Variance(min(max(seen.variance, shared.variance), total.variance), math.inf)
         # The interval covers both this case's change and that of the sizes around it.
         ends = sorted((change, noise.nearby_change))
-        low = max(low, ends[0] - total.margin(error_rate))
-        high = min(high, ends[1] + total.margin(error_rate))
+        low, high = max(low, ends[0] - margin), min(high, ends[1] + margin)
     ratio, verdict = Estimate(*map(math.exp, (change, low, high))), verdict_of(low, high, limit)
     compared = Comparison(base, new, ratio, verdict, assumed, None, total.margin(ERROR_RATE))
     if verdict != "unclear" or compared.has_log:

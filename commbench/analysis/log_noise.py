@@ -25,7 +25,9 @@ _MAD_SCALE = 1.4826
 class Noise:
     """In units of the log of a ratio."""
 
-    deviation: float
+    # Standard deviations. The assumed one moves all cases of a launch together.
+    observed: float
+    assumed: float
     # The change at this size and the adjacent ones. One outlier does not move it.
     nearby_change: float
 
@@ -52,8 +54,8 @@ def log_noise(pairs: Sequence[tuple[Entry, Entry]]) -> dict[Entry, Noise]:
             within = math.sqrt(sum((one - center) ** 2 for one in nearby) / (len(nearby) - 1))
             for base, new in own:
                 assumed = BANDWIDTH_SPREAD + LATENCY_SPREAD * min(latency_s / _time_s(base), 1)
-                deviation = max(math.sqrt(2) * assumed, between, within, _scatter(wider))
-                found[new] = Noise(deviation, center)
+                observed = max(between, within, _scatter(wider))
+                found[new] = Noise(observed, math.sqrt(2) * assumed, center)
     return found
 
 

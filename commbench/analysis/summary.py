@@ -19,7 +19,7 @@ from commbench.core.case import Case, Facts
 from commbench.core.grouping import group_by
 from commbench.core.metric import Metric, metrics_of, recorded
 from commbench.core.plan import World
-from commbench.core.platforms import PLATFORMS
+from commbench.core.platforms import platforms
 from commbench.core.registry import benchmarks, case_settings
 from commbench.core.results import ENQUEUE, CaseResult, Run
 from commbench.core.settings import settings_of
@@ -126,7 +126,7 @@ class Summary:
     @Metric(timed=False)
     def expect_bit_s(self) -> int | None:
         """A platform's figure holds only for its own collective and layout."""
-        run, platform = self.run, PLATFORMS.get(self.run.expect_platform or "")
+        run, platform = self.run, platforms().get(self.run.expect_platform or "")
         if platform and platform.has_layout(len(run.hosts), self.case.ranks_in(self.world_size)):
             return int(8e9 * platform.busbw_gb_s) if self.benchmark == platform.collective else None
         return run.expect_bit_s

@@ -113,11 +113,12 @@ def _run(
 
     if (plans := runner.dry_run(make_job(**given))) is None:
         return
-    from commbench.render.plan import plan_lines, plan_rows
+    from commbench.render.plan import plan_lines, plan_notes, plan_rows
 
     if format == "table":
         print(*plan_lines(plans), sep="\n")
     else:
+        print(*plan_notes(plans), sep="\n", file=sys.stderr)
         sys.stdout.write(exported(plan_rows(plans), format))
 
 

@@ -15,6 +15,7 @@ from commbench.core.case import Case
 from commbench.core.device import rough_speeds
 from commbench.core.models import ModelProfile
 from commbench.core.plan import MIN_ROUNDS, RUN_OPTIONS, Group, Inspection, Sampling, World
+from commbench.core.platforms import Platform
 from commbench.core.settings import Setting, Settings, options_of
 
 OwnCase = TypeVar("OwnCase", bound=Case)
@@ -42,6 +43,8 @@ class Benchmark:
     aliases: tuple[str, ...] = ()
     # Whether it records timelines, and so takes --trace.
     has_timelines: bool = False
+    # Published results that its own can be judged by.
+    platforms: Sequence[Platform] = ()
 
     @cached_property
     def settings(self) -> dict[str, Setting]:

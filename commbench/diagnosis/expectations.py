@@ -8,7 +8,7 @@ from commbench.analysis.findings import Finding, run_name
 from commbench.analysis.summary import Summary, summarize_run
 from commbench.benchmarks.pairs.analysis import SLOW_SHARE, pairs_of
 from commbench.core.grouping import group_by
-from commbench.core.platforms import PLATFORMS, Platform
+from commbench.core.platforms import Platform, platforms
 from commbench.core.results import Run
 from commbench.core.units import MIB, format_bytes, significant
 
@@ -39,12 +39,12 @@ def judgments(run: Run) -> Iterator[Judgment]:
             "FAILED: it is below the NCCL_TESTS_MIN_BW that the test was given."
         )
         yield Judgment(_finding(BELOW_EXPECTED, run, text, _REMEDY, True))
-    if run.expect_platform in PLATFORMS:
-        yield _by_platform(run, PLATFORMS[str(run.expect_platform)], is_asked=True)
+    if run.expect_platform in platforms():
+        yield _by_platform(run, platforms()[str(run.expect_platform)], is_asked=True)
     elif run.expect_bit_s:
         yield from () if pairs_of(run) else _by_rate(run, run.expect_bit_s / 8e9)
     else:
-        alike = (one for one in PLATFORMS.values() if _is_like(run, one))
+        alike = (one for one in platforms().values() if _is_like(run, one))
         found = (_by_platform(run, one, is_asked=False) for one in alike)
         yield from (one for one in found if one.finding)
 

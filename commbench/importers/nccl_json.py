@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import chain, takewhile, zip_longest
 
 import msgspec
 
@@ -136,30 +137,29 @@ def _nccl_table(output: _Output) -> Table:
 
 
 def _rccl_tables(rows: Sequence[_RcclRow]) -> Iterator[Table]:
-    """A row has one placement, so each placement is a table."""
     programs = {name.replace("_", ""): name for name in NCCL_TESTS_NAMES.values()}
-    numbered = group_by(
-        enumerate(rows, start=1),
-        lambda item: (
-            (row := item[1]).name,
-            row.ranks * row.gpus_per_rank or row.gpus,
-            row.in_place,
-        ),
-    )
-    for (name, ranks, in_place), own in numbered.items():
-        table = Table(own[0][0], is_finished=True, stated_ranks=ranks if ranks > 0 else None)
+    tests = group_by(rows, lambda row: (row.name, row.ranks * row.gpus_per_rank or row.gpus))
+    for number, ((name, ranks), own) in enumerate(tests.items(), start=1):
+        placements = sorted({bool(row.in_place) for row in own})
+        table = Table(number, is_finished=True, stated_ranks=ranks if ranks > 0 else None)
         table.header = {
             "tool": "rccl-tests",
             "name": programs.get(name.lower(), name),
-            "heading": _SHARED + _HALF,
-            "placements": "in-place" if in_place else "out-of-place",
+            "heading": _SHARED + _HALF * len(placements),
+            "placements": " ".join("in-place" if one else "out-of-place" for one in placements),
         }
-        for number, row in own:
-            shared = [str(row.size), "0", row.type, row.redop or "none", "-1"]
-            table.rows.append(
-                (number, shared + _cells(row.time, row.alg_bw, row.bus_bw, row.wrong))
-            )
+        table.rows = list(enumerate(_rccl_rows(own, placements), start=1))
         yield table
+
+
+def _rccl_rows(rows: Sequence[_RcclRow], placements: Sequence[bool]) -> Iterator[list[str]]:
+    """The JSON has a row for each placement, and a table has them side by side."""
+    cases = group_by(rows, lambda row: (str(row.size), "0", row.type, row.redop or "none", "-1"))
+    for shared, own in cases.items():
+        columns = ([row for row in own if bool(row.in_place) == one] for one in placements)
+        for halves in zip_longest(*columns):
+            cells = (_cells(h.time, h.alg_bw, h.bus_bw, h.wrong) for h in takewhile(bool, halves))
+            yield [*shared, *chain(*cells)]
 
 
 IMPORTER = Importer(

@@ -8,7 +8,7 @@ from commbench.analysis.overlap import WIDE_OVERLAP_INTERVAL
 from commbench.analysis.stopping import SUFFICIENT_OVERLAP_WIDTH, seconds_for
 from commbench.analysis.summary import Summary, summarize_run, summarize_sweeps
 from commbench.core.plan import MIN_ROUNDS
-from commbench.core.platforms import PLATFORMS
+from commbench.core.platforms import platforms
 from commbench.core.results import Run
 from commbench.core.units import MIB, format_duration, format_rate
 
@@ -50,7 +50,7 @@ def _sweep_warnings(rows: Sequence[Summary]) -> Iterator[str]:
 
 
 def _warnings(row: Summary) -> Iterator[str]:
-    if platform := PLATFORMS.get(row.expect_platform):
+    if platform := platforms().get(row.expect_platform):
         is_used = any(one.expect_bit_s for one in summarize_run(row.run))
         yield f"{platform.figure}.{'' if is_used else ' This run has no such test.'}"
     if (row.steal_share or 0) > NOTABLE_STEAL:

@@ -1,6 +1,7 @@
 """A plan as `--dry-run` lists it."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 
 from commbench.core.case import Case
 from commbench.core.plan import Plan
@@ -14,13 +15,17 @@ from commbench.render.export import Row
 
 def plan_lines(plans: Sequence[Plan]) -> list[str]:
     lines = [line for plan in plans for line in (*_case_lines(plan), "")]
-    notes = [text for one in plans for text in (*one.notes, *one.cases[0].dry_run_notes(one.world))]
-    notes.append("Memory is an estimate, and comes on top of what PyTorch itself takes.")
-    lines += [line for note in dict.fromkeys(notes) for line in note_lines(note)]
+    lines += plan_notes(plans)
     starts = sum(batch[0].sampling.launches for batch in batches(plans))
     total = counted(sum(len(plan.cases) for plan in plans), "case")
     runs = f"{total} in {counted(len(plans), 'run')}, starting ranks {counted(starts, 'time')}. "
     return [*lines, f"{'' if len(plans) == 1 else runs}Nothing was measured."]
+
+
+def plan_notes(plans: Sequence[Plan]) -> list[str]:
+    notes = [text for one in plans for text in (*one.notes, *one.cases[0].dry_run_notes(one.world))]
+    notes.append("Memory is an estimate, and comes on top of what PyTorch itself takes.")
+    return [line for note in dict.fromkeys(notes) for line in note_lines(note)]
 
 
 def _case_lines(plan: Plan) -> list[str]:
@@ -55,7 +60,7 @@ def _case_lines(plan: Plan) -> list[str]:
 def plan_rows(plans: Sequence[Plan]) -> list[Row]:
     return [
         {
-            **case.settings,
+            **case.settings | asdict(case),
             **vars(plan.world),
             "env": recordable(plan.env) or None,
             "label": plan.label,

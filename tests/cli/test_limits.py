@@ -33,13 +33,13 @@ def test_a_suite_with_too_many_cases(tmp_path):
     [
         (lambda: LOG + "\n" * 10 * 2**20, "limit of 2,000,000 lines"),
         (lambda: LOG + "x" * 20 * 2**20, "line longer than the limit"),
-        (lambda: LOG.replace("Rank 3", "Rank 131071") * 1000, None),
+        (lambda: LOG.replace("Rank 3", "Rank 131071") * 1000, "1000 files or tests"),
         (lambda: nccl_log("broadcast").replace("Rank 3", "Rank 131071") * 1000, "250,000 ranks"),
     ],
 )
 def test_an_absurd_log(tmp_path, make, cause):
     (tmp_path / "log.gz").write_bytes(gzip.compress(make().encode(), 1))
-    with pytest.raises(UsageError, match=cause or "250,000 ranks"):
+    with pytest.raises(UsageError, match=cause):
         api.import_logs(tmp_path / "log.gz", tmp_path / "out")
 
 

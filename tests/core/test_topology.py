@@ -39,7 +39,9 @@ def plan(*members, benchmark="allreduce", **options):
 def test_ranks_get_a_gpu_each_whether_they_see_all_or_only_their_own(seen, indices):
     members = [member(host, gpus) for host in "ab" for gpus in seen]
     assert [placement.gpu_index for placement in topology(*members).placements(True)] == indices
-    assert (plan(*members).world.backend, plan(*members).notes) == ("nccl", ())
+    assert plan(*members).world.backend == "nccl"
+    warnings = ["--gpus-per-task" in note for note in plan(*members).notes]
+    assert warnings == ([] if 1 in indices else [True])
 
 
 def test_two_nccl_ranks_on_one_gpu_are_named():
@@ -51,7 +53,7 @@ def test_two_nccl_ranks_on_one_gpu_are_named():
 
 
 def test_a_rank_without_a_gpu_is_named():
-    with pytest.raises(UsageError, match="no CUDA GPU was found on rank 1"):
+    with pytest.raises(UsageError, match="no CUDA or ROCm GPU was found on rank 1"):
         plan(member("a", "0"), member("b"), device="cuda")
 
 

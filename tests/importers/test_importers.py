@@ -24,6 +24,7 @@ from made_up import result, run
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
 SHORT = nccl_log(sizes=SIZES[:3])
+CUT = SHORT[: SHORT.rindex(f"\n{SIZES[2]:12}") + 1]
 
 
 def reading(text, **hints):
@@ -189,7 +190,7 @@ def test_wrong_values_count_and_the_old_error_does_not():
 
 def test_a_log_cut_anywhere_keeps_only_true_rows_and_is_failed():
     whole = [row["time_s"] for row in rows(SHORT)]
-    for end in range(SHORT.index("# nThread"), SHORT.index("# Out of")):
+    for end in range(SHORT.index("# nThread"), SHORT.index("0\n# Out of")):
         *kept, last = rows(SHORT[:end])
         assert [row["time_s"] for row in kept] == whole[: len(kept)]
         assert len(kept) >= 2 * len(re.findall(r"float.*\n", SHORT[:end]))
@@ -208,8 +209,8 @@ def test_no_row_is_dropped_silently():
     )
     assert [row["status"] for row in rows(touched, ranks=2)] == ["ok", "ok", "ok", "skipped"]
     assert "line 14 is not a complete row" in rows(SHORT.replace("439.43", "4x9"))[-1]["reason"]
-    repeated = reading(SHORT + SHORT[: SHORT.index("# Out of")] + nccl_log(sizes=[64, 64])).runs
-    assert sum(one.has_times for each in repeated for one in each.results) == 6 + 6 + 4
+    repeated = reading(SHORT + CUT + nccl_log(sizes=[64, 64])).runs
+    assert sum(one.has_times for each in repeated for one in each.results) == 6 + 4 + 4
     assert [each.outcome for each in repeated[:2]] == ["complete", "failed"]
     assert len({each.run_id for each in repeated}) == len(repeated)
 
@@ -277,7 +278,7 @@ UNFINISHED = SHORT[: SHORT.index("# Out of")]
     [
         (SHORT + SHORT, ["log-eb99c689565d-6203", "log-62d78441bbb2-6203"]),
         (SHORT.replace("n1", "n\u00e9"), ["log-b58880a8c0d7-16cd"]),
-        (UNFINISHED, ["log-9ef9236eaabe-ebae"]),
+        (CUT, ["log-5d9eff58baec-75b4"]),
         (UNFINISHED + "n2 pid 7: Test failure common.cu:893\n", ["log-7a0526c2fc32-ebae"]),
         (osu_log(), ["log-01b7811ccefa-0040"]),
         (osu_log()[:-14], ["log-112bbe7242d2-6fae"]),

@@ -281,13 +281,12 @@ def test_an_earlier_format_gets_its_failures_from_the_reasons(tmp_path):
     assert stored.outcome_failure == stored.results[1].failure == Failure("other", (1,), ("vm",))
 
 
-@given(st.data())
-def test_a_journal_with_one_changed_bit_is_refused(tmp_path_factory, data):
+@given(st.floats(0, 1), st.integers(0, 7))
+def test_a_journal_with_one_changed_bit_is_refused(tmp_path_factory, place, bit):
     path = tmp_path_factory.mktemp("flipped") / "a.journal"
     write_journal(mixed_run(), path)
     changed = bytearray(path.read_bytes())
-    place = data.draw(st.integers(0, len(changed) - 1) | st.just(len(changed) - 1))
-    changed[place] ^= 1 << data.draw(st.integers(0, 7))
+    changed[round(place * (len(changed) - 1))] ^= 1 << bit
     path.write_bytes(changed)
     with pytest.raises(UsageError, match="Cannot read"):
         load(path)

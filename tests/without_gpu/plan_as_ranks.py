@@ -6,14 +6,19 @@ import socket
 import sys
 import traceback
 
+import commbench.runner  # noqa: F401
 from commbench.cli.main import main
+from commbench.planning.suites import load_suite
 
 ranks, suites = json.loads(sys.argv[1]), sys.argv[2:]
+# Imports what planning needs once, and not in each of 16 processes.
+for suite in suites:
+    load_suite(suite, {})
 
 
 def plan_all():
     for suite in suites:
-        sys.argv[1:] = "run", suite, "--dry-run", "--format", "json", "--timeout", "60"
+        sys.argv[1:] = "run", suite, "--dry-run", "--format", "json", "--timeout", "30"
         try:
             main()
         except SystemExit as ending:

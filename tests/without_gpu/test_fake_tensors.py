@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.overrides import TorchFunctionMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -14,10 +15,22 @@ from commbench.worker.peers import Peers
 H100_FLOP_S, H100_TRANSFER_S = 5e13, 2.8e-4
 
 
+class WithoutDeviceGuards(TorchFunctionMode):
+    """These methods first select the tensor's device, which a CPU build of torch cannot do."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is torch.Tensor.__getitem__ and isinstance(part := args[1], slice):
+            return torch.ops.aten.slice(args[0], 0, part.start, part.stop, part.step or 1)
+        if func is torch.Tensor.__getitem__ and isinstance(args[1], int):
+            return torch.ops.aten.select(args[0], 0, args[1])
+        return (torch.ops.aten.copy_ if func is torch.Tensor.copy_ else func)(*args, **kwargs or {})
+
+
 @pytest.fixture
-def peers():
+def peers(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     dist.init_process_group("fake", store=FakeStore(), rank=1, world_size=4)
-    with FakeTensorMode(allow_non_fake_inputs=True):
+    with FakeTensorMode(allow_non_fake_inputs=True), WithoutDeviceGuards():
         yield Peers(1, 4, torch.device("cuda", 0), "nccl", None)
     dist.destroy_process_group()
 

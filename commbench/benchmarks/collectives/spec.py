@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from commbench.benchmarks.collectives.case import ALGOS, RING, CollectiveCase, parse_compute
 from commbench.benchmarks.collectives.rank_groups import rank_groups
+from commbench.benchmarks.collectives.platforms import PLATFORMS
 from commbench.benchmarks.collectives.table import COLLECTIVES
 from commbench.core.backends import JAX, MPI
 from commbench.core.benchmark import Benchmark, Planner
@@ -212,6 +213,7 @@ BENCHMARKS = [
         options=OPTIONS,
         without=missing_flags(collective),
         aliases=collective.aliases,
+        platforms=[one for one in PLATFORMS if one.collective == collective.name],
     )
     for collective in COLLECTIVES.values()
 ]
