@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from commbench.analysis.launches import case_time, pooled
 from commbench.analysis.overlap import exposed_by_round
 from commbench.analysis.ratios import Ratios
 from commbench.analysis.statistics import Estimate
+from commbench.core.case import Case
 from commbench.core.grouping import group_by
 from commbench.core.results import CaseResult, Run
 
@@ -77,9 +78,15 @@ class Choice:
         return self.best if self.beats_baseline else self.baseline
 
 
+# The logs of a cluster repeat a few cases.
+@lru_cache(maxsize=4096)
+def _sweep_key(case: Case) -> Case:
+    return case.sweep_key()
+
+
 def sweeps_of(results: Iterable[CaseResult]) -> list[list[CaseResult]]:
     """One run's results, grouped by everything but the swept axis."""
-    return list(group_by(results, lambda result: result.case.sweep_key()).values())
+    return list(group_by(results, lambda result: _sweep_key(result.case)).values())
 
 
 def were_interleaved(sweep: Iterable[CaseResult]) -> bool:
@@ -91,6 +98,8 @@ def choose_best(sweep: Sequence[CaseResult]) -> Choice | None:
     if not candidates:
         return None
     baseline = next((result for result in candidates if result.case.is_baseline), None)
+    if len(candidates) == 1:
+        return Choice(candidates, candidates[0], baseline, None, {})
     ratios = Ratios(candidates)
 
     def saved(old: CaseResult | None, new: CaseResult) -> Estimate | None:

@@ -28,6 +28,8 @@ def pooled(results: Iterable[CaseResult]) -> list[CaseResult]:
 
 
 def _pool(launches: Sequence[CaseResult]) -> CaseResult:
+    if len(launches) == 1:
+        return launches[0]
     timed = [one for one in launches if one.has_times]
     if wrong := next((one for one in launches if one.status == "wrong"), None):
         return wrong

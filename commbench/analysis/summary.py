@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cache, cached_property
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache, cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 import numpy as np
@@ -95,13 +95,12 @@ class Summary:
         return self.settings.get(name)
 
     @cached_property
-    def settings(self) -> dict[str, Any]:
-        unknown = {"pin": None, "threads": None} if self.run.is_imported else {}
-        return self.case.settings | vars(self.run.world) | unknown
+    def settings(self) -> Mapping[str, Any]:
+        return _settings(self.case, self.run.world, self.run.is_imported)
 
     def as_dict(self) -> dict[str, Any]:
         own = {key: getattr(self, key) for key in metrics_of(type(self))}
-        return summary_keys() | self.settings | own
+        return {**summary_keys(), **self.settings, **own}
 
     run_id = recorded("run.run_id")
     label = recorded("run.label")
@@ -402,6 +401,12 @@ class Summary:
     def highlight(self) -> tuple[str, str] | None:
         """The legend entry and the marker of a point that stands out on the swept axis."""
         return (self.case.variant_name, "o") if self.case.chunking == "none" else None
+
+
+@lru_cache(maxsize=4096)
+def _settings(case: Case, world: World, is_imported: bool) -> Mapping[str, Any]:
+    unknown = {"pin": None, "threads": None} if is_imported else {}
+    return case.settings | vars(world) | unknown
 
 
 @cache

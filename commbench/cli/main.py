@@ -91,6 +91,8 @@ def main() -> NoReturn:
         # Under nohup, SIGHUP stays ignored.
         if stop != signal.SIGHUP or signal.getsignal(stop) != signal.SIG_IGN:
             signal.signal(stop, signal.default_int_handler)
+    # Results are many objects that all stay alive, so frequent collections would only cost time.
+    gc.set_threshold(200_000, 50, 100)
     streams = Streams()
     words = sys.argv[1:]
     words[:1] = [benchmark_aliases().get(word, word) for word in words[:1]]

@@ -147,7 +147,7 @@ class Run:
     @property
     def has_pairs(self) -> bool:
         """Kept for released programs."""
-        return any(result.case.settings["between"] for result in self.results)
+        return any(getattr(result.case, "between", None) for result in self.results)
 
     @property
     def is_imported(self) -> bool:

@@ -77,7 +77,7 @@ def _rate(row: Summary) -> float:
 
 def _chunk_gains(run: Run) -> Iterator[Finding]:
     for row in summarize_run(run):
-        if row.chunk_bytes and row.busbw_gb_s and row.gain and (row.gain_lo or 0) > 0:
+        if row.case.chunk_bytes and row.busbw_gb_s and row.gain and (row.gain_lo or 0) > 0:
             yield _advice(
                 "chunking-gain",
                 tuple(run.hosts),
@@ -92,7 +92,9 @@ def _chunk_gains(run: Run) -> Iterator[Finding]:
 def _slower_collectives(runs: Sequence[Run]) -> Iterator[Finding]:
     alike: dict[Hashable, dict[str, dict[int, tuple[Run, Summary]]]] = defaultdict(dict)
     for run in runs:
-        for row in _whole_messages(run):
+        for row in (
+            one for one in _whole_messages(run) if one.benchmark in (*_LESSER, "allreduce")
+        ):
             setting = (
                 *(tuple(run.hosts) or run.run_id, run.ranks[0].device_model, run.world),
                 *(tuple(run.env.items()), row.link),

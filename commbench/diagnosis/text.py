@@ -118,7 +118,7 @@ def _checked(runs: Sequence[Run]) -> str:
         "differences between hosts": any(len(run.hosts) > 1 for run in runs),
         "NCCL's paths": any(rank.nccl_lines for run in runs for rank in run.ranks),
     }
-    return f"It was checked for {listed(list(filter(checks.get, checks)))}."
+    return f"The results were checked for {listed(list(filter(checks.get, checks)))}."
 
 
 def diagnosis_lines(diagnosis: Diagnosis) -> list[str]:

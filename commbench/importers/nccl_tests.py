@@ -3,9 +3,9 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 from commbench.benchmarks.collectives.case import ALGOS, BACK_TO_BACK, BLOCKING, LOGGED_MODES, MODES
 from commbench.benchmarks.collectives.table import COLLECTIVES, NCCL_TESTS_NAMES
@@ -48,8 +48,7 @@ _NUMBER, _WHOLE = re.compile(NUMBER), re.compile(WHOLE)
 _UNITS_S = {"(us)": 1e-6, "(ms)": 1e-3}
 
 
-@dataclass(frozen=True)
-class _Figure:
+class _Figure(NamedTuple):
     """One half of a row."""
 
     line: int
@@ -201,8 +200,8 @@ def _figures(table: Table) -> tuple[list[_Figure], list[str]]:
 def _figure(
     line: int, cells: dict[str, str], in_place: bool | None, unit_s: float
 ) -> _Figure | None:
-    size, count, time, busbw = (cells.get(name, "") for name in ("size", "count", "time", "busbw"))
-    algbw = cells.get("algbw", "")
+    size, count, time = cells.get("size", ""), cells.get("count", ""), cells.get("time", "")
+    algbw, busbw = cells.get("algbw", ""), cells.get("busbw", "")
     check, root = cells.get("#wrong", cells.get("error", "")), cells.get("root", "-1")
     if not all(map(_WHOLE.fullmatch, (size, count, root.removeprefix("-")))) or "type" not in cells:
         return None
@@ -213,7 +212,6 @@ def _figure(
     (short, long), (low, high) = map(_rounded_from, (time, busbw))
     scale = unit_s * 1e9 / int(size)
     dtype = DTYPE_ALIASES.get(cells["type"], cells["type"])
-    bits = re.search("[0-9]{1,2}", dtype)
     return _Figure(
         line,
         int(size),
@@ -224,10 +222,15 @@ def _figure(
         float(time) * unit_s,
         float(check) if "#wrong" in cells and check != "N/A" else None,
         check != "N/A",
-        int(size) * 8 > int(count) * int(bits[0] if bits else 64),
+        int(size) * 8 > int(count) * _bits_of(dtype),
         (0.998 * low * short * scale, 1.002 * high * long * scale),
         not _NUMBER.fullmatch(algbw) or float(algbw) * long * scale > 0.9 or float(algbw) < 0.1,
     )
+
+
+@lru_cache(maxsize=64)
+def _bits_of(dtype: str) -> int:
+    return int(bits[0]) if (bits := re.search("[0-9]{1,2}", dtype)) else 64
 
 
 def _rounded_from(text: str) -> tuple[float, float]:

@@ -43,8 +43,9 @@ def make_plan(
     planner.links = resolve_links(options["link"], world, resources, planner.emulates_link)
     planner.prepare()
     groups: list[Group] = []
+    count = 0
     for sweep in (sweep for link in planner.links for sweep in planner.sweeps(link)):
-        check_case_count(len(sweep) + sum(len(group.cases) for group in groups))
+        check_case_count(count := count + len(sweep))
         groups.append(planner.group(sweep))
     plan = Plan(world, sampling, tuple(groups), options["label"], request.command, ())
     env = {name: text for name, text in planner.env.items() if name not in os.environ} | request.env

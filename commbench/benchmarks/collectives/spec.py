@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from commbench.benchmarks.collectives.case import ALGOS, RING, CollectiveCase, parse_compute
-from commbench.benchmarks.collectives.rank_groups import rank_groups
 from commbench.benchmarks.collectives.platforms import PLATFORMS
+from commbench.benchmarks.collectives.rank_groups import rank_groups
 from commbench.benchmarks.collectives.table import COLLECTIVES
 from commbench.core.backends import JAX, MPI
 from commbench.core.benchmark import Benchmark, Planner

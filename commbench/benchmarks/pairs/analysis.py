@@ -6,7 +6,9 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property, lru_cache
+from operator import mul
+from statistics import median
 
 import numpy as np
 
@@ -14,6 +16,8 @@ from commbench.analysis.findings import ran_alone
 from commbench.analysis.summary import Summary, summarize_run
 from commbench.benchmarks.collectives.table import COLLECTIVES
 from commbench.benchmarks.pairs.spec import LATENCY_BYTES, RANKS
+from commbench.core.case import Case
+from commbench.core.grouping import group_by
 from commbench.core.results import Run
 from commbench.core.topology import host_family
 from commbench.core.units import KIB
@@ -38,7 +42,7 @@ class End:
     def name(self) -> str:
         return self.host if self.rank is None else f"rank {self.rank} ({self.host})"
 
-    @property
+    @cached_property
     def order(self) -> tuple[int, str]:
         """node2 comes before node10."""
         return self.rank or 0, re.sub("[0-9]+", lambda digits: digits[0].zfill(20), self.host)
@@ -59,17 +63,17 @@ class Pair:
     def name(self) -> str:
         return " and ".join(end.name for end in self.ends)
 
-    @property
+    @cached_property
     def hosts(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(end.host for end in self.ends))
 
     @property
     def failure(self) -> str | None:
-        return next((row.reason for row in self.rows if row.status == "failed"), None)
+        return next((row.reason for row in self.rows if row.result.status == "failed"), None)
 
     @property
     def is_wrong(self) -> bool:
-        return any(row.status == "wrong" for row in self.rows)
+        return any(row.result.status == "wrong" for row in self.rows)
 
     @property
     def latency(self) -> Summary | None:
@@ -82,14 +86,24 @@ class Pair:
         return self.latency.time_s if self.latency else None
 
     @property
+    def judged_points(self) -> dict[Summary, Hashable]:
+        """What a row must share with another pair's to be compared with it."""
+        hosts, cases = len(self.hosts), ((row, row.case) for row in self.rows)
+        return {
+            row: (hosts, case.size_bytes, case.dtype, getattr(case, "op", None), case.in_place)
+            for row, case in cases
+            if case.size_bytes >= LEAST_JUDGED_BYTES and row.result.has_times
+        }
+
+    @cached_property
     def largest(self) -> list[Summary]:
         """The rows that determine its bandwidth: down to a quarter of its largest size."""
-        return _largest(row for row in self.rows if row.size_bytes > LATENCY_BYTES)
+        return _largest(row for row in self.rows if row.case.size_bytes > LATENCY_BYTES)
 
     @property
     def busbw_gb_s(self) -> float | None:
         rates = [row.busbw_gb_s or 0 for row in self.largest]
-        return float(np.median(rates)) if rates else None
+        return float(median(rates)) if rates else None
 
 
 @dataclass(frozen=True)
@@ -118,16 +132,16 @@ class PairSet:
     @cached_property
     def shares(self) -> dict[Pair, Share]:
         """Each pair's bandwidth relative to its reference, for the pairs that have one."""
-        alike: dict[Hashable, dict[Pair, float]] = defaultdict(dict)
-        for pair in self.pairs:
-            for row in pair.rows:
-                if row.busbw_gb_s and row.size_bytes >= LEAST_JUDGED_BYTES:
-                    alike[_point(pair, row)][pair] = row.busbw_gb_s
-        usual = {key: _usual(rates) for key, rates in alike.items() if len(rates) > 1}
+        alike: dict[Hashable, dict[Pair, Summary]] = defaultdict(dict)
+        points = {pair: pair.judged_points for pair in self.pairs}
+        for pair, own in points.items():
+            for row, point in own.items():
+                alike[point][pair] = row
+        usual = cache(lambda point: _usual({p: row.busbw_gb_s for p, row in alike[point].items()}))
         found = {}
-        for pair in self.pairs:
-            with_peers = (row for row in pair.rows if _point(pair, row) in usual)
-            peers = [(row, usual[_point(pair, row)]) for row in _largest(with_peers)]
+        for pair, own in points.items():
+            with_peers = (row for row, point in own.items() if len(alike[point]) > 1)
+            peers = [(row, usual(own[row])) for row in _largest(with_peers)]
             expected = [
                 (row, rate_bit_s / 8e9)
                 for row in pair.largest
@@ -144,9 +158,9 @@ class PairSet:
 
 
 def _largest(rows: Iterable[Summary]) -> list[Summary]:
-    timed = [row for row in rows if row.busbw_gb_s]
-    most = max((row.size_bytes for row in timed), default=0)
-    return [row for row in timed if 4 * row.size_bytes >= most]
+    timed = [row for row in rows if row.result.has_times]
+    most = max((row.case.size_bytes for row in timed), default=0)
+    return [row for row in timed if 4 * row.case.size_bytes >= most and row.busbw_gb_s]
 
 
 def shares_cores(pair: Pair) -> bool:
@@ -156,10 +170,6 @@ def shares_cores(pair: Pair) -> bool:
         return False
     cores = [core for one in run.ranks if one.host in pair.hosts for core in one.cores or ()]
     return not run.world.pin or len(set(cores)) < len(cores)
-
-
-def _point(pair: Pair, row: Summary) -> Hashable:
-    return len(pair.hosts), row.size_bytes, row.dtype, row.op, row.in_place
 
 
 def _usual(rates: Mapping[Pair, float]) -> float:
@@ -186,12 +196,12 @@ def _ends(pairs: Iterable[Pair]) -> set[End]:
 def _share(rows: Sequence[tuple[Summary, float]], is_expected: bool) -> Share | None:
     if not rows:
         return None
-    shares = np.array([(row.busbw_gb_s or 0) / usual for row, usual in rows])
+    shares = [(row.busbw_gb_s or 0) / usual for row, usual in rows]
     # Uses the fast end of the interval, so that noise alone does not flag a pair.
     margins = [(row.time_s or 0) / (row.time_lo_s or row.time_s or 1) for row, _ in rows]
-    is_slow = bool(np.median(shares * margins) < SLOW_SHARE)
-    usual_gb_s = float(np.median([usual for _, usual in rows]))
-    return Share(float(np.median(shares)), is_slow, usual_gb_s, is_expected)
+    is_slow = bool(median(map(mul, shares, margins)) < SLOW_SHARE)
+    usual_gb_s = float(median(usual for _, usual in rows))
+    return Share(float(median(shares)), is_slow, usual_gb_s, is_expected)
 
 
 def pair_sets(runs: Iterable[Run]) -> list[PairSet]:
@@ -224,7 +234,8 @@ def pairs_of(run: Run) -> dict[tuple[Hashable, tuple[End, End]], Pair]:
 def _find_pairs(run: Run) -> dict[tuple[Hashable, tuple[End, End]], Pair]:
     found: dict[tuple[Hashable, tuple[End, End]], Pair] = {}
     has_pairs = run.has_pairs
-    for row in summarize_run(run) if has_pairs or len(run.hosts) == 2 else ():
+    rows = summarize_run(run) if has_pairs or len(run.hosts) == 2 else ()
+    for row, *more in group_by(rows, lambda row: _unsized(row.case)).values():
         if row.between:
             by_rank = row.between == RANKS
             ends = [End(run.ranks[n].host, n if by_rank else None) for n in row.group_ranks or ()]
@@ -240,8 +251,15 @@ def _find_pairs(run: Run) -> dict[tuple[Hashable, tuple[End, End]], Pair]:
             tuple(rank.host for rank in run.ranks) if row.between == RANKS else None,
             None if has_pairs else row.mode,
         )
-        found.setdefault((test, (first, second)), Pair((first, second), run)).rows.append(row)
+        found.setdefault((test, (first, second)), Pair((first, second), run)).rows.extend(
+            (row, *more)
+        )
     return found
+
+
+@lru_cache(maxsize=4096)
+def _unsized(case: Case) -> Case:
+    return replace(case.unsized(), in_place=None)
 
 
 def _is_plain_transfer(row: Summary) -> bool:
