@@ -85,15 +85,17 @@ def _compare(
         options.append((_assumed_variance(base) + _assumed_variance(new), True))
     total, assumed = min(options, key=lambda option: option[0].margin(error_rate))
     low, high = change - total.margin(error_rate), change + total.margin(error_rate)
+    own_margin = total.margin(ERROR_RATE)
     if noise:
         seen, shared = (Variance(one**2, math.inf) for one in (noise.observed, noise.assumed))
         margin = max(seen.margin(error_rate), shared.margin(ERROR_RATE))
-        total = Variance(min(max(seen.variance, shared.variance), total.variance), math.inf)
+        own = seen.margin(ERROR_RATE), shared.margin(ERROR_RATE), abs(noise.odd_change)
+        own_margin = min(own_margin, max(own))
         # The interval covers both this case's change and that of the sizes around it.
-        ends = sorted((change, noise.nearby_change))
-        low, high = max(low, ends[0] - margin), min(high, ends[1] + margin)
+        ends = change, noise.nearby_change, noise.nearby_change - noise.odd_change
+        low, high = max(low, min(ends) - margin), min(high, max(ends) + margin)
     ratio, verdict = Estimate(*map(math.exp, (change, low, high))), verdict_of(low, high, limit)
-    compared = Comparison(base, new, ratio, verdict, assumed, None, total.margin(ERROR_RATE))
+    compared = Comparison(base, new, ratio, verdict, assumed, None, own_margin)
     if verdict != "unclear" or compared.has_log:
         return compared
     needed: int | None = ADVISED_LAUNCHES[0]

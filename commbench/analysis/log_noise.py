@@ -15,6 +15,8 @@ from commbench.core.grouping import group_by
 # What one launch cannot show is assumed: launches differ by these fractions of the part of a time
 # that bandwidth sets, and of the part that latency sets.
 BANDWIDTH_SPREAD, LATENCY_SPREAD = 0.01, 0.15
+# Now and then a healthy launch is off by much more at all sizes: 12% in real logs of pairs.
+ODD_LAUNCH = math.log(1.15)
 MAX_LATENCY_S = 1e-4
 LEAST_SIZES, LEAST_TESTS = 3, 5
 # For normal noise, the standard deviation over the median absolute deviation.
@@ -30,6 +32,8 @@ class Noise:
     assumed: float
     # The change at this size and the adjacent ones. One outlier does not move it.
     nearby_change: float
+    # The part of that which one odd launch could explain.
+    odd_change: float
 
 
 def log_noise(pairs: Sequence[tuple[Entry, Entry]]) -> dict[Entry, Noise]:
@@ -42,7 +46,7 @@ def log_noise(pairs: Sequence[tuple[Entry, Entry]]) -> dict[Entry, Noise]:
     ]
     tests = [by_size for by_size in tests if len(by_size) >= LEAST_SIZES]
     shifts = [median(map(_change, by_size[max(by_size)])) for by_size in tests]
-    between = _scatter(shifts) if len(shifts) >= LEAST_TESTS else 0.0
+    usual, between = (median(shifts), _scatter(shifts)) if len(shifts) >= LEAST_TESTS else (0, 0)
     found = {}
     for by_size in tests:
         sizes = [by_size[size] for size in sorted(by_size)]
@@ -52,10 +56,11 @@ def log_noise(pairs: Sequence[tuple[Entry, Entry]]) -> dict[Entry, Noise]:
             nearby, wider = (_around(changes, index, count) for count in (3, 5))
             center = median(nearby)
             within = math.sqrt(sum((one - center) ** 2 for one in nearby) / (len(nearby) - 1))
+            odd = center - usual if abs(center - usual) < ODD_LAUNCH else 0.0
             for base, new in own:
                 assumed = BANDWIDTH_SPREAD + LATENCY_SPREAD * min(latency_s / _time_s(base), 1)
                 observed = max(between, within, _scatter(wider))
-                found[new] = Noise(observed, math.sqrt(2) * assumed, center)
+                found[new] = Noise(observed, math.sqrt(2) * assumed, center, odd)
     return found
 
 

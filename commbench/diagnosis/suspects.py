@@ -47,8 +47,8 @@ def likely_causes(tested: set[Ends], bad: set[Ends]) -> Iterator[Finding]:
             SUSPECT_HOST,
             (host,),
             f"{host} is the likely cause: {faulty} of its {total} pairs{others} are bad.",
-            "Exclude such a host from jobs, and check its network card, cable, switch port and PCIe "
-            "link.",
+            "Exclude such a host from jobs, and check its network card, cable, switch port and "
+            "PCIe link.",
         )
 
 

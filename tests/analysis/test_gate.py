@@ -83,3 +83,9 @@ def test_one_size_of_a_log_needs_a_large_change(factor, passes):
     base, odd = nccl_log().splitlines(), nccl_log(gb_s=10 / factor).splitlines()
     new = [*base[:-6], odd[-6], *base[-5:]]
     assert gate(*imported("\n".join(base), "\n".join(new))).passes == passes
+
+
+@pytest.mark.parametrize(("gb_s", "verdict"), [(8.9, "unclear"), (8.3, "slower")])
+def test_one_launch_that_is_a_little_slower_is_no_regression(gb_s, verdict):
+    judged = gate(*imported(*(nccl_log(gb_s=rate, sizes=SIZES[-4:]) for rate in (10, gb_s))))
+    assert {one.verdict for one in judged.comparisons} == {judged.verdict} == {verdict}
