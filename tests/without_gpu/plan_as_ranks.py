@@ -6,6 +6,8 @@ import socket
 import sys
 import traceback
 
+import commbench.launch.follower
+import commbench.launch.leader
 import commbench.runner  # noqa: F401
 from commbench.cli.main import main
 from commbench.planning.suites import load_suite
