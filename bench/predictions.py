@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import os
-import statistics
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import fmean, median
 
+import numpy as np
+from current_runs import FOUNDRY, NVIDIA, TITAN, current_runs, left_out
 from observing import COMMBENCH, TIMEOUT_S, Figure, observe
 from published import KORTHIKANTI, SINGLE_NODE, TABLE_1, TABLE_2, published_runs
 
 import commbench
 from commbench.prediction.cluster import load_cluster
-from commbench.prediction.options import VALIDATED
+from commbench.prediction.options import DEFAULT_CLUSTER
 
 GPT_3 = {"layers": 96, "hidden": 12288, "heads": 96}
 
@@ -22,7 +24,7 @@ def predict_published(folder: Path) -> Iterator[Figure]:
     if not (given := os.environ.get("PUBLISHED")):
         print("Published runs: not compared, since PUBLISHED names no folder.")
         return
-    runs, cluster = list(published_runs(Path(given))), load_cluster(VALIDATED)
+    runs, cluster = list(published_runs(Path(given))), load_cluster(DEFAULT_CLUSTER)
     errors = {run: 100 * abs(run.predicted_s(cluster) / run.time_s - 1) for run in runs}
     for source, most in ((TABLE_1, 4), (KORTHIKANTI, 3.6), (SINGLE_NODE, 8), (TABLE_2, None)):
         own = [run for run in runs if run.source == source]
@@ -34,13 +36,43 @@ def predict_published(folder: Path) -> Iterator[Figure]:
         for name, part in parts.items():
             if found := [errors[run] for run in part]:
                 remark = f"{len(found)} runs, worst {max(found):.1f}%"
-                mean, limit = statistics.fmean(found), most or float("inf")
+                mean, limit = fmean(found), most or float("inf")
                 yield Figure(f"{source}, {name}: mean error", mean, "%", most=limit, remark=remark)
     for run in runs:
         if run.source != SINGLE_NODE:
-            name = f"  {run.source}, {run.training.params / 1e9:.1f}B on {run.layout.gpus}"
+            name = f"  {run.source}, {run.training.shape.params / 1e9:.1f}B on {run.layout.gpus}"
             remark = f"published {run.time_s:.2f} s" + (", fitted" if run.is_fitted else "")
             yield Figure(name, run.predicted_s(cluster), "s", remark=remark)
+
+
+def predict_current(folder: Path) -> Iterator[Figure]:
+    if not (given := os.environ.get("PUBLISHED")):
+        print("Published runs: not compared, since PUBLISHED names no folder.")
+        return
+    runs = list(current_runs(Path(given)))
+    unseen = left_out(runs)
+    for source, most in ((FOUNDRY, 8), (NVIDIA, 6), (TITAN, 10)):
+        own = [run for run in runs if run.source == source]
+        errors = [100 * abs(unseen[run].predicted_s / run.time_s - 1) for run in own]
+        remark = (
+            f"{len(own)} runs, 90% within {np.quantile(errors, 0.9):.0f}%, worst {max(errors):.0f}%"
+        )
+        yield Figure(
+            f"{source}, left out: mean error", fmean(errors), "%", most=most, remark=remark
+        )
+        shipped = (100 * abs(run.shipped.predicted_s / run.time_s - 1) for run in own)
+        yield Figure("  with the shipped constants", fmean(shipped), "%")
+        usual = [fmean(one.mfu for one in own if one.model != run.model) for run in own]
+        constant = (100 * abs(run.mfu / mfu - 1) for run, mfu in zip(own, usual, strict=True))
+        yield Figure("  a constant MFU, left out", fmean(constant), "%")
+    for name, predicted in (("left out", unseen), ("shipped", {run: run.shipped for run in runs})):
+        ratios = [
+            one.memory_bytes / size for run, one in predicted.items() if (size := run.memory_bytes)
+        ]
+        error = fmean(100 * abs(ratio - 1) for ratio in ratios)
+        yield Figure(f"{TITAN}'s memory, {name}: mean error", error, "%", most=10)
+        unfit = sum(not one.fits for one in predicted.values())
+        yield Figure(f"  of {len(runs)} runs, said not to fit", unfit, "", most=0)
 
 
 def predict_conclusions(folder: Path) -> Iterator[Figure]:
@@ -55,8 +87,11 @@ def predict_conclusions(folder: Path) -> Iterator[Figure]:
         gain = 100 * (plain.predicted_s[0] / interleaved.predicted_s[0] - 1)
         yield Figure(f"175B, batch {batch}: interleaving gains", gain, "%", 5, 20)
     search = "predict --layers 128 --hidden 25600 --heads 160 --gpus 3072 --global-batch 3072"
-    seconds = statistics.median(observe(search, folder).seconds for _ in range(5))
+    seconds = median(observe(search, folder).seconds for _ in range(5))
     yield Figure("a search over 3,072 GPUs", seconds, "s", most=2)
+    search = "predict --model llama3-405b --cluster h100 --gpus 4096 --global-batch 2048"
+    seconds = median(observe(search, folder).seconds for _ in range(5))
+    yield Figure("a full search over 4,096 GPUs", seconds, "s", most=3)
 
 
 def predict_fit(folder: Path) -> Iterator[Figure]:
@@ -73,4 +108,4 @@ def predict_fit(folder: Path) -> Iterator[Figure]:
         )
 
 
-PREDICTIONS = (predict_published, predict_conclusions, predict_fit)
+PREDICTIONS = (predict_published, predict_current, predict_conclusions, predict_fit)

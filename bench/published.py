@@ -15,11 +15,13 @@ from pathlib import Path
 import numpy as np
 from scipy.optimize import least_squares
 
+from commbench.core.settings import parse_options
 from commbench.prediction.cluster import Cluster, load_cluster
 from commbench.prediction.iteration import predict_iteration
-from commbench.prediction.layouts import Layout, Training
+from commbench.prediction.layouts import Layout
 from commbench.prediction.network import DescribedNetwork
-from commbench.prediction.options import VALIDATED
+from commbench.prediction.options import DEFAULT_CLUSTER, OPTIONS
+from commbench.prediction.training import Training, trainings_of
 
 TABLE_1, TABLE_2, KORTHIKANTI, SINGLE_NODE = "Table 1", "Table 2", "Korthikanti", "single node"
 # Each constant's start and bounds.
@@ -47,6 +49,12 @@ class Published:
         return predict_iteration(self.training, self.layout, cluster, network).predicted_s
 
 
+def gpt(layers: int, hidden: int, heads: int, batch: int, seq: int | None = None) -> Training:
+    given = {"layers": layers, "hidden": hidden, "heads": heads, "global_batch": batch, "seq": seq}
+    options = parse_options(OPTIONS, given | {"gpus": 1})
+    return trainings_of(options, None, load_cluster(DEFAULT_CLUSTER))[0]
+
+
 def published_runs(folder: Path) -> Iterator[Published]:
     def rows(name: str) -> Iterator[tuple[int, dict[str, str]]]:
         with (folder / f"{name}.csv").open(encoding="utf-8-sig") as file:
@@ -64,12 +72,12 @@ def published_runs(folder: Path) -> Iterator[Published]:
         gpus, tp, pp, size = whole(row, "gpus", "tp", "pp", "microbatch")
         chunks = layers // pp // int(row["layers_per_virtual_stage"] or layers // pp)
         training, layout = (
-            Training(layers, hidden, heads, batch),
+            gpt(layers, hidden, heads, batch),
             Layout(gpus, tp, pp, size, chunks),
         )
         shapes[row["params_b"]] = training
         yield Published(TABLE_1, training, layout, by_rate(training, layout, row), number % 2 == 0)
-    shapes["174.6"] = Training(96, 12288, 96, 1)
+    shapes["174.6"] = gpt(96, 12288, 96, 1)
     for _, row in rows("megatron2021_table2"):
         batch, gpus, split, size = whole(row, "batch", "gpus", "model_parallel", "microbatch")
         training = replace(shapes[row["params_b"]], global_batch=batch, zero=3 * (split == 1))
@@ -78,7 +86,7 @@ def published_runs(folder: Path) -> Iterator[Published]:
         yield Published(TABLE_2, training, layout, by_rate(training, layout, row), False)
     for _, row in rows("korthikanti2022_table5"):
         layers, hidden, heads, batch = whole(row, "layers", "hidden", "heads", "batch")
-        full = Training(layers, hidden, heads, batch)
+        full = gpt(layers, hidden, heads, batch)
         layout = Layout(*whole(row, "gpus", "tp", "pp", "microbatch", "interleave"))
         selective = replace(full, recompute="selective", sequence_parallel=True)
         for key, training in (("full_recompute", full), ("seqpar_selective", selective)):
@@ -91,7 +99,7 @@ def published_runs(folder: Path) -> Iterator[Published]:
         keys_of_layout = "# GPUs", "tensor parallelism", "pipeline parallelism", "micro batch"
         gpus, tp, pp, size = whole(row, *keys_of_layout)
         training, layout = (
-            Training(layers, hidden, heads, batch, seq),
+            gpt(layers, hidden, heads, batch, seq),
             Layout(gpus, tp, pp, size, 1),
         )
         time_s = float(row["iteration time (ms)"]) / 1e3
@@ -100,7 +108,7 @@ def published_runs(folder: Path) -> Iterator[Published]:
 
 def refit(runs: list[Published]) -> Cluster:
     """Each source weighs alike. An error over 3% counts by its size, and not by its square."""
-    fitted, base = [run for run in runs if run.is_fitted], load_cluster(VALIDATED)
+    fitted, base = [run for run in runs if run.is_fitted], load_cluster(DEFAULT_CLUSTER)
     weights = np.array([1 / sum(one.source == run.source for one in fitted) for run in fitted])
 
     def cluster_of(values: np.ndarray) -> Cluster:

@@ -219,7 +219,7 @@ def _import(logs: list[str] | None, out: str, format: str, **hints: Any) -> None
     format=FORMAT,
 )
 def _predict(results: list[str] | None, out: str, image: str, format: str, **options: Any) -> None:
-    """Predict a GPT's iteration time on many GPUs, and search for its best layout."""
+    """Predict a model's training speed and memory on many GPUs, and find its best layout."""
     image = api.checked_image(image, out)
     if results and not check_options(PREDICT_OPTIONS, options):
         from commbench.prediction.fit import fit_collectives, fit_rows

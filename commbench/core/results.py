@@ -39,7 +39,7 @@ def _as_samples(value: Any) -> Floats:
 
 
 # One row per rank, one column per round.
-Samples = Annotated[Floats, PlainValidator(_as_samples), PlainSerializer(np.ndarray.tolist)]
+Samples = Annotated[Floats, PlainValidator(_as_samples), PlainSerializer(lambda v: v.tolist())]
 
 
 @dataclass(frozen=True)

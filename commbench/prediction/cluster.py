@@ -9,7 +9,7 @@ from typing import Any
 from commbench.core.errors import UsageError, choose
 from commbench.core.files import read_toml, user_path
 from commbench.core.units import parse_rate
-from commbench.prediction.options import VALIDATED
+from commbench.prediction.options import DEFAULT_CLUSTER
 
 _SHIPPED = Path(__file__).parent / "clusters"
 _RATES = ("memory_rate", "intra_node", "inter_node", "card_rate")
@@ -33,6 +33,10 @@ class Cluster:
     layer_launch_us: float
     collective_launch_us: float
     speed_spread: float
+    flash_efficiency: float
+    fp8_speedup: float
+    rowwise_speedup: float
+    overlap_slowdown: float
     intra_node_efficiency: float
     intra_node_latency_us: float
     inter_node_efficiency: float
@@ -71,9 +75,10 @@ def _settings(path: Path) -> dict[str, Any]:
     own.pop("description", None)
     if "base" not in own and (missing := [key for key in _HARDWARE if key not in own]):
         raise UsageError(
-            f'{path}: {", ".join(missing)} must be given, or inherited with base = "{VALIDATED}".'
+            f"{path}: {', '.join(missing)} must be given, or inherited with "
+            f'base = "{DEFAULT_CLUSTER}".'
         )
-    base = choose(f"{path}: base", str(own.pop("base", VALIDATED)), shipped_clusters())
+    base = choose(f"{path}: base", str(own.pop("base", DEFAULT_CLUSTER)), shipped_clusters())
     return own if len(own) == len(_KEYS) else _settings(_SHIPPED / f"{base}.toml") | own
 
 
@@ -84,7 +89,8 @@ def _checked(where: str, name: str, value: Any) -> float:
     least, most = (1.0, 1e5) if name in _HARDWARE else (0.0, 1e9)
     if name.endswith("efficiency"):
         least, most = 0.001, 1.0
-    most = 1.0 if name == "speed_spread" else most
+    least = 1.0 if name.endswith("speedup") else least
+    most = 1.0 if name in ("speed_spread", "overlap_slowdown") else most
     if type(value) not in kinds or not least <= value <= most:
         kind = "a whole number" if name == "gpus_per_node" else "a number"
         raise UsageError(f"{where} must be {kind} between {least:g} and {most:g}, not {value!r}.")

@@ -1,4 +1,4 @@
-"""The training job of a GPT-style model, and its possible parallel layouts."""
+"""The ways to spread a training job over GPUs."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -6,45 +6,10 @@ from dataclasses import dataclass, replace
 from itertools import islice, product
 
 from commbench.core.errors import UsageError, check_range
-from commbench.prediction.options import MAX_GPUS, OPTIONS
+from commbench.prediction.options import MAX_GPUS
+from commbench.prediction.training import Training
 
 MAX_LAYOUTS = 50_000
-
-
-@dataclass(frozen=True)
-class Training:
-    """The settings that all layouts of one prediction share. Fields have their flags' names."""
-
-    layers: int
-    hidden: int
-    heads: int
-    global_batch: int
-    seq: int = OPTIONS["seq"].default
-    vocab: int = OPTIONS["vocab"].default
-    recompute: str = OPTIONS["recompute"].default
-    sequence_parallel: bool = False
-    zero: int = 0
-
-    def __post_init__(self) -> None:
-        if self.heads > self.hidden:
-            raise UsageError(f"--heads {self.heads} is more than --hidden {self.hidden}.")
-
-    @property
-    def layer_params(self) -> int:
-        return 12 * self.hidden**2 + 13 * self.hidden
-
-    @property
-    def params(self) -> int:
-        """The output layer shares the embeddings' weights."""
-        return self.layers * self.layer_params + (self.vocab + self.seq) * self.hidden
-
-    def flop(self, recomputed: bool = True) -> float:
-        """The matmul FLOP of one iteration. Narayanan et al. 2021 include recomputation."""
-        tokens, width = self.global_batch * self.seq, self.hidden
-        dense, attention = 24.0 * tokens * width**2, 4.0 * tokens * self.seq * width
-        again = {"full": dense + attention, "selective": attention, "none": 0}[self.recompute]
-        layer = 3 * (dense + attention) + again * recomputed
-        return self.layers * layer + 6.0 * tokens * width * self.vocab
 
 
 @dataclass(frozen=True)
@@ -54,26 +19,49 @@ class Layout:
     pp: int
     microbatch_size: int
     interleave: int
+    cp: int = 1
+    # With hybrid sharding, the ranks that share one copy of the training state.
+    shard_size: int | None = None
 
     @property
     def dp(self) -> int:
-        return self.gpus // (self.tp * self.pp)
+        return self.gpus // (self.tp * self.pp * self.cp)
+
+    @property
+    def replicas(self) -> int:
+        """The ranks that have the same weights, and so sum their gradients."""
+        return self.dp * self.cp
+
+    @property
+    def shards(self) -> int:
+        return self.shard_size or self.replicas
 
     def microbatches(self, training: Training) -> int:
         return training.global_batch // (self.dp * self.microbatch_size)
 
+    def tokens(self, training: Training) -> int:
+        """Of one microbatch on one GPU."""
+        return self.microbatch_size * training.seq // self.cp
+
     def stage_layers(self, training: Training) -> int:
         """On the GPU that has the most."""
-        return math.ceil(training.layers / (self.pp * self.interleave)) * self.interleave
+        return math.ceil(training.shape.layers / (self.pp * self.interleave)) * self.interleave
 
     def obstacle(self, training: Training) -> str | None:
-        tp, pp, stages = self.tp, self.pp, self.pp * self.interleave
-        if self.gpus % (tp * pp):
-            return f"--tp {tp} x --pp {pp} does not divide {self.gpus} GPUs."
-        if training.heads % tp:
-            return f"--tp {tp} does not divide {training.heads} heads."
-        if stages > training.layers:
-            return f"{stages} pipeline stages are too many for {training.layers} layers."
+        shape, tp, pp, stages = training.shape, self.tp, self.pp, self.pp * self.interleave
+        if self.gpus % (tp * pp * self.cp):
+            cp = f" x --cp {self.cp}" if self.cp > 1 else ""
+            return f"--tp {tp} x --pp {pp}{cp} does not divide {self.gpus} GPUs."
+        if shape.heads % tp:
+            return f"--tp {tp} does not divide {shape.heads} heads."
+        if shape.kv_heads % tp:
+            return f"--tp {tp} does not divide {shape.kv_heads} key-value heads."
+        if training.seq % self.cp:
+            return f"--cp {self.cp} does not divide --seq {training.seq}."
+        if self.replicas % self.shards:
+            return f"--shard-size {self.shards} does not divide {self.replicas} replicas."
+        if stages > shape.layers:
+            return f"{stages} pipeline stages are too many for {shape.layers} layers."
         if training.global_batch % (self.dp * self.microbatch_size):
             return (
                 f"--global-batch {training.global_batch} does not divide into microbatches of "
@@ -81,10 +69,12 @@ class Layout:
             )
         if self.interleave > 1 and pp == 1:
             return "--interleave needs a pipeline: --pp 2 or more."
-        if self.interleave > 1 and (training.layers % stages or self.microbatches(training) % pp):
+        # Current frameworks let the embedding and the output layer each take a layer's place.
+        is_even = -shape.layers % stages <= 2 * training.framework.is_current
+        if self.interleave > 1 and (not is_even or self.microbatches(training) % pp):
             return (
                 f"--interleave {self.interleave} needs layers divisible by {stages} stages, and "
-                f"microbatches divisible by --pp {pp}; there are {training.layers} and "
+                f"microbatches divisible by --pp {pp}; there are {shape.layers} and "
                 f"{self.microbatches(training)}."
             )
         return None
@@ -98,18 +88,23 @@ class LayoutChoice:
     pp: int | None
     microbatch_size: int | None
     interleaves: Sequence[int]
+    cps: Sequence[int] = (1,)
+    shard_size: int | None = None
+    # If set, FSDP is also tried with a copy of the state on each node of this many GPUs.
+    hybrid_gpus: int | None = None
 
     def __post_init__(self) -> None:
-        for interleave in self.interleaves:
-            check_range("--interleave", interleave, 1, 10**4)
+        for flag, values in (("--interleave", self.interleaves), ("--cp", self.cps)):
+            for value in values:
+                check_range(flag, value, 1, 10**4)
 
     @property
     def is_search(self) -> bool:
-        return not (self.tp and self.pp) or len(self.interleaves) > 1
+        return not (self.tp and self.pp) or len(self.interleaves) * len(self.cps) > 1
 
-    def check_size(self, training: Training, gpu_counts: Sequence[int]) -> None:
-        shapes = replace(self, interleaves=[1])
-        tried = (one for gpus in gpu_counts for one in shapes._candidates(training, gpus))
+    def check_size(self, trainings: Sequence[Training], gpu_counts: Sequence[int]) -> None:
+        shapes = replace(self, interleaves=[1], hybrid_gpus=None)
+        tried = (one for gpus in gpu_counts for one in shapes._candidates(trainings[0], gpus))
         if next(islice(tried, MAX_LAYOUTS // len(self.interleaves), None), None):
             raise UsageError(
                 f"The search has more than the limit of {MAX_LAYOUTS:,} layouts. Give fewer --gpus "
@@ -120,7 +115,7 @@ class LayoutChoice:
         tried = list(self._candidates(training, gpus))
         if valid := [layout for layout in tried if not layout.obstacle(training)]:
             return valid
-        if not self.is_search:
+        if (self.tp and self.pp) and (not self.is_search or tried[0].interleave == 1):
             raise UsageError(str(tried[0].obstacle(training)))
         if any(not replace(layout, interleave=1).obstacle(training) for layout in tried):
             raise UsageError(
@@ -133,13 +128,16 @@ class LayoutChoice:
         )
 
     def _candidates(self, training: Training, gpus: int) -> Iterator[Layout]:
-        tps = [self.tp] if self.tp else _divisors(math.gcd(training.heads, gpus))
-        pps = [self.pp] if self.pp else _divisors(gpus, most=training.layers)
-        for tp, pp in product(tps, pps):
-            batch = training.global_batch * tp * pp // gpus
+        tps = [self.tp] if self.tp else _divisors(math.gcd(training.shape.kv_heads, gpus))
+        pps = [self.pp] if self.pp else _divisors(gpus, most=training.shape.layers)
+        for tp, pp, cp in product(tps, pps, self.cps):
+            batch = training.global_batch * tp * pp * cp // gpus
             sizes = [self.microbatch_size] if self.microbatch_size else _divisors(batch, most=64)
-            for size, interleave in product(sizes, self.interleaves):
-                yield Layout(gpus, tp, pp, size, interleave)
+            shard_sizes = [self.shard_size]
+            if training.has_fsdp and 1 < (own := (self.hybrid_gpus or 0) // tp) < gpus // tp // pp:
+                shard_sizes.append(own)
+            for size, interleave, shards in product(sizes, self.interleaves, shard_sizes):
+                yield Layout(gpus, tp, pp, size, interleave, cp, shards)
 
 
 def _divisors(number: int, most: int = MAX_GPUS) -> list[int]:

@@ -56,7 +56,9 @@ def forecast_figure(made: Forecast) -> Figure:
     share_axes.set(xlabel="GPUs, and TP x PP", ylabel="Fraction of the iteration time", ylim=(0, 1))
 
     smallest = "" if fits.all() else ", or the smallest if none fits"
-    remark = f" The best layout for each number of GPUs{smallest}." if made.is_search else ""
+    remark = (
+        f" The best layout for each number of GPUs{smallest}." if made.question.is_search else ""
+    )
     if any(one.caveats for one in made.shown()):
         remark += " Goes beyond what was validated or measured; the printed notes say how."
     heading(panel, "Predicted scaling", f"{subject(made)}.{remark}")

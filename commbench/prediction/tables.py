@@ -3,15 +3,16 @@
 from collections.abc import Sequence
 from operator import itemgetter
 
+from commbench.core.grouping import group_by
 from commbench.core.table import ABSENT, Column, row_lines, table_lines
-from commbench.core.text import counted, few, joined, note_lines, wrapped
+from commbench.core.text import counted, few, joined, note_lines, printable, wrapped
 from commbench.core.units import GIB, format_rate, format_seconds, significant
-from commbench.prediction.forecast import Forecast, Prediction
+from commbench.prediction.forecast import Forecast, Prediction, Question
 from commbench.prediction.iteration import Iteration
-from commbench.prediction.layouts import Training
 from commbench.prediction.memory import USABLE_SHARE
+from commbench.prediction.options import BF16, FLASH
 
-MAX_LISTED = 12
+MAX_LISTED = 8
 PARTS = {
     "compute_s": "compute",
     "tensor_s": "tensor-parallel communication",
@@ -21,51 +22,58 @@ PARTS = {
 }
 
 
+# What the user can do about the largest part besides compute.
+_REMEDIES = {
+    "tensor_s": "a smaller --tp or --cp reduces it, and --tp-overlap hides some of it",
+    "pipeline_s": "a faster network or a smaller --interleave reduces it",
+    "data_s": "a faster network or more tokens per GPU and step reduce it",
+    "bubble_s": "more microbatches or --interleave reduce it",
+}
+LIMITING_SHARE = 0.15
+
+
 def subject(made: Forecast) -> str:
-    training, cluster = made.training, made.cluster
+    question = made.question
+    training, cluster, shape = question.trainings[0], question.cluster, question.trainings[0].shape
     network = "measured network"
     if not any(one.curves for one in made.shown()):
         network = f"{format_rate(round(8 * cluster.inter_node))} per node"
+    scale, word = (1e9, "billion") if shape.params >= 1e9 else (1e6, "million")
     return joined(
-        f"{_params(training)} parameters ({training.layers} layers, hidden {training.hidden})",
+        question.model and printable(question.model.name),
+        f"{shape.params / scale:,.1f} {word} parameters ({shape.layers} layers, "
+        f"hidden {shape.hidden})",
         f"global batch {training.global_batch} x {training.seq} tokens",
-        f"{'no' if training.recompute == 'none' else training.recompute} recomputation",
-        training.sequence_parallel and "sequence parallel",
-        training.zero and f"ZeRO-{training.zero}",
+        "FlashAttention" if training.attention == FLASH else "no FlashAttention",
+        training.precision != BF16 and training.precision,
         f"cluster {cluster.name} ({network})",
     )
 
 
-def _params(training: Training) -> str:
-    scale, word = (1e9, "billion") if training.params >= 1e9 else (1e6, "million")
-    return f"{training.params / scale:,.1f} {word}"
-
-
 def forecast_lines(made: Forecast) -> list[str]:
-    shown = made.shown()
+    shown, told = made.shown(), ()
     is_range = len(made.predictions) + len(made.obstacles) > 1
     lines = [*wrapped(f"Prediction, not a measurement: {subject(made)}", indent="  "), ""]
+    if not is_range:
+        told = shown[0].caveats[:1]
+        lines += [*wrapped(_answer(shown[0], made.question))]
+        lines += [*(line for text in told for line in note_lines(text)), ""]
+        lines += [*_detail_lines(shown[0].iteration, made.question), ""]
     if is_range or len(shown) > 1:
         listed = shown if is_range else shown[:MAX_LISTED]
-        lines += _table_lines(listed)
+        lines += _table_lines([one.iteration for one in listed], made.question)
         if len(listed) < len(shown):
             lines.append(f"The fastest {len(listed)} of {len(shown)} layouts that fit.")
         shown, lines = listed, [*lines, ""]
-    if not is_range:
-        is_best = made.is_search and shown[0].iteration.fits
-        opening = "The best layout" if is_best else "Layout"
-        if made.is_search and not is_best:
-            opening = "No layout fits in memory. The smallest"
-        lines += [*_detail_lines(opening, shown[0].iteration, made), ""]
     for gpus, why in made.obstacles.items():
         lines += note_lines(f"{counted(gpus, 'GPU')} left out: {why}")
-    caveats = dict.fromkeys(text for one in shown for text in one.caveats)
+    caveats = dict.fromkeys(text for one in shown for text in one.caveats if text not in told)
     if caveats:
-        lines.append("This prediction goes beyond what was validated or measured:")
+        lines.append(f"This {'also ' if told else ''}goes beyond what was validated or measured:")
     for text in caveats:
         # A caveat that applies only to some rows names them.
         rows = [_short_name(one.iteration, is_range) for one in shown if text in one.caveats]
-        which = f"For {few(rows, 4)}: " if len(rows) < len(shown) else ""
+        which = f"For {few(list(dict.fromkeys(rows)), 4, '; ')}: " if len(rows) < len(shown) else ""
         lines += wrapped(f"  - {which}{text}", indent="    ")
     lines = lines if lines[-1] else lines[:-1]
     if curves := list(dict.fromkeys(fit for one in made.shown() for fit in one.curves)):
@@ -75,55 +83,120 @@ def forecast_lines(made: Forecast) -> list[str]:
     return lines
 
 
+def _answer(prediction: Prediction, question: Question) -> str:
+    one, (least_s, most_s) = prediction.iteration, prediction.range_s
+    room = f"{USABLE_SHARE:.0%} of {question.cluster.memory_gib:g} GiB"
+    if not one.fits:
+        which = "No layout fits in memory: the smallest" if question.is_search else "This layout"
+        return (
+            f"{which} needs {_gibibytes(one.memory_bytes)} per GPU, which is more than {room}. Try "
+            "more GPUs, or --zero auto --recompute auto."
+        )
+    mfu = one.tflop_s(recomputed=False) / question.cluster.peak_tflops
+    text = (
+        f"{significant(one.tokens_per_s_per_gpu)} tokens per second per GPU (MFU {mfu:.0%}), in "
+        f"{_gibibytes(one.memory_bytes)} per GPU. A step takes {format_seconds(one.predicted_s)}, "
+        f"or {format_seconds(least_s)} to {format_seconds(most_s)} by the errors on published "
+        f"runs of {one.training.framework.evidence}. "
+    )
+    if question.tokens:
+        days = question.tokens / one.training.tokens / 86400
+        least, middle, most = (significant(days * s) for s in (least_s, one.predicted_s, most_s))
+        hours = significant(24 * days * one.predicted_s * one.layout.gpus)
+        text += f"Training takes {middle} days ({least} to {most}), or {hours} GPU-hours. "
+    return text + _limit(one)
+
+
+def _limit(one: Iteration) -> str:
+    key = max(_REMEDIES, key=lambda key: getattr(one, key))
+    if (share := getattr(one, key) / one.predicted_s) >= LIMITING_SHARE:
+        return f"The {PARTS[key]} takes {share:.0%} of the step; {_REMEDIES[key]}."
+    limit = "The host's kernel launches limit" if one.is_host_bound else "Compute limits"
+    return f"{limit} the step, with {one.compute_s / one.predicted_s:.0%} of its time."
+
+
 def _short_name(one: Iteration, is_range: bool) -> str:
     return counted(one.layout.gpus, "GPU") if is_range else f"TP={one.layout.tp} PP={one.layout.pp}"
 
 
-def _table_lines(predictions: Sequence[Prediction]) -> list[str]:
-    def share(title: str, width: int, *keys: str) -> Column[Iteration]:
+def _table_lines(rows: Sequence[Iteration], question: Question) -> list[str]:
+    def share(title: str, *keys: str) -> Column[Iteration]:
         def value(one: Iteration) -> float:
             return float(sum(getattr(one, key) for key in keys) / one.predicted_s)
 
-        return Column(title, width, value, "{:z.0%}".format)
+        return Column(title, len(title), value, "{:z.0%}".format)
 
-    columns: list[Column[Iteration]] = [
-        Column("GPUs", 6, lambda one: one.layout.gpus),
-        Column("TP", 3, lambda one: one.layout.tp),
-        Column("PP", 3, lambda one: one.layout.pp),
-        Column("DP", 5, lambda one: one.layout.dp),
-        Column("micro", 5, lambda one: one.layout.microbatch_size),
-        Column("v", 3, lambda one: one.layout.interleave),
-        Column("predicted", 9, lambda one: one.predicted_s, format_seconds),
-        Column("TFLOP/s", 7, Iteration.tflop_s, significant),
-        share("compute", 7, "compute_s"),
-        share("comm", 5, "tensor_s", "pipeline_s", "data_s"),
-        share("bubble", 6, "bubble_s"),
-        Column("memory", 10, lambda one: _gibibytes(one.memory_bytes) + (" " if one.fits else "!")),
+    def zero(one: Iteration) -> str:
+        return f"{one.training.zero}{'h' if one.layout.shards < one.layout.replicas else ''}"
+
+    def days(one: Iteration) -> float:
+        return (question.tokens or 0) / one.training.tokens * one.predicted_s / 86400
+
+    is_range, is_varied = len({one.layout.gpus for one in rows}) > 1, len(question.trainings) > 1
+    has_days = is_range and question.tokens is not None
+    optional: list[tuple[Column[Iteration], bool]] = [
+        (Column("GPUs", 5, lambda one: one.layout.gpus), is_range or not is_varied),
+        (Column("TP", 2, lambda one: one.layout.tp), True),
+        (Column("PP", 2, lambda one: one.layout.pp), True),
+        (Column("CP", 2, lambda one: one.layout.cp), any(one.layout.cp > 1 for one in rows)),
+        (Column("DP", 4, lambda one: one.layout.dp), not (is_varied and is_range)),
+        (Column("micro", 5, lambda one: one.layout.microbatch_size), True),
+        (Column("v", 2, lambda one: one.layout.interleave), True),
+        (Column("ZeRO", 4, zero), is_varied),
+        (Column("redo", 4, lambda one: one.training.recompute[:4]), is_varied),
+        (Column("predicted", 9, lambda one: one.predicted_s, format_seconds), True),
+        (Column("tokens/s", 8, lambda one: one.tokens_per_s_per_gpu, significant), True),
+        (Column("days", 6, days, significant), has_days),
+        (share("comm", "tensor_s", "pipeline_s", "data_s"), True),
+        (share("bubble", "bubble_s"), not (is_varied and has_days)),
+        (
+            Column("GiB", 6, lambda one: significant(one.memory_bytes / GIB) + " !"[not one.fits]),
+            True,
+        ),
     ]
-    rows = [prediction.iteration for prediction in predictions]
-    lines = table_lines(columns, rows)
-    lines.append("micro = microbatch size, v = interleave; TFLOP/s and memory are per GPU.")
-    return lines if all(one.fits for one in rows) else [*lines, "! does not fit."]
+    legend = "micro = microbatch size, v = interleave"
+    if is_varied:
+        legend += ", h = hybrid sharding within a node, redo = recomputation"
+    legend += "; tokens/s and GiB are per GPU."
+    frameworks = group_by(rows, lambda one: one.training.framework.name)
+    for name, own in frameworks.items() if len(frameworks) > 1 else ():
+        stages = " and ".join(sorted({str(one.training.zero) for one in own}))
+        legend += f" ZeRO {stages}: as in {name}."
+    legend += "" if all(one.fits for one in rows) else " ! does not fit."
+    columns = [column for column, is_shown in optional if is_shown]
+    return [*table_lines(columns, rows), *wrapped(legend)]
 
 
 def _gibibytes(size_bytes: float) -> str:
     return f"{significant(size_bytes / GIB)} GiB"
 
 
-def _detail_lines(opening: str, one: Iteration, made: Forecast) -> list[str]:
-    layout, cluster = one.layout, made.cluster
-    count = layout.microbatches(one.training)
+def _detail_lines(one: Iteration, question: Question) -> list[str]:
+    training, layout, cluster = one.training, one.layout, question.cluster
+    count = layout.microbatches(training)
+    opening = (
+        ("The best layout" if one.fits else "The smallest") if question.is_search else "Layout"
+    )
     text = joined(
         f"{opening}: {counted(layout.gpus, 'GPU')} as TP={layout.tp}, PP={layout.pp}",
+        layout.cp > 1 and f"CP={layout.cp}",
         f"DP={layout.dp}",
         f"{count} {'microbatch' if count == 1 else 'microbatches'} of {layout.microbatch_size}",
         layout.interleave > 1 and f"interleave {layout.interleave}",
+        training.zero and f"ZeRO-{training.zero}{' (FSDP)' if training.has_fsdp else ''}",
+        layout.shards < layout.replicas and f"sharded over {layout.shards}",
+        f"{'no' if training.recompute == 'none' else training.recompute} recomputation",
+        layout.tp > 1 and training.sequence_parallel and "sequence parallel",
+        layout.tp > 1 and training.tp_overlap and "TP overlap",
+        f"in {training.framework.title}",
     )
     rows = [("predicted iteration", format_seconds(one.predicted_s), "")]
     for key, name in PARTS.items():
         part_s = getattr(one, key)
         time = format_seconds(part_s) if part_s else ABSENT
         rows.append((f"  {name}", time, f"{part_s / one.predicted_s:z5.0%}"))
+        if key == "tensor_s" and one.context_s:
+            rows.append(("    of which context-parallel", format_seconds(one.context_s), ""))
         if key == "data_s" and one.straggler_s:
             rows.append(("    of which straggler wait", format_seconds(one.straggler_s), ""))
     mfu = one.tflop_s(recomputed=False) / cluster.peak_tflops
