@@ -51,13 +51,12 @@ FITTED = {
     ("nemo", "traffic"): (0.6, 0.3, 4),
     ("nemo", "attention_speed"): (1.7, 1, 2.2),
     ("nemo", "cast_bytes"): (4.0, 1, 30),
-    ("nemo", "tp_hidden"): (0.5, 0.1, 0.95),
+    ("nemo", "tp_hidden"): (0.8, 0.1, 0.95),
     ("torchtitan", "traffic"): (1.0, 0.3, 4),
     ("torchtitan-eager", "traffic"): (2.0, 0.3, 5),
     ("torchtitan torchtitan-eager", "cast_bytes"): (6.0, 1, 30),
     ("torchtitan torchtitan-eager", "tp_hidden"): (0.5, 0.1, 0.95),
     ("torchtitan torchtitan-eager", "cp_imbalance"): (0.5, 0.01, 1),
-    ("torchtitan torchtitan-eager", "logit_bytes"): (12.0, 4, 20),
     ("torchtitan torchtitan-eager", "reserved"): (1.1, 1, 1.4),
 }
 # A constant that is twice its guess counts as a table's error of about 1%.
@@ -143,7 +142,7 @@ def refit(runs: Sequence[CurrentRun]) -> Constants:
             if run.memory_bytes:
                 ratios.append((one.memory_bytes / run.memory_bytes, weight))
         errors, scales = np.log([ratio for ratio, _ in ratios]), [scale for _, scale in ratios]
-        return np.r_[scales * errors / (errors**2 + 0.03**2) ** 0.25, _PULL * (logs - guess)]
+        return np.append(scales * errors / (errors**2 + 0.03**2) ** 0.25, _PULL * (logs - guess))
 
     found = least_squares(residuals, guess, bounds=(least, most), diff_step=1e-3, ftol=1e-3)
     return constants(found.x)
@@ -151,7 +150,7 @@ def refit(runs: Sequence[CurrentRun]) -> Constants:
 
 def left_out(runs: Sequence[CurrentRun]) -> dict[CurrentRun, Iteration]:
     """Each run's prediction from constants that were fitted without its model, in any table."""
-    found = {}
+    found: dict[CurrentRun, Iteration] = {}
     for model in dict.fromkeys(run.model for run in runs):
         constants = refit([run for run in runs if run.model != model])
         found |= {run: run.predicted(constants) for run in runs if run.model == model}

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TextIO, cast
 
 from commbench.core.backends import MPI
-from commbench.core.errors import RunError, UsageError
+from commbench.core.errors import NotApplicableError, RunError, UsageError
 from commbench.core.files import prepare_folder, user_path
 from commbench.core.machine import probe_machine
 from commbench.core.models import ModelProfile
@@ -77,6 +77,10 @@ def run_job(job: Job, tables: TextIO | None, verbose: bool) -> list[Run] | None:
             if job.suite and tables:
                 note("The same command with --resume finishes this suite.")
             raise
+        if tables and job.suite:
+            from commbench.render.run_tables import overview_lines
+
+            tables.writelines(f"{line}\n" for line in overview_lines(runs))
         return runs
 
 
@@ -146,11 +150,19 @@ class _Runner:
 
         if self.leader:
             check_agreement(self.leader.requests, plan)
-        plans, cases = [], 0
+        plans, skipped, cases = [], [], 0
         for request in job.requests:
-            plans.append(plan(request))
+            try:
+                plans.append(plan(request))
+            except NotApplicableError as error:
+                skipped.append(error)
+                continue
             if (cases := cases + len(plans[-1].cases)) > MAX_JOB_CASES:
                 raise UsageError(f"The runs have more than the limit of {MAX_JOB_CASES:,} cases.")
+        if skipped and not (plans and job.suite):
+            raise skipped[0]
+        for reason in dict.fromkeys(map(str, skipped)):
+            note(f"Skipped {reason}")
         of_mpi = [one for one in plans if one.world.backend == MPI and one.world.launcher]
         if sum(batch[0].sampling.launches for batch in batches(of_mpi)) > 1:
             raise UsageError(

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,12 +9,18 @@ from hypothesis import settings
 
 import driving
 from commbench import api
-from commbench.core.machine import probe_machine
+from commbench.benchmarks.strategies.spec import MIN_TORCH
+from commbench.core.machine import probe_machine, torch_release
 
 # Idle BLAS and OpenMP threads spin, which takes the cores from other tests.
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+IS_OLD_TORCH = torch_release() < MIN_TORCH
+_TOO_OLD = re.compile(r"needs torch [0-9.]+ or later|which this torch lacks")
+# They import what only the strategies need.
+collect_ignore = ["benchmarks/test_accounting.py"] if IS_OLD_TORCH else []
 
 
 def pytest_runtest_setup(item):
@@ -21,6 +28,15 @@ def pytest_runtest_setup(item):
         machine = probe_machine()
         if not (machine.gpus and machine.torch_has_gpu):
             pytest.skip("needs a GPU, and a torch that is built for it")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """On an old torch, a test is skipped if commbench refuses what it asks for that reason."""
+    report = yield
+    if report.failed and IS_OLD_TORCH and (refusal := _TOO_OLD.search(report.longreprtext)):
+        report.outcome, report.longrepr = "skipped", (str(item.path), 0, refusal[0])
+    return report
 
 
 @pytest.fixture

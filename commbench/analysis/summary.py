@@ -347,6 +347,11 @@ class Summary:
         """What can be printed only once all sweeps have finished."""
         return []
 
+    @staticmethod
+    def overview(runs: Sequence[Run]) -> list[str]:
+        """What compares its results with those of other runs that are shown with them."""
+        return []
+
     @classmethod
     def findings(cls, rows: Sequence[Self]) -> Iterator[Finding]:
         """What `diagnose` reports of one run, beyond what it checks in every run."""

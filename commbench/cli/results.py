@@ -67,9 +67,10 @@ def _show(paths: list[str] | None, format: str, expect: str | None, verbose: boo
         raise UsageError("--format parquet is binary. Send it to a file: > summary.parquet")
     runs = api.load(paths or api.DEFAULT_FOLDER, expect)
     if format == "table":
-        from commbench.render.run_tables import run_lines
+        from commbench.render.run_tables import overview_lines, run_lines
 
-        print("\n\n\n".join("\n".join(run_lines(run, verbose)) for run in runs))
+        shown = "\n\n\n".join("\n".join(run_lines(run, verbose)) for run in runs)
+        print(shown, *overview_lines(runs), sep="\n")
         return
     if format == NCCL_TESTS:
         from commbench.benchmarks.collectives.nccl_format import nccl_tests_lines

@@ -67,6 +67,10 @@ class UsageError(ExplainedError, ValueError):
     """Bad options or input. Nothing was measured."""
 
 
+class NotApplicableError(UsageError):
+    """A benchmark cannot take this model. A suite skips it, and goes on."""
+
+
 class RunError(ExplainedError, RuntimeError):
     """A run ended early. `path` is the file with the cases that it finished, if there is one.
 

@@ -1,8 +1,9 @@
 """Parses `--model`, and describes the built-in models without building them."""
 
+import ast
 import os
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from commbench.core.errors import UsageError, check_range, choose
 from commbench.core.files import user_path
@@ -11,6 +12,32 @@ IMAGE_PIXELS = 224
 IMAGE_CLASSES = 1000
 HUGGING_FACE, GPT = "hf:", "gpt:"
 OTHER_FORMS = "file.py:build, package.module:build, hf:NAME or gpt:layers=12,hidden=768,heads=12"
+AUTO_DTYPE = "auto"
+BUILD_EXAMPLE = """A model's file needs a function like this one. docs/models.md says more.
+
+    def build(batch=8):
+        model = torch.nn.Linear(1024, 1024)
+        return model, torch.randn(batch, 1024)
+"""
+
+
+@dataclass(frozen=True)
+class Adaptation:
+    """What is changed in a model once it is built."""
+
+    param_dtype: str | None = None
+    lora: int | None = None
+
+
+@dataclass(frozen=True)
+class Splitting:
+    """Whether tensor and pipeline parallelism can split a model."""
+
+    obstacle: str | None = None
+    tp_obstacle: str | None = None
+    # By name, the sizes that the tensor-parallel size must divide.
+    tp_divides: dict[str, int] = field(default_factory=dict)
+    vocabulary: int = 0
 
 
 @dataclass(frozen=True)
@@ -33,6 +60,12 @@ class ModelProfile:
     # The number and total size of the repeated layers, which FSDP gathers in groups.
     layers: int = 0
     layers_bytes: int = 0
+    splitting: Splitting = Splitting()
+
+
+def token_bytes(layers: int, width: int, vocabulary: int) -> int:
+    """A block keeps about 16 values per channel; the loss keeps four copies of the logits."""
+    return 4 * (18 * layers * width + 4 * vocabulary)
 
 
 @dataclass(frozen=True)
@@ -56,8 +89,7 @@ class Transformer:
         return self.layers_params + (2 * self.vocabulary + self.positions + 2) * self.width
 
     def activation_bytes(self, seq: int | None) -> int:
-        # A block keeps about 16 values per channel; the loss keeps four copies of the logits.
-        return 4 * (seq or 0) * (18 * self.layers * self.width + 4 * self.vocabulary)
+        return (seq or 0) * token_bytes(self.layers, self.width, self.vocabulary)
 
     def step_flop(self, seq: int | None) -> float:
         return 6.0 * self.params * (seq or 0)
@@ -98,11 +130,31 @@ _GPT_FIELDS = {
 def model_name(given: str) -> str:
     """Normalizes `given`, and checks that its file exists if it names one."""
     name = model_spelling(given)
-    source = name.rpartition(":")[0]
-    is_file = source.endswith(".py") and not name.startswith(HUGGING_FACE)
-    if is_file and not os.path.isfile(user_path(source)):  # noqa: PTH113 (Path's version can raise)
-        raise UsageError(f"--model: there is no file {source}.")
+    source, _, function = name.rpartition(":")
+    if source.endswith(".py") and not name.startswith(HUGGING_FACE):
+        _check_file(source, function)
     return name
+
+
+def _check_file(source: str, function: str) -> None:
+    """Finds what it can without running the file, which would wait for torch."""
+    if not os.path.isfile(path := user_path(source)):  # noqa: PTH113 (Path's version can raise)
+        raise UsageError(f"--model: there is no file {source}.", BUILD_EXAMPLE)
+    try:
+        tree = ast.parse(path.read_bytes(), source)
+    except SyntaxError as error:
+        raise UsageError(f"--model: {source}, line {error.lineno}: {error.msg}.") from None
+    except (OSError, ValueError, RecursionError):
+        return  # Building it reports the cause.
+    keys = "name", "asname", "id"
+    names = {getattr(node, key, None) for node in ast.walk(tree) for key in keys}
+    if not names & {function, "*", "__getattr__", "globals", "exec", "setattr"}:
+        raise UsageError(f"--model: {source} has no function {function}.", BUILD_EXAMPLE)
+
+
+def can_build_on_meta(name: str) -> bool:
+    """A user's function may load or move its weights, so it needs real ones."""
+    return name.startswith(HUGGING_FACE) or known_shape(name) is not None
 
 
 def model_spelling(given: str) -> str:
@@ -121,12 +173,12 @@ def model_spelling(given: str) -> str:
         try:
             return choose("--model", text, MODELS)
         except UsageError as error:
-            raise UsageError(f"{error} For your own, write {OTHER_FORMS}.") from None
+            raise UsageError(f"{error} For your own, write {OTHER_FORMS}.", BUILD_EXAMPLE) from None
     is_file = source.endswith(".py")
     if not function.isidentifier() or not (
         is_file or all(map(str.isidentifier, source.split(".")))
     ):
-        raise UsageError(f"--model: cannot read {given!r}. Write {OTHER_FORMS}.")
+        raise UsageError(f"--model: cannot read {given!r}. Write {OTHER_FORMS}.", BUILD_EXAMPLE)
     return text
 
 

@@ -9,7 +9,7 @@ from commbench.core.backends import BACKENDS
 from commbench.core.case import Case
 from commbench.core.device import CPU, DEVICE_ALIASES, DEVICES
 from commbench.core.errors import UsageError, check_label, check_range
-from commbench.core.models import ModelProfile
+from commbench.core.models import Adaptation, ModelProfile
 from commbench.core.platforms import parse_expectation
 from commbench.core.settings import (
     BOOLEAN,
@@ -149,6 +149,11 @@ class Inspection:
     batch: int | None
     seq: int | None
     precision: str
+    adaptation: Adaptation = Adaptation()
+    # How many ranks will each have a batch of their own.
+    ranks: int = 1
+    # If not, a model that can be built without its weights takes no step.
+    needs_step: bool = True
 
 
 @dataclass(frozen=True)

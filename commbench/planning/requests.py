@@ -61,7 +61,7 @@ def errors_at(origin: str | None) -> Iterator[None]:
         if origin is None:
             raise
         message = re.sub(r"^--([a-z-]+)", lambda flag: flag[1].replace("-", "_"), str(error))
-        raise UsageError(f"{origin}: {message}", error.details) from None
+        raise type(error)(f"{origin}: {message}", error.details) from None
 
 
 def make_requests(name: str, given: Mapping[str, Any]) -> list[Request]:

@@ -64,7 +64,9 @@ def _choice(options: Mapping[str, Any], training: Training, cluster: Cluster) ->
     is_open = options["model"] is not None and not (options["tp"] and options["pp"])
     longest = training.seq // LEAST_CP_TOKENS if is_open and training.attention == FLASH else 1
     return LayoutChoice(
-        *(options[name] for name in ("tp", "pp", "microbatch_size")),
+        options["tp"],
+        options["pp"],
+        options["microbatch_size"],
         interleaves=options["interleave"] or (INTERLEAVES if is_open else (1,)),
         cps=options["cp"] or [2**power for power in range(max(longest, 1).bit_length())],
         shard_size=options["shard_size"],

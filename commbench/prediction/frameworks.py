@@ -62,7 +62,8 @@ TORCHTITAN = Framework(
     0.1,
     ("h100", "h200"),
     traffic=1.15,
-    logit_bytes=12.0,
+    # In 16 bits, then in 32 bits with their softmax and their gradient.
+    logit_bytes=14.0,
     reserved=1.17,
     gradient_bytes=4,
     cast_bytes=6.45,

@@ -48,7 +48,11 @@ def activation_bytes(training: Training, layout: Layout) -> float:
         for count in ahead
     )
     logits = layout.tokens(training) * training.shape.vocab / layout.tp
-    return max(first + working, last + max(working, training.framework.logit_bytes * logits))
+    peak = max(first + working, last + max(working, training.framework.logit_bytes * logits))
+    if training.framework.is_current and training.sequence_parallel and layout.tp > 1:
+        # A product's gathered input, its output before it is scattered, and their gradients.
+        peak += 4 * 2 * layout.tokens(training) * training.shape.hidden
+    return peak
 
 
 def _layer_bytes(training: Training, layout: Layout) -> tuple[float, float]:

@@ -1,7 +1,7 @@
 """The shape of a decoder: from flags, a well-known name or a Hugging Face config.json."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -173,7 +173,7 @@ def _from_config(name: str, path: Path) -> Model:
         raise UsageError(f"--model: {name} lacks {', '.join(missing)}.")
     biases = {"attention_bias": {"qkv", "output"}, "mlp_bias": {"mlp"}}
     stated = (one for key, own in biases.items() if config.get(key) is True for one in own)
-    family = Family(**vars(family) | {"biases": family.biases.union(stated)})
+    family = replace(family, biases=family.biases.union(stated))
     options["tie_embeddings"] = bool(config.get("tie_word_embeddings", family.is_tied))
     positions, window = options.pop("positions", None), options.pop("sliding_window", None)
     is_windowed = config.get("use_sliding_window", True)

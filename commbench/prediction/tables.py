@@ -51,7 +51,8 @@ def subject(made: Forecast) -> str:
 
 
 def forecast_lines(made: Forecast) -> list[str]:
-    shown, told = made.shown(), ()
+    shown = made.shown()
+    told: Sequence[str] = ()
     is_range = len(made.predictions) + len(made.obstacles) > 1
     lines = [*wrapped(f"Prediction, not a measurement: {subject(made)}", indent="  "), ""]
     if not is_range:

@@ -26,6 +26,12 @@ def run_lines(run: Run, verbose: bool = False) -> list[str]:
     return lines + closing_lines(run) + body
 
 
+def overview_lines(runs: Sequence[Run]) -> list[str]:
+    kinds = {result.case.kind: None for run in runs for result in run.results}
+    overviews = dict.fromkeys(summary_type(kind).overview for kind in kinds)
+    return [line for overview in overviews for line in overview(runs)]
+
+
 def header_lines(run: Run) -> list[str]:
     return [line for text in run_header(run) for line in wrapped(text, indent="  ")]
 

@@ -67,7 +67,11 @@ def checked_version(version: object) -> int:
     return version
 
 
-def validated_case(fields: dict[str, Any]) -> Case:
+def validated_case(fields: dict[str, Any], version: int) -> Case:
+    # A benchmark can gain a setting whose column another one already had. It gets its default.
+    if benchmark := benchmarks().get(str(fields.get("benchmark"))):
+        later = {name for name, one in settings_of(benchmark.case).items() if one.since > version}
+        fields = {key: one for key, one in fields.items() if one is not None or key not in later}
     try:
         case: Case = validator(Case)(fields)
     except ValidationError as error:

@@ -1,35 +1,52 @@
 """Builds a model and runs a few steps, to measure its size and speed for the planner."""
 
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
+from commbench.core.device import rough_speeds
 from commbench.core.errors import UsageError
-from commbench.core.models import ModelProfile
+from commbench.core.models import ModelProfile, can_build_on_meta, token_bytes
 from commbench.core.plan import Inspection
-from commbench.core.units import format_bytes
+from commbench.core.units import MIB, format_bytes
 from commbench.launch.events import Event, Inspected, Progress
 from commbench.worker.device import device_of
 from commbench.worker.models import load_trainable
+from commbench.worker.models.decoder import Decoder
 from commbench.worker.models.layers import layers_of, sharding_obstacle, weight_bytes
+from commbench.worker.models.plans import splitting_of
 from commbench.worker.models.trainable import Trainable
 from commbench.worker.peers import Peers
 
 # If steps are fast, more of them show whether the model always uses the same parameters.
 MAX_STEPS, MORE_STEPS_S = 12, 1.0
+SMALL_MODEL_BYTES = 64 * MIB
 
 
 def inspect_model(task: Inspection, peers: Peers, emit: Callable[[Event], None]) -> None:
     emit(Progress("being built", 0.0))
-    trainable = load_trainable(task.name, task.batch, task.seq, 0, peers.device)
-    weights = dict(trainable.model.named_parameters())
-    trained = {name: weight for name, weight in weights.items() if weight.requires_grad}
-    if not sum(weight.numel() for weight in trained.values()):
-        raise UsageError("it has no parameter that needs a gradient, so DDP would send nothing.")
+    load = partial(
+        load_trainable,
+        task.name,
+        task.batch,
+        task.seq,
+        device=peers.device,
+        adaptation=task.adaptation,
+    )
+    if can_build_on_meta(task.name):
+        estimate = _estimated(load(seed=0, on_meta=True), peers.device)
+        needed = estimate.weight_bytes + estimate.gradient_bytes
+        needed += estimate.batch * estimate.activation_bytes
+        if not task.needs_step or needed > device_of(peers.device).free_bytes(peers.placement):
+            emit(Inspected(estimate))
+            return
+    trainable = load(seed=0)
+    sizes = _estimated(trainable, peers.device)
 
     emit(Progress("taking a step", 0.5))
     steps = [_step(trainable, task.precision, peers.device)]
@@ -45,30 +62,79 @@ def inspect_model(task: Inspection, peers: Peers, emit: Callable[[Event], None])
         unshardable = (
             "it uses other parameters in some steps, so ranks would gather different layers"
         )
+    used = [step.used for step in steps]
+    # A second copy of a large model may not fit, and most use all of their parameters.
+    if sizes.weight_bytes < SMALL_MODEL_BYTES or used[0] != _trained_names(trainable):
+        used += _used_by_others(task, load, trainable, peers.device)
+    if len(set(used)) > 1 and not unshardable:
+        unshardable = (
+            "its ranks' batches use different parameters, as in a mixture of experts, so they "
+            "would reduce different gradients. Have every expert take part, if only with no tokens"
+        )
     notes = list(trainable.notes)
     if first.outside_bytes:
         notes.append(
             f"The loss has {format_bytes(first.outside_bytes)} of trainable parameters outside "
             "the model. DDP does not send their gradients; put them in the model if it should."
         )
-    dtypes = {str(weight.dtype).removeprefix("torch.") for weight in trained.values()}
-    profile = ModelProfile(
-        weight_bytes=sum(weight.nbytes for weight in weights.values()),
-        gradient_bytes=sum(weight.nbytes for weight in trained.values()),
-        dtype="+".join(sorted(dtypes)),
-        batch=trainable.batch,
-        seq=trainable.seq,
+    profile = replace(
+        sizes,
         # The backward pass needs memory in addition to the forward pass's activations.
         activation_bytes=3 * first.held_bytes // (2 * trainable.batch),
         sample_s=steps[-1].time_s / trainable.batch,
-        unused_tensors=len(trained) - min(len(step.used) for step in steps),
+        unused_tensors=len(_trained_names(trainable)) - min(map(len, used)),
         static_graph_obstacle=obstacle,
         notes=tuple(notes),
         sharding_obstacle=unshardable,
-        layers=len(layers := layers_of(trainable.model)),
-        layers_bytes=weight_bytes(layers),
     )
     emit(Inspected(profile))
+
+
+def _trained_names(trainable: Trainable) -> set[str]:
+    return {name for name, weight in trainable.model.named_parameters() if weight.requires_grad}
+
+
+def _estimated(trainable: Trainable, device: torch.device) -> ModelProfile:
+    """What is known without a step. Activations and time are those of a usual transformer."""
+    model, tokens = trainable.model, trainable.seq or 1
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    if not sum(weight.numel() for weight in trained):
+        raise UsageError("it has no parameter that needs a gradient, so DDP would send nothing.")
+    layers, params = layers_of(model), sum(weight.numel() for weight in model.parameters())
+    config = getattr(model, "config", None)
+    width, words = (getattr(config, key, 0) for key in ("hidden_size", "vocab_size"))
+    if isinstance(model, Decoder):
+        width, words = model.shape.width, model.shape.vocabulary
+    is_known = isinstance(width, int) and isinstance(words, int)
+    dtypes = {str(weight.dtype).removeprefix("torch.") for weight in trained}
+    return ModelProfile(
+        weight_bytes=weight_bytes([model]),
+        gradient_bytes=sum(weight.nbytes for weight in trained),
+        dtype="+".join(sorted(dtypes)),
+        batch=trainable.batch,
+        seq=trainable.seq,
+        activation_bytes=tokens * token_bytes(len(layers), width, words) if is_known else 0,
+        sample_s=6 * params * tokens / rough_speeds(device.type)[1],
+        sharding_obstacle=sharding_obstacle(model),
+        layers=len(layers),
+        layers_bytes=weight_bytes(layers),
+        splitting=splitting_of(model),
+    )
+
+
+def _used_by_others(
+    task: Inspection, load: Callable[..., Trainable], first: Trainable, device: torch.device
+) -> Iterator[frozenset[str]]:
+    """The parameters that other ranks' batches use, for as many ranks as are quick to try."""
+    deadline = time.monotonic() + MORE_STEPS_S
+    for seed in range(1, task.ranks):
+        other = load(seed=seed)
+        # Ranks start from rank 0's weights.
+        for ours, theirs in zip(first.model.parameters(), other.model.parameters(), strict=False):
+            theirs.data = ours.data
+        yield _step(other, task.precision, device).used
+        if time.monotonic() > deadline:
+            return
 
 
 @dataclass(frozen=True)

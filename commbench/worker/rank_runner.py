@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from commbench.core.case import Case
 from commbench.core.errors import Failure
 from commbench.core.grouping import group_by
+from commbench.core.models import ModelProfile
 from commbench.core.plan import Group, Plan
 from commbench.core.registry import benchmarks
 from commbench.core.results import CaseResult, RankInfo
@@ -157,6 +158,11 @@ class RankRunner:
         # All ranks free their memory first, and none allocates until all have checked.
         self.peers.all_gather(None)
         return int(min(self.peers.all_gather(self._device.free_bytes(self.peers.placement))))
+
+    def has_room(self, cases: Sequence[Case], more: Callable[[ModelProfile], int]) -> bool:
+        """Whether every rank has memory for `cases`, and for `more` bytes beside them."""
+        assert self._plan.model
+        return self._plan.memory_bytes(cases) + more(self._plan.model) <= self._free_bytes()
 
     def allocate(self, build: Build[Built], cases: Sequence[Case]) -> Built | str:
         """What `build` makes, or on every rank the reason why one rank has no memory for it."""

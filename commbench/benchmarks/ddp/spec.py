@@ -9,6 +9,9 @@ from functools import partial
 from typing import Self
 
 from commbench.benchmarks.steps.spec import (
+    ACCUMULATE,
+    COMPILE,
+    COMPILE_HINT,
     OPTIMIZER,
     OPTIMIZER_STATES,
     PANEL,
@@ -34,7 +37,8 @@ ONE_BYTE_CAP_MB = 1e-6
 POWER_SGD = "powersgd"
 COMPRESSIONS = ("none", "fp16", "bf16", POWER_SGD)
 
-_setting = partial(Setting, panel="Other DDP settings (ddp-step sweeps a list)", since=2)
+_PANEL = "Other DDP settings (ddp-step sweeps a list)"
+_setting = partial(Setting, panel=_PANEL, since=2)
 
 
 def _parse_compression(flag: str, text: str) -> str:
@@ -125,12 +129,7 @@ class BucketCase(Case):
 
 @dataclass(frozen=True, kw_only=True)
 class DdpCase(BucketCase, StepCase):
-    accumulate: int = _setting(
-        list_of(integer()),
-        "Gradient accumulation steps, all but the last under no_sync.",
-        1,
-        label="gradient accumulation {}",
-    ).field()
+    accumulate: int = replace(ACCUMULATE, panel=_PANEL).field()
     compress: str = _setting(
         list_of(Values("NAME", _parse_compression)),
         f"{', '.join(COMPRESSIONS)} or powersgd:RANK.",
@@ -149,6 +148,7 @@ class DdpCase(BucketCase, StepCase):
         "find_unused_parameters. Default: on if the model needs it.",
         label="find_unused_parameters",
     ).field(False)
+    compile: bool = replace(COMPILE, panel=_PANEL).field()
 
     facts = DdpFacts
     extra_samples = ("broadcast_s",)
@@ -160,13 +160,6 @@ class DdpCase(BucketCase, StepCase):
 
     def least_transfer_s(self, world_size: int) -> float:
         return 0.0 if self.compressed else self.wire_s(world_size)
-
-    def global_batch(self, world_size: int) -> int:
-        return self.accumulate * super().global_batch(world_size)
-
-    def batch_divisor_name(self, world_size: int) -> str:
-        ranks = super().batch_divisor_name(world_size)
-        return f"{ranks} x --accumulate {self.accumulate}" if self.accumulate > 1 else ranks
 
     def memory_bytes(self, cases: Sequence[Self], world: World, model: ModelProfile | None) -> int:
         assert model
@@ -180,6 +173,8 @@ class DdpCase(BucketCase, StepCase):
 
     @property
     def hang_hint(self) -> str:
+        if self.compile:
+            return COMPILE_HINT
         if self.find_unused or not self.user_code:
             return ""
         return "A model that skips parameters in some steps or on some ranks needs --find-unused."

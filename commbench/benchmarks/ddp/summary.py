@@ -80,6 +80,7 @@ class DdpSummary(StepSummary):
         return f"With {labels}:" if self._sweeps_settings else None
 
     def row_notes(self) -> Iterator[str]:
+        yield from super().row_notes()
         if self.case.uneven_bytes:
             yield self.case.variant_name
 

@@ -22,7 +22,9 @@ class Trainer:
         self._device = peers.device
         self._is_synced = False
         # Ranks get different weights and data, so they agree only if communication works.
-        self._trainable = load_trainable(case.model, case.batch, case.seq, peers.rank, peers.device)
+        self._trainable = load_trainable(
+            case.model, case.batch, case.seq, peers.rank, peers.device, case.adaptation
+        )
         self.model = self._trainable.model
         self.trained = [weight for weight in self.model.parameters() if weight.requires_grad]
         self._optimizers = optimizers(case.optimizer, [self.trained])

@@ -19,6 +19,7 @@ from commbench.benchmarks.steps.replicas import replica_problem
 from commbench.benchmarks.steps.spec import Traffic
 from commbench.core.plan import Group
 from commbench.core.units import NATIVE
+from commbench.worker.compiling import compilation_clock, compile_apart, eager
 from commbench.worker.device import device_of
 from commbench.worker.peers import Peers
 from commbench.worker.rank_runner import RankRunner
@@ -35,7 +36,14 @@ def run(runner: RankRunner, groups: Sequence[Group]) -> None:
 class Wrapped:
     """The trainer's model wrapped in DDP with one case's buckets, warmed up and ready to time."""
 
-    def __init__(self, trainer: Trainer, case: DdpCase, reduce: Reduce | None, learn: bool) -> None:
+    def __init__(
+        self,
+        trainer: Trainer,
+        case: DdpCase,
+        reduce: Reduce | None,
+        learn: bool,
+        progress: Callable[[], None] = lambda: None,
+    ) -> None:
         self._trainer = trainer
         self._learn = learn
         self._views: list[torch.Tensor | None] | None = None
@@ -44,14 +52,19 @@ class Wrapped:
         self.ddp = trainer.wrap(case)
         if reduce is not None:
             hooks.register(self.ddp, reduce)
+        self._is_compiled = case.compile
+        if case.compile:
+            compile_apart(self.ddp, progress)
         # DDP records the order in which gradients become ready in the first step (with a static
         # graph, the second), and the next step uses the rebuilt buckets.
         steps = 3 if case.static_graph else 2
         if power_sgd_rank(case.compress):
             steps = max(steps, hooks.POWER_SGD_PLAIN_STEPS + 1)
+        spent_s = compilation_clock() if case.compile else lambda: None
         for _ in range(steps):
             # A static graph cannot begin under no_sync.
             trainer.step(self.ddp, learn=learn, passes=1)
+        self.compile_s = spent_s()
         if case.bucket_view:
             self._views = [weight.grad for weight in trainer.trained]
 
@@ -62,7 +75,8 @@ class Wrapped:
 
     def peak_bytes(self, device: torch.device) -> int:
         self._restore_gradients()
-        return peak_bytes(partial(self._trainer.step, self.ddp, learn=self._learn), device)
+        with eager(self._is_compiled):
+            return peak_bytes(partial(self._trainer.step, self.ddp, learn=self._learn), device)
 
     def step(self, sync: bool = True, before: Callable[[Marks], None] | None = None) -> Action:
         def step(marks: Marks) -> None:
@@ -116,15 +130,21 @@ class DdpWorkloads(Workloads):
     def connect(self, progress: Callable[[float], None]) -> None:
         for done, case in enumerate(map(_on_any_link, self._cases), start=1):
             if case not in self._settled:
-                self._settled[case] = self._settle(case)
+                self._settled[case] = self._settle(
+                    case, partial(progress, (done - 1) / len(self._cases))
+                )
             progress(done / len(self._cases))
         # Reading a layout copies its buckets for a moment, so these pages are touched only now.
         self._scratch.zero_()
 
     def build(self, stopwatch: Stopwatch) -> list[Workload]:
         weights, overlap = self._trainer.model.named_parameters(), self._cases[0].measures_overlap
-        # With communication off the cap has no effect, so all caps share one action.
-        compute_only = self._caps[0].wrapped.step(sync=False)
+        # With communication off, the cap affects only a compiled graph. Other caps share an action.
+        shared = self._caps[0].wrapped.step(sync=False)
+
+        def compute_only(cap: _Cap) -> Action:
+            return cap.wrapped.step(sync=False) if cap.case.compile else shared
+
         # As in DDP's constructor, each broadcast allocates new memory for its flat copy.
         release = device_of(self._peers.device).release_freed_memory
         extras = {"broadcast_s": Action(self._broadcast_state, prepare=release)}
@@ -133,7 +153,7 @@ class DdpWorkloads(Workloads):
             Workload(
                 cap.wrapped.step(),
                 partial(self._problem, cap.tracer, replicas),
-                compute_only if self._cases[0].measures_exposure else None,
+                compute_only(cap) if self._cases[0].measures_exposure else None,
                 Action(partial(reduce_all, self._scratch_views(cap.messages))) if overlap else None,
                 extras if overlap else {},
                 instrumented=_instrumented(cap),
@@ -142,12 +162,12 @@ class DdpWorkloads(Workloads):
             for cap in self._caps
         ]
 
-    def _settle(self, case: DdpCase) -> _Cap:
+    def _settle(self, case: DdpCase, progress: Callable[[], None]) -> _Cap:
         peers, tracer, hook = self._peers, Tracer(), None
         # A hook adds overhead, so a step is timed without one unless it compresses.
         if case.compressed:
             hook = tracer.traced(hooks.reduction(case.compress, peers.backend_name))
-        wrapped = Wrapped(self._trainer, case, hook, learn=True)
+        wrapped = Wrapped(self._trainer, case, hook, learn=True, progress=progress)
         buckets = wrapped.buckets()
         messages = [one for bucket in buckets for one in wire_messages(bucket, case.compress)]
         wire_bytes = sum(one.size_bytes for one in messages)
@@ -156,6 +176,7 @@ class DdpWorkloads(Workloads):
             params=sum(weight.numel() for weight in self._trainer.model.parameters()),
             bucket_bytes=tuple(sum(one.size_bytes for one in bucket) for bucket in buckets),
             wire_bytes=wire_bytes,
+            compile_s=wrapped.compile_s,
             traffic=(Traffic("allreduce", len(messages), sent_bytes),),
         )
         if case.measures_overlap:

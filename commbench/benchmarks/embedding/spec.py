@@ -135,6 +135,6 @@ BENCHMARKS = [
         planner=EmbeddingPlanner,
         options=STEP_OPTIONS,
         without={"expect": "reports no bandwidth", "optimizer": "trains with plain SGD"}
-        | dict.fromkeys(("model", "seq"), "has its own recommender"),
+        | dict.fromkeys(("model", "seq", "param_dtype", "lora"), "has its own recommender"),
     )
 ]

@@ -1,9 +1,11 @@
 """The fsdp-step command: FSDP's settings, and the sweep over layers per group."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
-from commbench.benchmarks.steps.spec import with_help
+from commbench.benchmarks.steps.spec import ACCUMULATE, COMPILE, COMPILE_HINT, with_help
 from commbench.benchmarks.strategies.spec import (
     RECOMPUTE,
     StrategyCase,
@@ -12,8 +14,9 @@ from commbench.benchmarks.strategies.spec import (
     layout_setting,
     strategy_benchmark,
 )
-from commbench.core.errors import UsageError
-from commbench.core.models import ModelProfile
+from commbench.core.errors import NotApplicableError
+from commbench.core.models import ModelProfile, can_build_on_meta
+from commbench.core.plan import World
 from commbench.core.settings import SWITCH, Values, integer, list_of
 from commbench.core.text import counted
 
@@ -45,12 +48,46 @@ class FsdpCase(StrategyCase):
         list_of(SWITCH), "Keep shards and the optimizer on the CPU.", False, label="CPU offload"
     ).field()
     recompute: str = RECOMPUTE.field()
+    accumulate: int = replace(
+        ACCUMULATE,
+        help="Gradient accumulation steps. Each reduces its gradients.",
+        panel=RECOMPUTE.panel,
+        since=8,
+    ).field()
+    compile: bool = replace(COMPILE, panel=RECOMPUTE.panel).field()
 
     axis = (*StrategyCase.axis, "layers_per_group")
     axis_title, axis_label = "group", "layer group size"
 
     def state_copies(self, ranks: int) -> float:
         return super().state_copies(self.shard_size or ranks)
+
+    def state_bytes(self, world: World, model: ModelProfile) -> int:
+        frozen_bytes = (model.weight_bytes - model.gradient_bytes) // (
+            self.shard_size or world.world_size
+        )
+        return super().state_bytes(world, model) + frozen_bytes
+
+    def memory_bytes(self, cases: Sequence[Self], world: World, model: ModelProfile | None) -> int:
+        assert model
+        # What lies outside the layers stays gathered, and so do two groups or, with ZeRO-2, all.
+        group_bytes = max(case.chunk_bytes or 0 for case in cases)
+        layers_bytes = (
+            model.layers_bytes if self.zero == 2 else min(2 * group_bytes, model.layers_bytes)
+        )
+        outside_bytes = model.weight_bytes - model.layers_bytes
+        # The step with communication off keeps a copy of the shards.
+        copy_bytes = self.size_bytes // (self.shard_size or world.world_size)
+        gathered_bytes = 3 * (outside_bytes + group_bytes) + layers_bytes + copy_bytes
+        return super().memory_bytes(cases, world, model) + gathered_bytes * self.can_skip_whole
+
+    @property
+    def can_skip_whole(self) -> bool:
+        return can_build_on_meta(self.model)
+
+    @property
+    def hang_hint(self) -> str:
+        return COMPILE_HINT if self.compile else ""
 
     def dtype_name(self, how: str = "computing in") -> str:
         return super().dtype_name(how)
@@ -82,7 +119,9 @@ class FsdpPlanner(StrategyPlanner[FsdpCase]):
         model, given = self.profile, self.options["layers_per_group"] or []
         self.check_one_dtype()
         if model.sharding_obstacle:
-            raise UsageError(f"--model: FSDP cannot shard it, because {model.sharding_obstacle}.")
+            raise NotApplicableError(
+                f"--model: FSDP cannot shard it, because {model.sharding_obstacle}."
+            )
         if case.offload and self.world.on_cpu:
             self.notes.append("These ranks compute on the CPU, so --offload has no effect.")
         if any(model.layers < size < math.inf for size in given):

@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import os
+import shutil
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -15,16 +17,31 @@ from commbench.core.chunks import check_case_count
 from commbench.core.collective import DTYPE_ALIASES
 from commbench.core.device import rough_speeds
 from commbench.core.errors import UsageError, check_range
+from commbench.core.machine import torch_release
 from commbench.core.models import (
+    AUTO_DTYPE,
+    BUILD_EXAMPLE,
+    HUGGING_FACE,
     MODELS,
     OTHER_FORMS,
+    Adaptation,
     ModelProfile,
     Transformer,
+    can_build_on_meta,
     known_shape,
     model_name,
 )
 from commbench.core.plan import Inspection, World
-from commbench.core.settings import Setting, Values, integer, list_of, one_of, options_of, stored
+from commbench.core.settings import (
+    SWITCH,
+    Setting,
+    Values,
+    integer,
+    list_of,
+    one_of,
+    options_of,
+    stored,
+)
 from commbench.core.text import counted, joined
 from commbench.core.units import NATIVE, format_bytes
 
@@ -32,6 +49,7 @@ PANEL = "Training steps"
 PRECISIONS = ("float32", "bfloat16", "float16")
 # How many tensors of a parameter's size each optimizer keeps.
 OPTIMIZER_STATES = {"sgd": 0, "momentum": 1, "adam": 2, "adamw": 2}
+ONE_PROCESS, SHARDS = "one-process", "shards"
 # The most seconds of sampling per case.
 STEP_BUDGET_S = 20.0
 SLOW_FLOAT32 = (
@@ -46,6 +64,22 @@ OPTIMIZER = Setting(
     label=lambda name: "sgd with momentum" if name == "momentum" else name,
     across_benchmarks=True,
 )
+ACCUMULATE = Setting(
+    list_of(integer()),
+    "Gradient accumulation steps, all but the last under no_sync.",
+    1,
+    label="gradient accumulation {}",
+    since=2,
+)
+COMPILE = Setting(
+    list_of(SWITCH),
+    "torch.compile, or off,on for both. Compilation is reported, and not timed with the steps.",
+    False,
+    label="compiled",
+    since=8,
+)
+COMPILING_TORCH = (2, 6)
+COMPILE_HINT = "If it was still compiling, give a longer --timeout."
 
 
 @dataclass(frozen=True)
@@ -64,6 +98,9 @@ class StepFacts(Facts):
     # Each rank's peak of live tensors, and the traffic of the rank that sends most.
     memory_bytes: tuple[int, ...] | None = stored(since=4)
     traffic: tuple[Traffic, ...] | None = stored(since=4)
+    compile_s: float | None = stored(since=8)
+    # What a strategy's first step was compared with: ONE_PROCESS or SHARDS.
+    checked_against: str | None = stored(since=8)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +128,22 @@ class StepCase(Case):
         "float32",
         across_benchmarks=True,
     ).field()
+    param_dtype: str | None = Setting(
+        one_of((*PRECISIONS, AUTO_DTYPE), DTYPE_ALIASES, "TYPE"),
+        "The weights' type: fp32, bf16, fp16, or auto for that of a Hugging Face config.",
+        label="--param-dtype {}",
+        since=8,
+        across_benchmarks=True,
+        varies_with=("dtype", "size_bytes"),
+    ).field()
+    lora: int | None = Setting(
+        integer(metavar="RANK"),
+        "Freeze the model, and train float32 LoRA adapters of this rank on its linear layers.",
+        label="LoRA rank {}",
+        since=8,
+        across_benchmarks=True,
+        varies_with=("dtype", "size_bytes"),
+    ).field()
 
     facts = StepFacts
     collective = COLLECTIVES["allreduce"]
@@ -102,8 +155,12 @@ class StepCase(Case):
         return None if known_shape(self.model) else self.model
 
     @property
+    def adaptation(self) -> Adaptation:
+        return Adaptation(self.param_dtype, self.lora)
+
+    @property
     def computes_in_float32(self) -> bool:
-        return self.precision == self.dtype == "float32"
+        return self.precision == self.dtype == "float32" and self.param_dtype in (None, "float32")
 
     def dry_run_notes(self, world: World) -> list[str]:
         return [SLOW_FLOAT32] if self.computes_in_float32 and not world.on_cpu else []
@@ -113,11 +170,21 @@ class StepCase(Case):
         return world_size
 
     def global_batch(self, world_size: int) -> int:
-        return self.batch * self.replicas(world_size)
+        return self.passes * self.batch * self.replicas(world_size)
+
+    @property
+    def is_compiled(self) -> bool:
+        return bool(getattr(self, "compile", False))
+
+    @property
+    def passes(self) -> int:
+        """The forward and backward passes of one optimizer step."""
+        return getattr(self, "accumulate", None) or 1
 
     def batch_divisor_name(self, world_size: int) -> str:
         """What --global-batch is divided by."""
-        return counted(world_size, "rank")
+        ranks = counted(world_size, "rank")
+        return f"{ranks} x --accumulate {self.passes}" if self.passes > 1 else ranks
 
     @property
     def name(self) -> str:
@@ -168,6 +235,8 @@ class StepPlanner(Planner[OwnStep]):
 
     profile: ModelProfile
     emulates_link = True
+    # Whether planning needs to see the model take a step.
+    needs_step = True
 
     def prepare(self) -> None:
         options = self.options
@@ -185,12 +254,25 @@ class StepPlanner(Planner[OwnStep]):
             dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())
         ]
         self.check()
+        if any(one.get("compile") for one in self._combinations):
+            self._check_compiler()
         self._batches = [self._batch(self.template(NATIVE, **one)) for one in self._combinations]
-        self.model = self.profile = self.known_profile() or self._inspected_profile()
+        known, first = self.known_profile(), self.template(NATIVE)
+        if known is None or first.adaptation != Adaptation():
+            known = self._inspected_profile(first, known)
+        self.model = self.profile = known
         self.notes += self.profile.notes
 
     def check(self) -> None:
         """Refuses what can be refused without building the model."""
+
+    def _check_compiler(self) -> None:
+        if (found := torch_release()) and found < COMPILING_TORCH:
+            raise UsageError(
+                f"--compile needs torch {'.'.join(map(str, COMPILING_TORCH))} or later."
+            )
+        if self.world.on_cpu and not shutil.which(os.environ.get("CXX", "c++")):
+            raise UsageError("--compile on the CPU needs a C++ compiler. Install g++, or set CXX.")
 
     @abstractmethod
     def variants(self, case: OwnStep, batch: int | None) -> Sequence[OwnStep]:
@@ -231,11 +313,21 @@ class StepPlanner(Planner[OwnStep]):
             return replace(profile, layers=shape.layers, layers_bytes=4 * shape.layers_params)
         return profile
 
-    def _inspected_profile(self) -> ModelProfile:
+    def _inspected_profile(self, case: OwnStep, plain: ModelProfile | None) -> ModelProfile:
+        """`plain` is that of a built-in model before it is adapted."""
         alone = replace(self.world, backend="gloo", world_size=1, pin=False, launcher=None)
-        name, seq, precision = (self.options[key] for key in ("model", "seq", "precision"))
-        batch = min(filter(None, self._batches), default=None)
-        return self.inspect(Inspection(alone, self.sampling, name, batch, seq, precision))
+        batch = min(filter(None, self._batches), default=plain.batch if plain else None)
+        if case.model.startswith(HUGGING_FACE):
+            # Its profile is per sample, so a suite's runs can share one.
+            batch = batch and 1
+        shape = case.model, batch, plain.seq if plain else case.seq, case.precision
+        details = case.adaptation, self.world.world_size, self.needs_step
+        try:
+            return self.inspect(Inspection(alone, self.sampling, *shape, *details))
+        except UsageError as error:
+            if error.details or can_build_on_meta(case.model):
+                raise
+            raise UsageError(str(error), BUILD_EXAMPLE) from None
 
     def _batch(self, case: OwnStep) -> int | None:
         total: int | None = self.options["global_batch"]

@@ -7,11 +7,11 @@ import numpy as np
 
 from commbench.analysis.summary import Summary, seconds, typical_row
 from commbench.analysis.verdict import Verdict, ranking_sentences
-from commbench.benchmarks.steps.spec import SLOW_FLOAT32, StepCase, StepFacts
+from commbench.benchmarks.steps.spec import ONE_PROCESS, SHARDS, SLOW_FLOAT32, StepCase, StepFacts
 from commbench.core.case import Case
 from commbench.core.metric import Metric, recorded
 from commbench.core.text import joined
-from commbench.core.units import format_bytes, significant
+from commbench.core.units import format_bytes, format_seconds, significant
 
 
 class StepSummary(Summary):
@@ -22,6 +22,9 @@ class StepSummary(Summary):
     global_batch = Metric(timed=False)(lambda row: row.case.global_batch(row.world_size))
     dp = Metric(timed=False)(lambda row: row.case.replicas(row.world_size))
     samples_per_s = Metric("samples/s", 9, significant)(lambda row: row.global_batch / row.time_s)
+    tokens_per_s = Metric()(lambda row: row.seq and row.seq * row.samples_per_s)
+    compile_s = recorded("facts.compile_s")
+    checked_against = recorded("facts.checked_against")
     forward_s = seconds("forward")(lambda row: row.phase_s("forward_s"))
     backward_s = seconds("backward")(lambda row: row.phase_s("backward_s"))
     optimizer_s = seconds("optimizer")(lambda row: row.phase_s("optimizer_s"))
@@ -49,8 +52,39 @@ class StepSummary(Summary):
     def warnings(self) -> Iterator[str]:
         if self.case.computes_in_float32 and not (self.run.world.on_cpu or self.tf32):
             yield SLOW_FLOAT32
+        if self.negative_exposure:
+            yield self.negative_exposure
+        if self.checked_against == SHARDS:
+            yield (
+                "The whole model does not fit on one rank, so it was built in shards and not "
+                "compared with one process. Instead, every gathered weight was compared with its "
+                "shards, and every reduced gradient with the mean of the ranks' own."
+            )
+
+    @property
+    def negative_exposure(self) -> str | None:
+        if self.exposed_s is None or self.exposed_s >= 0:
+            return None
+        if self.exposed_hi_s is None or self.exposed_hi_s >= 0:
+            return (
+                "A negative exposed time is noise: it is the difference of two step times, and "
+                "here it cannot be told from zero."
+            )
+        return (
+            "A negative exposed time means that the step ran slower with communication off, on "
+            "stand-in values and in another order. Read it as no measurable cost."
+        )
+
+    def row_notes(self) -> Iterator[str]:
+        yield from super().row_notes()
+        if self.compile_s is not None:
+            yield f"compiling took {format_seconds(self.compile_s)}, outside the timing"
 
     def footnotes(self) -> Iterator[str]:
+        if self.checked_against == ONE_PROCESS:
+            yield "The first step's loss and gradients were compared with one process's."
+        if self.compile and self.peak_memory_bytes is not None:
+            yield "Peak memory is that of an eager step; a compiled one usually needs less."
         if self.peak_memory_bytes is not None:
             yield (
                 "peak memory = the live tensors of a step; sent = bytes per rank with a "

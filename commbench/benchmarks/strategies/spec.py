@@ -13,7 +13,7 @@ from commbench.benchmarks.steps.spec import (
     StepPlanner,
 )
 from commbench.core.benchmark import Benchmark
-from commbench.core.errors import UsageError
+from commbench.core.errors import NotApplicableError, UsageError
 from commbench.core.machine import torch_release
 from commbench.core.models import ModelProfile
 from commbench.core.plan import World
@@ -49,10 +49,22 @@ class StrategyCase(StepCase):
 
     def memory_bytes(self, cases: Sequence[Self], world: World, model: ModelProfile | None) -> int:
         assert model
-        # The correctness check takes one step with the whole model, and keeps its gradients.
-        check_bytes = 2 * model.weight_bytes + model.gradient_bytes
-        state_bytes = int(len(cases) * self.state_copies(world.world_size) * self.size_bytes)
-        return check_bytes + state_bytes + self.activation_bytes(model)
+        check_bytes = 0 if self.can_skip_whole else self.whole_bytes(model)
+        return (
+            check_bytes + len(cases) * self.state_bytes(world, model) + self.activation_bytes(model)
+        )
+
+    @property
+    def can_skip_whole(self) -> bool:
+        """Whether it can be built and checked without the whole model on one rank."""
+        return False
+
+    def whole_bytes(self, model: ModelProfile) -> int:
+        """The correctness check takes one step with the whole model, and keeps its gradients."""
+        return 2 * model.weight_bytes + model.gradient_bytes
+
+    def state_bytes(self, world: World, model: ModelProfile) -> int:
+        return int(self.state_copies(world.world_size) * self.size_bytes)
 
     def activation_bytes(self, model: ModelProfile) -> int:
         return self.batch * model.activation_bytes
@@ -79,19 +91,21 @@ class StrategyPlanner(StepPlanner[OwnStrategy]):
             )
 
     def compute_s(self, case: OwnStrategy) -> float:
-        return case.batch * self.profile.sample_s
+        return case.passes * case.batch * self.profile.sample_s
 
     def round_s(self, case: OwnStrategy) -> float:
         return 2 * (self.compute_s(case) + self.traffic_factor * self.transfer_s(case))
 
     def check_one_dtype(self) -> None:
         if "+" in self.profile.dtype:
-            raise UsageError(
+            raise NotApplicableError(
                 f"--model: {self.benchmark.name} flattens parameters into one buffer, so they "
                 f"must have one dtype, not {self.profile.dtype}."
             )
 
 
-def check_divides(flag: str, part: int, whole: int, name: str) -> None:
+def check_divides(
+    flag: str, part: int, whole: int, name: str, error: type[UsageError] = UsageError
+) -> None:
     if whole % part:
-        raise UsageError(f"{flag} {part} does not divide {name}, which is {whole}.")
+        raise error(f"{flag} {part} does not divide {name}, which is {whole}.")

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Generic
+from typing import Generic, Self
 
 import torch
 import torch.distributed as dist
@@ -50,10 +50,17 @@ class Strategy(ABC, Generic[OwnStrategy]):
         return True
 
     @classmethod
+    def without_whole(cls, case: OwnStrategy, peers: Peers) -> tuple[Self, str | None, int]:
+        """For a case with `can_skip_whole`: the strategy, its first step's problem, its size."""
+        raise NotImplementedError
+
+    @classmethod
     def load_unsharded(cls, case: OwnStrategy, peers: Peers) -> Trainable:
         """The plain model with rank 0's weights, and this rank's batch."""
         replica = cls.replica_of(case, peers) or 0
-        whole = load_trainable(case.model, case.batch, case.seq, replica, peers.device)
+        whole = load_trainable(
+            case.model, case.batch, case.seq, replica, peers.device, case.adaptation
+        )
         return broadcast_weights(whole)
 
     @classmethod
@@ -85,7 +92,7 @@ class Strategy(ABC, Generic[OwnStrategy]):
     @contextmanager
     def without_comm(self, no_comm: NoComm) -> Iterator[None]:
         """Restores the weights afterward: the gradients may be NaN, and 0 x NaN is not 0."""
-        weights = [weight.detach() for weight in self._weights.values()]
+        weights = [weight.detach() for weight in self._weights.values() if weight.requires_grad]
         kept = [weight.clone() for weight in weights]
         with no_comm.active():
             yield

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from commbench.analysis.summary import Columns, Summary
 from commbench.benchmarks.steps.summary import StepSummary
+from commbench.benchmarks.strategies.overview import overview_lines
 from commbench.core.metric import Metric
 from commbench.core.table import Column
 from commbench.core.units import format_bytes
@@ -40,6 +41,8 @@ class StrategySummary(StepSummary):
     def breakdown_columns(self) -> Columns:
         cls = type(self)
         return cls.compute_s, cls.comm_s, cls.marked_overlap, cls.overlap_interval
+
+    overview = staticmethod(overview_lines)
 
     def footnotes(self) -> Iterator[str]:
         yield from super().footnotes()

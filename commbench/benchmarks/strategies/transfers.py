@@ -18,6 +18,8 @@ from torch.utils._pytree import tree_map_only
 from commbench.benchmarks.steps.interception import RECEIVE, SEND, TransferCall, intercept
 from commbench.benchmarks.steps.spec import Traffic
 
+_ORDINARY_BYTE = 0x3B
+
 
 @dataclass(frozen=True)
 class _TensorSpec:
@@ -116,7 +118,12 @@ class NoComm:
     def _noise_for(self, output: torch.Tensor) -> torch.Tensor:
         noise = self._noise.get(output.dtype)
         if noise is None or noise.numel() < output.numel():
-            noise = self._noise[output.dtype] = torch.empty_like(output).normal_(std=0.02)
+            noise = self._noise[output.dtype] = torch.empty_like(output)
+            if noise.is_floating_point():
+                noise.normal_(std=0.02)
+            else:
+                # FSDP gathers weights of several types as bytes. These are ordinary in every type.
+                noise.view(torch.uint8).fill_(_ORDINARY_BYTE)
         return noise
 
 

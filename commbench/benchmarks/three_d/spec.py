@@ -1,5 +1,6 @@
 """The 3d-step command: the parallel layout, and the sweep over pipeline schedules."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from commbench.benchmarks.steps.spec import with_help
@@ -12,8 +13,15 @@ from commbench.benchmarks.strategies.spec import (
     strategy_benchmark,
 )
 from commbench.core.case import NO_COMM
-from commbench.core.errors import UsageError
-from commbench.core.models import ModelProfile, Transformer, known_shape
+from commbench.core.errors import NotApplicableError, UsageError
+from commbench.core.models import (
+    HUGGING_FACE,
+    ModelProfile,
+    Splitting,
+    Transformer,
+    known_shape,
+    token_bytes,
+)
 from commbench.core.settings import SWITCH, integer, list_of, one_of
 from commbench.core.text import counted
 
@@ -70,10 +78,9 @@ class ThreeDCase(StrategyCase):
 
     def activation_bytes(self, model: ModelProfile) -> int:
         """The check holds one microbatch. With GPipe, the last stage holds its part of them all."""
-        shape = known_shape(self.model)
-        assert isinstance(shape, Transformer)
-        layers_bytes = model.activation_bytes - replace(shape, layers=0).activation_bytes(self.seq)
-        logits_bytes = 2 * 4 * (self.seq or 1) * shape.vocabulary // self.tp
+        tokens, words = self.seq or 1, model.splitting.vocabulary
+        layers_bytes = model.activation_bytes - tokens * token_bytes(0, 0, words)
+        logits_bytes = 2 * 4 * tokens * words // (self.tp if known_shape(self.model) else 1)
         held_bytes = self.batch * (layers_bytes // self.pp + logits_bytes)
         microbatch_bytes = self.batch // self.microbatches * model.activation_bytes
         return min(held_bytes + microbatch_bytes, super().activation_bytes(model))
@@ -102,14 +109,16 @@ class ThreeDCase(StrategyCase):
 class ThreeDPlanner(StrategyPlanner[ThreeDCase]):
     # On CPUs it waits for each transfer, so an emulated link would show no more overlap.
     emulates_link = False
+    needs_step = False
 
     def check(self) -> None:
         super().check()
         options, ranks = self.options, self.world.world_size
-        if not isinstance(shape := known_shape(options["model"]), Transformer):
-            raise UsageError(
-                f"--model: 3d-step splits the built-in transformer (60m, tiny or gpt:...), "
-                f"not {options['model']}."
+        name = options["model"]
+        if not (isinstance(known_shape(name), Transformer) or name.startswith(HUGGING_FACE)):
+            raise NotApplicableError(
+                f"--model: 3d-step splits the built-in transformer (60m, tiny or gpt:...) and "
+                f"Hugging Face decoders such as Llama (hf:NAME), not {name}."
             )
         options["pp"] = options["pp"] or (2 if options["tp"] is None and ranks % 2 == 0 else 1)
         tp, pp = options["tp"] or 1, options["pp"]
@@ -118,16 +127,38 @@ class ThreeDPlanner(StrategyPlanner[ThreeDCase]):
                 f"--tp {tp} with --pp {pp} needs {tp * pp} ranks or a multiple of that, and the "
                 f"run has {ranks}."
             )
-        check_divides("--tp", tp, shape.heads, "the number of heads")
-        check_divides("--tp", tp, shape.vocabulary, "the vocabulary size")
+        if tp > 1 and options["lora"]:
+            raise NotApplicableError("--lora: tensor parallelism cannot split peft's adapters.")
         if pp > 1:
             self.world.check_can_send()
-        elif name := next(filter(options.get, ThreeDCase.axis), None):
-            raise UsageError(f"--{name} needs a pipeline: give --pp 2 or more.")
+        elif flag := next(filter(options.get, ThreeDCase.axis), None):
+            raise UsageError(f"--{flag} needs a pipeline: give --pp 2 or more.")
         if options["interleave"] and INTERLEAVED not in (options["schedule"] or SCHEDULES):
             raise UsageError("--interleave applies only to --schedule interleaved.")
 
+    def prepare(self) -> None:
+        super().prepare()
+        name, tp, splitting = self.options["model"], self.options["tp"] or 1, self.profile.splitting
+        if isinstance(shape := known_shape(name), Transformer):
+            divided = {"the number of heads": shape.heads, "the vocabulary size": shape.vocabulary}
+            splitting = Splitting(tp_divides=divided, vocabulary=shape.vocabulary)
+            self.model = self.profile = replace(self.profile, splitting=splitting)
+        if obstacle := splitting.obstacle or (splitting.tp_obstacle if tp > 1 else None):
+            raise NotApplicableError(f"--model: 3d-step cannot split {name}: {obstacle}.")
+        for what, size in splitting.tp_divides.items():
+            check_divides("--tp", tp, size, what, NotApplicableError)
+
+    def sweeps(self, link: str) -> Iterator[Sequence[ThreeDCase]]:
+        # Where a list has both, the cases without sequence parallelism still run.
+        return filter(None, super().sweeps(link))
+
     def variants(self, case: ThreeDCase, batch: int | None) -> list[ThreeDCase]:
+        if case.sequence_parallel and case.user_code:
+            problem = "--sequence-parallel: a Hugging Face config has no plan for it."
+            if all(self.options["sequence_parallel"]):
+                raise NotApplicableError(problem)
+            self.notes.append(f"{problem} It is skipped.")
+            return []
         pp, layers, schedules = case.pp, self.profile.layers, self.options["schedule"]
         if pp > 1 and not self.options["microbatches"]:
             # Four per stage keep the bubble small; a CPU's steps are too slow for more than one.
@@ -167,8 +198,8 @@ class ThreeDPlanner(StrategyPlanner[ThreeDCase]):
 def _schedule_problem(case: ThreeDCase, layers: int) -> str | None:
     pp, count, stages = case.pp, case.microbatches, case.pp * (case.interleave or 1)
     subject = f"The {case.schedule} schedule with --pp {pp}"
-    # The embeddings and the output layer can each be a stage.
-    if stages > layers + 2:
+    # The built-in embeddings and output layer can each be a stage.
+    if stages > layers + (0 if case.user_code else 2):
         return f"{subject} has {stages} stages: too many for {counted(layers, 'layer')}."
     if case.schedule != "gpipe" and count < pp:
         return f"{subject} needs {pp} --microbatches or more, not {count}."
@@ -184,7 +215,7 @@ BENCHMARKS = [
         case=ThreeDCase,
         planner=ThreeDPlanner,
         options=with_help(
-            model="60m, tiny or gpt:layers=12,hidden=768,heads=12.",
+            model="60m, tiny, gpt:layers=12,hidden=768,heads=12, or hf:NAME for Llama and its kin.",
             batch="Batch size per data-parallel replica.",
         ),
         has_timelines=True,

@@ -1,88 +1,27 @@
-"""The transformer under tensor, pipeline and data parallelism, as in Megatron-LM."""
+"""A decoder under tensor, pipeline and data parallelism, as in Megatron-LM."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed import pipelining
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.distributed.tensor.parallel import (
-    ColwiseParallel,
-    RowwiseParallel,
-    SequenceParallel,
-    loss_parallel,
-    parallelize_module,
-)
+from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor.parallel import loss_parallel
 
 from commbench.benchmarks.strategies.strategy import EndPhase, Losses, Strategy, device_mesh
 from commbench.benchmarks.strategies.workload import run_strategy
+from commbench.benchmarks.three_d.parts import BuiltInPart, HuggingFacePart, Part
 from commbench.benchmarks.three_d.spec import INTERLEAVED, ThreeDCase
-from commbench.worker.models import loss_of, random_batch
-from commbench.worker.models.decoder import Decoder
+from commbench.core.models import known_shape
+from commbench.worker.models import loss_of
 from commbench.worker.models.layers import recompute
-from commbench.worker.models.trainable import Trainable, autocast
+from commbench.worker.models.trainable import Trainable
 from commbench.worker.peers import Peers
-
-SEQUENCE = Shard(1)
-
-
-class Part(nn.Module):
-    """One stage's layers, under the names that they have in the whole decoder."""
-
-    def __init__(
-        self, whole: Decoder, index: int, stages: int, case: ThreeDCase, tp: DeviceMesh
-    ) -> None:
-        super().__init__()
-        self._case, self._tp = case, tp
-        self.is_first, self.is_last = index == 0, index == stages - 1
-        if self.is_first:
-            self.tokens, self.positions = whole.tokens, whole.positions
-        layers = len(whole.blocks)
-        start, end = (layers * edge // stages for edge in (index, index + 1))
-        if stages > layers:
-            # The embeddings get their own stage, and if necessary so does the output layer.
-            start, end = max(index - 1, 0), index
-        self.blocks = whole.blocks[start:end]
-        if self.is_last:
-            self.norm, self.output = whole.norm, whole.output
-
-    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        with autocast(hidden.device.type, self._case.precision):
-            if self.is_first:
-                places = torch.arange(hidden.shape[1], device=hidden.device)
-                hidden = self.tokens(hidden) + self.positions(places)
-                if self._case.sequence_parallel:
-                    everywhere = DTensor.from_local(hidden, self._tp, [Replicate()])
-                    hidden = everywhere.redistribute(placements=[SEQUENCE]).to_local()
-            result: torch.Tensor = self.blocks(hidden)
-            if self.is_last:
-                result = self.output(self.norm(result)).float()
-        return result
-
-    def split_tensors(self) -> None:
-        """Each pair of matrices is split by columns, then by rows: one all-reduce per pair."""
-        between = SEQUENCE if self._case.sequence_parallel else Replicate()
-        plan: dict[str, Any] = {
-            "blocks.*.qkv": ColwiseParallel(input_layouts=between),
-            "blocks.*.attention_out": RowwiseParallel(output_layouts=between),
-            "blocks.*.mlp_in": ColwiseParallel(input_layouts=between),
-            "blocks.*.mlp_out": RowwiseParallel(output_layouts=between),
-        }
-        if self.is_first:
-            plan["tokens"] = RowwiseParallel(input_layouts=Replicate())
-        if self.is_last:
-            plan["output"] = ColwiseParallel(input_layouts=between)
-        if self._case.sequence_parallel:
-            norms = ["blocks.*.attention_norm", "blocks.*.mlp_norm", *["norm"] * self.is_last]
-            plan |= {name: SequenceParallel(use_local_output=True) for name in norms}
-        present = {key: way for key, way in plan.items() if self.blocks or "*" not in key}
-        parallelize_module(self, self._tp, present)
 
 
 class _MarkedStage(pipelining.PipelineStage):
@@ -109,23 +48,27 @@ class ThreeD(Strategy[ThreeDCase]):
         # Tensor parallelism uses adjacent ranks, which share a host; the pipeline, the farthest.
         mesh = device_mesh(peers, pp=pp, dp=dp, tp=tp)
         self._tp, self.has_timeline = mesh["tp"], case.is_pipelined
-        whole = self.load_unsharded(case, peers).model
-        assert isinstance(whole, Decoder)
+        whole, kind = self.load_unsharded(case, peers), _kind_of(case)
+        self._splits_logits = kind.splits_logits and tp > 1
+        hidden_dtype = next(whole.model.parameters()).dtype
+        self._tied: nn.Parameter | None = None
         count = pp * (case.interleave or 1)
         self._stages: list[_MarkedStage] = []
         weights: dict[str, nn.Parameter] = {}
         for index in range(mesh.get_local_rank("pp"), count, pp):
-            part = Part(whole, index, count, case, self._tp)
-            examples = self._examples(whole, part)
+            part = kind(whole.model, index, count, case, self._tp)
+            examples = self._examples(part, hidden_dtype)
             if tp > 1:
                 part.split_tensors()
             if case.recompute == "full":
-                recompute(part.blocks.children())
+                recompute(part.own_layers())
             if dp > 1:
                 # Gathering again for each microbatch would cost more than a stage's weights.
-                for module in (*part.blocks.children(), part):
+                for module in (*part.own_layers(), part):
                     fully_shard(module, mesh=mesh["dp"], reshard_after_forward=False)
-            weights |= dict(part.named_parameters())
+            weights |= dict(part.weights())
+            if (tied := part.tied_weight()) is not None and tied.requires_grad:
+                self._tied = tied
             # With example tensors, the stages need not exchange their shapes as pickles.
             self._stages.append(
                 _MarkedStage(
@@ -134,8 +77,11 @@ class ThreeD(Strategy[ThreeDCase]):
             )
         self.train(weights)
         self._schedule = self._scheduled()
-        replica = self.replica_of(case, peers)
-        batch = random_batch(case.model, case.batch, case.seq, replica)
+        if any(peers.all_gather(self._tied is not None)):
+            stages = torch.arange(peers.size).view(pp, -1)
+            alone = stages[1:-1].reshape(-1, 1).tolist()
+            self._end_stages = peers.new_group([*stages[[0, -1]].T.tolist(), *alone]).handle
+        batch = kind.batch(case, whole, self.replica_of(case, peers))
         self._inputs, self._targets = (tensor.to(peers.device) for tensor in batch)
 
     @classmethod
@@ -143,12 +89,19 @@ class ThreeD(Strategy[ThreeDCase]):
         return peers.rank // case.tp % case.replicas(peers.size)
 
     @classmethod
+    def load_unsharded(cls, case: ThreeDCase, peers: Peers) -> Trainable:
+        whole = super().load_unsharded(case, peers)
+        # A split model would drop other values than the whole one, so dropout is off.
+        whole.model.eval()
+        return whole
+
+    @classmethod
     def plain_losses(cls, case: ThreeDCase, peers: Peers, whole: Trainable) -> Losses:
         """A pipeline's whole batch need not fit on one device."""
-        batch = random_batch(case.model, case.batch, case.seq, cls.replica_of(case, peers))
+        batch = _kind_of(case).batch(case, whole, cls.replica_of(case, peers))
         parts = (tensor.to(peers.device).chunk(case.microbatches) for tensor in batch)
         for inputs, targets in zip(*parts, strict=True):
-            part = replace(whole, args=(inputs,), loss_fn=partial(loss_of, targets=targets))
+            part = _kind_of(case).microbatch(whole, inputs, targets)
             yield part.loss(whole.model, case.precision) / case.microbatches
 
     def forward_backward(self, end_phase: EndPhase) -> torch.Tensor | None:
@@ -157,10 +110,14 @@ class ThreeD(Strategy[ThreeDCase]):
         losses: list[torch.Tensor] = []
         inputs = (self._inputs,) if self._stages[0].is_first else ()
         targets = self._targets if self._stages[-1].is_last else None
-        with loss_parallel() if self._tp.size() > 1 else nullcontext():
+        with loss_parallel() if self._splits_logits else nullcontext():
             self._schedule.step(*inputs, target=targets, losses=losses, return_outputs=False)
-        if self.case.sequence_parallel:
+        if self._tp.size() > 1:
             self._sum_partial_gradients()
+        if self._tied is not None:
+            gradient = self._tied.grad
+            own = gradient.to_local() if isinstance(gradient, DTensor) else gradient
+            dist.all_reduce(own, group=self._end_stages)
         end_phase("reduce")
         return torch.stack(losses).detach().mean() if losses else None
 
@@ -174,7 +131,7 @@ class ThreeD(Strategy[ThreeDCase]):
         return schedule(stages, self.case.microbatches, loss_fn=self._loss)
 
     def _loss(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        if self._tp.size() > 1:
+        if self._splits_logits:
             # Each rank has a part of the vocabulary, and the logits are never gathered.
             logits = DTensor.from_local(logits, self._tp, [Shard(-1)])
         loss = loss_of(logits, targets)
@@ -183,26 +140,31 @@ class ThreeD(Strategy[ThreeDCase]):
         return loss
 
     def _sum_partial_gradients(self) -> None:
-        """Each rank's norms saw a part of the sequence. FSDP sums them itself, where it runs."""
+        """Each rank's norms may have seen only some tokens or heads. FSDP sums those itself."""
         for weight in self._weights.values():
-            if isinstance(weight, DTensor) and isinstance(weight.grad, DTensor):
-                weight.grad = weight.grad.redistribute(placements=weight.placements)
+            if (
+                isinstance(weight, DTensor)
+                and isinstance(gradient := weight.grad, DTensor)
+                and gradient.placements != weight.placements
+            ):
+                weight.grad = gradient.redistribute(placements=weight.placements)
 
-    def _examples(self, whole: Decoder, part: Part) -> tuple[torch.Tensor, torch.Tensor]:
+    def _examples(self, part: Part, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
         """A microbatch as it enters the part, and as it leaves."""
         case, tp, device = self.case, self._tp.size(), self.peers.device
         samples, seq = case.batch // case.microbatches, case.seq or 1
         held = seq // tp if case.sequence_parallel else seq
-        vocabulary, width = whole.shape.vocabulary, whole.shape.width
-
-        def example(*shape: int) -> torch.Tensor:
-            return torch.empty(samples, *shape, device=device, requires_grad=True)
-
+        words = part.vocabulary // tp if self._splits_logits else part.vocabulary
+        example = partial(torch.empty, samples, device=device, requires_grad=True)
         tokens = torch.zeros(samples, seq, dtype=torch.int64, device=device)
         return (
-            tokens if part.is_first else example(held, width),
-            example(seq, vocabulary // tp) if part.is_last else example(held, width),
+            tokens if part.is_first else example(held, part.width, dtype=dtype),
+            example(seq, words) if part.is_last else example(held, part.width, dtype=dtype),
         )
+
+
+def _kind_of(case: ThreeDCase) -> type[BuiltInPart | HuggingFacePart]:
+    return BuiltInPart if known_shape(case.model) else HuggingFacePart
 
 
 run = partial(run_strategy, ThreeD)

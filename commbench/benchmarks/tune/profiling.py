@@ -61,7 +61,8 @@ class CostProbe:
     """Allocates in its constructor and communicates only in `connect`, as `Workloads` does."""
 
     def __init__(self, cases: Sequence[DdpCase], peers: Peers) -> None:
-        self._case = cases[0]
+        # Compiled with one bucket per tensor, the graph would be split at every tensor.
+        self._case = replace(cases[0], compile=False)
         self._peers = peers
         self._trainer = Trainer(self._case, peers)
         room_bytes = LEAST_QUEUED * max(self._case.size_bytes // 2, QUEUE_BYTES)

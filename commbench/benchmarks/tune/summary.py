@@ -70,7 +70,13 @@ class TuneSummary(DdpSummary):
 
     def warnings(self) -> Iterator[str]:
         yield from super().warnings()
-        if self.predicted_s and abs(self.predicted_s / self.time_s - 1) > NOTABLE_ERROR:
+        if self.case.compile:
+            yield (
+                "The simulation knows the transfers, and the gradients' order and times in eager "
+                "mode. It cannot know how the compiler splits the graph at the buckets, so under "
+                "--compile it only proposes caps; the advice rests on the measured, compiled steps."
+            )
+        elif self.predicted_s and abs(self.predicted_s / self.time_s - 1) > NOTABLE_ERROR:
             yield (
                 f"Some predictions are over {NOTABLE_ERROR:.0%} from the measured time, so a "
                 "better cap may have been missed; ddp-step times any caps."

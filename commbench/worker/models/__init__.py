@@ -1,6 +1,7 @@
 """Plain single-device models and their random batches. Parallelism is applied from outside."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -11,9 +12,11 @@ from commbench.core.models import (
     HUGGING_FACE,
     IMAGE_CLASSES,
     IMAGE_PIXELS,
+    Adaptation,
     Transformer,
     known_shape,
 )
+from commbench.worker.models.adapting import adapt, weights_on_meta
 from commbench.worker.models.decoder import Decoder
 from commbench.worker.models.hugging_face import from_hugging_face
 from commbench.worker.models.trainable import Trainable
@@ -28,24 +31,37 @@ _IMAGE_MODELS: dict[str, Callable[[], nn.Module]] = {
 
 
 def load_trainable(
-    name: str, batch: int | None, seq: int | None, seed: int, device: torch.device
+    name: str,
+    batch: int | None,
+    seq: int | None,
+    seed: int,
+    device: torch.device,
+    adaptation: Adaptation | None = None,
+    on_meta: bool = False,
 ) -> Trainable:
     """Any `--model`. A `batch` or `seq` of None is left to the model."""
+    with weights_on_meta() if on_meta else nullcontext():
+        made = _built(name, batch, seq, seed, device)
+        if adaptation and adaptation != Adaptation():
+            adapt(made.model, adaptation)
+            made = made.with_inputs_like_weights() if adaptation.param_dtype else made
+    return made.on(device)
+
+
+def _built(
+    name: str, batch: int | None, seq: int | None, seed: int, device: torch.device
+) -> Trainable:
     torch.manual_seed(seed)
     if known_shape(name):
         inputs, targets = random_batch(name, batch or 1, seq, seed)
         loss = partial(loss_of, targets=targets.to(device))
-        made = Trainable(build_model(name, seed), (inputs,), {}, loss, len(inputs), seq)
-    elif name.startswith(HUGGING_FACE):
-        made = from_hugging_face(name.removeprefix(HUGGING_FACE), batch, seq, device)
-    else:
-        made = from_user_code(name, batch, seq, device).on(device)
-        # A function that sets its own seed gives all ranks the same batch. Their gradients must
-        # still differ, or replicas would agree without communicating.
-        return (
-            replace(made, loss_fn=lambda output: 0.7 * made.loss_fn(output)) if seed % 2 else made
-        )
-    return made.on(device)
+        return Trainable(build_model(name, seed), (inputs,), {}, loss, len(inputs), seq)
+    if name.startswith(HUGGING_FACE):
+        return from_hugging_face(name.removeprefix(HUGGING_FACE), batch, seq, device)
+    made = from_user_code(name, batch, seq, device).on(device)
+    # A function that sets its own seed gives all ranks the same batch. Their gradients must still
+    # differ, or replicas would agree without communicating.
+    return replace(made, loss_fn=lambda output: 0.7 * made.loss_fn(output)) if seed % 2 else made
 
 
 def build_model(name: str, seed: int) -> nn.Module:

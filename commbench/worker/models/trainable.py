@@ -31,13 +31,24 @@ class Trainable:
         args, kwargs = tree_map_only(
             torch.Tensor, lambda tensor: tensor.to(device), (self.args, self.kwargs)
         )
-        self.model.to(device)
+        if not any(weight.is_meta for weight in self.model.parameters()):
+            self.model.to(device)
         if isinstance(self.loss_fn, nn.Module):
             self.loss_fn.to(device)
         if any(map(nn.parameter.is_lazy, self.model.parameters())):
             # Lazy layers take their shapes from the first batch.
             self.model(*args, **kwargs)
         return replace(self, args=args, kwargs=kwargs, device_type=device.type)
+
+    def with_inputs_like_weights(self) -> Trainable:
+        return self.with_inputs_in(next(self.model.parameters()).dtype)
+
+    def with_inputs_in(self, dtype: torch.dtype) -> Trainable:
+        def cast(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+        args, kwargs = tree_map_only(torch.Tensor, cast, (self.args, self.kwargs))
+        return replace(self, args=args, kwargs=kwargs)
 
     def loss(self, wrapped: Callable[..., Any], precision: str) -> torch.Tensor:
         """A forward pass through `wrapped`: the model, or a parallel wrapper around it."""

@@ -1,0 +1,90 @@
+"""Several strategies on one model, as one table and one verdict."""
+
+import textwrap
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+
+from commbench.analysis.summary import Summary, summarize_sweeps
+from commbench.benchmarks.steps.spec import StepCase
+from commbench.benchmarks.strategies.spec import StrategyCase
+from commbench.core.grouping import group_by
+from commbench.core.results import Run
+from commbench.core.table import Column, table_lines
+from commbench.core.text import counted, joined, note_lines, printable, wrapped
+from commbench.core.units import format_bytes, format_seconds, percent, significant
+
+_NAME_WIDTH = 34
+
+
+def overview_lines(runs: Sequence[Run]) -> list[str]:
+    rows = [row for run in runs for sweep in summarize_sweeps(run) for row in _chosen(sweep)]
+    lines: list[str] = []
+    for own in group_by(rows, _setting_of).values():
+        # A case that was measured again counts with its latest result.
+        latest = list({(*_traits(row), row.global_batch): row for row in own}.values())
+        layouts = {(row.benchmark, row.tp, row.pp, row.zero) for row in latest}
+        if len(layouts) > 1 and any(isinstance(row.case, StrategyCase) for row in latest):
+            lines += ["", *_lines(sorted(latest, key=lambda row: -row.samples_per_s))]
+    return lines
+
+
+def _chosen(sweep: Sequence[Summary]) -> Iterator[Summary]:
+    choice = sweep[0].choice
+    if choice and isinstance(sweep[0].case, StepCase) and sweep[0].is_benchmark:
+        yield from (row for row in sweep if row.result is (choice.recommended or choice.best))
+
+
+def _setting_of(row: Summary) -> Hashable:
+    where = row.link, row.device, row.backend, row.world_size, tuple(row.run.hosts), row.label
+    return row.model, row.seq, row.lora, row.dtype, row.precision, *where
+
+
+def _traits(row: Summary) -> list[str]:
+    case = row.case
+    labels = [text for key, text in case.labels.items() if key != "optimizer"]
+    variant = [case.variant_name] if row.schedule or row.pp is None else []
+    return [row.benchmark, *labels, *variant, row.optimizer]
+
+
+def _lines(rows: Sequence[Summary]) -> list[str]:
+    first, unit = rows[0], "tokens" if rows[0].seq else "samples"
+    shared = [one for one in _traits(first)[1:] if all(one in _traits(row) for row in rows)]
+    names = {row: joined(*(one for one in _traits(row) if one not in shared)) for row in rows}
+    columns: list[Column[Summary]] = [
+        Column("batch", 5, lambda row: row.global_batch),
+        Column("step", 7, lambda row: row.time_s, format_seconds),
+        Column(f"{unit}/s", 9, lambda row: row.tokens_per_s or row.samples_per_s, significant),
+        Column("exposed", 8, lambda row: row.exposed_s, format_seconds),
+        Column("memory", 9, lambda row: row.peak_memory_bytes, format_bytes),
+        Column("strategy", 0, lambda row: textwrap.fill(names[row], _NAME_WIDTH), left=True),
+    ]
+    title = f"Strategies for {printable(first.model)} on {counted(first.world_size, 'rank')}"
+    notes = ["batch is over all ranks, and memory is the peak on the fullest one."]
+    notes += dict.fromkeys(filter(None, (row.negative_exposure for row in rows)))
+    return [
+        *wrapped(joined(f"{title}, on the {first.case.link_name}", *shared), "  "),
+        *table_lines(columns, rows),
+        *(line for text in notes for line in note_lines(text)),
+        "",
+        *wrapped(_verdict(rows, names, unit)),
+    ]
+
+
+def _verdict(rows: Sequence[Summary], names: Mapping[Summary, str], unit: str) -> str:
+    """`rows` are the quickest first."""
+    first, second = rows[:2]
+    lead = percent(first.samples_per_s / second.samples_per_s - 1)
+    text = f"The quickest is {names[first]}: {lead} more {unit} per second than the next."
+    if close := sum(not _is_clearly_slower(row, first) for row in rows[1:]):
+        text += f" That is within the noise of {counted(close, 'other')}; more --iters would tell."
+    if sized := [row for row in rows if row.peak_memory_bytes]:
+        least = min(sized, key=lambda row: row.peak_memory_bytes)
+        which = "It is also the smallest" if least is first else f"The smallest is {names[least]}"
+        text += f" {which}: {format_bytes(least.peak_memory_bytes)} per rank."
+    return text
+
+
+def _is_clearly_slower(row: Summary, quickest: Summary) -> bool:
+    """They ran at different times, so only intervals that do not overlap count."""
+    if row.time_lo_s is None or quickest.time_hi_s is None:
+        return False
+    return bool(row.global_batch / row.time_lo_s < quickest.global_batch / quickest.time_hi_s)
