@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import json
+import os
+import subprocess
+import sys
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import median
+from tempfile import mkdtemp
 
 import psutil
 from clusters import running
 from hosts import by_hand, hosts_on_a_bridge
-from observing import TIMEOUT_S, Figure, measured_rows, observe, steal, stored_rows
+from observing import COMMBENCH, TIMEOUT_S, Figure, measured_rows, observe, steal, stored_rows
 
 # Little compute for its 17 MiB of gradients, so that eight ranks fit on two cores.
 SMALL_STEP = "--model gpt:layers=4,hidden=256,heads=4,vocab=2048,positions=512 --seq 16 --iters 6"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HOST_RATE = "250mbit"
 
 
@@ -65,4 +72,54 @@ def strategy_servers(folder: Path) -> Iterator[Figure]:
     yield Figure(f"--link {HOST_RATE}, 1 server", row["time_s"], "s")
 
 
-STRATEGIES = (strategy_defaults, strategy_memory, strategy_bubble, strategy_servers)
+def strategy_plain_script(folder: Path) -> Iterator[Figure]:
+    llama = _llama(folder / "llama", hidden=512, layers=8)
+    for kind, model in (("ddp", SMOL), ("fsdp", SMOL), ("pp", SMOL), ("tp", llama)):
+        script = [sys.executable, Path(__file__).with_name("plain_steps.py"), mkdtemp(dir=folder)]
+        commands = [[*map(str, (*script, rank, kind, model))] for rank in range(2)]
+        env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        with subprocess.Popen(commands[0], env=env, stdout=subprocess.PIPE) as first:
+            try:
+                subprocess.run(commands[1], env=env, timeout=TIMEOUT_S, check=True)
+                ours_s, plain_s = json.loads(first.communicate(timeout=TIMEOUT_S)[0])
+            finally:
+                first.kill()
+        ratios = sorted(100 * (one / other - 1) for one, other in zip(ours_s, plain_s, strict=True))
+        remark = f"{median(plain_s):.2f} s; rounds {ratios[0]:.0f}% to {ratios[-1]:.0f}%"
+        yield Figure(f"{kind} step over a plain script's", median(ratios), "%", -5, 5, remark)
+
+
+def strategy_large_model(folder: Path) -> Iterator[Figure]:
+    """With Adam, the unsharded state is 16 bytes per parameter. The cap is on address space."""
+    model, cap_bytes = _llama(folder / "large", hidden=1024, layers=24), 4 * 10**9
+    words = f"fsdp-step --model hf:{model} --seq 8 --ranks 8 --layers-per-group 1 --optimizer adam"
+    sampling = "--iters 1 --warmup 0 --timeout 600 --out capped"
+    command = ["prlimit", f"--as={cap_bytes}", COMMBENCH, *words.split(), *sampling.split()]
+    subprocess.run(command, cwd=folder, check=True, timeout=TIMEOUT_S, capture_output=True)
+    (row,) = stored_rows(folder / "capped")
+    remark = f"{row['status']}, checked against {row['checked_against']}"
+    state = 16 * row["params"] / cap_bytes
+    yield Figure("unsharded state over each rank's cap", state, "x", least=1, remark=remark)
+    yield Figure("  peak memory over the cap", row["peak_memory_bytes"] / cap_bytes, "x", most=1)
+
+
+def _llama(folder: Path, hidden: int, layers: int) -> str:
+    config = {
+        "model_type": "llama",
+        "architectures": ["LlamaForCausalLM"],
+        "hidden_size": hidden,
+        "intermediate_size": 11 * hidden // 4,
+        "num_hidden_layers": layers,
+        "num_attention_heads": hidden // 64,
+        "num_key_value_heads": hidden // 256,
+        "vocab_size": 4096,
+    }
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    return str(folder)
+
+
+STRATEGIES = (
+    *(strategy_defaults, strategy_memory, strategy_bubble, strategy_servers),
+    *(strategy_plain_script, strategy_large_model),
+)

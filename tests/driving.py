@@ -218,3 +218,29 @@ def skip_without_hub(name):
         hub.hf_hub_download(name, "config.json")
     except OSError as error:
         pytest.skip(f"cannot fetch the config of {name}: {type(error).__name__}")
+
+
+# After each case, every rank saves how many steps it learned from, its weights, and the next loss.
+WATCH_STRATEGY = """
+    import dataclasses, itertools
+    from commbench.benchmarks.steps import optimizers
+    from commbench.benchmarks.strategies import workload as strategy_benchmark
+    optimizers.LEARNING_RATE = {rate}
+    numbers = itertools.count()
+    @around(strategy_benchmark.StrategyWorkloads, "_workload")
+    def _(make, self, strategy, *more):
+        learned, step = [True], strategy.step
+        def counted(*phase, learn=True):
+            learned.append(learn)
+            step(*phase, learn=learn)
+        strategy.step = counted
+        workload = make(self, strategy, *more)
+        def verify():
+            problem = workload.verify()
+            weights = {{name: weight.clone() for name, weight in strategy.weights()}}
+            weights |= {{"order": getattr(strategy, "names", None)}}
+            state = learned, weights, strategy.forward_backward(lambda name: None)
+            torch.save(state, f"{folder}/{{next(numbers)}}-{{dist.get_rank()}}.pt")
+            return problem
+        return dataclasses.replace(workload, verify=verify)
+"""

@@ -49,8 +49,8 @@ def activation_bytes(training: Training, layout: Layout) -> float:
     )
     logits = layout.tokens(training) * training.shape.vocab / layout.tp
     peak = max(first + working, last + max(working, training.framework.logit_bytes * logits))
-    if training.framework.is_current and training.sequence_parallel and layout.tp > 1:
-        # A product's gathered input, its output before it is scattered, and their gradients.
+    if training.has_fsdp and training.sequence_parallel and layout.tp > 1:
+        # DTensor keeps a product's gathered input, its unscattered output, and their gradients.
         peak += 4 * 2 * layout.tokens(training) * training.shape.hidden
     return peak
 

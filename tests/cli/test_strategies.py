@@ -10,35 +10,11 @@ from commbench.benchmarks.embedding.model import Dlrm, random_samples
 from commbench.benchmarks.embedding.spec import Recommender
 from commbench.core.models import MODELS
 from commbench.worker.models import build_model, loss_of, random_batch
-from driving import commbench, flat, in_ranks, needs_pacing, rows_of, suite_of
+from driving import WATCH_STRATEGY, commbench, flat, in_ranks, needs_pacing, rows_of, suite_of
 
 RANKS, SEQ, RATE = 8, 8, 0.05
 TINY = MODELS["tiny"]
 RECOMMENDER = Recommender(tables=11, rows=50, dim=8)
-# After each case, every rank saves how many steps it learned from, its weights, and the next loss.
-WATCH = """
-    import dataclasses, itertools
-    from commbench.benchmarks.steps import optimizers
-    from commbench.benchmarks.strategies import workload as strategy_benchmark
-    optimizers.LEARNING_RATE = {rate}
-    numbers = itertools.count()
-    @around(strategy_benchmark.StrategyWorkloads, "_workload")
-    def _(make, self, strategy, *more):
-        learned, step = [True], strategy.step
-        def counted(*phase, learn=True):
-            learned.append(learn)
-            step(*phase, learn=learn)
-        strategy.step = counted
-        workload = make(self, strategy, *more)
-        def verify():
-            problem = workload.verify()
-            weights = {{name: weight.clone() for name, weight in strategy.weights()}}
-            weights |= {{"order": getattr(strategy, "names", None)}}
-            state = learned, weights, strategy.forward_backward(lambda name: None)
-            torch.save(state, f"{folder}/{{next(numbers)}}-{{dist.get_rank()}}.pt")
-            return problem
-        return dataclasses.replace(workload, verify=verify)
-"""
 LAYOUTS = {
     "zero-3": {"name": "fsdp-step", "layers_per_group": 1},
     "zero-2": {"name": "fsdp-step", "layers_per_group": 2, "zero": 2, "offload": True},
@@ -68,7 +44,7 @@ def on_eight_ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("eight")
     shared = {"model": "tiny", "seq": SEQ, "batch": 2, "optimizer": "momentum", "link": "native"}
     suite = suite_of(folder, *LAYOUTS.values(), **shared, ranks=RANKS, iters=1, warmup=0)
-    env = in_ranks(folder, WATCH.format(rate=RATE, folder=folder))
+    env = in_ranks(folder, WATCH_STRATEGY.format(rate=RATE, folder=folder))
     rows = rows_of("run", suite, "--out", folder / "out", env=env)
     assert [row["status"] for row in rows] == ["ok"] * len(LAYOUTS)
     return {

@@ -6,13 +6,14 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from made_up_logs import nccl_log
+from published import gpt
 
 import commbench
 from commbench.core.errors import UsageError
 from commbench.prediction.cluster import load_cluster
 from commbench.prediction.fit import CostCurve
 from commbench.prediction.iteration import predict_iteration
-from commbench.prediction.layouts import Layout, Training
+from commbench.prediction.layouts import Layout
 from commbench.prediction.memory import activation_bytes, state_bytes
 from commbench.prediction.network import DescribedNetwork, Spread
 from made_up import imported
@@ -29,15 +30,15 @@ def iteration(training, layout, cluster=A100):
 
 def test_counts_follow_the_papers_formulas():
     batch, seq, layers, width, vocab = 1536, 2048, 96, 12288, 51200
-    training = Training(**GPT_3, global_batch=batch)
-    assert round(training.params / 1e9, 1) == 174.6
+    training = gpt(**GPT_3, batch=batch)
+    assert round(training.shape.params / 1e9, 1) == 174.6
     shares = 1 + seq / (6 * width) + vocab / (16 * layers * width)
     assert training.flop() == pytest.approx(96 * batch * seq * layers * width**2 * shares)
     # The first stage of 1F1B holds all the layers' worth of one microbatch.
     plain, layout = replace(training, recompute="none"), Layout(64, 8, 8, 1, 1)
     layer = seq * width * (10 + 24 / 8 + 5 * 96 * seq / (width * 8))
     assert activation_bytes(plain, layout) == pytest.approx(layers * layer)
-    assert state_bytes(training, layout) == pytest.approx(16 * training.params / 64, rel=0.04)
+    assert state_bytes(training, layout) == pytest.approx(16 * training.shape.params / 64, rel=0.04)
 
 
 def test_the_trillion_parameter_run_of_narayanan_et_al():
@@ -57,7 +58,7 @@ def test_the_trillion_parameter_run_of_narayanan_et_al():
 
 @given(POWERS, POWERS, POWERS, POWERS, st.integers(1, 3), st.integers(0, 3), st.booleans())
 def test_parts_add_up_and_better_hardware_never_hurts(tp, pp, dp, size, chunks, zero, parallel):
-    training = Training(**GPT_3, global_batch=4096, zero=zero, sequence_parallel=parallel)
+    training = replace(gpt(**GPT_3, batch=4096), zero=zero, sequence_parallel=parallel)
     layout = Layout(tp * pp * dp, tp, pp, size, chunks)
     assume(not layout.obstacle(training))
     one = iteration(training, layout)

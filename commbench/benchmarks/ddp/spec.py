@@ -158,6 +158,12 @@ class DdpCase(BucketCase, StepCase):
     def compressed(self) -> bool:
         return self.compress != "none"
 
+    @property
+    def can_run(self) -> bool:
+        """The compiler's first bucket has the default size, and no cap may be below that."""
+        caps = self.uneven_bytes or ([] if self.chunk_bytes is None else [self.chunk_bytes])
+        return not self.compile or all(cap >= DEFAULT_FIRST_BUCKET_BYTES for cap in caps)
+
     def least_transfer_s(self, world_size: int) -> float:
         return 0.0 if self.compressed else self.wire_s(world_size)
 
@@ -235,7 +241,13 @@ class DdpPlanner(StepPlanner[DdpCase]):
                 )
             self.notes.append(f"The {unused}, so DDP runs with find_unused_parameters=True.")
             case = replace(case, find_unused=True)
-        return [case.chunked(cap) for cap in sorted(set(self.caps(case)), key=cap_order)]
+        cases = [case.chunked(cap) for cap in sorted(set(self.caps(case)), key=cap_order)]
+        if not all(one.can_run for one in cases):
+            problem = "torch.compile refuses a bucket cap below 1 MiB"
+            if not any(one.can_run for one in cases):
+                raise UsageError(f"--compile: {problem}.")
+            self.notes.append(f"Under DDP, {problem}, so those are not compiled.")
+        return [one for one in cases if one.can_run]
 
     def caps(self, case: DdpCase) -> Sequence[Chunk]:
         if self.given_caps:

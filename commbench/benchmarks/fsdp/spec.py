@@ -78,7 +78,9 @@ class FsdpCase(StrategyCase):
         outside_bytes = model.weight_bytes - model.layers_bytes
         # The step with communication off keeps a copy of the shards.
         copy_bytes = self.size_bytes // (self.shard_size or world.world_size)
-        gathered_bytes = 3 * (outside_bytes + group_bytes) + layers_bytes + copy_bytes
+        # A transfer's input and output, in the step, with communication off, and timed alone.
+        buffers_bytes = 8 * max(outside_bytes, group_bytes)
+        gathered_bytes = 2 * outside_bytes + layers_bytes + buffers_bytes + copy_bytes
         return super().memory_bytes(cases, world, model) + gathered_bytes * self.can_skip_whole
 
     @property

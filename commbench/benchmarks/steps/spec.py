@@ -131,7 +131,7 @@ class StepCase(Case):
     param_dtype: str | None = Setting(
         one_of((*PRECISIONS, AUTO_DTYPE), DTYPE_ALIASES, "TYPE"),
         "The weights' type: fp32, bf16, fp16, or auto for that of a Hugging Face config.",
-        label="--param-dtype {}",
+        label=lambda name: "the config's weight type" if name == AUTO_DTYPE else f"{name} weights",
         since=8,
         across_benchmarks=True,
         varies_with=("dtype", "size_bytes"),

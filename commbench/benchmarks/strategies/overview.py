@@ -28,9 +28,12 @@ def overview_lines(runs: Sequence[Run]) -> list[str]:
 
 
 def _chosen(sweep: Sequence[Summary]) -> Iterator[Summary]:
-    choice = sweep[0].choice
-    if choice and isinstance(sweep[0].case, StepCase) and sweep[0].is_benchmark:
-        yield from (row for row in sweep if row.result is (choice.recommended or choice.best))
+    """For DDP, only the recommended cap."""
+    choice, case = sweep[0].choice, sweep[0].case
+    if choice and isinstance(case, StepCase) and sweep[0].is_benchmark:
+        kept = [choice.recommended or choice.best]
+        kept += choice.candidates if isinstance(case, StrategyCase) else ()
+        yield from (row for row in sweep if row.result in kept)
 
 
 def _setting_of(row: Summary) -> Hashable:
@@ -75,7 +78,7 @@ def _verdict(rows: Sequence[Summary], names: Mapping[Summary, str], unit: str) -
     lead = percent(first.samples_per_s / second.samples_per_s - 1)
     text = f"The quickest is {names[first]}: {lead} more {unit} per second than the next."
     if close := sum(not _is_clearly_slower(row, first) for row in rows[1:]):
-        text += f" That is within the noise of {counted(close, 'other')}; more --iters would tell."
+        text += f" The samples do not separate it from {counted(close, 'other')}; raise --iters."
     if sized := [row for row in rows if row.peak_memory_bytes]:
         least = min(sized, key=lambda row: row.peak_memory_bytes)
         which = "It is also the smallest" if least is first else f"The smallest is {names[least]}"

@@ -54,7 +54,8 @@ class CapSearch:
         ranked = sorted(self._even_caps.values(), key=self.predicted_s)
         found = [ranked[0], *(self._best_uneven(ranked[0]) if uneven else [])]
         taken = {self.layout(cap) for cap in timed}
-        picks = [cap for cap in found if self.layout(cap) not in taken]
+        usable = (cap for cap in found if self._case.chunked(cap).can_run)
+        picks = [cap for cap in usable if self.layout(cap) not in taken]
         # The other picks are spread out, in case the simulation misjudges small or large buckets.
         counts = [len(self.layout(cap)) for cap in (ranked[0], *timed)]
         for cap in ranked:
@@ -70,7 +71,7 @@ class CapSearch:
         """Every layout that a cap with two significant digits gives, and its simplest such cap."""
         caps = [0, *(cap for cap in _round_caps() if cap <= 2 * self._case.size_bytes + KIB)]
         simplest: dict[Layout, int] = {}
-        for cap in caps:
+        for cap in [one for one in caps if self._case.chunked(one).can_run] or [MIB]:
             simplest.setdefault(self.layout(cap), cap)
         return simplest
 
