@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from commbench.launch.events import Report
     from commbench.launch.leader import LeaderPool
     from commbench.launch.pool import WorkerPool
+    from commbench.launch.watchdog import Inspector
     from commbench.render.live import LiveReport
 
 # What --time leaves for starting Python, and for saving and printing the results.
@@ -130,17 +131,28 @@ class _Runner:
 
         return self.leader or WorkerPool(self.stack.enter_context(open_event_loop()), self.verbose)
 
+    @cached_property
+    def inspector(self) -> Inspector:
+        from commbench.launch.watchdog import Inspector
+
+        return Inspector(self.pool, reuses=self.leader is None)
+
     def plan(self, before_building: Callable[[str], None]) -> tuple[list[Plan], list[Run]]:
         """The plans that are left to run, and the runs that a resumed suite has finished."""
+        try:
+            return self._plan(before_building)
+        finally:
+            if "inspector" in vars(self):
+                self.inspector.close()
+
+    def _plan(self, before_building: Callable[[str], None]) -> tuple[list[Plan], list[Run]]:
         job, machine = self.job, probe_machine()
         topology = self.leader.topology if self.leader else None
 
         @cache
         def inspect(inspection: Inspection, env: tuple[tuple[str, str], ...]) -> ModelProfile:
             before_building(inspection.name)
-            from commbench.launch.watchdog import inspect_model
-
-            return inspect_model(self.pool, inspection, dict(env))
+            return self.inspector.profile(inspection, dict(env))
 
         def plan(request: Request) -> Plan:
             env = tuple(request.env.items())

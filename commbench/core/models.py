@@ -152,9 +152,9 @@ def _check_file(source: str, function: str) -> None:
         raise UsageError(f"--model: {source} has no function {function}.", BUILD_EXAMPLE)
 
 
-def can_build_on_meta(name: str) -> bool:
-    """A user's function may load or move its weights, so it needs real ones."""
-    return name.startswith(HUGGING_FACE) or known_shape(name) is not None
+def is_own_code(name: str) -> bool:
+    """A user's function may do anything, such as load weights, so it cannot be built on meta."""
+    return not name.startswith(HUGGING_FACE) and known_shape(name) is None
 
 
 def model_spelling(given: str) -> str:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from commbench.core.errors import RunError, UsageError
-from commbench.core.models import ModelProfile
+from commbench.core.models import ModelProfile, is_own_code
 from commbench.core.plan import Inspection, Plan
 from commbench.launch.commands import Assign, GetStatus
 from commbench.launch.events import Crashed, Done, Fault, Inspected, Progress, RankStatus, Report
@@ -27,20 +27,37 @@ def run_task(
     watch.until_done()
 
 
-def inspect_model(pool: WorkerPool, inspection: Inspection, env: dict[str, str]) -> ModelProfile:
-    """Uses a single process, so that an error in the model is shown once, before ranks start."""
-    reports: list[Report | None] = []
-    try:
-        pool.restart(inspection.world, env, inspection.sampling.timeout_s)
-        run_task(pool, inspection, reports.append)
-    except RunError as error:
-        # Under a launcher, another rank can die meanwhile for an unrelated reason.
-        if set(error.failure.ranks) - {0}:
-            raise
-        raise UsageError(str(error), error.details) from None
-    finally:
-        pool.stop_workers()
-    return next(report.model for report in reports if isinstance(report, Inspected))
+class Inspector:
+    """Uses a single process, so that an error in a model is shown once, before ranks start."""
+
+    def __init__(self, pool: WorkerPool, reuses: bool) -> None:
+        self._pool, self._reuses = pool, reuses
+        # What its idle process was started with.
+        self._kept: object = None
+
+    def profile(self, inspection: Inspection, env: dict[str, str]) -> ModelProfile:
+        reports: list[Report | None] = []
+        setup = inspection.world, env, inspection.sampling.timeout_s
+        kept, self._kept = self._kept, None
+        try:
+            if kept != setup:
+                self._pool.restart(*setup)
+            run_task(self._pool, inspection, reports.append)
+            # Importing torch takes most of the time. A user's code may have changed anything.
+            self._kept = setup if self._reuses and not is_own_code(inspection.name) else None
+        except RunError as error:
+            # Under a launcher, another rank can die meanwhile for an unrelated reason.
+            if set(error.failure.ranks) - {0}:
+                raise
+            raise UsageError(str(error), error.details) from None
+        finally:
+            if self._kept is None:
+                self._pool.stop_workers()
+        return next(report.model for report in reports if isinstance(report, Inspected))
+
+    def close(self) -> None:
+        if self._kept:
+            self._pool.stop_workers()
 
 
 class Watchdog:

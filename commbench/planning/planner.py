@@ -47,7 +47,7 @@ def make_plan(
     for sweep in (sweep for link in planner.links for sweep in planner.sweeps(link)):
         check_case_count(count := count + len(sweep))
         groups.append(planner.group(sweep))
-    plan = Plan(world, sampling, tuple(groups), options["label"], request.command, ())
+    plan = Plan(world, planner.sampling, tuple(groups), options["label"], request.command, ())
     env = {name: text for name, text in planner.env.items() if name not in os.environ} | request.env
     plan = replace(plan, model=planner.model, env=env, **vars(options["expect"] or Expectation()))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from commbench.core.models import is_own_code
 from commbench.core.plan import Plan
 
 
@@ -27,4 +28,4 @@ def _can_follow(plan: Plan, last: Plan) -> bool:
 
 def _ran_user_code(plan: Plan) -> bool:
     """A user's code may have changed anything in the process."""
-    return plan.cases[0].user_code is not None
+    return is_own_code(name) if (name := plan.cases[0].user_code) else False

@@ -16,7 +16,8 @@ from commbench.core.settings import settings_of, validator
 _CASES = [benchmark.case for benchmark in benchmarks().values()]
 _RECORDS = (Run, World, Sampling, RankInfo, CaseResult, *_CASES, *(case.facts for case in _CASES))
 # The format that added each column. A file that is older reads as having the field's default.
-ADDED_IN = {name: one.since for record in _RECORDS for name, one in settings_of(record).items()}
+_ADDED = ((one.since, name) for record in _RECORDS for name, one in settings_of(record).items())
+ADDED_IN = {name: since for since, name in sorted(_ADDED, reverse=True)}
 FORMAT_VERSION = max(ADDED_IN.values())
 RUN = TypeAdapter(Run)
 

@@ -9,7 +9,7 @@ import torch._dynamo
 from torch import nn
 
 
-def compile_apart(module: nn.Module, progress: Callable[[], None]) -> None:
+def compile_apart(module: nn.Module) -> None:
     """Under DDP the compiler splits the graph at the buckets, but caches it without their size.
 
     A backend of its own keeps this module from reusing the graphs of another wrapper.
@@ -17,9 +17,12 @@ def compile_apart(module: nn.Module, progress: Callable[[], None]) -> None:
     inductor = torch._TorchCompileInductorWrapper(None, None, False)
 
     def backend(graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> Any:
-        progress()
         return inductor(graph, inputs)
 
+    compile_module(module, backend)
+
+
+def compile_module(module: nn.Module, backend: object = "inductor") -> None:
     # Past this limit, the compiler would fall back to eager mode.
     torch._dynamo.config.cache_size_limit = torch._dynamo.config.accumulated_cache_size_limit = 4096
     module.compile(backend=backend, dynamic=False)

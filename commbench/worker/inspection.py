@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from commbench.core.device import rough_speeds
 from commbench.core.errors import UsageError
-from commbench.core.models import ModelProfile, can_build_on_meta, token_bytes
+from commbench.core.models import ModelProfile, is_own_code, token_bytes
 from commbench.core.plan import Inspection
 from commbench.core.units import MIB, format_bytes
 from commbench.launch.events import Event, Inspected, Progress
@@ -38,7 +38,7 @@ def inspect_model(task: Inspection, peers: Peers, emit: Callable[[Event], None])
         device=peers.device,
         adaptation=task.adaptation,
     )
-    if can_build_on_meta(task.name):
+    if not is_own_code(task.name):
         estimate = _estimated(load(seed=0, on_meta=True), peers.device)
         needed = estimate.weight_bytes + estimate.gradient_bytes
         needed += estimate.batch * estimate.activation_bytes

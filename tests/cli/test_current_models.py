@@ -57,7 +57,6 @@ def launched(tmp_path_factory):
     shared = {"seq": SEQ, "batch": BATCH, "optimizer": "momentum", "link": "native"}
     suite = suite_of(folder, *tables, *unfit, **shared, ranks=RANKS, iters=1, warmup=0)
     env = in_ranks(folder, WATCH_STRATEGY.format(rate=RATE, folder=folder))
-    (folder / "plant" / "reuse-ranks").touch()
     done = commbench("run", suite, "--out", folder / "out", "--format", "json", env=env)
     return dict(zip(LAYOUTS, json.loads(done.stdout), strict=True)), folder, flat(done.stderr)
 
@@ -146,7 +145,7 @@ def test_each_cap_gets_graphs_of_its_own(tmp_path):
     @around(torch._TorchCompileInductorWrapper, "__call__")
     def _(real, self, graph, inputs, **more):
         with (folder / f"graphs-{dist.get_rank()}").open("a") as file:
-            file.write("x")
+            print(len(graph.graph.nodes), file=file)
         return graph
     """
     model = "gpt:layers=2,hidden=256,heads=2,vocab=64,positions=8"
@@ -157,8 +156,9 @@ def test_each_cap_gets_graphs_of_its_own(tmp_path):
         *[(False, False, "ok")] * 3,
         *[(True, True, "ok")] * 2,
     ]
-    # A cap of 1 MiB splits it at each of four large matrices, and one bucket only at the first MiB.
-    assert len((tmp_path / "plant/graphs-0").read_text()) == 5 + 2
+    # The single bucket comes last. Its graph is split only after the first MiB.
+    *small, one, other = map(int, (tmp_path / "plant/graphs-0").read_text().split())
+    assert len(small) > 3 and max(one, other) > 2 * max(small)
 
 
 def test_experts_that_only_some_ranks_use_are_refused(tmp_path):

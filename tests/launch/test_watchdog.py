@@ -154,7 +154,7 @@ def test_only_the_models_own_failure_is_bad_usage(script, plan, event, kind):
     world = commbench.plan("allreduce", ranks=1, device="cpu").world
     with pytest.raises(kind):
         task = Inspection(world, plan.sampling, "Rank.py:build", None, None, "float32")
-        watchdog.inspect_model(FakePool(script), task, {})
+        watchdog.Inspector(FakePool(script), reuses=False).profile(task, {})
 
 
 class FakeLoop:

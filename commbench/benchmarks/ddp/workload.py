@@ -36,14 +36,7 @@ def run(runner: RankRunner, groups: Sequence[Group]) -> None:
 class Wrapped:
     """The trainer's model wrapped in DDP with one case's buckets, warmed up and ready to time."""
 
-    def __init__(
-        self,
-        trainer: Trainer,
-        case: DdpCase,
-        reduce: Reduce | None,
-        learn: bool,
-        progress: Callable[[], None] = lambda: None,
-    ) -> None:
+    def __init__(self, trainer: Trainer, case: DdpCase, reduce: Reduce | None, learn: bool) -> None:
         self._trainer = trainer
         self._learn = learn
         self._views: list[torch.Tensor | None] | None = None
@@ -54,7 +47,7 @@ class Wrapped:
             hooks.register(self.ddp, reduce)
         self._is_compiled = case.compile
         if case.compile:
-            compile_apart(self.ddp, progress)
+            compile_apart(self.ddp)
         # DDP records the order in which gradients become ready in the first step (with a static
         # graph, the second), and the next step uses the rebuilt buckets.
         steps = 3 if case.static_graph else 2
@@ -130,9 +123,7 @@ class DdpWorkloads(Workloads):
     def connect(self, progress: Callable[[float], None]) -> None:
         for done, case in enumerate(map(_on_any_link, self._cases), start=1):
             if case not in self._settled:
-                self._settled[case] = self._settle(
-                    case, partial(progress, (done - 1) / len(self._cases))
-                )
+                self._settled[case] = self._settle(case)
             progress(done / len(self._cases))
         # Reading a layout copies its buckets for a moment, so these pages are touched only now.
         self._scratch.zero_()
@@ -162,12 +153,12 @@ class DdpWorkloads(Workloads):
             for cap in self._caps
         ]
 
-    def _settle(self, case: DdpCase, progress: Callable[[], None]) -> _Cap:
+    def _settle(self, case: DdpCase) -> _Cap:
         peers, tracer, hook = self._peers, Tracer(), None
         # A hook adds overhead, so a step is timed without one unless it compresses.
         if case.compressed:
             hook = tracer.traced(hooks.reduction(case.compress, peers.backend_name))
-        wrapped = Wrapped(self._trainer, case, hook, learn=True, progress=progress)
+        wrapped = Wrapped(self._trainer, case, hook, learn=True)
         buckets = wrapped.buckets()
         messages = [one for bucket in buckets for one in wire_messages(bucket, case.compress)]
         wire_bytes = sum(one.size_bytes for one in messages)

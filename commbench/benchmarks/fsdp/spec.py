@@ -15,7 +15,7 @@ from commbench.benchmarks.strategies.spec import (
     strategy_benchmark,
 )
 from commbench.core.errors import NotApplicableError
-from commbench.core.models import ModelProfile, can_build_on_meta
+from commbench.core.models import ModelProfile, is_own_code
 from commbench.core.plan import World
 from commbench.core.settings import SWITCH, Values, integer, list_of
 from commbench.core.text import counted
@@ -85,7 +85,7 @@ class FsdpCase(StrategyCase):
 
     @property
     def can_skip_whole(self) -> bool:
-        return can_build_on_meta(self.model)
+        return not is_own_code(self.model)
 
     @property
     def hang_hint(self) -> str:

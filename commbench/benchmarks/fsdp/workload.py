@@ -17,7 +17,7 @@ from commbench.benchmarks.fsdp.spec import FsdpCase
 from commbench.benchmarks.strategies.strategy import EndPhase, Losses, Strategy, device_mesh
 from commbench.benchmarks.strategies.workload import run_strategy
 from commbench.core.device import CPU
-from commbench.worker.compiling import eager
+from commbench.worker.compiling import compile_module, eager
 from commbench.worker.device import device_of
 from commbench.worker.models import load_trainable
 from commbench.worker.models.layers import layers_of, recompute
@@ -44,7 +44,7 @@ class FullySharded(Strategy[FsdpCase]):
             recompute(layers)
         # As in torchtitan, layers are compiled one by one, and FSDP's hooks stay outside.
         for layer in layers if case.compile else ():
-            layer.compile(dynamic=False)
+            compile_module(layer)
         for start in range(0, len(layers), count):
             shard(layers[start : start + count], reshard_after_forward=case.zero == 3)
         # The backward pass needs the remaining parameters first, so they stay gathered.

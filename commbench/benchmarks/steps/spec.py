@@ -27,11 +27,11 @@ from commbench.core.models import (
     Adaptation,
     ModelProfile,
     Transformer,
-    can_build_on_meta,
+    is_own_code,
     known_shape,
     model_name,
 )
-from commbench.core.plan import Inspection, World
+from commbench.core.plan import Inspection, Sampling, World
 from commbench.core.settings import (
     SWITCH,
     Setting,
@@ -75,10 +75,12 @@ COMPILE = Setting(
     list_of(SWITCH),
     "torch.compile, or off,on for both. Compilation is reported, and not timed with the steps.",
     False,
-    label="compiled",
+    label="torch.compile",
     since=8,
 )
 COMPILING_TORCH = (2, 6)
+# The default --timeout: nothing shows progress while the compiler works.
+COMPILING_TIMEOUT_S = 1800.0
 COMPILE_HINT = "If it was still compiling, give a longer --timeout."
 
 
@@ -256,6 +258,8 @@ class StepPlanner(Planner[OwnStep]):
         self.check()
         if any(one.get("compile") for one in self._combinations):
             self._check_compiler()
+            if self.sampling.timeout_s == Sampling.timeout_s:
+                self.sampling = replace(self.sampling, timeout_s=COMPILING_TIMEOUT_S)
         self._batches = [self._batch(self.template(NATIVE, **one)) for one in self._combinations]
         known, first = self.known_profile(), self.template(NATIVE)
         if known is None or first.adaptation != Adaptation():
@@ -325,7 +329,7 @@ class StepPlanner(Planner[OwnStep]):
         try:
             return self.inspect(Inspection(alone, self.sampling, *shape, *details))
         except UsageError as error:
-            if error.details or can_build_on_meta(case.model):
+            if error.details or not is_own_code(case.model):
                 raise
             raise UsageError(str(error), BUILD_EXAMPLE) from None
 
