@@ -51,7 +51,8 @@ FITTED = {
     ("nemo", "traffic"): (0.6, 0.3, 4),
     ("nemo", "attention_speed"): (1.7, 1, 2.2),
     ("nemo", "cast_bytes"): (4.0, 1, 30),
-    ("nemo", "tp_hidden"): (0.8, 0.1, 0.95),
+    # Some of each transfer must come before or after its product.
+    ("nemo", "tp_hidden"): (0.75, 0.1, 0.8),
     ("torchtitan", "traffic"): (1.0, 0.3, 4),
     ("torchtitan-eager", "traffic"): (2.0, 0.3, 5),
     ("torchtitan torchtitan-eager", "cast_bytes"): (6.0, 1, 30),

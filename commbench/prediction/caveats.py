@@ -96,6 +96,7 @@ def _unseen_today(one: Iteration) -> dict[str, bool]:
         "LLM Foundry with --tp, --pp or --cp": framework == LLM_FOUNDRY and layout.dp < layout.gpus,
         f"{framework.name} with --zero {training.zero}": (framework == NEMO and training.zero != 1)
         or ((is_titan or framework == LLM_FOUNDRY) and training.zero < 2),
+        "NeMo with --tp above 4": framework == NEMO and layout.tp > 4,
         "NeMo with recomputation": framework == NEMO and training.recompute != "none",
     }
 

@@ -103,7 +103,7 @@ def _answer(prediction: Prediction, question: Question) -> str:
     if question.tokens:
         days = question.tokens / one.training.tokens / 86400
         least, middle, most = (significant(days * s) for s in (least_s, one.predicted_s, most_s))
-        hours = significant(24 * days * one.predicted_s * one.layout.gpus)
+        hours = f"{float(f'{24 * days * one.predicted_s * one.layout.gpus:.3g}'):,.10g}"
         text += f"Training takes {middle} days ({least} to {most}), or {hours} GPU-hours. "
     return text + _limit(one)
 

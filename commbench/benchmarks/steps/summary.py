@@ -65,14 +65,9 @@ class StepSummary(Summary):
     def negative_exposure(self) -> str | None:
         if self.exposed_s is None or self.exposed_s >= 0:
             return None
-        if self.exposed_hi_s is None or self.exposed_hi_s >= 0:
-            return (
-                "A negative exposed time is noise: it is the difference of two step times, and "
-                "here it cannot be told from zero."
-            )
         return (
-            "A negative exposed time means that the step ran slower with communication off, on "
-            "stand-in values and in another order. Read it as no measurable cost."
+            "A negative exposed time means no measurable cost. It is the difference of two noisy "
+            "step times, and the step with communication off computes on stand-in values."
         )
 
     def row_notes(self) -> Iterator[str]:
