@@ -50,9 +50,9 @@ LLM_FOUNDRY = Framework(
     "LLM Foundry on A100s and H100s",
     0.09,
     ("a100", "h100"),
-    traffic=1.48,
+    traffic=1.5,
     logit_bytes=4.0,
-    attention_speed=0.537,
+    attention_speed=0.54,
     cast_bytes=5.79,
 )
 TORCHTITAN = Framework(
@@ -61,34 +61,34 @@ TORCHTITAN = Framework(
     "torchtitan on H100s",
     0.16,
     ("h100", "h200"),
-    traffic=1.1,
+    traffic=1.12,
     # In 16 bits, then in 32 bits with their softmax and their gradient.
     logit_bytes=14.0,
     reserved=1.08,
     gradient_bytes=4,
-    cast_bytes=6.47,
-    tp_hidden=0.31,
-    cp_imbalance=0.621,
+    cast_bytes=6.35,
+    tp_hidden=0.308,
+    cp_imbalance=0.59,
     recomputes_products=True,
 )
 TORCHTITAN_EAGER = replace(
     TORCHTITAN,
     name="torchtitan-eager",
     title="torchtitan without torch.compile",
-    traffic=2.41,
+    traffic=2.43,
     keeps_all=True,
 )
 NEMO = Framework(
     "nemo",
     "NeMo with Transformer Engine",
     "NeMo on H100s",
-    0.08,
+    0.1,
     ("h100",),
-    traffic=0.63,
+    traffic=0.632,
     logit_bytes=6.0,
-    attention_speed=1.53,
-    cast_bytes=3.63,
-    tp_hidden=0.944,
+    attention_speed=1.51,
+    cast_bytes=3.42,
+    tp_hidden=0.8,
     overlaps_tp=True,
 )
 # No published run is at hand, so its kernels are taken to be those of eager PyTorch.

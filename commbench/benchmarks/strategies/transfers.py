@@ -89,6 +89,8 @@ class NoComm:
 
     def __init__(self) -> None:
         self._noise: dict[torch.dtype, torch.Tensor] = {}
+        # A shard that aliases a reduce-scatter's input keeps the unsharded gradients alive.
+        self.has_room = True
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -106,7 +108,10 @@ class NoComm:
         with torch.no_grad():
             if call.collective == "reduce-scatter":
                 for output, source in zip(outputs, call.tensors(1), strict=True):
-                    _alias(output, source)
+                    if self.has_room:
+                        _alias(output, source)
+                    else:
+                        output.copy_(source.flatten()[: output.numel()].view_as(output))
             elif call.collective in ("allgather", "alltoall"):
                 for output in outputs:
                     _alias(output, self._noise_for(output))

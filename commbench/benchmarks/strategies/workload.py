@@ -48,6 +48,7 @@ class StrategyWorkloads(Workloads):
             return
         first = self._cases[0]
         has_room = not first.can_skip_whole or self._runner.has_room(self._cases, first.whole_bytes)
+        self._no_comm.has_room = has_room
         reference = Reference(self._kind, first, self._peers) if has_room else None
         for done, case in enumerate(self._cases):
             report = partial(progress, (done + 1) / (len(self._cases) + 1))

@@ -178,7 +178,7 @@ class ThreeDPlanner(StrategyPlanner[ThreeDCase]):
         for schedule in schedules or SCHEDULES:
             chunks = (case.interleave or 2) if schedule == INTERLEAVED else 1
             one = replace(case, schedule=schedule, interleave=chunks)
-            if not (problem := _schedule_problem(one, layers)):
+            if not (problem := _schedule_problem(one, layers) or ""):
                 cases.append(one)
                 if layers % (pp * chunks):
                     self.notes.append(
