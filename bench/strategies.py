@@ -91,7 +91,7 @@ def strategy_plain_script(folder: Path) -> Iterator[Figure]:
 
 def strategy_large_model(folder: Path) -> Iterator[Figure]:
     """With Adam, the unsharded state is 16 bytes per parameter. The cap is on address space."""
-    model, cap_bytes = _llama(folder / "large", hidden=1024, layers=24), 4 * 10**9
+    model, cap_bytes = _llama(folder / "large", hidden=1024, layers=24, tied=True), 4 * 10**9
     words = f"fsdp-step --model hf:{model} --seq 8 --ranks 8 --layers-per-group 1 --optimizer adam"
     sampling = "--iters 1 --warmup 0 --timeout 600 --out capped"
     command = ["prlimit", f"--as={cap_bytes}", COMMBENCH, *words.split(), *sampling.split()]
@@ -103,7 +103,7 @@ def strategy_large_model(folder: Path) -> Iterator[Figure]:
     yield Figure("  peak memory over the cap", row["peak_memory_bytes"] / cap_bytes, "x", most=1)
 
 
-def _llama(folder: Path, hidden: int, layers: int) -> str:
+def _llama(folder: Path, hidden: int, layers: int, tied: bool = False) -> str:
     config = {
         "model_type": "llama",
         "architectures": ["LlamaForCausalLM"],
@@ -113,6 +113,7 @@ def _llama(folder: Path, hidden: int, layers: int) -> str:
         "num_attention_heads": hidden // 64,
         "num_key_value_heads": hidden // 256,
         "vocab_size": 4096,
+        "tie_word_embeddings": tied,
     }
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))

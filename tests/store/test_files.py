@@ -290,3 +290,23 @@ def test_a_journal_with_one_changed_bit_is_refused(tmp_path_factory, place, bit)
     path.write_bytes(changed)
     with pytest.raises(UsageError, match="Cannot read"):
         load(path)
+
+
+def test_files_of_formats_7_and_8_open_whole():
+    rows = {one.path.name: summary_rows([one]) for one in load(FIXTURES)[0]}
+    for name in ("format-7-ddp-step.parquet", "format-8-fsdp-step.parquet"):
+        query = f"""select median(slowest) from (
+            select case_id, round, max(time) as slowest from (
+                select case_id, unnest(time_s) as time, generate_subscripts(time_s, 1) as round
+                from '{FIXTURES / name}'
+            ) group by all
+        ) group by case_id"""
+        expected = sorted(time_s for (time_s,) in duckdb.sql(query).fetchall())
+        assert sorted(row["time_s"] for row in rows[name]) == pytest.approx(expected)
+    (row,) = rows["format-8-fsdp-step.parquet"]
+    assert (row["lora"], row["accumulate"], row["checked_against"]) == (2, 2, "one-process")
+
+
+def test_an_fsdp_step_from_before_it_could_accumulate_has_one_pass():
+    (row,) = summary_rows(read_runs(FIXTURES / "format-5-fsdp-step.parquet"))
+    assert (row["accumulate"], row["compile"], row["global_batch"]) == (1, False, 2)
