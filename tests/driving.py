@@ -229,7 +229,7 @@ WATCH_STRATEGY = """
     numbers = itertools.count()
     @around(strategy_benchmark.StrategyWorkloads, "_workload")
     def _(make, self, strategy, *more):
-        learned, step = [True], strategy.step
+        learned, step = [True] * (1 + strategy.settling_steps), strategy.step
         def counted(*phase, learn=True):
             learned.append(learn)
             step(*phase, learn=learn)

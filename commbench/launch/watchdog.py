@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from commbench.core.errors import RunError, UsageError
-from commbench.core.models import ModelProfile, is_own_code
+from commbench.core.models import BUILD_EXAMPLE, ModelProfile, is_own_code
 from commbench.core.plan import Inspection, Plan
 from commbench.launch.commands import Assign, GetStatus
 from commbench.launch.events import Crashed, Done, Fault, Inspected, Progress, RankStatus, Report
@@ -49,7 +49,8 @@ class Inspector:
             # Under a launcher, another rank can die meanwhile for an unrelated reason.
             if set(error.failure.ranks) - {0}:
                 raise
-            raise UsageError(str(error), error.details) from None
+            example = BUILD_EXAMPLE if is_own_code(inspection.name) else ""
+            raise UsageError(str(error), error.details or example) from None
         finally:
             if self._kept is None:
                 self._pool.stop_workers()

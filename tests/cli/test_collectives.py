@@ -7,6 +7,7 @@ import duckdb
 import pytest
 
 import commbench as api
+from commbench.core.machine import torch_release
 from driving import COMMBENCH, TIMEOUT_S, commbench, flat, needs_pacing, rows_of
 
 PUBLIC_KEYS = """
@@ -93,6 +94,9 @@ def test_plot_writes_and_lists_its_files(default_run, image, start):
     assert "commbench ddp-step" in flat(done.stderr)
 
 
+needs_every_reduction = pytest.mark.skipif(
+    torch_release() < (2, 11), reason="an old Gloo has no avg, and its reduce-scatter always sums"
+)
 THREE_RANKS = {"ranks": 3, "pin": False}
 # A table, the real sizes for 1, 1001 and 300007 bytes, and the bus factor.
 AWKWARD = [
@@ -107,6 +111,7 @@ AWKWARD = [
 SWEEPS = {"sizes": "1,1001", "chunks": "700,none"}, {"sizes": 300007, "chunks": "70001,none"}
 
 
+@needs_every_reduction
 @pytest.mark.shared(*(table | sweep | THREE_RANKS for table, *_ in AWKWARD for sweep in SWEEPS))
 def test_awkward_sizes_on_three_ranks(outcome):
     assert len(outcome.rows) == 5 * len(AWKWARD)
@@ -126,6 +131,7 @@ def test_awkward_sizes_on_three_ranks(outcome):
 RING = {"algo": "native,ring", "sizes": "1,30007", "chunks": "7001,none"} | THREE_RANKS
 
 
+@needs_every_reduction
 @pytest.mark.shared(
     {"name": ["allreduce", "broadcast", "allgather", "reduce-scatter"], "op": "avg", "root": 2}
     | RING,

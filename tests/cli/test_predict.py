@@ -17,10 +17,10 @@ def test_a_layout_says_that_it_is_predicted_and_needs_no_torch(tmp_path):
     parts = ("compute_s", "tensor_comm_s", "pipeline_comm_s", "data_comm_s", "bubble_s")
     assert sum(row[part] for part in parts) == pytest.approx(row["predicted_s"])
     assert (row["source"], row["time_s"], row["dp"], row["fits"]) == ("predicted", None, 8, True)
-    assert "Prediction, not a measurement" in done.stderr and "goes beyond" not in done.stderr
+    assert "Prediction, not a measurement" in done.stderr and not row["caveats"]
     assert "commbench.prediction.layouts" in done.stderr and " torch" not in done.stderr
     text = commbench(*GPT_3, *LAYOUT, "--cluster", "slow.toml", cwd=tmp_path).stdout
-    assert "DOES NOT FIT" in text and "goes beyond" in text and "200gbit per node" in flat(text)
+    assert "DOES NOT FIT" in text and "validated only" in text and "200gbit per node" in flat(text)
     assert max(map(len, text.splitlines())) <= 80
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from commbench import __version__
+from commbench.core.models import BUILD_EXAMPLE
 from driving import commbench, rows_of
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -61,7 +62,8 @@ def imported(done):
 def test_bad_input_gets_one_message_before_anything_heavy(tmp_path, command, cause):
     (tmp_path / "taken").touch()
     done = commbench(*shlex.split(command), cwd=tmp_path, env=TRACE_IMPORTS, code=2)
-    (message,) = [line for line in done.stderr.splitlines() if not line.startswith("import time:")]
+    printed = done.stderr.replace(BUILD_EXAMPLE if "--model" in done.stderr else "", "")
+    (message,) = [line for line in printed.splitlines() if not line.startswith("import time:")]
     assert cause in message
     assert not imported(done) & {"torch", "numpy", "pandas"}
     assert (done.stdout, [path.name for path in tmp_path.iterdir()]) == ("", ["taken"])

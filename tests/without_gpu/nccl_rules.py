@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import time
 from datetime import timedelta
 
@@ -62,6 +63,8 @@ def impose(around):
         collectives = [
             (one["time_created_ns"], {"group": name, "ranks": members[name]})
             for one in entries
+            # From torch 2.14, it records Gloo's sends and receives too.
+            if not re.search("send|recv", one["profiling_name"])
             for name in one["process_group"][:1]
         ]
         return [call for _, call in sorted(collectives + transfers, key=lambda timed: timed[0])]

@@ -20,14 +20,12 @@ from commbench.core.errors import UsageError, check_range
 from commbench.core.machine import torch_release
 from commbench.core.models import (
     AUTO_DTYPE,
-    BUILD_EXAMPLE,
     HUGGING_FACE,
     MODELS,
     OTHER_FORMS,
     Adaptation,
     ModelProfile,
     Transformer,
-    is_own_code,
     known_shape,
     model_name,
 )
@@ -326,12 +324,7 @@ class StepPlanner(Planner[OwnStep]):
             batch = batch and 1
         shape = case.model, batch, plain.seq if plain else case.seq, case.precision
         details = case.adaptation, self.world.world_size, self.needs_step
-        try:
-            return self.inspect(Inspection(alone, self.sampling, *shape, *details))
-        except UsageError as error:
-            if error.details or not is_own_code(case.model):
-                raise
-            raise UsageError(str(error), BUILD_EXAMPLE) from None
+        return self.inspect(Inspection(alone, self.sampling, *shape, *details))
 
     def _batch(self, case: OwnStep) -> int | None:
         total: int | None = self.options["global_batch"]

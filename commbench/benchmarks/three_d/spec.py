@@ -154,10 +154,10 @@ class ThreeDPlanner(StrategyPlanner[ThreeDCase]):
 
     def variants(self, case: ThreeDCase, batch: int | None) -> list[ThreeDCase]:
         if case.sequence_parallel and case.user_code:
-            problem = "--sequence-parallel: a Hugging Face config has no plan for it."
+            reason = "--sequence-parallel: a Hugging Face config has no plan for it."
             if all(self.options["sequence_parallel"]):
-                raise NotApplicableError(problem)
-            self.notes.append(f"{problem} It is skipped.")
+                raise NotApplicableError(reason)
+            self.notes.append(f"{reason} It is skipped.")
             return []
         pp, layers, schedules = case.pp, self.profile.layers, self.options["schedule"]
         if pp > 1 and not self.options["microbatches"]:
@@ -178,7 +178,7 @@ class ThreeDPlanner(StrategyPlanner[ThreeDCase]):
         for schedule in schedules or SCHEDULES:
             chunks = (case.interleave or 2) if schedule == INTERLEAVED else 1
             one = replace(case, schedule=schedule, interleave=chunks)
-            if not (problem := _schedule_problem(one, layers) or ""):
+            if not (problem := _schedule_problem(one, layers)):
                 cases.append(one)
                 if layers % (pp * chunks):
                     self.notes.append(
