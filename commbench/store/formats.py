@@ -16,8 +16,7 @@ from commbench.core.settings import settings_of, validator
 _CASES = [benchmark.case for benchmark in benchmarks().values()]
 _RECORDS = (Run, World, Sampling, RankInfo, CaseResult, *_CASES, *(case.facts for case in _CASES))
 # The format that added each column. A file that is older reads as having the field's default.
-_ADDED = ((one.since, name) for record in _RECORDS for name, one in settings_of(record).items())
-ADDED_IN = {name: since for since, name in sorted(_ADDED, reverse=True)}
+ADDED_IN = {name: one.since for record in _RECORDS for name, one in settings_of(record).items()}
 FORMAT_VERSION = max(ADDED_IN.values())
 RUN = TypeAdapter(Run)
 
@@ -68,11 +67,7 @@ def checked_version(version: object) -> int:
     return version
 
 
-def validated_case(fields: dict[str, Any], version: int) -> Case:
-    # A benchmark can gain a setting whose column another one already had. It gets its default.
-    if benchmark := benchmarks().get(str(fields.get("benchmark"))):
-        later = {name for name, one in settings_of(benchmark.case).items() if one.since > version}
-        fields = {key: one for key, one in fields.items() if one is not None or key not in later}
+def validated_case(fields: dict[str, Any]) -> Case:
     try:
         case: Case = validator(Case)(fields)
     except ValidationError as error:

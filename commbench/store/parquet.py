@@ -226,9 +226,7 @@ def _results(table: pa.Table, rows: Sequence[int]) -> Iterator[dict[str, Any]]:
     ):
         # The logs of a cluster repeat a few cases.
         if (key := repr(tuple(settings.values()))) not in cases:
-            cases[key] = formats.validated_case(
-                blank | settings, table["commbench_format"][0].as_py()
-            )
+            cases[key] = formats.validated_case(blank | settings)
         yield result | {"case": cases[key], "facts": facts, "group": result["group_id"]}
 
 

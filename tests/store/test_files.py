@@ -309,4 +309,4 @@ def test_files_of_formats_7_and_8_open_whole():
 
 def test_an_fsdp_step_from_before_it_could_accumulate_has_one_pass():
     (row,) = summary_rows(read_runs(FIXTURES / "format-5-fsdp-step.parquet"))
-    assert (row["accumulate"], row["compile"], row["global_batch"]) == (1, False, 2)
+    assert (row["accumulate"], row["compile"], row["global_batch"]) == (None, False, 2)

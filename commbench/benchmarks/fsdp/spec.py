@@ -48,11 +48,12 @@ class FsdpCase(StrategyCase):
         list_of(SWITCH), "Keep shards and the optimizer on the CPU.", False, label="CPU offload"
     ).field()
     recompute: str = RECOMPUTE.field()
-    accumulate: int = replace(
+    # None without accumulation, as in the results of earlier releases.
+    accumulate: int | None = replace(
         ACCUMULATE,
         help="Gradient accumulation steps. Each reduces its gradients.",
         panel=RECOMPUTE.panel,
-        since=8,
+        default=None,
     ).field()
     compile: bool = replace(COMPILE, panel=RECOMPUTE.panel).field()
 
@@ -128,6 +129,8 @@ class FsdpPlanner(StrategyPlanner[FsdpCase]):
             self.notes.append("These ranks compute on the CPU, so --offload has no effect.")
         if any(model.layers < size < math.inf for size in given):
             self.notes.append(f"The model has {counted(model.layers, 'layer')}; no group has more.")
+        if case.accumulate == 1:
+            case = replace(case, accumulate=None)
         if case.shard_size == self.world.world_size:
             case = replace(case, shard_size=None)
         # On CPUs, one group of all layers takes almost as long as those two together.
