@@ -63,7 +63,7 @@ def impose(around):
         collectives = [
             (one["time_created_ns"], {"group": name, "ranks": members[name]})
             for one in entries
-            # From torch 2.14, it records Gloo's sends and receives too.
+            # A recent torch records Gloo's sends and receives too.
             if not re.search("send|recv", one["profiling_name"])
             for name in one["process_group"][:1]
         ]
