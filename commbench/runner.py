@@ -244,6 +244,10 @@ class _Runner:
                     self.pool.restart(plan.world, plan.env, plan.sampling.timeout_s)
                 run_task(self.pool, self._with_time_left(plan, launch), partial(handle, launch))
         except (KeyboardInterrupt, Exception) as error:
+            has_lost_rank = isinstance(error, RunError) and error.failure.kind == "died"
+            if has_lost_rank and self.leader and report and recorder.run:
+                # The launcher may kill this process before it has saved. The journal survives that.
+                report.show_error(cast("RunError", error))
             # Saving takes a while, and the ranks must not wait for it.
             self.pool.stop_workers()
             self.pool.extend_timeout()

@@ -16,9 +16,8 @@ from typer.core import TyperCommand, TyperGroup
 from commbench.cli import jobs, measure, results
 from commbench.cli.command import Command
 from commbench.cli.streams import Streams
-from commbench.core.errors import ExplainedError, RunError, UsageError
+from commbench.core.errors import RunError, UsageError
 from commbench.core.registry import benchmark_aliases, runnable_benchmarks
-from commbench.core.text import printable
 from commbench.core.version import __version__
 from commbench.launch.launcher import find_launcher
 
@@ -100,7 +99,7 @@ def main() -> NoReturn:
         words = command.with_switch_values(words)
     code = _exit_code(words)
     if lost := streams.lost_output():
-        _print_error(RunError(f"Cannot write the output: {lost.strerror}."))
+        RunError(f"Cannot write the output: {lost.strerror}.").print_once()
         code = EXIT_FAILED
     if code == EXIT_INTERRUPTED and not _is_follower():
         print("Interrupted.", file=sys.stderr)
@@ -128,28 +127,19 @@ def _exit_code(words: list[str]) -> int:
         with contextlib.suppress(KeyboardInterrupt):
             if _is_follower() and not error.is_duplicate:
                 time.sleep(RANK_0_FIRST_S)
-            _print_error(error)
+            error.print_once()
         return EXIT_USAGE
     except RunError as error:
-        _print_error(error)
+        error.print_once()
         return EXIT_FAILED
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             traceback.print_exc()
         else:
-            _print_error(
-                RunError(f"Cannot write {error.filename or 'the output'}: {error.strerror}.")
-            )
+            target = error.filename or "the output"
+            RunError(f"Cannot write {target}: {error.strerror}.").print_once()
         return EXIT_FAILED
     except Exception:
         traceback.print_exc()
         return EXIT_FAILED
     return 0
-
-
-def _print_error(error: ExplainedError) -> None:
-    if error.is_duplicate:
-        return
-    for line in error.details.splitlines():
-        print(printable(line), file=sys.stderr)
-    print(f"Error: {printable(str(error))}", file=sys.stderr)

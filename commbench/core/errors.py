@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import difflib
 import re
+import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypeVar
 
-from commbench.core.text import encodable
+from commbench.core.text import encodable, printable
 
 if TYPE_CHECKING:
     from commbench.core.results import Run
@@ -57,10 +58,16 @@ class ExplainedError(Exception):
     def __init__(self, message: str, details: str = "") -> None:
         super().__init__(message)
         self.details = details
-        # Under a launcher: another rank prints the same error to the same place.
+        # It has been printed, or another rank of a launcher's job prints it to the same place.
         self.is_duplicate = False
         if details:
             self.add_note(details)
+
+    def print_once(self) -> None:
+        if not self.is_duplicate:
+            lines = *self.details.splitlines(), f"Error: {self}"
+            print(*map(printable, lines), sep="\n", file=sys.stderr, flush=True)
+        self.is_duplicate = True
 
 
 class UsageError(ExplainedError, ValueError):

@@ -132,6 +132,9 @@ class _FollowerPool(WorkerPool):
                     return command
                 if command is None:
                     raise self._leader_lost(Lost.dead(0))
+                if isinstance(command, Stop):
+                    # Rank 0 is saving. If this rank exited, the launcher would kill it.
+                    signaled_at = float("inf")
                 if isinstance(command, Ping):
                     self.admitted, timeout_s = True, command.timeout_s
                     self._alarm.set(timeout_s + WAKE_MARGIN_S)

@@ -7,6 +7,7 @@ from typing import TextIO
 from commbench.analysis.findings import mismatches
 from commbench.analysis.summary import summarize_sweeps
 from commbench.core.case import Case
+from commbench.core.errors import RunError
 from commbench.core.plan import Plan
 from commbench.core.results import Run
 from commbench.core.text import counted, joined, note_lines, printable
@@ -50,6 +51,10 @@ class LiveReport:
             self._show_sweeps(run, without={case.sweep_key() for case in coming})
         else:
             self._display.draw()
+
+    def show_error(self, error: RunError) -> None:
+        self._display.close()
+        error.print_once()
 
     def end(self, run: Run | None) -> None:
         self._display.close()

@@ -95,6 +95,8 @@ def test_mpirun_across_hosts_with_groups(started, hosts, tmp_path):
 
 @needs_mpirun
 def test_a_rank_that_mpirun_started_is_killed(started, endless, hosts, tmp_path):
+    # mpirun then kills rank 0 before it has saved.
+    (endless.folder / "slow-save").touch()
     started.start(mpirun(hosts, 1, tmp_path, *endless.words), endless.env, tmp_path)
     endless.await_second_case(tmp_path / "results")
     (victim,) = (w for w in started.workers() if w.environ()["OMPI_COMM_WORLD_RANK"] == "1")
@@ -149,6 +151,7 @@ def test_the_others_end_when_rank_0_is_killed(started, endless, on_each):
 
 
 def test_a_signal_on_one_host_ends_all_cleanly(started, endless, on_each):
+    (endless.folder / "slow-save").touch()
     out = on_each(*endless.words, **endless.env)
     endless.await_second_case(out)
     started.processes[1].send_signal(signal.SIGTERM)

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 PLANTS = Path(os.environ["COMMBENCH_TEST_PLANTS"])
+SLOW_SAVE_S = 4
 
 
 def plant(folder, undo):
@@ -95,11 +96,25 @@ def count_one_gpu_many_times():
     machine.visible_gpus = lambda: type(real)(real.found[:1] * 8)
 
 
+def save_slowly():
+    """As on a busy shared file system."""
+    from commbench.store.recorder import Recorder
+
+    finish = Recorder.finish
+    Recorder.finish = lambda *arguments: time.sleep(SLOW_SAVE_S) or finish(*arguments)
+
+
+# A file with one of these names among the plants changes the processes that are not ranks.
+SWITCHES = {
+    "share-gpu": count_one_gpu_many_times,
+    "slow-start": lambda: slow_clock_until(PLANTS / "started"),
+    "slow-save": save_slowly,
+    "reuse-ranks": reuse_ranks_after_user_code,
+}
+
 if "commbench.worker" in sys.orig_argv:
     sys.meta_path.insert(0, Planter())
-elif (PLANTS / "share-gpu").exists():
-    count_one_gpu_many_times()
-elif (PLANTS / "slow-start").exists():
-    slow_clock_until(PLANTS / "started")
-elif (PLANTS / "reuse-ranks").exists():
-    reuse_ranks_after_user_code()
+else:
+    for name, switch_on in SWITCHES.items():
+        if (PLANTS / name).exists():
+            switch_on()
