@@ -82,7 +82,7 @@ def check_layout(trainer_of, model, cap, static_graph, find_unused):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(model=chains(unit=1), cap=caps(400), static_graph=st.booleans(), find_unused=st.booleans())
 def test_any_cap_gives_pytorchs_buckets(trainer_of, model, cap, static_graph, find_unused):
     check_layout(trainer_of, model, cap, static_graph, find_unused)

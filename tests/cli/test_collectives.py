@@ -82,16 +82,19 @@ def test_placement_and_allowed_variables_are_recorded(default_run):
     assert "hush" not in run.ranks[1].environment.values()
 
 
-@pytest.mark.parametrize(
-    ("image", "start"), [("png", b"\x89PNG"), ("svg", b"<?xml"), ("pdf", b"%PDF")]
-)
-def test_plot_writes_and_lists_its_files(default_run, image, start):
+def test_plot_writes_and_lists_its_files(default_run):
     _, results = default_run
-    done = commbench("plot", results, "--image", image)
-    paths = [results / "plots" / f"{name}.{image}" for name in ("message-size", "chunk-size")]
+    done = commbench("plot", results)
+    paths = [results / "plots" / f"{name}.png" for name in ("message-size", "chunk-size")]
     assert done.stdout.split() == list(map(str, paths))
-    assert all(path.read_bytes().startswith(start) for path in paths)
+    assert all(path.read_bytes().startswith(b"\x89PNG") for path in paths)
     assert "commbench ddp-step" in flat(done.stderr)
+
+
+@pytest.mark.parametrize(("image", "start"), [("svg", b"<?xml"), ("pdf", b"%PDF")])
+def test_other_image_formats(default_run, tmp_path, image, start):
+    paths = api.plot(default_run[1], tmp_path, image=image)
+    assert len(paths) == 2 and all(path.read_bytes().startswith(start) for path in paths)
 
 
 needs_every_reduction = pytest.mark.skipif(

@@ -1,6 +1,8 @@
 """Hugging Face decoders, adapters, compilation, and models that are built in shards."""
 
+import importlib.util
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,9 +10,9 @@ from torch.nn.utils import parameters_to_vector
 
 from commbench.core.models import Adaptation
 from commbench.worker.models import load_trainable
-from driving import WATCH_STRATEGY, commbench, flat, in_ranks, rows_of, suite_of
+from driving import WATCH_STRATEGY, commbench, flat, in_ranks, suite_of
 
-pytest.importorskip("peft")
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("peft"), reason="needs peft")
 
 RANKS, SEQ, BATCH, RATE = 4, 8, 2, 0.05
 WIDTH, LAYERS, WORDS = 32, 4, 64
@@ -36,10 +38,7 @@ LAYOUTS = {
     "adapters": ("Llama", FSDP | {"lora": 4, "accumulate": 2}),
     "half-base": ("Llama", FSDP | {"lora": 4, "param_dtype": "auto"}),
 }
-NO_ROOM = """
-    from commbench.worker.rank_runner import RankRunner
-    around(RankRunner, "has_room")(lambda *_: False)
-"""
+GPT2 = f"hf:{Path(__file__).parent / 'tiny-gpt2'}"
 
 
 def decoder(folder, name):
@@ -53,12 +52,15 @@ def decoder(folder, name):
 def launched(tmp_path_factory):
     folder = tmp_path_factory.mktemp("decoders")
     tables = [table | {"model": decoder(folder, name)} for name, table in LAYOUTS.values()]
+    tables.append({"name": "ddp-step", "model": GPT2, "chunks": "default"})
     unfit = [{"name": "3d-step", "tp": 4, "model": one} for one in ("resnet50", tables[0]["model"])]
     shared = {"seq": SEQ, "batch": BATCH, "optimizer": "momentum", "link": "native"}
     suite = suite_of(folder, *tables, *unfit, **shared, ranks=RANKS, iters=1, warmup=0)
     env = in_ranks(folder, WATCH_STRATEGY.format(rate=RATE, folder=folder))
+    (folder / "plant" / "imports").write_text("peft transformers.models.llama.modeling_llama")
     done = commbench("run", suite, "--out", folder / "out", "--format", "json", env=env)
-    return dict(zip(LAYOUTS, json.loads(done.stdout), strict=True)), folder, flat(done.stderr)
+    rows = dict(zip([*LAYOUTS, "gpt2"], json.loads(done.stdout), strict=True))
+    return rows, folder, flat(done.stderr)
 
 
 @pytest.mark.parametrize("layout", list(LAYOUTS)[:-1])
@@ -109,6 +111,13 @@ def test_a_frozen_half_precision_base_runs_with_float32_adapters(launched):
     assert row["sent_by_collective"]["allgather"] < 0.35 * full["sent_by_collective"]["allgather"]
 
 
+def test_ddp_sends_tied_embeddings_once(launched):
+    row = launched[0]["gpt2"]
+    assert (row["status"], row["seq"], row["find_unused"]) == ("ok", SEQ, False)
+    params = (100 + 8 + 2) * 16 + 12 * 16**2 + 13 * 16
+    assert sum(row["bucket_bytes"]) == 4 * row["params"] == 4 * params
+
+
 def test_a_suite_skips_what_does_not_apply_and_ends_with_one_verdict(launched):
     rows, folder, stderr = launched
     assert "Skipped" in stderr and "not resnet50" in stderr and "key-value heads" in stderr
@@ -119,45 +128,47 @@ def test_a_suite_skips_what_does_not_apply_and_ends_with_one_verdict(launched):
         assert ("TP=2" in verdict, "PP=2" in verdict) == (quickest["tp"] > 1, quickest["pp"] > 1)
 
 
-def test_a_model_that_is_built_in_shards_is_still_checked(tmp_path):
-    plant = f"""{NO_ROOM}
-    from commbench.benchmarks.fsdp.workload import FullySharded
-    @around(FullySharded, "forward_backward")
-    def _(real, self, end_phase):
-        if self.case.zero == 2:
-            self._trainable.model.blocks[0].set_gradient_divide_factor(1.0)
-            self._trainable.model.blocks[0].set_force_sum_reduction_for_comms(True)
-        return real(self, end_phase)
-    """
-    words = "fsdp-step", "--model", "tiny", "--layers-per-group", 1, "--zero", "3,2", "--iters", 1
-    done = commbench(
-        *words, "--out", tmp_path, "--format", "json", env=in_ranks(tmp_path, plant), code=1
-    )
-    good, bad = json.loads(done.stdout)
+@pytest.mark.shared(
+    FSDP | {"model": "tiny", "seq": SEQ, "zero": "3,2", "link": "native"},
+    code=1,
+    plant="""
+        from commbench.benchmarks.fsdp.workload import FullySharded
+        from commbench.worker.rank_runner import RankRunner
+        around(RankRunner, "has_room")(lambda *_: False)
+        @around(FullySharded, "forward_backward")
+        def _(real, self, end_phase):
+            if self.case.zero == 2:
+                self._trainable.model.blocks[0].set_gradient_divide_factor(1.0)
+                self._trainable.model.blocks[0].set_force_sum_reduction_for_comms(True)
+            return real(self, end_phase)
+    """,
+)
+def test_a_model_that_is_built_in_shards_is_still_checked(outcome):
+    good, bad = outcome.rows
     assert (good["status"], good["checked_against"], bad["status"]) == ("ok", "shards", "wrong")
     assert "differs by 100% from the mean of the ranks' own" in bad["reason"]
-    assert "built in shards" in flat(done.stderr)
+    assert "built in shards" in flat(outcome.stderr)
 
 
-def test_each_cap_gets_graphs_of_its_own(tmp_path):
+@pytest.mark.shared(
+    {"name": "ddp-step", "model": "gpt:layers=2,hidden=256,heads=2,vocab=64,positions=8"}
+    | {"compile": "off,on", "chunks": "64K,1M,none", "link": "native"},
     # Generating and building kernels would take minutes, so the graphs run as they are.
-    plant = """
-    @around(torch._TorchCompileInductorWrapper, "__call__")
-    def _(real, self, graph, inputs, **more):
-        with (folder / f"graphs-{dist.get_rank()}").open("a") as file:
-            print(len(graph.graph.nodes), file=file)
-        return graph
-    """
-    model = "gpt:layers=2,hidden=256,heads=2,vocab=64,positions=8"
-    words = "ddp-step", "--model", model, "--compile", "off,on", "--chunks", "64K,1M,none"
-    sampling = "--iters", 1, "--warmup", 0, "--link", "native"
-    rows = rows_of(*words, *sampling, "--out", tmp_path, env=in_ranks(tmp_path, plant))
-    assert [(row["compile"], bool(row["compile_s"]), row["status"]) for row in rows] == [
+    plant="""
+        @around(torch._TorchCompileInductorWrapper, "__call__")
+        def _(real, self, graph, inputs, **more):
+            with (folder / f"graphs-{dist.get_rank()}").open("a") as file:
+                print(len(graph.graph.nodes), file=file)
+            return graph
+    """,
+)
+def test_each_cap_gets_graphs_of_its_own(outcome):
+    assert [(row["compile"], bool(row["compile_s"]), row["status"]) for row in outcome.rows] == [
         *[(False, False, "ok")] * 3,
         *[(True, True, "ok")] * 2,
     ]
     # The single bucket comes last. Its graph is split only after the first MiB.
-    *small, one, other = map(int, (tmp_path / "plant/graphs-0").read_text().split())
+    *small, one, other = map(int, (outcome.folder / "graphs-0").read_text().split())
     assert len(small) > 3 and max(one, other) > 2 * max(small)
 
 

@@ -1,6 +1,4 @@
-import importlib.util
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -225,18 +223,6 @@ def test_an_awkward_model_trains_in_step_with_and_without_a_static_graph(outcome
 @pytest.mark.shared(own("skips_layers") | {"bucket_view": "off,on", "iters": 12})
 def test_a_model_that_skips_layers_at_random_is_noticed_and_trains_in_step(outcome):
     assert {(row["status"], row["find_unused"]) for row in outcome.rows} == {("ok", True)}
-
-
-@pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs transformers")
-@pytest.mark.shared(
-    TABLE | {"model": f"hf:{Path(__file__).parent / 'tiny-gpt2'}", "seq": 4, "chunks": "default"}
-)
-def test_a_hugging_face_model(outcome):
-    (row,) = outcome.rows
-    assert (row["status"], row["seq"], row["find_unused"]) == ("ok", 4, False)
-    # The output layer shares the token embedding's weights, which are sent once.
-    params = (100 + 8 + 2) * 16 + 12 * 16**2 + 13 * 16
-    assert sum(row["bucket_bytes"]) == 4 * row["params"] == 4 * params
 
 
 @pytest.mark.shared(

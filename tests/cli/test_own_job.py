@@ -4,6 +4,7 @@ import gzip
 import json
 import socket
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -13,12 +14,23 @@ from hypothesis import strategies as st
 
 import made_up_traces
 from commbench.user_job.redaction import redacted
-from driving import COMMBENCH, QUICK, commbench, flat, is_gone, needs_pacing, rows_of
+from driving import COMMBENCH, QUICK, Started, commbench, flat, is_gone, needs_pacing, rows_of
 
 SCRIPTS = Path(__file__).parents[2] / "bench" / "scripts"
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2)
 SMALL = (SCRIPTS / "train.py", "--layers", 4, "--width", 128, "--batch", 8)
 GRADIENT_BYTES = 4 * 4 * (128 * 128 + 128)
+WITH_HISTORY = (
+    sys.executable,
+    *SMALL,
+    "--steps",
+    40,
+    "--accumulate",
+    2,
+    "--cap",
+    0.06,
+    "--history",
+)
 SHORT = ("--skip", 2, "--steps", 2)
 
 
@@ -43,19 +55,20 @@ def losses(log):
     return [line.split()[1] for line in log.read_text().splitlines()]
 
 
+@pytest.fixture(scope="module")
+def losses_alone(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("alone")
+    with Started() as started:
+        start_ranks(started, lambda rank: [*WITH_HISTORY, "losses"], folder)
+        assert [done.returncode for done in started.ended(150)] == [0, 0]
+    assert len(losses(folder / "losses")) == 40
+    return losses(folder / "losses")
+
+
 @needs_pacing
 def test_profile_names_a_late_rank_and_replay_clears_the_network(tmp_path):
-    script = (
-        *SMALL,
-        "--late-s",
-        0.5,
-        "--late-in",
-        "loader",
-        "--api-key",
-        "hunter2",
-        "--lr",
-        "3e-4",
-    )
+    late = "--late-s", 0.5, "--late-in", "loader"
+    script = *SMALL, *late, "--api-key", "hunter2", "--lr", "3e-4"
     where = ("--link", "100mbit", "--pin")
     rows = job_rows(
         "profile", tmp_path, *where, "--skip", 2, "--steps", 3, "--", *TORCHRUN, *script
@@ -93,17 +106,12 @@ def test_profile_names_a_late_rank_and_replay_clears_the_network(tmp_path):
     assert names == {"job-timeline", "overlap", "replay"}
 
 
-def test_hosts_leave_their_parts_and_the_losses_stay_the_same(started, tmp_path):
-    script = (sys.executable, *SMALL, "--steps", 7, "--accumulate", 2, "--cap", 0.06, "--history")
-    start_ranks(started, lambda rank: [*script, "alone"], tmp_path)
-    assert [done.returncode for done in started.ended(150)] == [0, 0]
-    profile = (*COMMBENCH, "profile", *SHORT, "--keep-running", "--out")
-    start_ranks(started, lambda rank: [*profile, f"host-{rank}", "--", *script, "seen"], tmp_path)
-    for done in started.ended(150)[2:]:
+def test_hosts_leave_their_parts_and_the_losses_stay_the_same(started, losses_alone, tmp_path):
+    profile, script = (*COMMBENCH, "profile", *SHORT, "--keep-running"), (*WITH_HISTORY, "seen")
+    start_ranks(started, lambda rank: [*profile, "--out", f"host-{rank}", "--", *script], tmp_path)
+    for done in started.ended(150):
         assert done.returncode == 0 and "give that to commbench import" in flat(done.stderr)
-    assert len(losses(tmp_path / "seen")) == 7 and losses(tmp_path / "seen") == losses(
-        tmp_path / "alone"
-    )
+    assert losses(tmp_path / "seen") == losses_alone
     rows = rows_of("import", *tmp_path.glob("host-*"), "--out", tmp_path / "joined")
     assert [(row["rank"], row["steps"], row["buckets"]) for row in scoped(rows, "rank")] == [
         (0, 2, 4),
@@ -124,8 +132,8 @@ def test_one_task_reports_for_an_fsdp_job(started, tmp_path):
     assert len(scoped(rows, "rank")) == 2 and not scoped(rows, "bucket")
 
 
+@pytest.mark.skipif(not find_spec("accelerate"), reason="needs accelerate")
 def test_tune_times_caps_inside_a_trainer_under_accelerate(tmp_path):
-    pytest.importorskip("accelerate")
     launch = (sys.executable, "-m", "accelerate.commands.launch", "--no_python", "--cpu")
     script = (*TORCHRUN, SCRIPTS / "trainer.py", "--width", 32, "--cap", 7, "--accumulate", 2)
     rows = job_rows("tune", tmp_path, *SHORT, "--iters", 2, "--chunks", "0", "--", *launch, *script)
@@ -136,20 +144,15 @@ def test_tune_times_caps_inside_a_trainer_under_accelerate(tmp_path):
 
 
 def test_tune_leaves_training_unchanged_and_uses_the_rounds_that_a_short_script_allows(
-    started, tmp_path
+    started, losses_alone, tmp_path
 ):
-    script = (sys.executable, *SMALL, "--steps", 40, "--cap", 0.1, "--history")
-    start_ranks(started, lambda rank: [*script, "alone"], tmp_path)
-    started.ended(150)
     start_ranks(
-        started, lambda rank: [*COMMBENCH, "tune", *SHORT, "--", *script, "tuned"], tmp_path
+        started, lambda rank: [*COMMBENCH, "tune", *SHORT, "--", *WITH_HISTORY, "tuned"], tmp_path
     )
-    *_, first, second = started.ended(150)
+    first, second = started.ended(150)
     assert (first.returncode, second.returncode) == (0, 0), first.stderr + second.stderr
     assert "The script ended after" in flat(first.stdout) and "the script's" in first.stdout
-    assert len(losses(tmp_path / "tuned")) == 40 and losses(tmp_path / "tuned") == losses(
-        tmp_path / "alone"
-    )
+    assert losses(tmp_path / "tuned") == losses_alone
     assert commbench("plot", tmp_path / "results").stdout.strip().endswith("tune.png")
 
 

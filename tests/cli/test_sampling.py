@@ -17,14 +17,17 @@ def test_a_busy_neighbor_is_reported_by_the_table_compare_and_diagnose(started, 
     computing = """
         @around(dist, "all_reduce")
         def _(real, *arguments, **more):
+            (folder / "computing").touch()
             until = time.process_time() + 0.05
             while time.process_time() < until:
                 pass
             return real(*arguments, **more)
     """
-    for core in sorted(os.sched_getaffinity(0))[:2]:
-        os.sched_setaffinity(started.start([sys.executable, "-c", "while 1: pass"]).pid, {core})
+    # It leaves the cores to other tests until the ranks have started.
+    neighbor = "while [ ! -e plant/computing ]; do sleep 0.1; done; while :; do :; done"
     two_cores = set(sorted(os.sched_getaffinity(0))[:2])
+    for core in two_cores:
+        os.sched_setaffinity(started.start(["sh", "-c", neighbor], cwd=tmp_path).pid, {core})
     done = commbench(
         *(*SMALL, "--iters", 8, "--warmup", 0, "--out", tmp_path / "out"),
         env=in_ranks(tmp_path, computing),

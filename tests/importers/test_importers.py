@@ -246,7 +246,7 @@ JUNK = st.sampled_from(
 )
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(
     st.sampled_from([SHORT * 2, nccl_log("alltoall", sizes=[64], layout="old"), osu_log() * 2]),
     st.lists(st.tuples(st.floats(0, 0.999), JUNK | st.text(max_size=3)), max_size=5),

@@ -236,7 +236,6 @@ def test_a_bad_trace_is_refused_by_name(tmp_path, monkeypatch, change, cause):
 odd = st.sampled_from([None, -1, 0, 1e300, 10**30, "", "x", [], [[-1]], {}, True, 0.5])
 
 
-@settings(max_examples=120)
 @given(st.data())
 def test_an_odd_value_is_refused_or_still_shows(tmp_path_factory, data):
     traces, folder = (

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import os
 import sys
 import time
@@ -61,6 +62,10 @@ class Planter:
     is_pending = True
 
     def find_spec(self, name, *rest):
+        if name == "commbench.worker.rank_runner" and (PLANTS / "imports").exists():
+            # Local ranks are forked after this import, so they share these modules too.
+            for module in (PLANTS / "imports").read_text().split():
+                importlib.import_module(module)
         if name == "commbench.worker.inspection" and self.is_pending:
             self.is_pending = False
             if (PLANTS / "plant.py").exists():
@@ -84,9 +89,10 @@ def slow_clock_until(marker):
 
 def reuse_ranks_after_user_code():
     """The tests' own models change nothing in the process, so they need no new ranks."""
+    from commbench.launch import watchdog
     from commbench.planning import reuse
 
-    reuse._ran_user_code = lambda plan: False
+    reuse.is_own_code = watchdog.is_own_code = lambda name: False
 
 
 def count_one_gpu_many_times():

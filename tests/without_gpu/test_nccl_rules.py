@@ -20,10 +20,12 @@ PLANT = f"""
     @around(RankRunner, "run_plan")
     def _(real, runner):
         real(runner)
-        (folder / f"calls-{{dist.get_rank()}}").write_text(json.dumps(calls()))
+        # It is the last table.
+        if runner._plan.benchmark == "replay":
+            (folder / f"calls-{{dist.get_rank()}}").write_text(json.dumps(calls()))
 """
 MESSAGES = {"sizes": "48K", "chunks": "12K,none"}
-TINY = {"model": "tiny"}
+TINY = {"model": "tiny", "seq": 8}
 TABLES = [
     {"name": ["allreduce", "broadcast", "allgather", "reduce-scatter"], "algo": "native,ring"}
     | MESSAGES,
@@ -37,7 +39,7 @@ TABLES = [
     {"name": "3d-step", "tp": 2, "pp": 2, "optimizer": "adam", **TINY},
     {"name": "3d-step", "pp": 2, "schedule": "1f1b", **TINY},
     {"name": "ps-step", "servers": [1, 2], "host_sum": [False, True], "chunks": "256K", **TINY},
-    {"name": "embedding-step", "rows": 100},
+    {"name": "embedding-step", "rows": 100, "tables": 5, "dim": 8, "batch": 4},
 ]
 
 
