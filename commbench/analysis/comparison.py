@@ -49,8 +49,11 @@ class Comparison:
             # A failure in a log has no size, so it is attributed to the last case before it.
             stops = (two for two in pairwise(run.results) if two[1].status == "failed")
             cut_short = any(last.case == result.case for last, _ in stops)
-        return self.base.result.status == "ok" and (
-            result.status in ("wrong", "failed") or cut_short
+        before = self.base.result.status
+        return (
+            (result.status == "wrong" and before != "wrong")
+            or (result.status == "failed" and before in ("ok", "skipped"))
+            or (cut_short and before == "ok")
         )
 
     @property

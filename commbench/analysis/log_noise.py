@@ -17,6 +17,8 @@ from commbench.core.grouping import group_by
 BANDWIDTH_SPREAD, LATENCY_SPREAD = 0.01, 0.15
 # Now and then a healthy launch is off by much more at all sizes: 12% in real logs of pairs.
 ODD_LAUNCH = math.log(1.15)
+# Tests that disagree by more than this have changed unevenly, as when one host is slow.
+MAX_BETWEEN_TESTS = ODD_LAUNCH / 2
 MAX_LATENCY_S = 1e-4
 LEAST_SIZES, LEAST_TESTS = 3, 5
 # For normal noise, the standard deviation over the median absolute deviation.
@@ -47,6 +49,7 @@ def log_noise(pairs: Sequence[tuple[Entry, Entry]]) -> dict[Entry, Noise]:
     tests = [by_size for by_size in tests if len(by_size) >= LEAST_SIZES]
     shifts = [median(map(_change, by_size[max(by_size)])) for by_size in tests]
     usual, between = (median(shifts), _scatter(shifts)) if len(shifts) >= LEAST_TESTS else (0, 0)
+    between = min(between, MAX_BETWEEN_TESTS)
     found = {}
     for by_size in tests:
         sizes = [by_size[size] for size in sorted(by_size)]

@@ -1,11 +1,13 @@
 """Matches the cases of two sets of runs."""
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
 from commbench.analysis.choice import reported_sweeps
+from commbench.analysis.launches import case_time
 from commbench.core.errors import choose
 from commbench.core.grouping import group_by
 from commbench.core.plan import World
@@ -31,6 +33,9 @@ _FOLLOWERS = {name: one.varies_with for name, one in (_OF_CASE | _OF_WORLD).item
 }
 _WITHIN_TEST = ("dtype", "op", "root", "in_place", "chunks")
 
+# The hosts of a run.
+Place = tuple[str, ...]
+
 
 def _freed_by(across: Iterable[str]) -> set[str]:
     return {one for name in across for one in (name, *_FOLLOWERS.get(name, ()))}
@@ -42,8 +47,8 @@ class Entry:
 
     run: Run
     result: CaseResult
-    # Set if cases must also match in their hosts.
-    place: tuple[str, ...] = ()
+    # Set if cases must also match in their hosts. BASE's may be those that it stands in for.
+    place: Place = ()
 
     @property
     def identity(self) -> Hashable:
@@ -124,24 +129,58 @@ def _entries(runs: Sequence[Run]) -> list[Entry]:
 def _with_places(sides: Sequence[list[Entry]], across: Sequence[str]) -> list[list[Entry]]:
     """One test on several sets of hosts, such as a log per pair, is several cases and no repeat."""
     hosts = cache(lambda run: tuple(sorted(run.hosts)))
-    places: dict[Hashable, list[set[tuple[str, ...]]]] = defaultdict(lambda: [set(), set()])
     # The entry for a failure in a log has only some of its test's settings.
-    tests = {one: one.key([*across, *_WITHIN_TEST])[1:] for entries in sides for one in entries}
-    for side, entries in enumerate(sides):
-        for entry in entries:
-            places[tests[entry]][side].add(hosts(entry.run))
-
-    def is_by_place(base: set[tuple[str, ...]], new: set[tuple[str, ...]]) -> bool:
-        if len(base) == 1 and all(len(one) == 1 for one in new):
-            # CI measures again on whichever host it gets.
-            return False
-        return len(base & new) > 1 or base < new or new < base
-
-    by_place = {test for test, own in places.items() if is_by_place(*own)}
+    tests = [group_by(side, lambda one: one.key([*across, *_WITHIN_TEST])[1:]) for side in sides]
+    places: list[dict[Entry, list[Place]]] = [{}, {}]
+    for test in tests[0].keys() & tests[1].keys():
+        base, new = (group_by(side[test], lambda one: hosts(one.run)) for side in tests)
+        if _are_repeats(base, new):
+            continue
+        standing_in = _stand_ins(base, new)
+        for place, entries in base.items():
+            own = [*([place] if place in new else []), *standing_in[place]]
+            places[0] |= dict.fromkeys(entries, own or [place])
+        places[1] |= {one: [place] for place, entries in new.items() for one in entries}
     return [
-        [replace(one, place=hosts(one.run)) if tests[one] in by_place else one for one in entries]
-        for entries in sides
+        [replace(one, place=place) for one in entries for place in own.get(one, [()])]
+        for entries, own in zip(sides, places, strict=True)
     ]
+
+
+def _are_repeats(base: Mapping[Place, list[Entry]], new: Mapping[Place, list[Entry]]) -> bool:
+    if len(base) == len(new) == 1:
+        return True
+    if all(entries[0].run.is_imported for entries in new.values()) and len(new) > 1:
+        return False
+    # CI and schedulers measure again on whichever hosts they get.
+    is_on_one_host = len(base) == 1 and all(len(place) == 1 for place in new)
+    return is_on_one_host or not base.keys() & new.keys()
+
+
+def _stand_ins(
+    base: Mapping[Place, list[Entry]], new: Mapping[Place, list[Entry]]
+) -> Mapping[Place, list[Place]]:
+    """For BASE's sets of hosts, those of NEW that it lacks and that are compared with them.
+
+    They are matched in order of speed, so that two allocations with the same spread are the same.
+    """
+
+    def by_speed(side: Mapping[Place, list[Entry]], places: Iterable[Place]) -> list[Place]:
+        return sorted(places, key=lambda place: _time_per_byte_s(side[place]))
+
+    is_one_host = len(base) == 1 and len(next(iter(base))) == 1
+    spare = by_speed(base, (place for place in base if place not in new or is_one_host))
+    unmatched = by_speed(new, (place for place in new if place not in base))
+    found = defaultdict(list)
+    for index, place in enumerate(unmatched if spare else ()):
+        found[spare[int((index + 0.5) / len(unmatched) * len(spare))]].append(place)
+    return found
+
+
+def _time_per_byte_s(entries: Sequence[Entry]) -> float:
+    timed = (one.result for one in entries if one.result.has_times)
+    largest = max(timed, key=lambda result: result.case.size_bytes, default=None)
+    return case_time(largest).value / max(largest.case.size_bytes, 1) if largest else math.inf
 
 
 def _latest(entries: Sequence[Entry], failure_counts: bool) -> tuple[list[Entry], int]:
@@ -151,7 +190,8 @@ def _latest(entries: Sequence[Entry], failure_counts: bool) -> tuple[list[Entry]
         key = entry.key(())
         if failure_counts or entry.result.status != "failed" or key not in latest:
             latest[key] = entry
-    return list(latest.values()), len({entry.identity for entry in entries}) - len(latest)
+    kept = {entry.identity for entry in latest.values()}
+    return list(latest.values()), len({entry.identity for entry in entries} - kept)
 
 
 def _pairs(base: Sequence[Entry], new: Sequence[Entry]) -> list[tuple[Entry, Entry]]:

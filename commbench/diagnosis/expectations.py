@@ -29,6 +29,8 @@ class Judgment:
     # What was found to be fine, or why nothing could be said.
     remark: str | None = None
     is_conclusive: bool = True
+    # It is below the figure of a platform that it may not be.
+    is_doubtful: bool = False
 
 
 def judgments(run: Run) -> Iterator[Judgment]:
@@ -99,6 +101,6 @@ def _by_platform(run: Run, platform: Platform, is_asked: bool) -> Judgment:
         text += f" Measure up to {format_bytes(platform.size_bytes)} to judge by it."
     if not is_asked:
         remedy = "If that is your platform, --expect NAME makes falling short of it a fault."
-        return Judgment(_finding(KNOWN_FIGURE, run, text, remedy, False), None, is_met)
+        return Judgment(_finding(KNOWN_FIGURE, run, text, remedy, False), None, is_met, is_short)
     finding = _finding(BELOW_EXPECTED, run, text, _REMEDY, True) if is_short else None
     return Judgment(finding, text, is_met or is_short)

@@ -77,19 +77,7 @@ def diagnose(runs: Sequence[Run]) -> Diagnosis:
     bad = {*slow, *failed, *(pair.ends for pair in pairs if pair.is_wrong and _failed_alone(pair))}
     explained = {run for pair in pairs if pair.ends in bad for run in (pair.run, *pair.repeats)}
     judged = [one for run in current for one in judgments(run)]
-    too_slow = {
-        run_id
-        for one in judged
-        if one.finding and one.finding.fault
-        for run_id in one.finding.run_ids
-    }
-    too_slow |= {pair.run.run_id for pair, _ in slow.values()}
-    causes = [
-        # What may be intended is a fault if the run is slower than it should be.
-        replace(one, fault=one.fault or run.run_id in too_slow)
-        for run in current
-        for one in setup_findings(run)
-    ]
+    causes, explaining = _setup_causes(current, sets, judged)
     findings = [
         *_merged(causes),
         *likely_causes({pair.ends for pair in pairs}, bad),
@@ -107,8 +95,36 @@ def diagnose(runs: Sequence[Run]) -> Diagnosis:
         *filter(None, map(_changed, pairs)),
         *advice([run for run in current if run not in explained]),
     ]
-    findings = _pointing_to(causes, findings)
+    findings = _pointing_to(explaining, findings)
     return Diagnosis(runs, sets, sorted(findings, key=lambda one: not one.fault), judged)
+
+
+def _setup_causes(
+    runs: Sequence[Run], sets: Sequence[PairSet], judged: Sequence[Judgment]
+) -> tuple[list[Finding], list[Finding]]:
+    """What stands out in NCCL's set-up, and the part of it that can explain a slow result."""
+    by_run = {run: list(setup_findings(run)) for run in runs}
+    shares = [item for one in sets for item in one.shares.items()]
+    slow_pair_runs = {pair.run for pair, share in shares if share.is_slow}
+    # What healthy pairs have too does not explain why another pair is slower.
+    in_healthy_pairs = {
+        one.kind
+        for pair, share in shares
+        for one in by_run.get(pair.run, ())
+        if not share.is_slow and set(one.hosts) & set(pair.hosts)
+    }
+    faults = (one.finding for one in judged if one.finding and one.finding.fault)
+    below_expected = {run_id for one in faults for run_id in one.run_ids}
+    causes, explaining = [], []
+    for run, findings in by_run.items():
+        for one in findings:
+            is_below = run.run_id in below_expected
+            if is_below or one.kind not in in_healthy_pairs:
+                # What may be intended is a fault if the run is slower than it should be.
+                one = replace(one, fault=one.fault or is_below or run in slow_pair_runs)
+                explaining.append(one)
+            causes.append(one)
+    return causes, explaining
 
 
 def _merged(findings: Sequence[Finding]) -> Iterator[Finding]:

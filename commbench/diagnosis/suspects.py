@@ -6,6 +6,7 @@ between groups. A few odd pairs then change nothing. A host that is a group by i
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations, permutations
 
 import numpy as np
 
@@ -18,6 +19,13 @@ SUSPECT_HOST, SPLIT_NETWORK = "suspect-host", "split-network"
 # The fewest bad pairs that show a suspect, and a split.
 LEAST_OF_HOST, LEAST_OF_SPLIT = 2, 4
 Ends = tuple[End, End]
+_HOST_REMEDY = (
+    "Exclude such a host from jobs, and check its network card, cable, switch port and PCIe link."
+)
+_TEST_TOGETHER = (
+    "First test these hosts with each other: if they are fast together, the cause is the link to "
+    "their switch."
+)
 
 
 def likely_causes(tested: set[Ends], bad: set[Ends]) -> Iterator[Finding]:
@@ -34,21 +42,29 @@ def likely_causes(tested: set[Ends], bad: set[Ends]) -> Iterator[Finding]:
     alone = {host for host in hosts if sizes[group_of[host]] == 1}
     across = [link for link in links if link[2] and group_of[link[0]] != group_of[link[1]]]
     between = [link for link in across if not alone.intersection(link[:2])]
+    involved = {group_of[host] for link in between for host in link[:2]}
+    met = {(one, group_of[other]) for link in links for one, other in permutations(link[:2])}
+    # A host that was never tested with some group may belong to it.
+    undecided = {host for host in alone if any((host, one) not in met for one in involved)}
     if len(between) >= LEAST_OF_SPLIT:
-        involved = {group_of[host] for link in between for host in link[:2]}
         members = (host for host in hosts if group_of[host] in involved)
-        yield _split(list(group_by(members, group_of.__getitem__).values()))
+        groups = list(group_by(members, group_of.__getitem__).values())
+        yield _split(groups, [host for host in hosts if host in undecided])
     with_others = [link for link in links if not alone.issuperset(link[:2])]
     counts = Counter((host, link[2]) for link in with_others for host in link[:2])
-    for host in (one for one in hosts if one in alone and counts[one, True] >= LEAST_OF_HOST):
+    suspects = [one for one in hosts if counts[one, True] >= LEAST_OF_HOST and one in alone]
+    suspects = [one for one in suspects if one not in undecided]
+    remedy = _HOST_REMEDY
+    if any((one, group_of[other]) not in met for one, other in combinations(suspects, 2)):
+        remedy = f"{_TEST_TOGETHER} {remedy}"
+    for host in suspects:
         faulty, total = counts[host, True], counts[host, True] + counts[host, False]
         others = " with healthy hosts" if len(alone) > 1 else ""
         yield Finding(
             SUSPECT_HOST,
             (host,),
             f"{host} is the likely cause: {faulty} of its {total} pairs{others} are bad.",
-            "Exclude such a host from jobs, and check its network card, cable, switch port and "
-            "PCIe link.",
+            remedy,
         )
 
 
@@ -74,7 +90,7 @@ def _fit_groups(hosts: Sequence[str], links: Sequence[tuple[str, str, bool]]) ->
         groups[host] = target
 
 
-def _split(groups: list[list[str]]) -> Finding:
+def _split(groups: list[list[str]], undecided: Sequence[str]) -> Finding:
     """A single largest group is taken to be the rest of the cluster."""
     largest, second, *_ = sorted(groups, key=len, reverse=True)
     apart = [one for one in groups if one is not largest or len(largest) == len(second)]
@@ -82,6 +98,10 @@ def _split(groups: list[list[str]]) -> Finding:
     text = f"Links are good within these groups and bad between them: {named}"
     if len(apart) < len(groups):
         text += f"; and the other {len(largest)} hosts"
+    if undecided:
+        text += (
+            f". More pairs would show whether these are in a group or faulty: {few(undecided, 8)}"
+        )
     return Finding(
         SPLIT_NETWORK,
         tuple(host for group in apart for host in group),

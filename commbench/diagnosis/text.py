@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from commbench.analysis.findings import Finding
+from commbench.analysis.findings import Finding, run_name
 from commbench.analysis.summary import summarize_run
 from commbench.core.grouping import group_by
 from commbench.core.results import Run
@@ -86,6 +86,14 @@ def conclusion(diagnosis: Diagnosis) -> str:
     sentences = [f"{counted(faults, 'fault') if faults else 'No fault'} found in {where}."]
     if not (faults or is_judged):
         sentences = [f"Nothing shows whether the speed of {where} is good.", _checked(runs)]
+    doubts = (one.finding for one in diagnosis.judgments if one.finding and one.is_doubtful)
+    if not faults and (doubted := {one.run_ids[0] for one in doubts}):
+        names = few(run_name(run) for run in runs if run.run_id in doubted)
+        sentences = [
+            f"{counted(len(doubted), 'run')} fell short of a published figure for the same GPUs: "
+            f"{names}. Whether that is a fault depends on your platform.",
+            _checked(runs),
+        ]
     remarks = (one.remark for one in diagnosis.judgments if one.remark and not one.finding)
     sentences += list(dict.fromkeys(remarks))[:MAX_ADVICE_LISTED]
     if compared:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cache
 from typing import TYPE_CHECKING
 
 from commbench.core.units import format_bytes
@@ -23,6 +24,7 @@ RECOMPUTED = (("full", False), ("selective", True))
 # Those of today's frameworks.
 MOST_CURRENT_GPUS, LONGEST_SEQ = 2048, 262_144
 _NETWORK_KEYS = {"inter_node", "intra_node", "card_rate"}
+_shipped_cluster = cache(load_cluster)
 
 
 def caveats_of(one: Iteration, cluster: Cluster, is_measured: bool) -> Iterator[str]:
@@ -57,7 +59,7 @@ def caveats_of(one: Iteration, cluster: Cluster, is_measured: bool) -> Iterator[
 
 def _cluster_caveats(names: tuple[str, ...], cluster: Cluster, is_measured: bool) -> Iterator[str]:
     def changes(name: str) -> set[str]:
-        known = vars(load_cluster(name))
+        known = vars(_shipped_cluster(name))
         return {key for key, value in vars(cluster).items() if value != known[key]}
 
     name = min(names, key=lambda one: len(changes(one)))

@@ -187,7 +187,6 @@ def _row(prediction: Prediction, question: Question) -> dict[str, Any]:
     one, cluster, tokens = prediction.iteration, question.cluster, question.tokens
     training, layout = one.training, one.layout
     settings = vars(training.shape) | vars(training)
-    total_s = tokens and tokens / training.tokens * one.predicted_s
     return {
         "benchmark": "predict",
         "source": "predicted",
@@ -213,12 +212,12 @@ def _row(prediction: Prediction, question: Question) -> dict[str, Any]:
         "straggler_s": one.straggler_s,
         "bubble_s": one.bubble_s,
         "tflops_per_gpu": one.tflop_s(),
-        "mfu": one.tflop_s(recomputed=False) / cluster.peak_tflops,
+        "mfu": one.mfu(cluster),
         "samples_per_s": training.global_batch / one.predicted_s,
         "tokens_per_s_per_gpu": one.tokens_per_s_per_gpu,
         "tokens": tokens,
-        "days": total_s and total_s / 86400,
-        "gpu_hours": total_s and total_s / 3600 * layout.gpus,
+        "days": tokens and one.days(tokens),
+        "gpu_hours": tokens and one.gpu_hours(tokens),
         "memory_bytes": one.memory_bytes,
         "fits": one.fits,
         "caveats": prediction.caveats,

@@ -46,6 +46,15 @@ class Iteration:
         """Per GPU."""
         return self.training.flop(recomputed) / self.predicted_s / self.layout.gpus / 1e12
 
+    def mfu(self, cluster: Cluster) -> float:
+        return self.tflop_s(recomputed=False) / cluster.peak_tflops
+
+    def days(self, tokens: float) -> float:
+        return tokens / self.training.tokens * self.predicted_s / 86400
+
+    def gpu_hours(self, tokens: float) -> float:
+        return 24 * self.days(tokens) * self.layout.gpus
+
 
 def fits(size_bytes: float, cluster: Cluster) -> bool:
     return size_bytes <= USABLE_SHARE * cluster.memory_gib * GIB

@@ -29,22 +29,30 @@ class Family:
     # Which of "qkv", "output" and "mlp" have biases.
     biases: frozenset[str] = frozenset()
     has_position_table: bool = False
+    # The keys of config.json that turn its biases on or off.
+    bias_keys: tuple[str, ...] = ()
+    # What transformers takes if config.json lacks these.
+    kv_heads: int | None = None
+    head_dim: int | None = None
 
 
 _ALL_BIASES = frozenset({"qkv", "output", "mlp"})
+_BIASES_OF_KEY = {"attention_bias": {"qkv", "output"}, "mlp_bias": {"mlp"}}
+_ATTENTION_KEY, _BOTH_KEYS = ("attention_bias",), tuple(_BIASES_OF_KEY)
+_GEMMA = Family(is_tied=True, bias_keys=_ATTENTION_KEY, kv_heads=16, head_dim=256)
 FAMILIES = {
-    "llama": Family(),
-    "mistral": Family(),
-    "granite": Family(),
+    "llama": Family(bias_keys=_BOTH_KEYS),
+    "mistral": Family(kv_heads=8),
+    "granite": Family(bias_keys=_BOTH_KEYS),
     "phi3": Family(),
-    "smollm3": Family(is_tied=True),
-    "qwen2": Family(biases=frozenset({"qkv"})),
-    "qwen3": Family(has_head_norms=True),
-    "gemma": Family(is_tied=True),
-    "gemma2": Family(is_tied=True, norms=4),
-    "gemma3_text": Family(is_tied=True, norms=4, has_head_norms=True),
+    "smollm3": Family(is_tied=True, bias_keys=_BOTH_KEYS, kv_heads=4),
+    "qwen2": Family(biases=frozenset({"qkv"}), kv_heads=32),
+    "qwen3": Family(has_head_norms=True, bias_keys=_ATTENTION_KEY, kv_heads=32, head_dim=128),
+    "gemma": _GEMMA,
+    "gemma2": replace(_GEMMA, norms=4, kv_heads=4),
+    "gemma3_text": replace(_GEMMA, norms=4, has_head_norms=True, kv_heads=4),
     "gpt2": Family(GELU, True, norm_vectors=2, biases=_ALL_BIASES, has_position_table=True),
-    "gpt_neox": Family(GELU, norm_vectors=2, biases=_ALL_BIASES),
+    "gpt_neox": Family(GELU, norm_vectors=2, biases=_ALL_BIASES, bias_keys=_ATTENTION_KEY),
 }
 # For a shape that is given by flags.
 FAMILY_OF_MLP = {GELU: FAMILIES["gpt2"], SWIGLU: FAMILIES["llama"]}
@@ -162,6 +170,7 @@ def _from_config(name: str, path: Path) -> Model:
             f"--model: {name} has the model_type {kind}, and predict knows only "
             f"{', '.join(FAMILIES)}. {_BY_FLAGS}"
         )
+    config = {"num_key_value_heads": family.kv_heads, "head_dim": family.head_dim} | config
     options: dict[str, Any] = {}
     for option, keys in _CONFIG_KEYS.items():
         if key := next((key for key in keys if config.get(key) is not None), None):
@@ -171,9 +180,9 @@ def _from_config(name: str, path: Path) -> Model:
     needed = ["layers", "hidden", "heads", "vocab", *(["ffn"] if family.mlp == SWIGLU else [])]
     if missing := [_CONFIG_KEYS[option][0] for option in needed if option not in options]:
         raise UsageError(f"--model: {name} lacks {', '.join(missing)}.")
-    biases = {"attention_bias": {"qkv", "output"}, "mlp_bias": {"mlp"}}
-    stated = (one for key, own in biases.items() if config.get(key) is True for one in own)
-    family = replace(family, biases=family.biases.union(stated))
+    for key in (key for key in family.bias_keys if key in config):
+        switch = family.biases.union if config[key] else family.biases.difference
+        family = replace(family, biases=switch(_BIASES_OF_KEY[key]))
     options["tie_embeddings"] = bool(config.get("tie_word_embeddings", family.is_tied))
     positions, window = options.pop("positions", None), options.pop("sliding_window", None)
     is_windowed = config.get("use_sliding_window", True)

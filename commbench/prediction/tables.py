@@ -93,7 +93,7 @@ def _answer(prediction: Prediction, question: Question) -> str:
             f"{which} needs {_gibibytes(one.memory_bytes)} per GPU, which is more than {room}. Try "
             "more GPUs, or --zero auto --recompute auto."
         )
-    mfu = one.tflop_s(recomputed=False) / question.cluster.peak_tflops
+    mfu = one.mfu(question.cluster)
     text = (
         f"{significant(one.tokens_per_s_per_gpu)} tokens per second per GPU (MFU {mfu:.0%}), in "
         f"{_gibibytes(one.memory_bytes)} per GPU. A step takes {format_seconds(one.predicted_s)}, "
@@ -101,9 +101,10 @@ def _answer(prediction: Prediction, question: Question) -> str:
         f"runs of {one.training.framework.evidence}. "
     )
     if question.tokens:
-        days = question.tokens / one.training.tokens / 86400
-        least, middle, most = (significant(days * s) for s in (least_s, one.predicted_s, most_s))
-        hours = f"{float(f'{24 * days * one.predicted_s * one.layout.gpus:.3g}'):,.10g}"
+        days = one.days(question.tokens)
+        times_s = least_s, one.predicted_s, most_s
+        least, middle, most = (significant(days * s / one.predicted_s) for s in times_s)
+        hours = f"{float(f'{one.gpu_hours(question.tokens):.3g}'):,.10g}"
         text += f"Training takes {middle} days ({least} to {most}), or {hours} GPU-hours. "
     return text + _limit(one)
 
@@ -130,9 +131,6 @@ def _table_lines(rows: Sequence[Iteration], question: Question) -> list[str]:
     def zero(one: Iteration) -> str:
         return f"{one.training.zero}{'h' if one.layout.shards < one.layout.replicas else ''}"
 
-    def days(one: Iteration) -> float:
-        return (question.tokens or 0) / one.training.tokens * one.predicted_s / 86400
-
     is_range, is_varied = len({one.layout.gpus for one in rows}) > 1, len(question.trainings) > 1
     has_days = is_range and question.tokens is not None
     optional: list[tuple[Column[Iteration], bool]] = [
@@ -147,7 +145,7 @@ def _table_lines(rows: Sequence[Iteration], question: Question) -> list[str]:
         (Column("redo", 4, lambda one: one.training.recompute[:4]), is_varied),
         (Column("predicted", 9, lambda one: one.predicted_s, format_seconds), True),
         (Column("tokens/s", 8, lambda one: one.tokens_per_s_per_gpu, significant), True),
-        (Column("days", 6, days, significant), has_days),
+        (Column("days", 6, lambda one: one.days(question.tokens or 0), significant), has_days),
         (share("comm", "tensor_s", "pipeline_s", "data_s"), True),
         (share("bubble", "bubble_s"), not (is_varied and has_days)),
         (
@@ -163,6 +161,8 @@ def _table_lines(rows: Sequence[Iteration], question: Question) -> list[str]:
     for name, own in frameworks.items() if len(frameworks) > 1 else ():
         stages = " and ".join(sorted({str(one.training.zero) for one in own}))
         legend += f" ZeRO {stages}: as in {name}."
+    if len(frameworks) > 1:
+        legend += " Their kernels differ too; --framework compares the stages within one."
     legend += "" if all(one.fits for one in rows) else " ! does not fit."
     columns = [column for column, is_shown in optional if is_shown]
     return [*table_lines(columns, rows), *wrapped(legend)]
@@ -200,7 +200,7 @@ def _detail_lines(one: Iteration, question: Question) -> list[str]:
             rows.append(("    of which context-parallel", format_seconds(one.context_s), ""))
         if key == "data_s" and one.straggler_s:
             rows.append(("    of which straggler wait", format_seconds(one.straggler_s), ""))
-    mfu = one.tflop_s(recomputed=False) / cluster.peak_tflops
+    mfu = one.mfu(cluster)
     room = f"{USABLE_SHARE:.0%} of {cluster.memory_gib:g} GiB"
     rows += [
         ("hardware TFLOP/s per GPU", significant(one.tflop_s()), f" (MFU {mfu:.1%})"),

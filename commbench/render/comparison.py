@@ -102,6 +102,8 @@ def side_lines(matching: Matching) -> list[str]:
         lines += _listed(f"Only in {side}, {counted(len(entries), 'case')}", cases)
     if any(old.identity == now.identity for old, now in matching.pairs):
         lines += ["Both sides contain the same run, so its cases were compared with themselves."]
+    if any(old.place and set(old.place) != set(old.run.hosts) for old, _ in matching.pairs):
+        lines += ["Hosts that only NEW has were compared with others of BASE, in order of speed."]
     if matching.outdated:
         lines += ["Where one side has measured a case several times, the latest counts."]
     problems = [text for run in dict.fromkeys(base + new) for text in run_problems(run)]

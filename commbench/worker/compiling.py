@@ -28,8 +28,10 @@ def compile_module(module: nn.Module, backend: object = "inductor") -> None:
     module.compile(backend=backend, dynamic=False)
 
 
-def compilation_clock() -> Callable[[], float]:
+def compilation_clock(is_compiled: bool) -> Callable[[], float | None]:
     """Gives the seconds that are spent compiling from now on, in both passes."""
+    if not is_compiled:
+        return lambda: None
     spent = torch._dynamo.utils.calculate_time_spent
     before_s = spent()["total_wall_time"]
     return lambda: float(spent()["total_wall_time"] - before_s)

@@ -89,3 +89,46 @@ def test_one_size_of_a_log_needs_a_large_change(factor, passes):
 def test_one_launch_that_is_a_little_slower_is_no_regression(gb_s, verdict):
     judged = gate(*imported(*(nccl_log(gb_s=rate, sizes=SIZES[-4:]) for rate in (10, gb_s))))
     assert {one.verdict for one in judged.comparisons} == {judged.verdict} == {verdict}
+
+
+@pytest.mark.parametrize(
+    ("before", "after"), [("skipped", "wrong"), ("skipped", "failed"), ("failed", "wrong")]
+)
+def test_a_bad_case_that_base_has_no_time_for_fails(before, after):
+    base, new = ([timed(1), timed(1, size=8, status=status)] for status in (before, after))
+    assert not gate(base, new).passes
+
+
+def logs_of(rates_gb_s):
+    """A key's letters are the hosts of the ranks."""
+    return imported(*(nccl_log("sendrecv", *item, SIZES[-4:]) for item in rates_gb_s.items()))
+
+
+def all_pairs(hosts, slow=""):
+    return {
+        one + other: 10 if {one, other} & {*slow} else 20 for one, other in combinations(hosts, 2)
+    }
+
+
+@pytest.mark.parametrize(
+    ("base", "new", "slower"),
+    [
+        (all_pairs("abcd"), all_pairs("abcd", "a"), {"ab", "ac", "ad"}),
+        (all_pairs("abcd"), all_pairs("efgh", "e"), {"ef", "eg", "eh"}),
+        (all_pairs("abcd", "a"), all_pairs("efgh", "g"), set()),
+        ({"ab": 20, "ac": 20}, {"ab": 2, "ad": 20}, {"ab"}),
+        ({"ab": 20, "ac": 20}, {"ad": 2, "ab": 20}, {"ad"}),
+        ({"ab": 20}, {"ab": 20, "ac": 2}, set()),
+        ({"aa": 20}, {"aa": 2, "bb": 20}, {"a"}),
+        ({"aa": 20}, {"bb": 2, "aa": 20}, {"b"}),
+    ],
+)
+def test_no_slow_host_hides_behind_the_others(base, new, slower):
+    judged = gate(logs_of(base), logs_of(new))
+    found = {"".join(one.new.run.hosts) for one in judged.comparisons if one.is_regression}
+    assert (found, judged.passes, judged.matching.outdated) == (slower, not slower, 0)
+
+
+def test_a_measured_run_on_other_hosts_is_a_repeat():
+    judged = gate(timed(1), [timed(9), timed(1, "ci-b")])
+    assert judged.passes and judged.matching.outdated == 1

@@ -125,6 +125,7 @@ def test_a_suite_skips_what_does_not_apply_and_ends_with_one_verdict(launched):
     quickest = max(tied, key=lambda row: row["tokens_per_s"])
     for text in (stderr, flat(commbench("show", folder / "out").stdout)):
         verdict = text.partition("Strategies for")[2].partition("The quickest is")[2][:40]
+        assert "Their batches differ" in text
         assert ("TP=2" in verdict, "PP=2" in verdict) == (quickest["tp"] > 1, quickest["pp"] > 1)
 
 

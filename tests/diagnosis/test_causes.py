@@ -1,6 +1,7 @@
 """Why a run is slow, and whether its number is good."""
 
 from dataclasses import replace
+from itertools import combinations
 
 import pytest
 from made_up_logs import nccl_log
@@ -165,3 +166,34 @@ def test_one_normal_pair_does_not_hide_a_rack_and_two_fast_ones_condemn_nobody()
 def test_many_slow_hosts_are_summed_up():
     lines = diagnosis_lines(diagnose(pairs_at(lambda a, b: 3 if a < 17 else 10, 34)))
     assert len(lines) < 20 and "n15, n16." in flat(" ".join(lines))
+
+
+def test_a_host_that_never_met_a_rack_may_be_in_it():
+    rack, rest = "abx", "defgh"
+    inside = ["ab", *map("".join, combinations(rest, 2))]
+    across = [one + other for one in rack for other in rest[:3]]
+    rates = dict.fromkeys(inside, 10) | dict.fromkeys(across, 3)
+
+    def diagnosed(rates):
+        return imported(*(nccl_log("sendrecv", *item, [2**30]) for item in rates.items()))
+
+    text = said(*diagnosed(rates))
+    assert "in a group or faulty: x." in text and "Suspect" not in text
+    assert "x is the likely cause" in said(*diagnosed(rates | {"ax": 3}))
+    del rates["ab"]
+    assert "First test these hosts with each other" in said(*diagnosed(rates))
+
+
+def test_tcp_does_not_explain_a_slow_host_if_the_fast_pairs_use_it_too():
+    def log(pair):
+        lines = (f"{host}:7:9 [0] NCCL INFO {text}\n" for host in pair for text in ETHERNET)
+        return "".join(lines) + nccl_log("sendrecv", pair, 0.3 if "d" in pair else 3, [2**30])
+
+    found = diagnose(imported(*map(log, combinations("abcd", 2))))
+    assert {one.kind for one in found.faults} == {"suspect-host", "slow-pair"}
+    assert found.faults[0].hosts == ("d",) and "cable" in found.faults[0].remedy
+
+
+def test_one_good_node_does_not_clear_a_slow_one():
+    text = said(on_a_dgx(475), on_a_dgx(90))
+    assert "No fault" not in text and "1 run fell short of a published figure" in text

@@ -49,7 +49,7 @@ def test_a_configs_count_is_that_of_transformers(tmp_path, kind, is_tied):
     transformers = pytest.importorskip("transformers")
     more = {"intermediate_size": 80, "num_key_value_heads": 2, "head_dim": 16}
     more = {"gpt2": {}, "gpt_neox": {"intermediate_size": 80}}.get(kind, more)
-    more |= {"attention_bias": is_tied, "mlp_bias": True} if kind == "llama" else {}
+    more |= {"attention_bias": is_tied, "mlp_bias": True}
     tokens = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 0)
     config = transformers.AutoConfig.for_model(
         kind, **SMALL, **more, **tokens, tie_word_embeddings=is_tied
@@ -59,6 +59,18 @@ def test_a_configs_count_is_that_of_transformers(tmp_path, kind, is_tied):
         expected = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
     for model in (tmp_path / "config.json", f"hf:{tmp_path}"):
         assert first(**ONE | {"model": model}).params == expected
+
+
+@pytest.mark.parametrize("kind", [kind for kind in FAMILIES if not kind.startswith("gpt")])
+def test_keys_that_a_config_lacks_get_the_defaults_of_transformers(tmp_path, kind):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 512, "num_attention_heads": 64, "intermediate_size": 80}
+    config = SMALL | sizes | {"model_type": kind, "pad_token_id": 0}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with torch.device("meta"):
+        loaded = transformers.AutoConfig.from_pretrained(tmp_path)
+        expected = transformers.AutoModelForCausalLM.from_config(loaded).num_parameters()
+    assert first(**ONE | {"model": tmp_path / "config.json"}).params == expected
 
 
 def test_flags_give_the_same_as_the_name():

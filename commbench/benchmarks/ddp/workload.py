@@ -15,7 +15,7 @@ from commbench.benchmarks.ddp.spec import DdpCase, DdpFacts, power_sgd_rank
 from commbench.benchmarks.ddp.tracing import Tracer
 from commbench.benchmarks.ddp.training import Trainer
 from commbench.benchmarks.steps.live_memory import peak_bytes
-from commbench.benchmarks.steps.replicas import replica_problem
+from commbench.benchmarks.steps.replicas import frozen_names, replica_problem
 from commbench.benchmarks.steps.spec import Traffic
 from commbench.core.plan import Group
 from commbench.core.units import NATIVE
@@ -53,7 +53,7 @@ class Wrapped:
         steps = 3 if case.static_graph else 2
         if power_sgd_rank(case.compress):
             steps = max(steps, hooks.POWER_SGD_PLAIN_STEPS + 1)
-        spent_s = compilation_clock() if case.compile else lambda: None
+        spent_s = compilation_clock(case.compile)
         for _ in range(steps):
             # A static graph cannot begin under no_sync.
             trainer.step(self.ddp, learn=learn, passes=1)
@@ -129,7 +129,8 @@ class DdpWorkloads(Workloads):
         self._scratch.zero_()
 
     def build(self, stopwatch: Stopwatch) -> list[Workload]:
-        weights, overlap = self._trainer.model.named_parameters(), self._cases[0].measures_overlap
+        weights = list(self._trainer.model.named_parameters())
+        overlap = self._cases[0].measures_overlap
         # With communication off, the cap affects only a compiled graph. Other caps share an action.
         shared = self._caps[0].wrapped.step(sync=False)
 
@@ -139,7 +140,7 @@ class DdpWorkloads(Workloads):
         # As in DDP's constructor, each broadcast allocates new memory for its flat copy.
         release = device_of(self._peers.device).release_freed_memory
         extras = {"broadcast_s": Action(self._broadcast_state, prepare=release)}
-        replicas = cache(partial(replica_problem, list(weights), self._peers))
+        replicas = cache(partial(replica_problem, weights, frozen_names(weights), self._peers))
         return [
             Workload(
                 cap.wrapped.step(),

@@ -1,20 +1,26 @@
 """Checks that replicas have the same parameters."""
 
 import zlib
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 import torch
 
 from commbench.worker.peers import Peers
 
 
-def replica_problem(weights: Iterable[tuple[str, torch.Tensor]], peers: Peers) -> str | None:
+def frozen_names(weights: Iterable[tuple[str, torch.Tensor]]) -> set[str]:
+    return {name for name, weight in weights if not weight.requires_grad}
+
+
+def replica_problem(
+    weights: Iterable[tuple[str, torch.Tensor]], frozen: Container[str], peers: Peers
+) -> str | None:
     """Compares each tensor's checksum with that on the lowest rank that has the tensor."""
     mine, diverged = {}, []
     for name, weight in weights:
         mine[name] = zlib.crc32(weight.detach().cpu().flatten().view(torch.uint8).numpy().data)
         # Replicas that are all NaN would match. A frozen mask may contain infinities.
-        if (weight.isnan() | weight.isinf() & weight.requires_grad).any():
+        if (weight.isnan() | weight.isinf() & (name not in frozen)).any():
             diverged.append(name)
     firsts: dict[str, tuple[int, int]] = {}
     for rank, checksums in enumerate(peers.all_gather(mine)):

@@ -11,6 +11,7 @@ from commbench.core.results import Run
 from commbench.core.table import Column, table_lines
 from commbench.core.text import counted, joined, note_lines, printable, wrapped
 from commbench.core.units import format_bytes, format_seconds, percent, significant
+from commbench.core.variables import env_name
 
 _NAME_WIDTH = 34
 
@@ -45,7 +46,7 @@ def _traits(row: Summary) -> list[str]:
     case = row.case
     labels = [text for key, text in case.labels.items() if key != "optimizer"]
     variant = [case.variant_name] if row.schedule or row.pp is None else []
-    return [row.benchmark, *labels, *variant, row.optimizer]
+    return [row.benchmark, *labels, *variant, row.optimizer, *filter(None, [env_name(row.run.env)])]
 
 
 def _lines(rows: Sequence[Summary]) -> list[str]:
@@ -83,6 +84,8 @@ def _verdict(rows: Sequence[Summary], names: Mapping[Summary, str], unit: str) -
         least = min(sized, key=lambda row: row.peak_memory_bytes)
         which = "It is also the smallest" if least is first else f"The smallest is {names[least]}"
         text += f" {which}: {format_bytes(least.peak_memory_bytes)} per rank."
+    if len({row.global_batch for row in rows}) > 1:
+        text += " Their batches differ, which affects both; --global-batch gives them the same."
     return text
 
 

@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from commbench.benchmarks.steps.optimizers import optimizers
+from commbench.benchmarks.steps.replicas import frozen_names
 from commbench.benchmarks.strategies.spec import OwnStrategy
 from commbench.benchmarks.strategies.transfers import NoComm
 from commbench.core.device import CPU
@@ -109,6 +110,10 @@ class Strategy(ABC, Generic[OwnStrategy]):
     def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Ranks that yield the same name must have the same values."""
         return ((name, self._whole(weight)) for name, weight in self._weights.items())
+
+    @property
+    def frozen(self) -> set[str]:
+        return frozen_names(self._weights.items())
 
     def transfers_alone(self) -> Callable[[], None] | None:
         """Override this if the step's transfers cannot be replayed one after the other."""

@@ -102,7 +102,9 @@ class NoComm:
         if call.collective in (SEND, RECEIVE):
             # One value is still sent, so that a rank waits for the work that it depends on.
             token = outputs[0].detach().as_strided((1,), (1,))
-            return call.proceed([token if call.collective == SEND else torch.empty_like(token)])
+            if call.collective == RECEIVE:
+                token = _receive_buffer(token.dtype, token.device)
+            return call.proceed([token])
         # New memory may contain NaNs or denormals, which change the compute speed, and filling it
         # would count as compute. So outputs alias memory that already has ordinary values.
         with torch.no_grad():
@@ -130,6 +132,12 @@ class NoComm:
                 # FSDP gathers weights of several types as bytes. These are ordinary in every type.
                 noise.view(torch.uint8).fill_(_ORDINARY_BYTE)
         return noise
+
+
+@cache
+def _receive_buffer(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Never freed: in a batch, NCCL starts a receive only after its call has returned."""
+    return torch.empty(1, dtype=dtype, device=device)
 
 
 def _alias(tensor: torch.Tensor, source: torch.Tensor) -> None:

@@ -53,7 +53,7 @@ class StrategyWorkloads(Workloads):
         for done, case in enumerate(self._cases):
             report = partial(progress, (done + 1) / (len(self._cases) + 1))
             report()
-            spent_s = compilation_clock() if case.is_compiled else lambda: None
+            spent_s = compilation_clock(case.is_compiled)
             if reference:
                 strategy, params = self._kind(case, self._peers), reference.params
                 problem = reference.first_step_problem(strategy)
@@ -81,7 +81,7 @@ class StrategyWorkloads(Workloads):
             comm_only = Action(strategy.transfers_alone() or recording.replay(), marked=False)
 
         def verify() -> str | None:
-            drift = replica_problem(strategy.weights(), peers)
+            drift = replica_problem(strategy.weights(), strategy.frozen, peers)
             return problem or drift
 
         return Workload(
