@@ -137,7 +137,7 @@ def _beside_hta(traces: Path, folder: Path) -> Iterator[Figure]:
         hta.append(_timed(str(Path(sys.prefix, "hta/bin/python")), _HTA, traces))
     medians = (map(statistics.median, zip(*side, strict=True)) for side in (ours, hta))
     reading, with_start_up, (our_gb, hta_gb) = zip(*medians, strict=True)
-    times = {f"{traces.name}: speed over HTA's": reading, "  with start-up": with_start_up}
+    times = {f"{traces.name}: speed over HTA's": reading, "  with startup": with_start_up}
     for name, (our_s, hta_s) in times.items():
         yield Figure(name, hta_s / our_s, "x", 3, remark=f"{our_s:.2f} s vs. {hta_s:.2f} s")
     remark = f"{our_gb:.2f} GB vs. {hta_gb:.2f} GB"

@@ -29,7 +29,7 @@ _PROFILE_HELP = (
 )
 _TUNE_HELP = (
     "\n\nWith -- COMMAND, it times bucket sizes in turns inside your own DDP job, and then stops "
-    "the job. It edits no file, but the script really runs for hundreds of steps, with whatever it "
+    "the job. It edits no file, but the script really runs for 130 steps or more, with whatever it "
     "writes: checkpoints, logs and experiment trackers. These flags then apply: "
     f"{', '.join(map(flag_of, TUNE_OPTIONS))}."
 )

@@ -68,7 +68,7 @@ class _NoPythonTypes:
 
 
 def build_app(chosen: Container[str]) -> typer.Typer:
-    """Only the `chosen` commands get their flags, which takes most of the start-up time."""
+    """Only the `chosen` commands get their flags, which takes most of the startup time."""
     app = typer.Typer(
         cls=type("Group", (_NoPythonTypes, TyperGroup), {}),
         help=_ABOUT,

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from commbench.core.device import Gpus, find_gpus, is_gpu_build
+from commbench.core.errors import UsageError
 
 # Linux's number for the option; Python's socket module does not name it.
 SO_MAX_PACING_RATE = 47
@@ -93,3 +94,9 @@ def torch_source(name: str) -> str:
 def _torch_folder() -> Path:
     found = importlib.util.find_spec("torch")
     return Path(found.origin).parent if found and found.origin else Path(os.devnull)
+
+
+def require_torch(feature: str, least: tuple[int, int]) -> None:
+    if (found := torch_release()) and found < least:
+        needed, installed = (".".join(map(str, one)) for one in (least, found))
+        raise UsageError(f"{feature} needs torch {needed} or later, not {installed}.")

@@ -17,6 +17,10 @@ BELOW_EXPECTED, KNOWN_FIGURE = "below-expected", "known-figure"
 LEAST_JUDGED_BYTES = 16 * MIB
 # Healthy machines come this close to a figure that a vendor has measured.
 MEASURED_SHARE = 0.9
+# Other collectives spread a rank's data over all network cards of its host.
+_PER_CARD = ("alltoall", "sendrecv")
+# Above this, the expected rate is probably that of one card. A tree all-reduce can exceed a host's.
+ONE_CARD_SHARE = 2.0
 _REMEDY = (
     "Run it again with NCCL_DEBUG=INFO, so that the log shows NCCL's paths, and look for a bad "
     "link with commbench pairs."
@@ -76,10 +80,16 @@ def _by_rate(run: Run, expected_gb_s: float) -> Iterator[Judgment]:
     for row in (one for one in _largest(run).values() if one.size_bytes >= LEAST_JUDGED_BYTES):
         share = row.busbw_gb_s / expected_gb_s
         text = f"{_reached(row)}: {share:.0%} of the {significant(expected_gb_s)} GB/s expected."
-        is_slow = share * row.time_s / (row.time_lo_s or row.time_s) < SLOW_SHARE
-        yield Judgment(
-            _finding(BELOW_EXPECTED, run, text, _REMEDY, True) if is_slow else None, text
-        )
+        has_many_cards = 1 < len(run.hosts) < run.world.world_size and not run.world.on_cpu
+        if has_many_cards and row.case.collective.name in _PER_CARD:
+            reason = "Each of its ranks uses one network card, so a host's rate does not apply."
+            yield Judgment(None, f"{_reached(row)}. {reason}", False)
+        elif share * row.time_s / (row.time_lo_s or row.time_s) < SLOW_SHARE:
+            yield Judgment(_finding(BELOW_EXPECTED, run, text, _REMEDY, True), text)
+        elif has_many_cards and share > ONE_CARD_SHARE:
+            yield Judgment(None, f"{text} Give --expect the sum of a host's network cards.", False)
+        else:
+            yield Judgment(None, text)
 
 
 def _is_like(run: Run, platform: Platform) -> bool:
@@ -90,7 +100,7 @@ def _is_like(run: Run, platform: Platform) -> bool:
 def _by_platform(run: Run, platform: Platform, is_asked: bool) -> Judgment:
     row = _largest(run).get(platform.collective)
     if row is None or not platform.has_layout(len(run.hosts), run.world.world_size):
-        return Judgment(None, f"{platform.figure}, but {run_name(run)} is another test.", False)
+        return Judgment(None, f"{platform.figure}, but {run_name(run)} is a different test.", False)
     share = row.busbw_gb_s / platform.busbw_gb_s
     text = f"{_reached(row)}. That is {share:.0%} of a published figure: {platform.figure}."
     is_met = share >= (1 if platform.is_threshold else MEASURED_SHARE)

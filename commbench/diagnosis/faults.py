@@ -102,7 +102,7 @@ def diagnose(runs: Sequence[Run]) -> Diagnosis:
 def _setup_causes(
     runs: Sequence[Run], sets: Sequence[PairSet], judged: Sequence[Judgment]
 ) -> tuple[list[Finding], list[Finding]]:
-    """What stands out in NCCL's set-up, and the part of it that can explain a slow result."""
+    """What stands out in NCCL's setup, and the part of it that can explain a slow result."""
     by_run = {run: list(setup_findings(run)) for run in runs}
     shares = [item for one in sets for item in one.shares.items()]
     slow_pair_runs = {pair.run for pair, share in shares if share.is_slow}
@@ -128,7 +128,7 @@ def _setup_causes(
 
 
 def _merged(findings: Sequence[Finding]) -> Iterator[Finding]:
-    """A cluster's logs repeat what is wrong with its set-up."""
+    """A cluster's logs repeat what is wrong with its setup."""
     for first, *more in group_by(findings, lambda one: (one.kind, one.fault)).values():
         hosts = tuple(dict.fromkeys(host for one in (first, *more) for host in one.hosts))
         rest = f" It shows in {counted(len(more), 'more run')}, in all on {few(hosts, 12)}."
@@ -139,7 +139,7 @@ def _merged(findings: Sequence[Finding]) -> Iterator[Finding]:
 
 
 def _pointing_to(causes: Sequence[Finding], findings: Sequence[Finding]) -> list[Finding]:
-    """Where NCCL's set-up explains a slow result, checking cables would waste time."""
+    """Where NCCL's setup explains a slow result, checking cables would waste time."""
     of_run = {run_id: one.kind for one in causes for run_id in one.run_ids}
     of_host = {host: one.kind for one in causes if one.fault for host in one.hosts}
 
@@ -151,7 +151,7 @@ def _pointing_to(causes: Sequence[Finding], findings: Sequence[Finding]) -> list
         )
 
     return [
-        replace(one, remedy=f"Fix NCCL's set-up first ({kind}), and measure again.")
+        replace(one, remedy=f"Fix NCCL's setup first ({kind}), and measure again.")
         if (kind := cause_of(one))
         else one
         for one in findings

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from commbench.analysis.findings import Finding, run_name
-from commbench.analysis.summary import summarize_run
+from commbench.analysis.summary import Summary, summarize_run
 from commbench.core.grouping import group_by
 from commbench.core.results import Run
 from commbench.core.text import counted, few, listed, wrapped
@@ -85,7 +85,7 @@ def conclusion(diagnosis: Diagnosis) -> str:
     where = counted(len(runs), "run") + (f" on {counted(hosts, 'host')}" if hosts else "")
     sentences = [f"{counted(faults, 'fault') if faults else 'No fault'} found in {where}."]
     if not (faults or is_judged):
-        sentences = [f"Nothing shows whether the speed of {where} is good.", _checked(runs)]
+        sentences = [f"There is no baseline to judge the speed of {where}.", _checked(runs)]
     doubts = (one.finding for one in diagnosis.judgments if one.finding and one.is_doubtful)
     if not faults and (doubted := {one.run_ids[0] for one in doubts}):
         names = few(run_name(run) for run in runs if run.run_id in doubted)
@@ -121,12 +121,16 @@ def _checked(runs: Sequence[Run]) -> str:
     checks = {
         "failed tests": True,
         "wrong results": any(row.checked for row in rows),
-        "stragglers": any(row.skew_s is not None or row.wait_s is not None for row in rows),
+        "stragglers": any(map(_can_show_straggler, rows)),
         "busy hosts": any(row.busy_share is not None for row in rows),
         "differences between hosts": any(len(run.hosts) > 1 for run in runs),
         "NCCL's paths": any(rank.nccl_lines for run in runs for rank in run.ranks),
     }
     return f"The results were checked for {listed(list(filter(checks.get, checks)))}."
+
+
+def _can_show_straggler(row: Summary) -> bool:
+    return row.skew_s is not None or (row.wait_s is not None and (row.steps or 0) > 1)
 
 
 def diagnosis_lines(diagnosis: Diagnosis) -> list[str]:

@@ -29,7 +29,7 @@ def resume(
             f"{to_do or 'none'} left."
         )
     elif stored is not None:
-        note(f"{folder} has nothing of {suite} to resume, so it starts from the beginning.")
+        note(f"{folder} has no earlier run of the suite {suite}, so it starts from the beginning.")
     left = [replace(plan, suite=suite, suite_id=suite_id) for plan in left]
     return left, _finished_part(plans, earlier)
 

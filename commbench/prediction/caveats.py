@@ -23,12 +23,21 @@ MOST_GPUS, SEQS, WIDTHS = 3072, range(1024, 2048 + 1), range(1024, 25600 + 1)
 RECOMPUTED = (("full", False), ("selective", True))
 # Those of today's frameworks.
 MOST_CURRENT_GPUS, LONGEST_SEQ = 2048, 262_144
+# A larger step is probably a batch that was given in tokens.
+MOST_STEP_TOKENS = 2**28
 _NETWORK_KEYS = {"inter_node", "intra_node", "card_rate"}
 _shipped_cluster = cache(load_cluster)
 
 
 def caveats_of(one: Iteration, cluster: Cluster, is_measured: bool) -> Iterator[str]:
     training, layout, framework = one.training, one.layout, one.training.framework
+    if training.tokens > MOST_STEP_TOKENS:
+        yield f"--global-batch counts sequences, so a step has {training.tokens:,} tokens."
+    if training.has_fsdp and layout.pp > 1:
+        yield (
+            "In a pipeline, FSDP keeps whole weights and gradients until the last microbatch, so "
+            f"ZeRO-{training.zero} shards only the optimizer's state."
+        )
     if not framework.is_current and (training.shape.mlp == SWIGLU or training.seq > SEQS[-1]):
         yield (
             "This is Megatron-LM of 2021, whose attention writes out its scores. Today's training "

@@ -155,7 +155,9 @@ def _ranked(
     best: dict[object, Iteration] = {}
     iterations = (predict_iteration(*one, cluster, network) for one in kept)
     for one in sorted(iterations, key=lambda one: one.predicted_s):
-        best.setdefault((replace(one.layout, microbatch_size=1), one.training.zero), one)
+        # In a pipeline, FSDP's two stages are the same.
+        zero = 2 if one.training.has_fsdp and one.layout.pp > 1 else one.training.zero
+        best.setdefault((replace(one.layout, microbatch_size=1), zero), one)
     return list(best.values())
 
 

@@ -117,6 +117,8 @@ class LayoutChoice:
             return valid
         if (self.tp and self.pp) and (not self.is_search or tried[0].interleave == 1):
             raise UsageError(str(tried[0].obstacle(training)))
+        if self.tp and training.shape.kv_heads % self.tp and gpus % self.tp == 0:
+            raise UsageError(str(tried[0].obstacle(training)))
         if any(not replace(layout, interleave=1).obstacle(training) for layout in tried):
             raise UsageError(
                 f"No layout of {gpus} GPUs is valid with that --interleave. It needs --pp 2 or "

@@ -22,7 +22,7 @@ DEFAULT_CLUSTER = "a100"
 _model = partial(Setting, panel="The model")
 _training = partial(Setting, panel="The training")
 _cluster = partial(Setting, panel="The cluster")
-_layout = partial(Setting, panel="The layout (whatever is left out is searched)")
+_layout = partial(Setting, panel="The layout (searched, unless --tp and --pp are given)")
 _COUNTS = Values("N", parse_rank_counts, LIST)
 
 
@@ -62,7 +62,7 @@ OPTIONS = {
     "hidden": _model(_SIZE, "Hidden size."),
     "heads": _model(integer(), "Number of attention heads."),
     "kv_heads": _model(integer(), "Number of key-value heads. Default: --heads."),
-    "head_dim": _model(integer(), "Size of a head. Default: --hidden over --heads."),
+    "head_dim": _model(integer(), "Size of a head. Default: --hidden / --heads."),
     "ffn": _model(_SIZE, "Width of each feed-forward matrix. Default: 4 times --hidden."),
     "mlp": _model(_among(("gelu", "swiglu")), "gelu as in GPT, the default; swiglu as in Llama."),
     "vocab": _model(_SIZE, "Vocabulary size. Default: 51200."),
@@ -75,9 +75,11 @@ OPTIONS = {
     ),
     "attention": _training(
         _among((PLAIN, FLASH)),
-        "flash, the default with --model, brings today's defaults; plain those of 2021.",
+        "flash, the default with --model, uses current defaults; plain uses those of 2021.",
     ),
-    "precision": _training(_among((BF16, FP8, "fp8-rowwise")), "Of the matrix products.", BF16),
+    "precision": _training(
+        _among((BF16, FP8, "fp8-rowwise")), "Matmul precision. FP8 implies --attention flash.", BF16
+    ),
     "framework": _training(
         one_of(FRAMEWORKS),
         f"{', '.join(FRAMEWORKS)}. Default: the one whose published runs are most like this job.",
@@ -108,6 +110,6 @@ OPTIONS = {
         SWITCH, "Shard the norms along the sequence. Default: on with --model or nemo."
     ),
     "tp_overlap": _layout(
-        SWITCH, "Overlap tensor-parallel communication with the products. Default: on with nemo."
+        SWITCH, "Overlap tensor-parallel communication with matmuls. Default: on with nemo."
     ),
 }

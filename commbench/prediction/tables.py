@@ -1,6 +1,6 @@
 """Formats predictions as text. Each heading says that it is a prediction."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from operator import itemgetter
 
 from commbench.core.grouping import group_by
@@ -26,7 +26,7 @@ PARTS = {
 _REMEDIES = {
     "tensor_s": "a smaller --tp or --cp reduces it, and --tp-overlap hides some of it",
     "pipeline_s": "a faster network or a smaller --interleave reduces it",
-    "data_s": "a faster network or more tokens per GPU and step reduce it",
+    "data_s": "a faster network or more tokens per GPU per step would reduce it",
     "bubble_s": "more microbatches or --interleave reduce it",
 }
 LIMITING_SHARE = 0.15
@@ -91,14 +91,14 @@ def _answer(prediction: Prediction, question: Question) -> str:
         which = "No layout fits in memory: the smallest" if question.is_search else "This layout"
         return (
             f"{which} needs {_gibibytes(one.memory_bytes)} per GPU, which is more than {room}. Try "
-            "more GPUs, or --zero auto --recompute auto."
+            f"{', or '.join(_ways_to_fit(question))}."
         )
-    mfu = one.mfu(question.cluster)
     text = (
-        f"{significant(one.tokens_per_s_per_gpu)} tokens per second per GPU (MFU {mfu:.0%}), in "
-        f"{_gibibytes(one.memory_bytes)} per GPU. A step takes {format_seconds(one.predicted_s)}, "
-        f"or {format_seconds(least_s)} to {format_seconds(most_s)} by the errors on published "
-        f"runs of {one.training.framework.evidence}. "
+        f"{significant(one.tokens_per_s_per_gpu)} tokens per second per GPU "
+        f"({_mfu(one, question)}), using {_gibibytes(one.memory_bytes)} per GPU. A step takes "
+        f"{format_seconds(one.predicted_s)} ({format_seconds(least_s)} to "
+        f"{format_seconds(most_s)}, based on published runs of "
+        f"{one.training.framework.evidence}). "
     )
     if question.tokens:
         days = one.days(question.tokens)
@@ -107,6 +107,24 @@ def _answer(prediction: Prediction, question: Question) -> str:
         hours = f"{float(f'{one.gpu_hours(question.tokens):.3g}'):,.10g}"
         text += f"Training takes {middle} days ({least} to {most}), or {hours} GPU-hours. "
     return text + _limit(one)
+
+
+def _ways_to_fit(question: Question) -> Iterator[str]:
+    yield "more GPUs"
+    if len({one.zero for one in question.trainings}) == 1 and question.trainings[0].zero < 3:
+        yield "--zero auto"
+    if all(one.recompute != "full" for one in question.trainings):
+        yield "--recompute auto"
+    if question.choice.tp or question.choice.pp:
+        yield "omit --tp and --pp to search other layouts"
+
+
+def _mfu(one: Iteration, question: Question) -> str:
+    mfu, training = one.mfu(question.cluster), one.training
+    text = f"MFU {mfu:.0%}" + ("" if training.precision == BF16 else " of the 16-bit peak")
+    if training.attention == FLASH and training.masked_share >= LIMITING_SHARE:
+        text += f", or {mfu * (1 - training.masked_share):.0%} without the masked attention"
+    return text
 
 
 def _limit(one: Iteration) -> str:
@@ -118,7 +136,9 @@ def _limit(one: Iteration) -> str:
 
 
 def _short_name(one: Iteration, is_range: bool) -> str:
-    return counted(one.layout.gpus, "GPU") if is_range else f"TP={one.layout.tp} PP={one.layout.pp}"
+    layout = one.layout
+    hybrid = " hybrid" if layout.shards < layout.replicas else ""
+    return counted(layout.gpus, "GPU") if is_range else f"TP={layout.tp} PP={layout.pp}{hybrid}"
 
 
 def _table_lines(rows: Sequence[Iteration], question: Question) -> list[str]:
@@ -142,7 +162,10 @@ def _table_lines(rows: Sequence[Iteration], question: Question) -> list[str]:
         (Column("micro", 5, lambda one: one.layout.microbatch_size), True),
         (Column("v", 2, lambda one: one.layout.interleave), True),
         (Column("ZeRO", 4, zero), is_varied),
-        (Column("redo", 4, lambda one: one.training.recompute[:4]), is_varied),
+        (
+            Column("AC", 4, lambda one: one.training.recompute.replace("selective", "sel")),
+            is_varied,
+        ),
         (Column("predicted", 9, lambda one: one.predicted_s, format_seconds), True),
         (Column("tokens/s", 8, lambda one: one.tokens_per_s_per_gpu, significant), True),
         (Column("days", 6, lambda one: one.days(question.tokens or 0), significant), has_days),
@@ -155,7 +178,9 @@ def _table_lines(rows: Sequence[Iteration], question: Question) -> list[str]:
     ]
     legend = "micro = microbatch size, v = interleave"
     if is_varied:
-        legend += ", h = hybrid sharding within a node, redo = recomputation"
+        legend += ", AC = activation recomputation"
+    if is_varied and any(one.layout.shards < one.layout.replicas for one in rows):
+        legend += ", h = hybrid sharding"
     legend += "; tokens/s and GiB are per GPU."
     frameworks = group_by(rows, lambda one: one.training.framework.name)
     for name, own in frameworks.items() if len(frameworks) > 1 else ():
@@ -191,7 +216,7 @@ def _detail_lines(one: Iteration, question: Question) -> list[str]:
         layout.tp > 1 and training.tp_overlap and "TP overlap",
         f"in {training.framework.title}",
     )
-    rows = [("predicted iteration", format_seconds(one.predicted_s), "")]
+    rows = [("predicted step time", format_seconds(one.predicted_s), "")]
     for key, name in PARTS.items():
         part_s = getattr(one, key)
         time = format_seconds(part_s) if part_s else ABSENT
@@ -203,7 +228,7 @@ def _detail_lines(one: Iteration, question: Question) -> list[str]:
     mfu = one.mfu(cluster)
     room = f"{USABLE_SHARE:.0%} of {cluster.memory_gib:g} GiB"
     rows += [
-        ("hardware TFLOP/s per GPU", significant(one.tflop_s()), f" (MFU {mfu:.1%})"),
+        ("TFLOP/s per GPU", significant(one.tflop_s()), f" (MFU {mfu:.1%})"),
         (
             "memory per GPU",
             _gibibytes(one.memory_bytes),

@@ -51,6 +51,12 @@ class Training:
             return (0.0, 0.5) if self.framework.recomputes_products else (1.0, 0.0)
         return (1.0, 1.0) if self.recompute == "full" else (0.0, 0.0)
 
+    @property
+    def masked_share(self) -> float:
+        """The part of the model's operations that a causal mask lets attention skip."""
+        shape = self.shape
+        return 6.0 * self.tokens * shape.layers * self.seq * shape.query_width / self.flop(False)
+
     def flop(self, recomputed: bool = True) -> float:
         """Of one step's matrix products. As in the papers, a causal mask saves none."""
         shape = self.shape
@@ -72,7 +78,10 @@ def trainings_of(given: Mapping[str, Any], model: Model | None, cluster: Cluster
         )
     precision, chosen = options["precision"], FRAMEWORKS.get(options.get("framework", ""))
     if precision != BF16 and cluster.fp8_speedup == 1:
-        raise UsageError(f"--precision {precision}: the GPUs of {cluster.name} have no FP8.")
+        raise UsageError(
+            f"--precision {precision}: the GPUs of {cluster.name} have no FP8. Use --cluster h100, "
+            'or a cluster file with fp8_speedup or base = "h100".'
+        )
     has_cp = max(options.get("cp", [1])) > 1
     is_current = bool(model or options.get("attention") == FLASH or precision != BF16 or has_cp)
     is_current = chosen.is_current if chosen else is_current

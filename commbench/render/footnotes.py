@@ -87,7 +87,7 @@ def _more_time(run: Run, rows: Sequence[Summary]) -> str | None:
     limit_s, elapsed_s = run.sampling.time_limit_s, run.elapsed_s
     overrun = ""
     if limit_s and elapsed_s and elapsed_s > NOTABLE_OVERRUN * limit_s:
-        overrun = f"The set-up and one round took {elapsed_s:.0f} s, more than --time allows. "
+        overrun = f"The setup and one round took {elapsed_s:.0f} s, more than --time allows. "
     factor, gains = 4.0, []
     if any(row.time_lo_s is None for row in rows):
         factor = max(MIN_ROUNDS / min(row.samples for row in rows), 1)

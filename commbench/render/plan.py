@@ -18,7 +18,7 @@ def plan_lines(plans: Sequence[Plan]) -> list[str]:
     lines += plan_notes(plans)
     starts = sum(batch[0].sampling.launches for batch in batches(plans))
     total = counted(sum(len(plan.cases) for plan in plans), "case")
-    runs = f"{total} in {counted(len(plans), 'run')}, starting ranks {counted(starts, 'time')}. "
+    runs = f"{total} in {counted(len(plans), 'run')}, on {counted(starts, 'set')} of ranks. "
     return [*lines, f"{'' if len(plans) == 1 else runs}Nothing was measured."]
 
 

@@ -17,7 +17,7 @@ def _one_link(flag: str, given: str) -> str:
 
 
 JOB_OPTIONS = {
-    "skip": Setting(integer(most=10**6), "Steps of the job to let pass first.", 5, SAMPLING),
+    "skip": Setting(integer(most=10**6), "Steps of the job to skip first.", 5, SAMPLING),
     "steps": Setting(integer(most=1000), "Steps of the job to trace.", 5, SAMPLING),
 }
 _SHARED = JOB_OPTIONS | {

@@ -29,7 +29,7 @@ from commbench.worker.workload import Workload, Workloads
 
 # The fractions of a stage's time that are assumed to pass before sampling, and after it.
 SET_UP_SHARE, WRAP_UP_SHARE = 0.15, 0.1
-# With --time, this fraction of what is left after the set-up is kept for the checks.
+# With --time, this fraction of what is left after the setup is kept for the checks.
 CHECK_SHARE = 0.05
 
 Built = TypeVar("Built")

@@ -88,7 +88,7 @@ class Workloads:
         return False
 
     def connect(self, progress: Callable[[float], None]) -> None:
-        """Set-up that needs the other ranks. Runs before an emulated link is rate-limited."""
+        """Setup that needs the other ranks. Runs before an emulated link is rate-limited."""
 
     def build(self, stopwatch: Stopwatch) -> list[Workload]:
         """One workload per case. Runs on the cases' link."""

@@ -122,11 +122,11 @@ def test_a_suite_skips_what_does_not_apply_and_ends_with_one_verdict(launched):
     rows, folder, stderr = launched
     assert "Skipped" in stderr and "not resnet50" in stderr and "key-value heads" in stderr
     tied = [row for row in rows.values() if "Qwen3" in row["model"]]
-    quickest = max(tied, key=lambda row: row["tokens_per_s"])
+    fastest = max(tied, key=lambda row: row["tokens_per_s"])
     for text in (stderr, flat(commbench("show", folder / "out").stdout)):
-        verdict = text.partition("Strategies for")[2].partition("The quickest is")[2][:40]
+        verdict = text.partition("Strategies for")[2].partition("The fastest is")[2][:40]
         assert "Their batches differ" in text
-        assert ("TP=2" in verdict, "PP=2" in verdict) == (quickest["tp"] > 1, quickest["pp"] > 1)
+        assert ("TP=2" in verdict, "PP=2" in verdict) == (fastest["tp"] > 1, fastest["pp"] > 1)
 
 
 @pytest.mark.shared(

@@ -102,9 +102,9 @@ def on_a_dgx(busbw_gb_s, size_gib=16):
         ("dgx-h100", on_a_dgx(470), "No fault found"),
         ("DGX H100", on_a_dgx(400), "Less bandwidth than expected"),
         ("Standard_ND96isr_H100_v5", on_a_dgx(450), "Less bandwidth than expected"),
-        ("nd96isr-h100-v5", on_a_dgx(450, 1), "Nothing shows"),
+        ("nd96isr-h100-v5", on_a_dgx(450, 1), "There is no baseline"),
         ("nd96isr-h100-v5", on_a_dgx(250, 1), "Less bandwidth than expected"),
-        ("a3-megagpu-8g", on_a_dgx(470), "Nothing shows"),
+        ("a3-megagpu-8g", on_a_dgx(470), "There is no baseline"),
     ],
 )
 def test_a_platforms_figure_judges_only_its_own_test(platform, made, start):
@@ -197,3 +197,15 @@ def test_tcp_does_not_explain_a_slow_host_if_the_fast_pairs_use_it_too():
 def test_one_good_node_does_not_clear_a_slow_one():
     text = said(on_a_dgx(475), on_a_dgx(90))
     assert "No fault" not in text and "1 run fell short of a published figure" in text
+
+
+@pytest.mark.parametrize(
+    ("rate", "start"),
+    [("3200gbit", "No fault"), ("400gbit", "There is no baseline"), ("6400gbit", "Less bandwidth")],
+)
+def test_a_rate_is_for_a_whole_host_and_does_not_judge_alltoall(rate, start):
+    hosts = "".join(8 * host for host in "abc")
+    logs = nccl_log("allreduce", hosts, 190, [2**33]), nccl_log("alltoall", hosts, 50, [2**33])
+    runs = api.load(imported(*logs), rate)
+    assert said(*runs).startswith(start)
+    assert not any("alltoall" in one.message for one in diagnose(runs).faults)

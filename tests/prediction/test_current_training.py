@@ -12,7 +12,9 @@ from made_up_logs import nccl_log
 
 import commbench
 from commbench.core.errors import UsageError
+from commbench.prediction.forecast import make_forecast
 from commbench.prediction.shapes import FAMILIES
+from commbench.prediction.tables import forecast_lines
 from driving import commbench as run
 from driving import flat
 from made_up import imported
@@ -197,3 +199,26 @@ def test_a_bad_config_names_its_cause(tmp_path, config, cause):
 def test_bad_options_name_their_cause(options, cause):
     with pytest.raises(UsageError, match=cause):
         first(**ONE | options)
+
+
+def said(**options):
+    return flat(" ".join(forecast_lines(make_forecast(ONE | options, None))))
+
+
+@pytest.mark.parametrize(
+    ("options", "text"),
+    [
+        ({"global_batch": 2**22}, "counts sequences, so a step has 34,359,738,368 tokens"),
+        ({"pp": 2, "zero": 3}, "ZeRO-3 shards only the optimizer's state"),
+        ({"precision": "fp8"}, "of the 16-bit peak"),
+        ({"seq": 2**17, "cp": 8, "recompute": "full"}, "without the masked attention"),
+        ({"gpus": 1, "tp": None, "pp": None, "recompute": None}, "Try more GPUs."),
+    ],
+)
+def test_a_figure_that_could_mislead_is_explained(options, text):
+    assert text in said(**options)
+
+
+def test_a_search_names_the_heads_that_tp_does_not_divide():
+    with pytest.raises(UsageError, match="8 key-value heads"):
+        said(gpus=64, tp=16, pp=None)

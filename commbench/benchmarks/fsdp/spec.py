@@ -60,13 +60,14 @@ class FsdpCase(StrategyCase):
     axis = (*StrategyCase.axis, "layers_per_group")
     axis_title, axis_label = "group", "layer group size"
 
+    def shards(self, ranks: int) -> int:
+        return self.shard_size or ranks
+
     def state_copies(self, ranks: int) -> float:
-        return super().state_copies(self.shard_size or ranks)
+        return super().state_copies(self.shards(ranks))
 
     def state_bytes(self, world: World, model: ModelProfile) -> int:
-        frozen_bytes = (model.weight_bytes - model.gradient_bytes) // (
-            self.shard_size or world.world_size
-        )
+        frozen_bytes = (model.weight_bytes - model.gradient_bytes) // self.shards(world.world_size)
         return super().state_bytes(world, model) + frozen_bytes
 
     def memory_bytes(self, cases: Sequence[Self], world: World, model: ModelProfile | None) -> int:
@@ -78,7 +79,7 @@ class FsdpCase(StrategyCase):
         )
         outside_bytes = model.weight_bytes - model.layers_bytes
         # The step with communication off keeps a copy of the shards.
-        copy_bytes = self.size_bytes // (self.shard_size or world.world_size)
+        copy_bytes = self.size_bytes // self.shards(world.world_size)
         # A transfer's input and output, in the step, with communication off, and timed alone.
         buffers_bytes = 8 * max(outside_bytes, group_bytes)
         gathered_bytes = 2 * outside_bytes + layers_bytes + buffers_bytes + copy_bytes

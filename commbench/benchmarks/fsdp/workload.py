@@ -29,7 +29,7 @@ class FullySharded(Strategy[FsdpCase]):
     def __init__(self, case: FsdpCase, peers: Peers, on_meta: Trainable | None = None) -> None:
         super().__init__(case, peers)
         self._trainable = on_meta or self.load_unsharded(case, peers)
-        model, size = self._trainable.model, case.shard_size or peers.size
+        model, size = self._trainable.model, case.shards(peers.size)
         mesh = device_mesh(peers, replicate=peers.size // size, shard=size)
         offloaded = CPUOffloadPolicy(pin_memory=device_of(peers.device).is_gpu)
         shard = partial(

@@ -40,7 +40,7 @@ _GAPS: dict[Gap, str] = {
     "groups": "This trace format does not name process groups, so every collective is taken to "
     "span all ranks. Newer releases of PyTorch name them.",
     "step-marks": "The trace marks no steps, so they end where the optimizer does, and the first "
-    "includes any set-up. A profiler with a schedule marks them.",
+    "includes any setup. A profiler with a schedule marks them.",
 }
 _REMEDIES: dict[Cause, str] = {
     "host": "Look for other work on its CPU cores, for CPU affinity and NUMA placement that differ "
@@ -223,7 +223,7 @@ def _step_sentences(rows: Sequence[JobStepsSummary]) -> Iterator[str]:
     elif row.comm_s < NEGLIGIBLE_SHARE * row.time_s:
         yield f"Communication is negligible: {format_seconds(row.comm_s)} in a step of {step}."
     else:
-        on_rank = f" on rank {row.rank}" if len(rows) > 1 else ""
+        on_rank = f" on rank {row.rank}, the median" if len(rows) > 1 else ""
         yield (
             f"Exposed communication is {percent(row.exposed_share)} of the step{on_rank} "
             f"({format_seconds(row.exposed_s)} of {step}); compute runs during "

@@ -17,7 +17,7 @@ from commbench.core.chunks import check_case_count
 from commbench.core.collective import DTYPE_ALIASES
 from commbench.core.device import rough_speeds
 from commbench.core.errors import UsageError, check_range
-from commbench.core.machine import torch_release
+from commbench.core.machine import require_torch
 from commbench.core.models import (
     AUTO_DTYPE,
     HUGGING_FACE,
@@ -269,10 +269,7 @@ class StepPlanner(Planner[OwnStep]):
         """Refuses what can be refused without building the model."""
 
     def _check_compiler(self) -> None:
-        if (found := torch_release()) and found < COMPILING_TORCH:
-            raise UsageError(
-                f"--compile needs torch {'.'.join(map(str, COMPILING_TORCH))} or later."
-            )
+        require_torch("--compile", COMPILING_TORCH)
         if self.world.on_cpu and not shutil.which(os.environ.get("CXX", "c++")):
             raise UsageError("--compile on the CPU needs a C++ compiler. Install g++, or set CXX.")
 

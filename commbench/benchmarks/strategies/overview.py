@@ -62,7 +62,7 @@ def _lines(rows: Sequence[Summary]) -> list[str]:
         Column("strategy", 0, lambda row: textwrap.fill(names[row], _NAME_WIDTH), left=True),
     ]
     title = f"Strategies for {printable(first.model)} on {counted(first.world_size, 'rank')}"
-    notes = ["batch is over all ranks, and memory is the peak on the fullest one."]
+    notes = ["batch is over all ranks, and memory is the highest peak of any rank."]
     notes += dict.fromkeys(filter(None, (row.negative_exposure for row in rows)))
     return [
         *wrapped(joined(f"{title}, on the {first.case.link_name}", *shared), "  "),
@@ -74,23 +74,23 @@ def _lines(rows: Sequence[Summary]) -> list[str]:
 
 
 def _verdict(rows: Sequence[Summary], names: Mapping[Summary, str], unit: str) -> str:
-    """`rows` are the quickest first."""
+    """`rows` are the fastest first."""
     first, second = rows[:2]
     lead = percent(first.samples_per_s / second.samples_per_s - 1)
-    text = f"The quickest is {names[first]}: {lead} more {unit} per second than the next."
+    text = f"The fastest is {names[first]}: {lead} more {unit} per second than the next."
     if close := sum(not _is_clearly_slower(row, first) for row in rows[1:]):
         text += f" The samples do not separate it from {counted(close, 'other')}; raise --iters."
     if sized := [row for row in rows if row.peak_memory_bytes]:
         least = min(sized, key=lambda row: row.peak_memory_bytes)
-        which = "It is also the smallest" if least is first else f"The smallest is {names[least]}"
-        text += f" {which}: {format_bytes(least.peak_memory_bytes)} per rank."
+        which = "It also uses" if least is first else f"{names[least]} uses"
+        text += f" {which} the least memory: {format_bytes(least.peak_memory_bytes)} per rank."
     if len({row.global_batch for row in rows}) > 1:
         text += " Their batches differ, which affects both; --global-batch gives them the same."
     return text
 
 
-def _is_clearly_slower(row: Summary, quickest: Summary) -> bool:
+def _is_clearly_slower(row: Summary, fastest: Summary) -> bool:
     """They ran at different times, so only intervals that do not overlap count."""
-    if row.time_lo_s is None or quickest.time_hi_s is None:
+    if row.time_lo_s is None or fastest.time_hi_s is None:
         return False
-    return bool(row.global_batch / row.time_lo_s < quickest.global_batch / quickest.time_hi_s)
+    return bool(row.global_batch / row.time_lo_s < fastest.global_batch / fastest.time_hi_s)

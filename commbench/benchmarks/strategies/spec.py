@@ -14,7 +14,7 @@ from commbench.benchmarks.steps.spec import (
 )
 from commbench.core.benchmark import Benchmark
 from commbench.core.errors import NotApplicableError, UsageError
-from commbench.core.machine import torch_release
+from commbench.core.machine import require_torch
 from commbench.core.models import ModelProfile
 from commbench.core.plan import World
 from commbench.core.settings import Setting, list_of, one_of, options_of
@@ -84,11 +84,7 @@ class StrategyPlanner(StepPlanner[OwnStrategy]):
     traffic_factor = 0.1
 
     def check(self) -> None:
-        if (found := torch_release()) and found < MIN_TORCH:
-            least, installed = (".".join(map(str, one)) for one in (MIN_TORCH, found))
-            raise UsageError(
-                f"{self.benchmark.name} needs torch {least} or later, not {installed}."
-            )
+        require_torch(self.benchmark.name, MIN_TORCH)
 
     def compute_s(self, case: OwnStrategy) -> float:
         return case.passes * case.batch * self.profile.sample_s

@@ -215,7 +215,7 @@ BENCHMARKS = [
         case=ThreeDCase,
         planner=ThreeDPlanner,
         options=with_help(
-            model="60m, tiny, gpt:layers=12,hidden=768,heads=12, or hf:NAME for Llama and its kin.",
+            model="60m, tiny, gpt:layers=12,hidden=768,heads=12, or a Llama-style hf:NAME.",
             batch="Batch size per data-parallel replica.",
         ),
         has_timelines=True,

@@ -1,4 +1,4 @@
-"""Python imports this at start-up in every process of the job, because it is on PYTHONPATH."""
+"""Python imports this at startup in every process of the job, because it is on PYTHONPATH."""
 
 import importlib.util
 import os
