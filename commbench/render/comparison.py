@@ -41,6 +41,9 @@ def comparison_lines(comparisons: Sequence[Comparison]) -> list[str]:
 
 def _title(one: Comparison) -> str:
     base, new = one.base.settings(), one.new.settings()
+    # The subject already lists the variables that both sides share.
+    old, now = (recordable(side.run.env).items() for side in (one.base, one.new))
+    base["env"], new["env"] = tuple(sorted(old - now)), tuple(sorted(now - old))
     changed = [name for name in SETTINGS if base[name] != new[name]]
     changes = (f"{name} {_value(base[name])} -> {_value(new[name])}" for name in changed)
     return "; ".join([_subject(one.base), *changes])
@@ -142,6 +145,7 @@ def _environment(runs: Sequence[Run]) -> dict[str, set[str]]:
                 "cores per rank": rank.cores and str(len(rank.cores)),
                 "scheduler": rank.scheduler,
                 **rank.versions,
+                **recordable(run.env),
                 **comparable_variables(rank.environment),
             }
             for name, value in properties.items():

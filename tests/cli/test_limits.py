@@ -94,7 +94,12 @@ def test_a_suites_private_values_are_told_apart_but_not_stored(tmp_path):
     rows = rows_of("run", suite_of(tmp_path, table, iters=2), "--out", tmp_path / "out")
     assert [(row["env"]["NCCL_ALGO"], row["env"]["MY_FLAG"]) for row in rows] == [("Tree", "1")] * 2
     assert rows[0]["env"] != rows[1]["env"] == recordable(rows[1]["env"])
-    shown = flat(commbench("compare", tmp_path / "out", "--across", "env").stdout)
+    # The exit code must not depend on the times.
+    across = ("--across", "env", "--threshold", "100000000%")
+    shown = flat(commbench("compare", tmp_path / "out", *across).stdout)
     runs = api.load(tmp_path / "out")
-    assert "DB_PWD=hidden:" in shown
+    before, after = (row["env"]["DB_PWD"] for row in rows)
+    assert before.startswith("hidden:")
+    assert f"; env DB_PWD={before} -> DB_PWD={after} size" in shown
+    assert f"The environments differ: DB_PWD: {before} -> {after}" in shown
     assert "hunter" not in f"{runs}{[run.ranks for run in runs]}{api.report(runs).read_text()}"
