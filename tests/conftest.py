@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import re
@@ -14,6 +15,8 @@ from commbench.core.machine import probe_machine, torch_release
 
 # Idle BLAS and OpenMP threads spin, which takes the cores from other tests.
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+# At the default thresholds, collections take a quarter of the time of importing torch.
+gc.set_threshold(200_000, 50, 100)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
