@@ -2,6 +2,8 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 READY := .venv/.ready
+# The files run in the order that tests/conftest.py gives them.
+IN_PARALLEL := --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 .PHONY: install demo test test-versions test-oldest test-newest lint bench example
 
@@ -23,7 +25,7 @@ DEMO_LINK := $(if $(filter Linux,$(shell uname -s)),--device cpu --link 2.5gbit)
 # The tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE, each would compile anew.
 test: $(READY)
 	$(BIN)/python -m compileall -q commbench
-	$(BIN)/pytest --numprocesses 3 --dist loadfile
+	$(BIN)/pytest $(IN_PARALLEL)
 
 # The tests on the oldest and on the newest releases that pyproject.toml allows. Each takes PyPI's
 # torch, which is several GB. The optional extras are left out of the oldest, so their tests skip.
@@ -37,7 +39,7 @@ test-oldest test-newest: test-%: $(READY)
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/$*
 	$(BIN)/uv pip install --quiet --python .venv/$* --compile-bytecode --resolution $(RESOLUTION) \
 		--editable ".[$(EXTRAS)]"
-	.venv/$*/bin/pytest --numprocesses 3 --dist loadfile
+	.venv/$*/bin/pytest $(IN_PARALLEL)
 
 lint: $(READY)
 	$(BIN)/ruff check .

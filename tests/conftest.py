@@ -26,6 +26,11 @@ _TOO_OLD = re.compile(r"needs torch [0-9.]+ or later|which this torch lacks")
 collect_ignore = ["benchmarks/test_accounting.py"] if IS_OLD_TORCH else []
 
 
+def pytest_collection_modifyitems(items):
+    """Runs the slow folders first, so that no process is left with a long file at the end."""
+    items.sort(key=lambda item: item.path.parent.name not in ("cli", "without_gpu"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         machine = probe_machine()
