@@ -3,7 +3,11 @@ from pathlib import Path
 
 import pytest
 
+from commbench import api
+from driving import commbench
+
 ROOT = Path(__file__).parents[1]
+EXAMPLES = ROOT / "results/example"
 
 
 def anchors(page):
@@ -19,3 +23,16 @@ def test_links_lead_somewhere(page):
         target = page.parent / file if file else page
         assert target.exists()
         assert not anchor or anchor in anchors(target)
+
+
+def test_the_example_runs_open():
+    files = list(EXAMPLES.rglob("*.parquet"))
+    assert len(files) > 20
+    assert all(api.load(file)[0].results for file in files)
+
+
+def test_the_readme_shows_the_run_that_its_figure_draws():
+    shown = commbench("show", *EXAMPLES.glob("ddp-step-*.parquet")).stdout
+    first_example = re.search(r"(?s)```text\n(.+?)\n```", (ROOT / "README.md").read_text())[1]
+    for paragraph in first_example.split("\n\n"):
+        assert paragraph in shown

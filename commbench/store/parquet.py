@@ -155,7 +155,7 @@ def read_runs(path: Path) -> list[Run]:
         if not len(table):
             raise UnreadableError("damaged (it has no rows)")
         version = formats.checked_version(table["commbench_format"][0].as_py())
-        for name in set(schema.SCHEMA.names) - set(table.column_names):
+        for name in sorted(set(schema.SCHEMA.names) - set(table.column_names)):
             if formats.ADDED_IN.get(name, 1) <= version:
                 raise UnreadableError(f"damaged (the column {name} is missing)")
         return [formats.validated_run(one | {"path": path}, version) for one in _runs_in(table)]
