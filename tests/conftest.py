@@ -44,6 +44,9 @@ def pytest_runtest_makereport(item):
     report = yield
     if report.failed and IS_OLD_TORCH and (refusal := _TOO_OLD.search(report.longreprtext)):
         report.outcome, report.longrepr = "skipped", (str(item.path), 0, refusal[0])
+    if not report.passed:
+        # A module's fixture that fails would leave its plants for another test to check.
+        driving.unchecked_plants.clear()
     return report
 
 

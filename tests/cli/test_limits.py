@@ -77,10 +77,11 @@ def test_a_large_import_shares_files_and_is_recognized_again(tmp_path):
     first = api.import_logs(tmp_path / "logs", tmp_path / "out")
     api.import_logs(tmp_path / "logs" / "7", tmp_path / "out")
     assert len(list((tmp_path / "out").iterdir())) == 1
-    stored, fresh = (api.summarize(one).sort_values("run_id") for one in (tmp_path / "out", first))
-    assert len(stored) == 600 and stored.to_json(orient="records") == fresh.to_json(
-        orient="records"
+    stored, fresh = (
+        api.summarize(one).sort_values(["run_id", "in_place"]).to_json(orient="records", lines=True)
+        for one in (tmp_path / "out", first)
     )
+    assert len(stored.splitlines()) == 600 and stored.splitlines() == fresh.splitlines()
 
 
 def test_a_suites_private_values_are_told_apart_but_not_stored(tmp_path):

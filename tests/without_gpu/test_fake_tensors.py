@@ -39,6 +39,10 @@ def cases_of(benchmark, **options):
     return commbench.plan(benchmark, ranks=4, link="native", **options).cases
 
 
+@pytest.mark.skipif(
+    not torch._C._dispatch_has_kernel_for_dispatch_key("c10d::allreduce_", "Meta"),
+    reason="needs a torch whose collectives take fake tensors",
+)
 @pytest.mark.parametrize(
     "benchmark", ["allreduce", "broadcast", "allgather", "reduce-scatter", "reduce", "alltoall"]
 )
