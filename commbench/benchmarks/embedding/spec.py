@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 
-from commbench.benchmarks.steps.spec import STEP_OPTIONS
 from commbench.benchmarks.strategies.spec import (
     StrategyCase,
     StrategyPlanner,
@@ -133,7 +132,6 @@ BENCHMARKS = [
         help="Time a recommender's training step with its embedding tables sharded over the ranks.",
         case=EmbeddingCase,
         planner=EmbeddingPlanner,
-        options=STEP_OPTIONS,
         without={"expect": "reports no bandwidth", "optimizer": "trains with plain SGD"}
         | dict.fromkeys(("model", "seq", "param_dtype", "lora"), "has its own recommender"),
     )

@@ -9,6 +9,7 @@ from commbench.benchmarks.steps.spec import (
     OPTIMIZER,
     OPTIMIZER_STATES,
     PANEL,
+    STEP_OPTIONS,
     StepCase,
     StepPlanner,
 )
@@ -23,7 +24,9 @@ MIN_TORCH = (2, 11)
 RECOMPUTE_ALIASES = {"on": "full", "true": "full", "off": "none", "false": "none"}
 
 layout_setting = partial(Setting, panel="How to split the step (most take a list)", since=4)
-strategy_benchmark = partial(Benchmark, panel=PANEL, without={"expect": "reports no bandwidth"})
+strategy_benchmark = partial(
+    Benchmark, panel=PANEL, options=STEP_OPTIONS, without={"expect": "reports no bandwidth"}
+)
 
 RECOMPUTE = layout_setting(
     list_of(replace(one_of(("none", "full"), RECOMPUTE_ALIASES, "[full|none]"), is_switch=True)),
