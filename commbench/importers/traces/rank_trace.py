@@ -18,7 +18,7 @@ from commbench.importers.traces.calls import Call, calls_of
 from commbench.importers.traces.events import Distributed, Recording, TraceFile, decode_trace
 from commbench.importers.traces.intervals import as_intervals, covered_s, union
 from commbench.importers.traces.rank_events import RankEvents, by_rank
-from commbench.importers.traces.steps import Steps, find_steps
+from commbench.importers.traces.steps import Steps, find_steps, of_whole_steps
 
 # A timeline does not show gaps shorter than this fraction of a step.
 RESOLUTION = 1 / 2000
@@ -63,7 +63,7 @@ def read_trace(text: str, path: PurePath) -> list[RankTrace]:
         raise LogError("the trace is damaged (its rank is not one of the job's)")
     if (size or 0) > MAX_RANKS:
         raise LogError(f"it names more than the limit of {MAX_RANKS:,} ranks")
-    return [_reduce(file, RankEvents(events), rank, path) for rank, events in numbered.items()]
+    return [_reduce(file, of_whole_steps(events), rank, path) for rank, events in numbered.items()]
 
 
 def _reduce(file: TraceFile, events: RankEvents, rank: int | None, path: PurePath) -> RankTrace:

@@ -114,7 +114,7 @@ class JobAnalysis:
         sizes = [call.size_bytes(None) for step in ddp for call in step.buckets]
         facts = JobStepsFacts(
             trace_gaps=tuple(sorted(set(self._gaps()))),
-            bucket_bytes=tuple(filter(None, sizes)) or None,
+            bucket_bytes=tuple(filter(None, sizes)) if sizes and all(sizes) else None,
             synced_passes=ddp[0].synced_passes if ddp else None,
             unprofiled_s=self._recording.unprofiled_s if self._recording else None,
         )

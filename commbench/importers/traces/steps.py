@@ -1,5 +1,6 @@
 """Finds where one rank's training steps begin and end."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from commbench.benchmarks.job_steps.spec import Gap
 from commbench.core.results import Floats
 from commbench.importers.log_text import LogError
+from commbench.importers.traces.events import Event
 from commbench.importers.traces.rank_events import RankEvents
 
 BACKWARD = "autograd::engine::evaluate_function"
@@ -26,6 +28,19 @@ class Steps:
 
     def index_at(self, host_s: float) -> int:
         return max(int(np.searchsorted(self.host_starts_s, host_s, "right")) - 1, 0)
+
+
+def of_whole_steps(recorded: Sequence[Event]) -> RankEvents:
+    """Leaves out the last step if the profiler stopped before Gloo's thread had ended an event.
+
+    In torch 2.4, such an event has neither a duration nor sizes.
+    """
+    events = RankEvents(recorded)
+    marks = events.named("ProfilerStep#")
+    unfinished = [call.ts for call in events.named("gloo:") if not call.dur]
+    if len(marks) > 1 and unfinished and marks[0].ts < marks[-1].ts <= unfinished[-1]:
+        return RankEvents([event for event in recorded if event.ts < marks[-1].ts])
+    return events
 
 
 def find_steps(events: RankEvents) -> Steps:

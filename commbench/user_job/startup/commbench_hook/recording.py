@@ -8,6 +8,7 @@ import os
 import shutil
 import statistics
 import tempfile
+import time
 import warnings
 from pathlib import Path
 from typing import Any, Callable
@@ -20,7 +21,15 @@ OTHER_PROFILER = (
     "The script runs its own profiler, and PyTorch allows only one. Turn that off, or give its "
     "traces to commbench import."
 )
+GLOO_FINISH_S = 0.1
 _is_starting_ours = False
+
+
+class _Profiler(torch.profiler.profile):
+    def stop_trace(self) -> None:
+        # Gloo's threads end their events only after they wake the caller. The last step has ended.
+        time.sleep(GLOO_FINISH_S)
+        super().stop_trace()
 
 
 def on_other_profiler(refuse: Callable[[], None]) -> None:
@@ -71,7 +80,7 @@ def _start_profiler(rank: Rank, warmup: int, steps: int) -> torch.profiler.profi
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             schedule = torch.profiler.schedule(wait=0, warmup=warmup, active=steps, repeat=1)
-            profiler = torch.profiler.profile(
+            profiler = _Profiler(
                 activities=rank.device.activities, schedule=schedule, record_shapes=True
             )
             profiler.start()
