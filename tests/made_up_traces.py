@@ -45,6 +45,18 @@ def without(traces, is_dropped):
     return [one | {"traceEvents": events} for one, events in zip(traces, kept, strict=True)]
 
 
+def on_gloo(traces):
+    """The job on CPUs: a call is an annotation on one of Gloo's threads, and there is no kernel."""
+    for trace in traces:
+        for event in trace["traceEvents"]:
+            if event["name"].startswith("ncclKernel"):
+                shapes = {"Input Dims": [[BUCKET_ELEMENTS]], "Input type": ["float"]}
+                event |= {"cat": "user_annotation", "name": "gloo:all_reduce", "args": shapes}
+            elif event["name"] == "nccl:all_reduce":
+                event["name"] = "c10d::allreduce_"
+    return without(traces, lambda event: event["cat"] == "kernel")
+
+
 class _Rank:
     def __init__(self, rank, ranks, form, offset_us):
         self.rank, self.ranks, self.form = rank, ranks, form

@@ -16,7 +16,7 @@ from commbench.importers.traces.intervals import as_intervals, covered_s, shares
 from commbench.importers.traces.intervals import without as subtracted
 from commbench.render.run_tables import run_lines
 from driving import flat
-from made_up_traces import BUCKET_BYTES, BUCKET_ELEMENTS, job, merged, without, write
+from made_up_traces import BUCKET_BYTES, job, merged, on_gloo, without, write
 
 
 @pytest.fixture
@@ -283,18 +283,6 @@ def test_a_rank_whose_profiler_started_later_is_not_a_straggler(imported):
     run = imported(traces)
     assert not any(row["late_s"] for row in rows(run, "rank"))
     assert "Trace more steps" in text(run) and "lack of memory" not in text(run)
-
-
-def on_gloo(traces):
-    """The job on CPUs: a call is an annotation on one of Gloo's threads, and there is no kernel."""
-    for trace in traces:
-        for event in trace["traceEvents"]:
-            if event["name"].startswith("ncclKernel"):
-                shapes = {"Input Dims": [[BUCKET_ELEMENTS]], "Input type": ["float"]}
-                event |= {"cat": "user_annotation", "name": "gloo:all_reduce", "args": shapes}
-            elif event["name"] == "nccl:all_reduce":
-                event["name"] = "c10d::allreduce_"
-    return without(traces, lambda event: event["cat"] == "kernel")
 
 
 @pytest.mark.parametrize(("steps", "whole_steps", "buckets"), [(3, 2, 2), (1, 1, None)])

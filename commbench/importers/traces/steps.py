@@ -12,6 +12,7 @@ from commbench.importers.traces.events import Event
 from commbench.importers.traces.rank_events import RankEvents
 
 BACKWARD = "autograd::engine::evaluate_function"
+_STEP_MARK = "ProfilerStep#"
 # A profiler that stops right after its step() leaves a last step this much shorter than the rest.
 STUB_SHARE = 0.05
 
@@ -36,15 +37,15 @@ def of_whole_steps(recorded: Sequence[Event]) -> RankEvents:
     In torch 2.4, such an event has neither a duration nor sizes.
     """
     events = RankEvents(recorded)
-    marks = events.named("ProfilerStep#")
+    marks = events.named(_STEP_MARK)
     unfinished = [call.ts for call in events.named("gloo:") if not call.dur]
-    if len(marks) > 1 and unfinished and marks[0].ts < marks[-1].ts <= unfinished[-1]:
+    if marks and unfinished and marks[0].ts < marks[-1].ts <= unfinished[-1]:
         return RankEvents([event for event in recorded if event.ts < marks[-1].ts])
     return events
 
 
 def find_steps(events: RankEvents) -> Steps:
-    marks = events.named("ProfilerStep#")
+    marks = events.named(_STEP_MARK)
     if len({mark.pid for mark in marks}) > 1:
         raise LogError("it merges several processes, but its events have no args.rank")
     gap: Gap | None = None
