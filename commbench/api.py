@@ -101,7 +101,7 @@ def suite_job(
     from commbench.runner import Job
 
     loaded = load_suite(suite, options)
-    return Job(loaded.requests, out, launcher, loaded.name, resume)
+    return Job(loaded.requests, out, launcher, loaded, resume)
 
 
 def _single(benchmark: str, options: dict[str, Any]) -> Request:

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from commbench.launch.leader import LeaderPool
     from commbench.launch.pool import WorkerPool
     from commbench.launch.watchdog import Inspector
+    from commbench.planning.suites import Suite
     from commbench.render.live import LiveReport
 
 # What --time leaves for starting Python, and for saving and printing the results.
@@ -48,7 +49,7 @@ class Job:
     requests: Sequence[Request]
     out: str | os.PathLike[str]
     launcher: str | None = None
-    suite: str | None = None
+    suite: Suite | None = None
     resume: bool = False
 
 
@@ -129,7 +130,10 @@ class _Runner:
     def pool(self) -> WorkerPool:
         from commbench.launch.pool import WorkerPool, open_event_loop
 
-        return self.leader or WorkerPool(self.stack.enter_context(open_event_loop()), self.verbose)
+        if self.leader:
+            return self.leader
+        loop = self.stack.enter_context(open_event_loop())
+        return WorkerPool(loop, self.verbose, self.job.requests)
 
     @cached_property
     def inspector(self) -> Inspector:

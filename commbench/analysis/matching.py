@@ -12,7 +12,7 @@ from commbench.core.errors import choose
 from commbench.core.grouping import group_by
 from commbench.core.plan import World
 from commbench.core.registry import case_settings
-from commbench.core.results import CaseResult, Run
+from commbench.core.results import CaseResult, Run, redacted_result
 from commbench.core.settings import settings_of
 from commbench.core.units import Listed, split_list
 from commbench.core.variables import recordable
@@ -55,7 +55,8 @@ class Entry:
         return self.run.run_id, self.result.case
 
     def settings(self) -> dict[str, Hashable]:
-        run, case = self.run, self.result.case
+        # Earlier releases stored a model's whole path.
+        run, case = self.run, redacted_result(self.result).case
         return {
             **{name: getattr(case, name) for name in _OF_CASE},
             **{name: getattr(run.world, name) for name in _OF_WORLD},

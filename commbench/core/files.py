@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from commbench.core.errors import UsageError
+from commbench.core.redaction import MASK, redacted_text
 from commbench.core.text import decode
 
 MAX_FILE_BYTES = 2**20
@@ -46,9 +47,11 @@ def _quoted(text: str, error: Exception) -> str:
     found = re.search(r"line (\d+)", str(error))
     lines = re.split("\r+\n?|\n", text.rstrip())
     line = lines[min(int(found[1]), len(lines)) - 1 if found else -1].strip()[:80]
-    bare = re.fullmatch(r"[\w-]+\s*=\s*[^\s\"'\[{].*", line)
+    bare = re.fullmatch(r"[\w.-]+\s*=\s*[^\s\"'\[{].*", line)
     hint = ' (text needs straight "quotes")' if bare else ""
-    return f" That line is: {line}{hint}"
+    if variable := re.match(r"(env\.)?([A-Z][A-Za-z0-9_]*)\s*=\s*", line):
+        line = variable[0] + MASK
+    return f" That line is: {redacted_text(line)}{hint}"
 
 
 def prepare_folder(out: str | os.PathLike[str]) -> Path:

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
+from commbench.core.redaction import HIDDEN, redacted_text
 from commbench.core.variables import performance_variables
 
 SOCKET, PEER_TO_PEER, SHARED_MEMORY, NETWORK = "Socket", "P2P", "SHM", "NET"
@@ -65,9 +66,10 @@ def debug_line(line: str) -> DebugLine | None:
     found = DebugLine(prefix[1], text.strip())
     if not found.fact:
         return None
-    name, _, value = found.fact[1].partition(" set by environment to ")
-    is_private = value and performance_variables({name: value}) != {name: value}
-    return None if is_private else found
+    name, is_setting, value = found.fact[1].partition(" set by environment to ")
+    if is_setting and performance_variables({name: value}).get(name, HIDDEN) == HIDDEN:
+        return None
+    return replace(found, text=redacted_text(found.text))
 
 
 def distinct(lines: Iterable[DebugLine]) -> tuple[DebugLine, ...]:

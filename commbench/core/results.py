@@ -4,11 +4,11 @@ import re
 import secrets
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,8 +18,10 @@ from commbench.core.case import Case, Facts
 from commbench.core.errors import Failure
 from commbench.core.nccl_debug import DebugLine
 from commbench.core.plan import Sampling, World
+from commbench.core.redaction import text_redactor
 from commbench.core.settings import Setting, stored, validator
 
+Record = TypeVar("Record", "Run", "CaseResult", Case)
 Floats = NDArray[np.float64]
 Status = Literal["ok", "wrong", "skipped", "failed"]
 Outcome = Literal["complete", "failed", "interrupted", "unfinished"]
@@ -177,6 +179,23 @@ def superseded(results: Iterable[CaseResult]) -> tuple[CaseResult, ...]:
             partial_at[result.case, result.launch] = len(kept)
         kept.append(result)
     return tuple(sorted(filter(None, kept), key=lambda one: (one.launch, one.group)))
+
+
+def redacted(record: Record) -> Record:
+    """With no secret and no private path in its own texts. A label is meant to be shown."""
+    texts = {k: v for k, v in vars(record).items() if type(v) is str and k != "label"}
+    redact = text_redactor()
+    changes: dict[str, Any] = {k: redact(v) for k, v in texts.items() if redact(v) != v}
+    return replace(record, **changes) if changes else record
+
+
+def redacted_result(result: CaseResult) -> CaseResult:
+    result = redacted(result) if result.reason else result
+    return replace(result, case=redacted(result.case)) if result.case.user_code else result
+
+
+def redacted_run(run: Run) -> Run:
+    return replace(redacted(run), results=tuple(map(redacted_result, run.results)))
 
 
 def new_id(started_at: datetime) -> str:

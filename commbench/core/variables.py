@@ -1,14 +1,11 @@
 """Which environment variables are recorded, compared between ranks, or left to commbench."""
 
-import hashlib
-import os
 import re
-from collections.abc import Mapping
-from functools import cache
+from collections.abc import Iterable, Mapping
 
 from commbench.core.device import GPU_VARIABLES, VISIBLE_GPUS
 from commbench.core.errors import UsageError
-from commbench.core.text import encodable
+from commbench.core.redaction import HIDDEN, redacted_value, redacted_variables
 
 # Results get shared, so only variables that affect performance are recorded.
 RECORDED = re.compile(
@@ -16,11 +13,10 @@ RECORDED = re.compile(
     r"|OMPI_MCA_(btl|coll|pml|mtl)\w*|I_MPI_(ADJUST_\w+|FABRICS)|(UCX|FI)_\w+|XLA_FLAGS"
     rf"|{'|'.join(GPU_VARIABLES)}"
 )
-# A suite's variables keep their values too if they are these libraries', or if they hide nothing.
-_OF_LIBRARIES = re.compile(r"(TORCH|TORCHINDUCTOR|PYTORCH|CUBLAS|CUDNN|OMP|KMP|MKL|MALLOC)_\w+")
-_NO_SECRET = re.compile("(?i)[0-9]{0,3}|true|false|on|off|hidden:[0-9a-f]{6}")
-# InfiniBand's PKEY is a partition's number.
-SECRET = re.compile("(?i)(?<!_P)KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH")
+# A suite's variables keep their values too if they are these libraries'.
+_KNOWN = re.compile(
+    rf"{RECORDED.pattern}|(TORCH|TORCHINDUCTOR|PYTORCH|CUBLAS|CUDNN|OMP|KMP|MKL|MALLOC)_\w+"
+)
 # These are expected to differ between ranks. torchrun sets the last one itself.
 _PER_RANK = re.compile(
     rf"{'|'.join(VISIBLE_GPUS)}|GLOO_SOCKET_IFNAME|NCCL_HOSTID|\w+_FILE"
@@ -34,24 +30,25 @@ PLANNED_VARIABLES = OWN_NIC_ONLY
 
 
 def recordable(variables: Mapping[str, str]) -> dict[str, str]:
-    """Without those named like secrets. Of the rest, only known variables keep their values."""
+    return redacted_variables(variables, _KNOWN.fullmatch)
+
+
+def recorded_values(name: str, values: Iterable[str]) -> dict[str, str]:
+    """What stands for each of the values that a suite gives a variable.
+
+    Hidden values are told apart by their order. Anything derived from a value, such as a digest,
+    would let a reader check a guessed password.
+    """
+    shown = {value: redacted_value(name, value, bool(_KNOWN.fullmatch(name))) for value in values}
+    texts = list(shown.values())
     return {
-        name: encodable(value) if _is_public(name, value) else _digest(name, value)
-        for name, value in sorted(variables.items())
-        if not SECRET.search(name)
+        value: f"{HIDDEN}:{number}" if texts.count(text) > 1 else text
+        for number, (value, text) in enumerate(shown.items(), start=1)
     }
 
 
-def _is_public(name: str, value: str) -> bool:
-    is_known = RECORDED.fullmatch(name) or _OF_LIBRARIES.fullmatch(name)
-    return bool((is_known and "@" not in value) or _NO_SECRET.fullmatch(value))
-
-
-@cache
-def _digest(name: str, value: str) -> str:
-    """Equal on any machine, for `compare`. Slow to compute, and too short to identify a value."""
-    key = hashlib.scrypt(os.fsencode(value), salt=os.fsencode(name), n=2**14, r=8, p=1, dklen=3)
-    return f"hidden:{key.hex()}"
+def hidden_names(env: Mapping[str, str]) -> list[str]:
+    return [name for name, text in env.items() if text.partition(":")[0] == HIDDEN]
 
 
 def performance_variables(variables: Mapping[str, str]) -> dict[str, str]:

@@ -16,6 +16,7 @@ from commbench.core.results import Run
 from commbench.core.table import Column
 from commbench.core.text import counted, few, joined, printable
 from commbench.core.units import format_seconds, significant
+from commbench.core.variables import recordable
 from commbench.core.version import __version__
 from commbench.diagnosis.faults import Diagnosis
 from commbench.diagnosis.text import conclusion, sections
@@ -144,7 +145,7 @@ def _environment(runs: Sequence[Run]) -> Table:
         of_host = by_host[rank.host or "unnamed"]
         of_host["device"][rank.device_model] = of_host["interface"][rank.interface or ""] = None
         of_host["versions"] |= dict.fromkeys(map(" ".join, rank.versions.items()))
-        of_host["variables"] |= dict.fromkeys(map("=".join, rank.environment.items()))
+        of_host["variables"] |= dict.fromkeys(map("=".join, recordable(rank.environment).items()))
     return _table(
         [
             {"host": host, **{key: ", ".join(filter(None, texts)) for key, texts in found.items()}}

@@ -16,7 +16,7 @@ MAX_LISTED = 6
 
 def check_agreement(by_rank: Sequence[Sequence[Request]], plan: Callable[[Request], Plan]) -> None:
     """Two spellings of one plan agree."""
-    plain = ([asdict(replace(one, origin=None)) for one in requests] for requests in by_rank)
+    plain = ([asdict(replace(one, origin=None, actual_env={})) for one in own] for own in by_rank)
     variants = ranks_by([json.dumps(one, sort_keys=True) for one in plain])
     ours, differing, lines = by_rank[0], [], []
     for ranks in variants.values():

@@ -106,7 +106,7 @@ class _FollowerPool(WorkerPool):
         alarm: WakeUpAlarm,
         verbose: bool,
     ) -> None:
-        super().__init__(loop, verbose, launcher)
+        super().__init__(loop, verbose, requests, launcher)
         self._launcher, self._requests, self._alarm = launcher, requests, alarm
         self._leader_address = str(connection.getpeername()[0])
         member = describe_member(own_address(connection))
@@ -116,7 +116,8 @@ class _FollowerPool(WorkerPool):
         self.admitted = False
         self._commands: list[Command | None] = []
         self._leader = loop.register(connection)
-        self._send(Hello(launcher.job, launcher.rank, launcher.size, member, tuple(requests)))
+        shared = tuple(replace(request, actual_env={}) for request in requests)
+        self._send(Hello(launcher.job, launcher.rank, launcher.size, member, shared))
 
     def serve(self, timeout_s: float) -> End:
         received_at, signaled_at, signal_name = time.monotonic(), float("inf"), ""

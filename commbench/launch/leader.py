@@ -37,7 +37,7 @@ class LeaderPool(WorkerPool):
         timeout_s: float,
         verbose: bool,
     ) -> None:
-        super().__init__(rendezvous.loop, verbose, rendezvous.launcher)
+        super().__init__(rendezvous.loop, verbose, requests, rendezvous.launcher)
         self._launcher, self._ranks, self._alarm = rendezvous.launcher, rendezvous.ranks, alarm
         hellos = [rendezvous.hellos[rank] for rank in range(1, self._launcher.size)]
         addresses = (own_address(channel.connection) for channel in self._ranks)

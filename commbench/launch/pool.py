@@ -6,6 +6,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 from commbench.core.backends import MPI
 from commbench.core.errors import RunError
@@ -19,6 +20,7 @@ from commbench.launch.forking import Forker, can_fork
 from commbench.launch.launcher import Launcher
 from commbench.launch.mpiexec import spawn_mpi_workers
 from commbench.launch.process import Worker, spawn_worker
+from commbench.planning.requests import Request
 
 TICK_S = 1.0
 
@@ -27,8 +29,19 @@ RankEvent = tuple[int, Event]
 
 
 class WorkerPool:
-    def __init__(self, loop: EventLoop, verbose: bool, launcher: Launcher | None = None) -> None:
+    def __init__(
+        self,
+        loop: EventLoop,
+        verbose: bool,
+        requests: Sequence[Request],
+        launcher: Launcher | None = None,
+    ) -> None:
         self._loop = loop
+        self._actual_values = {
+            (name, one.env[name]): value
+            for one in requests
+            for name, value in one.actual_env.items()
+        }
         self._verbose = verbose
         self._rank = launcher.rank if launcher else 0
         # A shell that set the variables may exit normally; a launcher exits only if it is killed.
@@ -57,7 +70,7 @@ class WorkerPool:
         self.hosts = self.hosts if len(self.hosts) >= count else [host] * count
         placements = local_placements(host, loopback, count, allowed_cores(), gpus)
         starts = [
-            Start(world, rank, placement, env, timeout_s, folder)
+            self._with_actual_env(Start(world, rank, placement, env, timeout_s, folder))
             for rank, placement in enumerate(placements)
         ]
         if world.backend == MPI:
@@ -71,7 +84,14 @@ class WorkerPool:
                 self.spawn(start)
 
     def spawn(self, start: Start) -> None:
+        start = self._with_actual_env(start)
         self._workers[start.rank] = spawn_worker(start, self._loop, self._verbose)
+
+    def _with_actual_env(self, start: Start) -> Start:
+        env = {
+            name: self._actual_values.get((name, text), text) for name, text in start.env.items()
+        }
+        return replace(start, env=env)
 
     def send(self, ranks: range, command: Command) -> None:
         for rank, worker in self._workers.items():

@@ -19,12 +19,14 @@ class Request:
     benchmark: str
     # Those that differ from the defaults, as plain values that ranks can send to each other.
     options: dict[str, Any]
-    # Variables to set in the ranks.
+    # Variables to set in the ranks, with their values as results record them.
     env: dict[str, str] = field(default_factory=dict)
     # Its location in a suite file.
     origin: str | None = None
     # By device, further options that apply only there.
     by_device: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # The values that those of `env` stand for. They are never sent to another host.
+    actual_env: dict[str, str] = field(default_factory=dict, compare=False, repr=False)
 
     def on(self, device: str) -> "Request":
         options = self.options | self.by_device.get(device, {})

@@ -5,19 +5,21 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from commbench.core.device import CPU, GPU
 from commbench.core.errors import UsageError, flag_of
 from commbench.core.files import read_toml, user_path
+from commbench.core.grouping import group_by
 from commbench.core.plan import World
 from commbench.core.registry import all_options, benchmark_name, benchmarks
 from commbench.core.settings import BOOLEAN, Settings, options_of
 from commbench.core.text import decode
-from commbench.core.variables import recordable
+from commbench.core.variables import recorded_values
 from commbench.planning.requests import Request, errors_at, make_requests
 
 _PACKAGE = Path(__file__).parents[1]
@@ -54,6 +56,7 @@ def find_suite(given: str | os.PathLike[str]) -> Path:
 class Suite:
     name: str
     requests: tuple[Request, ...]
+    written_at: datetime = field(compare=False)
 
 
 def load_suite(given: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Suite:
@@ -99,7 +102,20 @@ def load_suite(given: str | os.PathLike[str], overrides: Mapping[str, Any]) -> S
         _check_used(table, used, shown)
     for name in flags.keys() - {name for one in used for name in benchmarks()[one].flags}:
         raise UsageError(f"{flag_of(name)} applies to no benchmark of {shown}.")
-    return Suite(decode(os.fsencode(path.stem)), tuple(requests))
+    written_at = datetime.fromtimestamp(path.stat().st_mtime, UTC)
+    return Suite(decode(os.fsencode(path.stem)), _with_recorded_env(requests), written_at)
+
+
+def _with_recorded_env(requests: Sequence[Request]) -> tuple[Request, ...]:
+    by_name = group_by((item for one in requests for item in one.env.items()), lambda item: item[0])
+    recorded = {
+        name: recorded_values(name, (value for _, value in items))
+        for name, items in by_name.items()
+    }
+    return tuple(
+        replace(one, env={k: recorded[k][v] for k, v in one.env.items()}, actual_env=one.env)
+        for one in requests
+    )
 
 
 def _device_tables(table: Table, where: str) -> dict[str, Table]:
@@ -204,11 +220,6 @@ def _variables(table: Any, where: str) -> dict[str, list[str]]:
         values = _values(given, f"env.{name}", where)
         if not all(isinstance(one, str | int | float) and "\0" not in str(one) for one in values):
             raise UsageError(f"{where}: env.{name} must be text, a number, or a list of them.")
-        if len(values) > 1 and not recordable({name: ""}):
-            raise UsageError(
-                f"{where}: env.{name} looks like a secret, which is not recorded, so runs with "
-                "different values could not be told apart."
-            )
         variables[name] = [str(int(one) if isinstance(one, bool) else one) for one in values]
     return variables
 

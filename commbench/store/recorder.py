@@ -7,7 +7,14 @@ from pathlib import Path
 
 from commbench.core.errors import Failure, RunError
 from commbench.core.plan import Plan
-from commbench.core.results import CaseResult, Run, new_id, superseded
+from commbench.core.results import (
+    CaseResult,
+    Run,
+    new_id,
+    redacted_result,
+    redacted_run,
+    superseded,
+)
 from commbench.core.settings import settings_of
 from commbench.core.variables import recordable
 from commbench.launch.events import Finished, Joined, Report, Started
@@ -31,7 +38,7 @@ class Recorder:
     def record(self, event: Report | None, launch: int) -> None:
         try:
             if isinstance(event, Joined) and self.run is None:
-                start_journal(run := self._new_run(event), self._journal)
+                start_journal(redacted_run(run := self._new_run(event)), self._journal)
                 self.run = run
             elif isinstance(event, Started):
                 self._unfinished = [
@@ -43,7 +50,7 @@ class Recorder:
                 if not results[0].partial:
                     self._unfinished = []
                 if self._is_worth_saving(results[0]):
-                    append_results(results, self._journal)
+                    append_results(map(redacted_result, results), self._journal)
         except OSError as error:
             if self.run is None:
                 # Half of a first line would look like a damaged result.
@@ -85,7 +92,7 @@ class Recorder:
             results = superseded([*run.results, *failed])
             run = replace(run, outcome="failed", outcome_failure=failure, results=results)
         path = self._journal.with_suffix(".parquet") if run.results else None
-        run = replace(run, path=path)
+        run = redacted_run(replace(run, path=path))
         try:
             if path:
                 path.parent.mkdir(parents=True, exist_ok=True)

@@ -18,12 +18,12 @@ import psutil
 from commbench.core.cores import core_share
 from commbench.core.errors import RunError, UsageError
 from commbench.core.machine import SO_MAX_PACING_RATE, probe_machine
+from commbench.core.redaction import SECRET_NAME, redacted_command
 from commbench.core.results import new_id
 from commbench.core.text import counted, printable
 from commbench.core.units import link_bit_s
-from commbench.core.variables import RECORDED, SECRET
+from commbench.core.variables import RECORDED
 from commbench.user_job.process import JobProcess, is_alive
-from commbench.user_job.redaction import redacted
 
 POLL_S = 0.05
 Message = dict[str, Any]
@@ -70,14 +70,14 @@ class Supervisor:
             **{name: bool(options.get(name)) for name in ("pin", "keep_running")},
             "task": request.task,
             "job": self._job,
-            "command": redacted(request.command),
+            "command": redacted_command(request.command),
             "inbox": str(self._inbox.absolute()),
             "traces": str(self._traces.absolute()),
             "timeout_s": options["timeout"],
             "link_bit_s": link_bit_s(options["link"]),
             "pacing_option": SO_MAX_PACING_RATE,
             "recorded": RECORDED.pattern,
-            "secret": SECRET.pattern,
+            "secret": SECRET_NAME.pattern,
         }
 
     def follow(self, answers: Answers) -> None:
@@ -198,7 +198,9 @@ def supervised(request: JobRequest, keeps_traces: bool) -> Iterator[Supervisor]:
         prefix=".job-", dir=request.out, ignore_cleanup_errors=True
     ) as inbox:
         traces = request.out / "traces" if keeps_traces else Path(inbox)
-        print(f"Starting {printable(redacted(request.command))}", file=sys.stderr, flush=True)
+        print(
+            f"Starting {printable(redacted_command(request.command))}", file=sys.stderr, flush=True
+        )
         supervisor = Supervisor(request, Path(inbox), traces)
         try:
             yield supervisor

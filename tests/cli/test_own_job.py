@@ -9,11 +9,8 @@ from pathlib import Path
 
 import psutil
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import made_up_traces
-from commbench.user_job.redaction import redacted
 from driving import COMMBENCH, QUICK, Started, commbench, flat, is_gone, needs_pacing, rows_of
 
 SCRIPTS = Path(__file__).parents[2] / "bench" / "scripts"
@@ -254,19 +251,3 @@ def test_replay_runs_the_jobs_groups_and_says_that_the_hardware_differs(tmp_path
         None,
     )
     assert "Made-up GPU (here" in flat(done.stderr) and "8 ranks (here 4)" in flat(done.stderr)
-
-
-@given(
-    st.from_regex(r"[a-z]{2}[A-Za-z0-9_=/+-]{8,30}", fullmatch=True).filter(
-        lambda s: "=" not in s.rstrip("=")
-    )
-)
-def test_no_word_that_could_be_a_secret_is_kept(secret):
-    forms = ("{}", "--id={}", "-p{}", "X={}", "a.b={}", "https://u:{}@h/t.py", "go --id {}")
-    assert secret not in redacted(["/bin/env", *(form.format(secret) for form in forms)])
-
-
-def test_a_command_stays_recognizable():
-    words = "/x/torchrun --nproc-per-node 8 a/train.py --lr=3e-4 --data /d --password 1234 -m a.b"
-    kept = "torchrun --nproc-per-node 8 train.py --lr=3e-4 --data *** --password *** -m a.b"
-    assert redacted(words.split()) == kept

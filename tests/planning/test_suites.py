@@ -1,5 +1,6 @@
 import contextlib
 from dataclasses import replace
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from commbench.planning.planner import make_plan
 from commbench.planning.requests import errors_at
 from commbench.planning.resuming import resume
 from commbench.planning.reuse import batches
-from commbench.planning.suites import load_suite, shipped_suites
+from commbench.planning.suites import Suite, load_suite, shipped_suites
 from made_up import result, run
 
 MACHINE = Machine(2, 2**36, gpus=0, torch_has_gpu=False, can_pace=True, can_pin=True)
@@ -35,6 +36,7 @@ global-batch = [2, 4]
 compress = ["none", "fp16"]
 link = "native"
 """
+MY = Suite("my", (), datetime(2020, 1, 1, tzinfo=UTC))
 ONE = '[[benchmark]]\nname = "allreduce"\n'
 
 
@@ -85,8 +87,17 @@ def test_ranks_that_were_paced_never_serve_the_native_link(load):
 
 
 def test_a_secret_reaches_the_ranks_but_not_the_record(load):
-    (made,) = plans(load(ONE + 'env.HF_TOKEN = "hush"'))
-    assert made.env == {"HF_TOKEN": "hush"} and "hush" not in made.command
+    suite = load(ONE + 'env.HF_TOKEN = "hush"')
+    (made,), (request,) = plans(suite), suite.requests
+    assert request.actual_env == {"HF_TOKEN": "hush"} and "hush" not in f"{made}{request}"
+
+
+def test_nothing_that_is_recorded_depends_on_a_hidden_value(load):
+    def recorded(first, second):
+        return [plan.env for plan in plans(load(ONE + f'env.DB = ["{first}", "{second}"]'))]
+
+    assert recorded("hunter2", "hunter3") == [{"DB": "hidden:1"}, {"DB": "hidden:2"}]
+    assert recorded("other", "words") == recorded("hunter2", "hunter3")
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
@@ -112,7 +123,7 @@ def test_a_file_reads_the_same_however_it_was_saved(load, encoding, ending):
         (ONE + "sizes = 1M", r"line 3.* That line is: sizes = 1M \(text needs"),
         (ONE + "dtype = []", "dtype: the list is empty"),
         (ONE + "iters = true", "iters: true and false are not valid"),
-        (ONE + "env.NCCL_IB_PKEY = [1, 2]\nenv.API_KEY = [1, 2]", "API_KEY looks like a secret"),
+        (ONE + "env.DB = hunter2", r"That line is: env\.DB = \*\*\* \(text needs"),
         (ONE + "env.A.B = 1", r"env\.A must be text"),
         (ONE + f"iters = {list(range(1, 40))}\nwarmup = {list(range(40))}", "too many runs"),
         ("[[benchmark]]\nsizes = 8", "the key name is missing"),
@@ -174,13 +185,13 @@ def stored(plan, *statuses, suite_id="first"):
 def test_resuming_leaves_out_what_finished_and_tries_what_failed_last(load):
     first, second = plans(load(ONE + 'sizes = "4..32"\nchunks = "none"\nenv.A = [1, 2]'))
     earlier = [stored(first, "ok", "wrong", "failed")]
-    left, (kept,) = resume([first, second], "my", earlier, Path())
+    left, (kept,) = resume([first, second], MY, earlier, Path())
     rest, untouched, retried = (plan for (plan,) in batches(left))
     assert untouched == replace(second, suite="my", suite_id="first")
     assert [[case.size_bytes for case in plan.cases] for plan in (rest, retried)] == [[32], [16]]
     assert [one.status for one in kept.results] == ["ok", "wrong"]
     with_more_iters = replace(first, sampling=replace(first.sampling, iters=50))
-    (again,), finished = resume([with_more_iters], "my", earlier, Path())
+    (again,), finished = resume([with_more_iters], MY, earlier, Path())
     assert (again.cases, finished) == (first.cases, [])
 
 
@@ -188,8 +199,16 @@ def test_only_the_latest_pass_of_that_suite_is_resumed(load):
     (plan,) = plans(load(ONE))
     old, new, resumed = (stored(plan, "ok", suite_id=name) for name in ("old", "new", "new"))
     other = replace(stored(plan, "ok", suite_id="other"), suite="other")
-    _, finished = resume([plan], "my", [old, new, resumed, other], Path())
+    _, finished = resume([plan], MY, [old, new, resumed, other], Path())
     assert [one.run_id for one in finished] == [new.run_id, resumed.run_id]
+
+
+@pytest.mark.parametrize(("edited_after_s", "finished"), [(-1, 1), (1, 0)])
+def test_a_run_with_a_hidden_value_is_repeated_after_an_edit(load, edited_after_s, finished):
+    (plan,) = plans(load(ONE + 'env.DB = "hunter2"'))
+    earlier = stored(plan, "ok")
+    suite = replace(MY, written_at=earlier.started_at + timedelta(seconds=edited_after_s))
+    assert len(resume([plan], suite, [earlier], Path())[1]) == finished
 
 
 def test_bucket_cap_mb_and_chunks_override_each_other(tmp_path):
