@@ -165,11 +165,7 @@ def run_users_job(
     from commbench.user_job.supervisor import JobRequest
 
     request = JobRequest(task, words, parsed, prepare_folder(out), output)
-    if task == "profile":
-        return profiling.profile(request, show)
-    if tuned := tuning.tune(request):
-        show(tuned)
-    return tuned
+    return (tuning.tune if task == "tune" else profiling.profile)(request, show)
 
 
 def print_run(run: Run, verbose: bool = False, stream: TextIO | None = None) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import socket
 import subprocess
 import sys
 import tempfile
@@ -141,6 +142,15 @@ def is_gone(process):
         return True
 
 
+def start_ranks(started, words_of, cwd):
+    """As a launcher's tasks, without the time that torchrun takes to import torch."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    shared = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    for rank in (0, 1):
+        started.start(words_of(rank), shared | {"RANK": rank, "GLOO_SOCKET_IFNAME": "lo"}, cwd)
+
+
 class Started:
     """Commands that run side by side, each with its output in files of its own."""
 
@@ -169,6 +179,10 @@ class Started:
         self.processes.append(process)
         self._roots.append(psutil.Process(process.pid))
         return process
+
+    def errors(self):
+        """What the first command has written to standard error so far."""
+        return os.pread(self._outputs[0][1].fileno(), 1 << 24, 0).decode()
 
     def family(self):
         """Every process that the commands have been seen to start."""

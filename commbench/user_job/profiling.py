@@ -6,7 +6,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from commbench.core.errors import RunError, UsageError
+from commbench.core.errors import RunError
 from commbench.core.results import Run
 from commbench.core.text import note, printable, rank_list
 from commbench.importers.log_text import LogError
@@ -20,21 +20,12 @@ from commbench.user_job.supervisor import JobRequest, Supervisor, supervised
 
 def profile(request: JobRequest, show: Callable[[Run], None]) -> Run | None:
     """None if another commbench, which sees the same folder, reports for the job."""
-    keeps_running = request.options["keep_running"]
     with supervised(request, keeps_traces=True) as supervisor:
-        try:
-            supervisor.follow({})
-        except UsageError as error:
-            if keeps_running:
-                note(f"{error} The job goes on without commbench.")
-                supervisor.await_end()
-            raise
-        if not keeps_running:
-            supervisor.process.kill()
+        supervisor.follow({})
+        if not request.options["keep_running"]:
+            supervisor.stop()
         if run := _saved_run(request, supervisor):
             show(run)
-        if keeps_running:
-            supervisor.await_end()
         return run
 
 

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
@@ -18,6 +18,7 @@ from commbench.benchmarks.tune.search import rounded_cap
 from commbench.core.case import Chunk
 from commbench.core.errors import RunError, UsageError
 from commbench.core.plan import MIN_ROUNDS, Sampling
+from commbench.core.redaction import redacted_text
 from commbench.core.results import CaseResult, RankInfo, Run, new_id
 from commbench.core.settings import validator
 from commbench.core.text import counted, rank_list
@@ -41,7 +42,7 @@ FALLBACK_SHARES = (1 / 32, 1 / 6, 1.1)
 STEPS_PER_TURN = 5
 
 
-def tune(request: JobRequest) -> Run | None:
+def tune(request: JobRequest, show: Callable[[Run], None]) -> Run | None:
     """None unless this command started rank 0."""
     if request.options["chunks"] and request.options["bucket_cap_mb"]:
         raise UsageError("Give --chunks or --bucket-cap-mb, not both.")
@@ -54,10 +55,11 @@ def tune(request: JobRequest) -> Run | None:
                 raise
             tuning.end_early()
         except (RunError, KeyboardInterrupt) as error:
-            supervisor.process.kill()
             tuning.save(error)
             raise
-    return tuning.save(None)
+        if run := tuning.save(None):
+            show(run)
+        return run
 
 
 class _Tuning:
@@ -177,7 +179,7 @@ class _Tuning:
             elapsed_s=time.monotonic() - self._started_s,
         )
         if cause:
-            run = replace(run, outcome_reason=str(cause) or None)
+            run = replace(run, outcome_reason=redacted_text(str(cause)) or None)
             run = replace(run, outcome="failed" if isinstance(cause, RunError) else "interrupted")
         return saved(run, self._request.out / f"{TUNE}-{run.run_id}.parquet")
 

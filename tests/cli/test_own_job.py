@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import socket
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,7 +10,17 @@ import psutil
 import pytest
 
 import made_up_traces
-from driving import COMMBENCH, QUICK, Started, commbench, flat, is_gone, needs_pacing, rows_of
+from driving import (
+    COMMBENCH,
+    QUICK,
+    Started,
+    commbench,
+    flat,
+    is_gone,
+    needs_pacing,
+    rows_of,
+    start_ranks,
+)
 
 SCRIPTS = Path(__file__).parents[2] / "bench" / "scripts"
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2)
@@ -37,15 +46,6 @@ def scoped(rows, scope):
 
 def job_rows(task, out, *words):
     return json.loads(commbench(task, "--out", out, "--format", "json", *words).stdout)
-
-
-def start_ranks(started, words_of, cwd):
-    """As a launcher's tasks, without the time that torchrun takes to import torch."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    shared = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-    for rank in (0, 1):
-        started.start(words_of(rank), shared | {"RANK": rank, "GLOO_SOCKET_IFNAME": "lo"}, cwd)
 
 
 def losses(log):

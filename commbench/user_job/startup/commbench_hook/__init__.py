@@ -10,10 +10,12 @@ import importlib.util
 import os
 import sys
 import traceback
+import warnings
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import Any, Callable
 
+from . import temporary
 from .channel import SETTINGS_VARIABLE, Channel
 
 # Set by a launcher's rank, so that the programs that it starts know that they are not ranks.
@@ -24,20 +26,41 @@ def install() -> None:
     if SETTINGS_VARIABLE not in os.environ:
         return
     channel, pid = Channel(), str(os.getpid())
-    sys.meta_path.insert(0, _AfterTorch(channel))
+    _after_import("torch", lambda: _observe(channel))
+    if channel.settings["keep_running"]:
+        return
+    _after_import("tempfile", lambda: temporary.list_paths_in(channel.settings["temporary_list"]))
+    # Python's helper removes a stopped job's shared memory, and would blame the script for it.
+    warnings.filterwarnings("ignore", "resource_tracker: There appear to be")
     if "LOCAL_RANK" in os.environ and os.environ.setdefault(_RANK_VARIABLE, pid) == pid:
         _report_crashes(channel)
 
 
-class _AfterTorch:
-    """Waits for the script's own import, since a script can set variables that torch reads."""
+def _observe(channel: Channel) -> None:
+    try:
+        from .observer import Observer
 
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
+        Observer(channel).install()
+    except Exception:
+        channel.send("failed", rank=os.environ.get("RANK"), traceback=traceback.format_exc())
+        channel.is_closed = True
+
+
+def _after_import(name: str, action: Callable[[], None]) -> None:
+    """Waits for the script's own import, since a script can set variables that torch reads."""
+    if name in sys.modules:
+        action()
+    else:
+        sys.meta_path.insert(0, _ImportWatcher(name, action))
+
+
+class _ImportWatcher:
+    def __init__(self, name: str, action: Callable[[], None]) -> None:
+        self._name, self._action = name, action
         self._is_searching = False
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != "torch" or self._is_searching:
+        if name != self._name or self._is_searching:
             return None
         self._is_searching = True
         try:
@@ -47,13 +70,11 @@ class _AfterTorch:
         if spec and spec.loader:
             execute = spec.loader.exec_module
 
-            def execute_and_observe(module: ModuleType) -> None:
+            def execute_and_act(module: ModuleType) -> None:
                 execute(module)
-                from .observer import Observer
+                self._action()
 
-                Observer(self._channel).install()
-
-            spec.loader.exec_module = execute_and_observe  # type: ignore[method-assign]
+            spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
         return spec
 
 
@@ -62,10 +83,11 @@ def _report_crashes(channel: Channel) -> None:
     show, pid = sys.excepthook, os.getpid()
 
     def report(kind: type[BaseException], error: BaseException, frames: Any) -> None:
-        if os.getpid() == pid and not channel.is_closed and isinstance(error, Exception):
+        if os.getpid() == pid and isinstance(error, Exception):
+            from .holding import hold
+
             text = "".join(traceback.format_exception(kind, error, frames))
-            channel.send("crashed", rank=os.environ.get("RANK"), traceback=text)
-            channel.await_kill()
+            hold(channel, "crashed", rank=os.environ.get("RANK"), traceback=text)
         show(kind, error, frames)
 
     sys.excepthook = report

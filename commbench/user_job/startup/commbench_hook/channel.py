@@ -8,7 +8,9 @@ import time
 from typing import Any
 
 SETTINGS_VARIABLE = "COMMBENCH_JOB"
-POLL_S, KILL_WAIT_S = 0.01, 5.0
+# commbench creates this file in the folder to have the ranks hold after their current step.
+STOP_FILE = "stop"
+POLL_S = 0.01
 
 
 class Channel:
@@ -25,8 +27,8 @@ class Channel:
             with open(f"{path}.draft", "w", encoding="utf-8") as file:
                 json.dump({"kind": kind, "host": host, "pid": pid, **fields}, file)
             os.rename(f"{path}.draft", f"{path}.message")
-        except FileNotFoundError:
-            # commbench has ended, or runs on a host that does not share the folder.
+        except OSError:
+            # commbench has ended, the disk is full, or this host does not share the folder.
             self.is_closed = True
         return path
 
@@ -34,13 +36,14 @@ class Channel:
         path = self.send(kind, **fields) + ".reply"
         deadline = time.monotonic() + self.settings["timeout_s"]
         while not os.path.exists(path):
-            if self.is_closed or time.monotonic() > deadline:
+            if self.is_gone() or self.is_stopping() or time.monotonic() > deadline:
                 raise TimeoutError("commbench did not answer")
             time.sleep(POLL_S)
         with open(path, encoding="utf-8") as file:
             return json.load(file)
 
-    def await_kill(self) -> None:
-        """commbench ends the whole job at once, so that a launcher reports no failure."""
-        if not self.is_closed:
-            time.sleep(KILL_WAIT_S)
+    def is_gone(self) -> bool:
+        return self.is_closed or not os.path.isdir(self.settings["inbox"])
+
+    def is_stopping(self) -> bool:
+        return os.path.exists(f"{self.settings['inbox']}/{STOP_FILE}")

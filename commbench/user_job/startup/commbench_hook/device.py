@@ -13,6 +13,11 @@ import torch
 from torch.profiler import ProfilerActivity
 
 
+def is_capturing_graph() -> bool:
+    """A step that is captured into a CUDA graph does not run, and must not be disturbed."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 class Device:
     def __init__(self, parameters_on: torch.device) -> None:
         # With offloading, the parameters are on the CPU while a GPU computes.

@@ -6,16 +6,18 @@ import atexit
 import contextlib
 import functools
 import os
-import sys
+import threading
 import time
 import traceback
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any, Callable
 
 import torch
 
-from . import recording, tuning
+from . import holding, profilers, recording, tuning, wrappers
 from .channel import Channel
+from .device import is_capturing_graph
 from .rank import JobError, Rank, Task
 
 # Writing a message at every step would slow the steps that are timed.
@@ -24,20 +26,26 @@ PROGRESS_EVERY_S = 1.0
 
 class Observer:
     def __init__(self, channel: Channel) -> None:
-        self._channel = channel
+        self._channel, self._stops_job = channel, not channel.settings["keep_running"]
+        # With several optimizers, the first to take another step ends the job's step.
         self._by_optimizer: Counter[int] = Counter()
-        self._steps = self._depth = 0
+        self._most = self._counted = self._steps = self._depth = 0
         self._reported_at = -PROGRESS_EVERY_S
+        self._device = torch.device("cpu")
+        self._rank: Rank | None = None
         self._task: Task | None = None
+        # The process and thread of the first step. A profiler must stop where it started.
+        self._owner: tuple[int, int] | None = None
+        self._observes_backward = False
 
     def install(self) -> None:
         # A public post hook would run inside the profiler's annotation of the optimizer's step.
         optimizer: Any = torch.optim.Optimizer
         annotate = optimizer.profile_hook_step
         optimizer.profile_hook_step = staticmethod(lambda step: self._observed(annotate(step)))
-        recording.on_other_profiler(self._refuse_other_profiler)
+        profilers.watch_others(self._on_other_profiler)
         if self._channel.settings["task"] == "tune":
-            tuning.remember_wrappers()
+            wrappers.watch()
         self._channel.send("imported")
 
     def _observed(self, step: Callable[..., Any]) -> Callable[..., Any]:
@@ -55,49 +63,121 @@ class Observer:
 
         return observed_step
 
-    def _after_step(self, optimizer: torch.optim.Optimizer) -> None:
-        # With several optimizers, the first to take another step ends the job's step.
-        self._by_optimizer[id(optimizer)] += 1
-        if self._by_optimizer[id(optimizer)] <= self._steps:
-            return
-        self._steps += 1
-        if time.monotonic() > self._reported_at + PROGRESS_EVERY_S:
-            self._report_progress()
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """No error of commbench's may reach the script."""
         try:
-            self._task = self._task or self._begin(optimizer)
-            next(self._task)
-        except StopIteration:
-            self._end("finished")
+            yield
         except JobError as error:
             self._end("refused", reason=str(error))
         except Exception:
             self._end("failed", traceback=traceback.format_exc())
+        if self._channel.is_closed:
+            self._close_task()
 
-    def _begin(self, optimizer: torch.optim.Optimizer) -> Task:
+    def _after_step(self, optimizer: torch.optim.Optimizer) -> None:
+        with self._guarded():
+            if is_capturing_graph():
+                return
+            self._by_optimizer[id(optimizer)] += 1
+            self._most = max(self._most, self._by_optimizer[id(optimizer)])
+            if not self._task:
+                devices = (
+                    one.device for group in optimizer.param_groups for one in group["params"]
+                )
+                self._device = next(devices, self._device)
+            if _is_in_backward():
+                self._observe_backward()
+            else:
+                self._advance()
+
+    def _observe_backward(self) -> None:
+        """Starting or stopping a profiler inside the backward pass crashes, so wait for its end."""
+        if self._observes_backward:
+            return
+        self._observes_backward = True
+        autograd: Any = torch.autograd
+        run = autograd._engine_run_backward
+
+        @functools.wraps(run)
+        def run_and_advance(*args: Any, **kwargs: Any) -> Any:
+            result = run(*args, **kwargs)
+            if self._most > self._counted and not (self._channel.is_closed or self._depth):
+                with self._guarded():
+                    if not _is_in_backward():
+                        self._advance()
+            return result
+
+        autograd._engine_run_backward = torch.compiler.disable(run_and_advance)
+
+    def _advance(self) -> None:
+        here = os.getpid(), threading.get_ident()
+        self._owner = self._owner or here
+        if self._owner != here:
+            return
+        ends_step, self._counted = self._most > self._counted, self._most
+        self._steps += ends_step
+        if self._stops_job and self._channel.is_stopping():
+            self._end("stopped")
+            return
+        if time.monotonic() > self._reported_at + PROGRESS_EVERY_S:
+            self._report_progress()
+        if self._channel.is_closed:
+            return
+        try:
+            if self._task:
+                self._task.send(ends_step)
+            else:
+                self._task = self._begin()
+                next(self._task)
+        except StopIteration:
+            self._end("finished")
+
+    def _begin(self) -> Task:
         atexit.register(self._report_progress)
-        rank = Rank(self._channel, optimizer.param_groups[0]["params"][0].device)
+        # Python would otherwise shut down with the profiler running, which can crash.
+        atexit.register(self._close_task)
+        if self._stops_job:
+            holding.record_routine()
+        self._rank = rank = Rank(self._channel, self._device)
         with rank.placed():
             yield from (tuning.tune if rank.settings["task"] == "tune" else recording.record)(rank)
+        if not self._stops_job:
+            # Whichever commbench reports for the job needs every trace, but the job must not wait.
+            self._channel.send("recorded")
+            rank.arrive()
+            while not rank.have_all_arrived():
+                yield
 
     def _report_progress(self) -> None:
         self._reported_at = time.monotonic()
         if not self._channel.is_closed:
             self._channel.send("stepped", steps=self._steps)
 
-    def _refuse_other_profiler(self) -> None:
-        if not self._channel.is_closed:
-            if self._task:
+    def _on_other_profiler(self) -> None:
+        if self._channel.is_closed:
+            return
+        with self._guarded():
+            if profilers.is_ours_running():
+                raise JobError(profilers.OTHER_PROFILER)
+            if not self._steps:
+                self._channel.send("has-profiler", reason=profilers.OTHER_PROFILER)
+
+    def _close_task(self) -> None:
+        if self._task and self._owner == (os.getpid(), threading.get_ident()):
+            with contextlib.suppress(Exception):
                 self._task.close()
-            self._end("refused", reason=recording.OTHER_PROFILER)
 
     def _end(self, kind: str, **fields: Any) -> None:
-        channel = self._channel
-        if not channel.settings["keep_running"]:
-            for stream in (sys.stdout, sys.stderr):
-                with contextlib.suppress(Exception):
-                    stream.flush()
-        channel.send(kind, **fields)
-        if not channel.settings["keep_running"]:
-            channel.await_kill()
-            os._exit(0 if kind == "finished" else 1)
-        channel.is_closed = True
+        self._close_task()
+        if not self._stops_job:
+            self._channel.send(kind, **fields)
+        elif kind == "finished" and self._rank:
+            holding.hold(self._channel, kind, self._rank.await_others)
+        else:
+            holding.hold(self._channel, kind, **fields)
+        self._channel.is_closed = True
+
+
+def _is_in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)

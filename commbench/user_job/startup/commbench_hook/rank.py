@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import importlib.util
 import itertools
 import json
 import os
@@ -13,16 +14,17 @@ import socket
 import time
 from collections.abc import Generator, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 import torch
 import torch.distributed as dist
 
 from .channel import POLL_S, Channel
 from .device import Device
+from .writes import LIMIT_S
 
-# Resumed after each of the script's steps.
-Task = Generator[None, None, None]
+# Resumed after each step of an optimizer, and told whether that ended a step of the job.
+Task = Generator[None, bool, None]
 _LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
 _LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 
@@ -31,9 +33,24 @@ class JobError(Exception):
     """Why commbench cannot do its task in this job."""
 
 
+def next_step() -> Task:
+    while not (yield):
+        pass
+
+
+def _load(path: str) -> Any:
+    spec = importlib.util.spec_from_file_location("commbench_redaction", path)
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
 class Rank:
     def __init__(self, channel: Channel, device: torch.device) -> None:
         self.channel, self.settings, self.device = channel, channel.settings, Device(device)
+        # The job's Python may be unable to import commbench.
+        self.redaction = _load(self.settings["redaction"])
         self._exchanges = itertools.count()
         self._store: dist.Store = dist.HashStore()
         self.number, self.world_size = 0, 1
@@ -43,31 +60,57 @@ class Rank:
         # Each host or task has its own commbench. The first to get here names the job.
         self.job = self._store.compare_set("job", "", self.settings["job"]).decode()
         self._store.add("joined", 1)
-        channel.send("joined", rank=self.number, job=self.job)
+        # commbench notes what is routine in this host's processes before the script goes on.
+        waits = self.settings["host"] == os.uname().nodename and not self.settings["keep_running"]
+        (channel.ask if waits else channel.send)("joined", rank=self.number, job=self.job)
 
     @property
     def joined(self) -> int:
         """How many ranks run under commbench."""
         return self._store.add("joined", 0)
 
-    def await_others(self, name: str) -> None:
-        deadline = time.monotonic() + self.settings["timeout_s"]
-        self._store.add(name, 1)
-        # The store ends with its host's part of the job, once that has seen all ranks arrive.
+    def arrive(self) -> None:
+        # The store ends with its host's part of the job.
         with contextlib.suppress(RuntimeError):
-            while self._store.add(name, 0) < self.joined and time.monotonic() < deadline:
-                time.sleep(5 * POLL_S)
-            if self.number == 0:
-                time.sleep(20 * POLL_S)
+            self._store.add("arrived", 1)
 
-    def ask_together(self, kind: str, own: Any) -> Any:
-        """Rank 0's commbench gets every rank's part, and every rank gets its reply."""
+    def have_all_arrived(self) -> bool:
+        with contextlib.suppress(RuntimeError):
+            return self._store.add("arrived", 0) >= self.joined
+        return True
+
+    def await_others(self) -> None:
+        """Stopping this host's ranks could end the ranks of another, which may still write."""
+        deadline = time.monotonic() + max(self.settings["timeout_s"], LIMIT_S)
+        self.arrive()
+        while not self.have_all_arrived() and time.monotonic() < deadline:
+            if self.channel.is_gone():
+                return
+            time.sleep(5 * POLL_S)
+        if self.number == 0:
+            time.sleep(20 * POLL_S)
+
+    def agree(self, own: Any, decide: Callable[[list[Any]], Any]) -> Any:
+        """Rank 0 decides from every rank's part, and every rank gets the decision."""
         key = f"exchange/{next(self._exchanges)}"
         self._store.set(f"{key}/{self.number}", json.dumps(own))
         if self.number == 0:
-            parts = [json.loads(self._store.get(f"{key}/{n}")) for n in range(self.world_size)]
-            self._store.set(key, json.dumps(self.channel.ask(kind, parts=parts)))
-        return json.loads(self._store.get(key))
+            decision: dict[str, Any] = {"error": "commbench has stopped working on rank 0."}
+            try:
+                parts = [json.loads(self._store.get(f"{key}/{n}")) for n in range(self.world_size)]
+                decision = {"value": decide(parts)}
+            except JobError as error:
+                decision = {"error": str(error)}
+            finally:
+                self._store.set(key, json.dumps(decision))
+        decision = json.loads(self._store.get(key))
+        if "error" in decision:
+            raise JobError(decision["error"])
+        return decision["value"]
+
+    def ask_together(self, kind: str, own: Any) -> Any:
+        """Rank 0's commbench gets every rank's part, and every rank gets its reply."""
+        return self.agree(own, lambda parts: self.channel.ask(kind, parts=parts))
 
     @contextlib.contextmanager
     def placed(self) -> Iterator[None]:
@@ -130,9 +173,7 @@ class Rank:
             "environment": self._variables(),
         }
 
-    def _variables(self) -> dict[str, str]:
-        recorded, secret = (re.compile(self.settings[key]) for key in ("recorded", "secret"))
-        names = (
-            name for name in os.environ if recorded.fullmatch(name) and not secret.search(name)
-        )
-        return {name: os.environ[name].encode(errors="replace").decode() for name in sorted(names)}
+    def _variables(self) -> Any:
+        is_recorded = re.compile(self.settings["recorded"]).fullmatch
+        recorded = {name: value for name, value in os.environ.items() if is_recorded(name)}
+        return self.redaction.redacted_variables(recorded, is_recorded)

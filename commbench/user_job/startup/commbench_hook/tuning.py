@@ -2,48 +2,37 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 import sys
 from typing import Any
-from weakref import WeakKeyDictionary
 
-import torch
-import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
-
+from . import wrappers
 from .rank import JobError, Rank, Task
 from .recording import record
+from .wrappers import Wrapper
 
-TIMED_STEPS = 3
-_construct = DistributedDataParallel.__init__
-_PARAMETERS = inspect.signature(_construct)
-# What the script passed to each of its wrappers.
-_arguments: WeakKeyDictionary[DistributedDataParallel, dict[str, Any]] = WeakKeyDictionary()
-
-
-def remember_wrappers() -> None:
-    @functools.wraps(_construct)
-    def construct(self: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
-        _construct(self, *args, **kwargs)
-        _, *given = _PARAMETERS.bind(self, *args, **kwargs).arguments.items()
-        _arguments[self] = dict(given)
-
-    DistributedDataParallel.__init__ = construct  # type: ignore[method-assign]
+TIMED_ITERATIONS = 3
+# How many optimizer steps to try for one with no pass pending, and to wait for a reduction.
+MOST_TRIES, MOST_STEPS = 20, 100
+_REFUSAL = "tune cannot change the buckets of this script"
 
 
 def tune(rank: Rank) -> Task:
-    wrappers = list(_arguments)
-    _check(rank, wrappers)
+    if not wrappers.existing():
+        raise JobError(
+            "The script does not use DistributedDataParallel, so it has no bucket size to tune. "
+            "commbench profile works for FSDP and other strategies."
+        )
+    if rank.world_size == 1:
+        raise JobError("tune needs 2 ranks or more: a single rank sends nothing.")
     yield from record(rank)
     if rank.joined < rank.world_size:
         raise JobError("tune must start the command of every host, because all ranks take part.")
-    given = _arguments[wrappers[0]]
-    dynamo = sys.modules.get("torch._dynamo.utils")
+    models = _TrainedModels(rank)
+    first, dynamo = models.wrappers[0], sys.modules.get("torch._dynamo.utils")
     about = {
         "rank": rank.described(),
-        "cap_mb": given.get("bucket_cap_mb_list") or given.get("bucket_cap_mb"),
-        "size_bytes": sum(one.nbytes for one in wrappers[0].parameters() if one.requires_grad),
+        "cap_mb": first.arguments.get("bucket_cap_mb_list") or first.arguments.get("bucket_cap_mb"),
+        "size_bytes": first.size_bytes,
         "is_compiled": bool(dynamo and dynamo.counters["stats"]["unique_graphs"]),
     }
     # Each turn has the arguments that differ from the script's. No turns end the task.
@@ -51,58 +40,80 @@ def tune(rank: Rank) -> Task:
     while turns:
         timed = []
         for changes in turns:
-            for wrapper in wrappers:
-                _reconstruct(wrapper, changes)
-            # DDP rebuilds its buckets in the second step, or the third with a static graph.
-            for _ in range(3 if any(one.static_graph for one in wrappers) else 2):
-                yield
+            yield from models.reconstruct(changes)
+            # DDP rebuilds its buckets in the second iteration, or the third with a static graph.
+            yield from models.iterate(1)
+            models.check_replicas()
+            yield from models.iterate(1 + any(one.ddp.static_graph for one in models.wrappers))
             start = rank.device.now()
-            for _ in range(TIMED_STEPS):
-                yield
-            time_s = rank.device.seconds(start, rank.device.now()) / TIMED_STEPS
-            buckets = wrappers[0].reducer._get_zeros_like_grad_buckets()
+            yield from models.iterate(TIMED_ITERATIONS)
+            time_s = rank.device.seconds(start, rank.device.now()) / TIMED_ITERATIONS
+            buckets = first.ddp.reducer._get_zeros_like_grad_buckets()
             timed.append({"time_s": time_s, "bucket_bytes": [b.buffer().nbytes for b in buckets]})
             del buckets
+        models.check_replicas()
         turns = rank.ask_together("timed", timed)
-    rank.await_others("tuned")
 
 
-def _check(rank: Rank, wrappers: list[DistributedDataParallel]) -> None:
-    if not wrappers:
+class _TrainedModels:
+    """The wrappers whose gradients are reduced. Every rank sees the same reductions."""
+
+    def __init__(self, rank: Rank) -> None:
+        self._rank, self._has_changed = rank, False
+        self.wrappers: list[Wrapper] = wrappers.existing()
+        self.wrappers = [one for one, count in zip(self.wrappers, self._reductions()) if count]
+        if not self.wrappers:
+            raise JobError(f"{_REFUSAL}: DDP reduced no gradients in the traced steps.")
+        for wrapper in self.wrappers:
+            wrapper.check_can_change()
+        self.check_replicas()
+
+    def _reductions(self) -> list[int]:
+        for wrapper in self.wrappers:
+            wrapper.update()
+        return [wrapper.reductions for wrapper in self.wrappers]
+
+    def _await_reductions(self, least: int) -> Task:
+        """Until an optimizer steps after at least so many wrappers have reduced gradients."""
+        before, steps = self._reductions(), 0
+        while sum(old != new for old, new in zip(before, self._reductions())) < least:
+            steps += yield
+            if steps > MOST_STEPS:
+                raise JobError(f"{_REFUSAL}: a model was not trained for {MOST_STEPS} steps.")
+
+    def iterate(self, count: int) -> Task:
+        """An iteration trains every model once or more."""
+        for _ in range(count):
+            yield from self._await_reductions(len(self.wrappers))
+
+    def reconstruct(self, changes: dict[str, Any]) -> Task:
+        """A new reducer would not reduce the gradients of an earlier forward pass."""
+        for _ in range(MOST_TRIES):
+            for wrapper in self.wrappers:
+                wrapper.check_can_change()
+            if not self._rank.agree(any(one.is_pending for one in self.wrappers), any):
+                for wrapper in self.wrappers:
+                    wrapper.reconstruct(changes)
+                self._has_changed = True
+                return
+            yield from self._await_reductions(1)
         raise JobError(
-            "The script does not use DistributedDataParallel, so it has no bucket size to tune. "
-            "commbench profile works for FSDP and other strategies."
+            f"{_REFUSAL}: at every optimizer step, a forward pass still waits for its backward "
+            "pass. Run any forward pass that has none under torch.no_grad()."
         )
-    if rank.world_size == 1:
-        raise JobError("tune needs 2 ranks or more: a single rank sends nothing.")
-    for wrapper in wrappers:
-        for name in ("mixed_precision", "delay_all_reduce_named_params"):
-            if _arguments[wrapper].get(name):
-                raise JobError(f"tune cannot change the buckets of DDP with {name}.")
-        states = [state for _, state in wrapper._comm_hooks]
-        is_built_in = wrapper._get_ddp_logging_data().get("comm_hook") and not states
-        if is_built_in or not all(
-            one is None or isinstance(one, dist.ProcessGroup) for one in states
-        ):
+
+    def check_replicas(self) -> None:
+        def are_equal(parts: list[Any]) -> bool:
+            return all([group, total] in parts[group[0]] for part in parts for group, total in part)
+
+        if self._rank.agree([one.checksum() for one in self.wrappers], are_equal):
+            return
+        if self._has_changed:
             raise JobError(
-                "tune cannot change the buckets of this script: its communication hook is built "
-                "in, or keeps state for each bucket."
+                "The ranks' parameters began to differ while tune changed the buckets, so it "
+                "stopped the job. Do not use a checkpoint from the job's last steps."
             )
-
-
-def _reconstruct(wrapper: DistributedDataParallel, changes: dict[str, Any]) -> None:
-    """The script keeps its reference to the wrapper, and the wrapper its hooks and its mode."""
-    arguments: dict[str, Any] = _arguments[wrapper] | {"static_graph": wrapper.static_graph}
-    if changes:
-        arguments.pop("bucket_cap_mb_list", None)
-    if "init_sync" in _PARAMETERS.parameters:
-        arguments["init_sync"] = False
-    names = *vars(torch.nn.Module()), "require_backward_grad_sync"
-    kept, comm_hooks = {name: getattr(wrapper, name) for name in names}, wrapper._comm_hooks
-    wrapper._remove_autograd_hooks()
-    # Frees the old buckets before the new ones are allocated.
-    del wrapper.reducer, wrapper.logger
-    _construct(wrapper, **arguments | changes)
-    vars(wrapper).update(kept)
-    for hook, state in comm_hooks:
-        wrapper.register_comm_hook(state, hook)
+        raise JobError(
+            f"{_REFUSAL}: the ranks' parameters already differ, so tune could not check that it "
+            "leaves training unchanged."
+        )
