@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 from answers import ANSWERS
 from clusters import faults, host_link, quick_suite
-from gate import gate
+from gate import gate, slower_job, slower_run
 from large import large_results
 from logs import absurd_inputs, many_logs, planted_faults, real_logs
 from observing import COMMBENCH, TIMEOUT_S, Figure, observe, steal, stored_rows
@@ -96,7 +96,7 @@ def main(wanted: list[str]) -> int:
     basics = (start_up, link_rates, main_commands, overlap, endings, host_link, faults, quick_suite)
     trust = (harness_cost, mpi_peer, steadiness, time_to_answer, ring_gain, large_results, gate)
     logs = (many_logs, real_logs, planted_faults, absurd_inputs)
-    others = (*logs, real_traces, trace_speed, late_rank, tuned_scripts)
+    others = (slower_run, slower_job, *logs, real_traces, trace_speed, late_rank, tuned_scripts)
     parts = {
         measure.__name__: measure
         for measure in (*basics, *ANSWERS, *trust, *STRATEGIES, *others, *PREDICTIONS)

@@ -270,7 +270,7 @@ def match_and_compare(
     new_runs = base_runs if new is None else _load(new, skips_damaged=False)
     matched = matching.match(base_runs, new_runs, free)
     judged = gate.judge(matched, share, strict and bool(matched.pairs))
-    if not (matched.pairs or judged.problems):
+    if not (any(one.decides for one in judged.comparisons) or judged.problems):
         differing = matching.nearest_difference(matched)
         hint = "No message size is on both sides."
         if differing:

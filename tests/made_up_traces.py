@@ -8,6 +8,9 @@ import gzip
 import json
 from itertools import count
 
+import numpy as np
+
+ORIGIN_US = 1.7e15
 GRADIENT = [512, 512]
 BUCKET_ELEMENTS, BUCKET_BYTES = 2 * 512 * 512, 2 * 2**20
 
@@ -29,6 +32,18 @@ def write(folder, traces, name="rank-{}.json"):
         data = json.dumps(trace).encode()
         path.write_bytes(gzip.compress(data) if path.suffix == ".gz" else data)
     return folder
+
+
+def retimed(traces, steps_ms, later_s=0, host=None):
+    """Stretches the 33 ms steps of a job with no late rank to these lengths."""
+    edges = np.r_[0, np.cumsum(steps_ms)] * 1e3
+    for trace in traces:
+        trace |= {"host_name": host} if host else {}
+        for event in trace["traceEvents"]:
+            span = np.cumsum([event["ts"] - ORIGIN_US, event["dur"]])
+            start, end = np.interp(span, np.arange(len(edges)) * 33e3, edges).round().tolist()
+            event |= {"ts": ORIGIN_US + 1e6 * later_s + start, "dur": end - start}
+    return traces
 
 
 def merged(traces):
@@ -60,7 +75,7 @@ def on_gloo(traces):
 class _Rank:
     def __init__(self, rank, ranks, form, offset_us):
         self.rank, self.ranks, self.form = rank, ranks, form
-        self.origin_us, self.events, self.ids = 1.7e15 + offset_us, [], count(1)
+        self.origin_us, self.events, self.ids = ORIGIN_US + offset_us, [], count(1)
 
     def add(self, cat, name, start, length, **args):
         times = {"ts": self.origin_us + round(1e3 * start), "dur": round(1e3 * length)}

@@ -6,11 +6,14 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, Literal
 
+import numpy as np
+
 from commbench.analysis.launches import case_time, launch_times, launch_variance, log_variance
 from commbench.analysis.log_noise import Noise, log_noise
 from commbench.analysis.matching import Entry
 from commbench.analysis.statistics import ERROR_RATE, TRIMMED_SHARE, Estimate, Variance
 from commbench.analysis.summary import naming_keys, summarize_sweep
+from commbench.core.results import Floats
 
 Change = Literal["faster", "slower", "same", "unclear"]
 
@@ -39,6 +42,11 @@ class Comparison:
         return self.base.run.is_imported or self.new.run.is_imported
 
     @property
+    def takes_launches(self) -> bool:
+        """Whether --launches could narrow its interval."""
+        return not (self.has_log or self.new.result.case.scope or self.new.result.case.picks_cases)
+
+    @property
     def broke(self) -> bool:
         run, result = self.new.run, self.new.result
         # Ranks can also fail between two launches, when no case is running.
@@ -58,13 +66,31 @@ class Comparison:
 
     @property
     def is_regression(self) -> bool:
-        return self.broke or self.verdict == "slower"
+        return self.broke or (self.decides and self.verdict == "slower")
+
+    @property
+    def decides(self) -> bool:
+        return self.new.result.case.decides
+
+    @property
+    def median_ratio(self) -> float:
+        """A job's time is the mean of its steps, which one stalled step can distort."""
+        base, new = (_steps_s(entry) for entry in (self.base, self.new))
+        if base is None or new is None:
+            return self.ratio.value if self.ratio else 1.0
+        return float(np.median(new) / np.median(base))
 
 
 def compare(pairs: Sequence[tuple[Entry, Entry]], threshold: float) -> list[Comparison]:
     timed = [all(entry.result.has_times for entry in pair) for pair in pairs]
     # Bonferroni correction: of many cases, some would look slower by chance.
-    error_rate = ERROR_RATE / max(sum(timed), 1)
+    # A job's ranks step together, so they count once.
+    tests = {
+        (base, new) if _steps_s(new) is None else (base.run, new.run)
+        for (base, new), has_times in zip(pairs, timed, strict=True)
+        if has_times and new.result.case.decides
+    }
+    error_rate = ERROR_RATE / max(len(tests), 1)
     noise, limit = log_noise(pairs), math.log1p(threshold)
     return [
         _compare(*pair, limit, error_rate, noise.get(pair[1])) if has_times else Comparison(*pair)
@@ -88,8 +114,8 @@ def _compare(
         options.append((_assumed_variance(base) + _assumed_variance(new), True))
     total, assumed = min(options, key=lambda option: option[0].margin(error_rate))
     low, high = change - total.margin(error_rate), change + total.margin(error_rate)
-    own_margin = total.margin(ERROR_RATE)
-    if noise:
+    own_margin, is_job = total.margin(ERROR_RATE), bool(new.result.case.scope)
+    if noise and not is_job:
         seen, shared = (Variance(one**2, math.inf) for one in (noise.observed, noise.assumed))
         margin = max(seen.margin(error_rate), shared.margin(ERROR_RATE))
         own = seen.margin(ERROR_RATE), shared.margin(ERROR_RATE), abs(noise.odd_change)
@@ -99,7 +125,7 @@ def _compare(
         low, high = max(low, min(ends) - margin), min(high, max(ends) + margin)
     ratio, verdict = Estimate(*map(math.exp, (change, low, high))), verdict_of(low, high, limit)
     compared = Comparison(base, new, ratio, verdict, assumed, None, own_margin)
-    if verdict != "unclear" or compared.has_log:
+    if verdict != "unclear" or not compared.takes_launches:
         return compared
     needed: int | None = ADVISED_LAUNCHES[0]
     if min(counts) > 1:
@@ -116,8 +142,16 @@ def _compare(
     return replace(compared, launches_needed=needed)
 
 
+def _steps_s(entry: Entry) -> Floats | None:
+    is_of_steps = entry.result.case.step_spread(entry.run.world) is not None
+    return entry.result.samples["time_s"][0] if is_of_steps else None
+
+
 def _assumed_variance(entry: Entry) -> Variance:
-    case, times = entry.result.case, launch_times(entry.result)
+    case, times, steps_s = entry.result.case, launch_times(entry.result), _steps_s(entry)
+    if steps_s is not None and (count := len(steps_s)) > 1:
+        scatter = Variance(float(steps_s.var(ddof=1) / steps_s.mean() ** 2 / count), count - 1)
+        return scatter + Variance((case.step_spread(entry.run.world) or 0) ** 2, math.inf)
     wire_s = case.least_transfer_s(entry.run.world.world_size)
     # A transfer that is faster than the link's rate was not limited by it.
     unpaced_share = min(abs(1 - wire_s / case_time(entry.result).value), 1.0)

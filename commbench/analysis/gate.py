@@ -11,8 +11,11 @@ from commbench.analysis.findings import run_name
 from commbench.analysis.matching import Matching
 from commbench.analysis.statistics import ERROR_RATE, Estimate, Variance
 from commbench.core.grouping import group_by
+from commbench.core.results import Run
 from commbench.core.text import counted, few
 
+# An unclear verdict does not pass if the time looks longer by this many thresholds.
+SUSPECT_THRESHOLDS = 4
 _ENDINGS = {"failed": "failed", "interrupted": "was interrupted", "unfinished": "was killed"}
 
 
@@ -21,16 +24,23 @@ class Gate:
     matching: Matching
     comparisons: Sequence[Comparison]
     threshold: float
-    # Over all cases with a time on both sides.
+    # Over all cases that decide, and that have a time on both sides.
     ratio: Estimate | None
     verdict: Change | None
     # Why NEW fails, apart from the verdicts.
     problems: Sequence[str]
+    # The unclear cases of runs that look much slower, and the largest ratio of those runs.
+    suspects: Sequence[Comparison] = ()
+    suspected_ratio: float = 1.0
+
+    @property
+    def fails(self) -> bool:
+        is_slower = self.verdict == "slower" or any(one.is_regression for one in self.comparisons)
+        return is_slower or bool(self.problems)
 
     @property
     def passes(self) -> bool:
-        is_slower = self.verdict == "slower" or any(one.is_regression for one in self.comparisons)
-        return not (is_slower or self.problems)
+        return not (self.fails or self.suspects)
 
     @property
     def keys(self) -> dict[str, object]:
@@ -48,27 +58,42 @@ class Gate:
 def judge(matching: Matching, threshold: float, strict: bool) -> Gate:
     comparisons = compare(matching.pairs, threshold)
     problems = [*_problems(matching), *(_doubts(matching, comparisons) if strict else ())]
-    if not (timed := [one for one in comparisons if one.ratio]):
+    if not (timed := [one for one in comparisons if one.ratio and one.decides]):
         return Gate(matching, comparisons, threshold, None, None, problems)
-    change, margin = _overall(timed)
+    by_runs = list(group_by(timed, lambda one: (one.base.run, one.new.run)).values())
+    change, margin = _overall(by_runs)
     ratio = Estimate(*(math.exp(change + side * margin) for side in (0, -1, 1)))
     verdict = verdict_of(change - margin, change + margin, math.log1p(threshold))
-    return Gate(matching, comparisons, threshold, ratio, verdict, problems)
+    # One slow run must not hide among others that are unchanged.
+    looks = [(_apparent_ratio(own), own) for own in by_runs]
+    slow = [(value, own) for value, own in looks if value > 1 + SUSPECT_THRESHOLDS * threshold]
+    suspects = [one for _, own in slow for one in own if one.verdict == "unclear"]
+    worst = max(value for value, _ in looks)
+    return Gate(matching, comparisons, threshold, ratio, verdict, problems, suspects, worst)
 
 
-def _overall(timed: Sequence[Comparison]) -> tuple[float, float]:
-    """The mean log ratio over pairs of runs, and its margin. Precise cases count for more.
+def _weighted(own: Sequence[Comparison], values: Sequence[float]) -> float:
+    """Precise cases count for more."""
+    return float(np.average(values, weights=[1 / max(one.own_margin, 1e-3) ** 2 for one in own]))
+
+
+def _mean_change(own: Sequence[Comparison]) -> float:
+    return _weighted(own, [math.log(one.ratio.value) for one in own if one.ratio])
+
+
+def _apparent_ratio(own: Sequence[Comparison]) -> float:
+    by_medians = _weighted(own, [math.log(one.median_ratio) for one in own])
+    return math.exp(max(_mean_change(own), by_medians))
+
+
+def _overall(by_runs: Sequence[Sequence[Comparison]]) -> tuple[float, float]:
+    """The mean log ratio over pairs of runs, and its margin.
 
     A machine's drift can move all cases together, so their margins are averaged and do not shrink.
     """
-    by_run = []
-    for own in group_by(timed, lambda one: (one.base.run, one.new.run)).values():
-        values = [(math.log(one.ratio.value), one.own_margin) for one in own if one.ratio]
-        weights = [1 / max(margin, 1e-3) ** 2 for _, margin in values]
-        by_run.append(np.average(values, axis=0, weights=weights))
-    changes, margins = np.transpose(by_run)
-    margin, count = float(margins.mean()), len(changes)
-    if count > 2:
+    changes = np.array(list(map(_mean_change, by_runs)))
+    margin = float(np.mean([_weighted(own, [one.own_margin for one in own]) for own in by_runs]))
+    if (count := len(changes)) > 2:
         margin = max(margin, Variance(changes.var(ddof=1) / count, count - 1).margin(ERROR_RATE))
     return float(changes.mean()), margin
 
@@ -78,17 +103,36 @@ def _problems(matching: Matching) -> Iterator[str]:
         if bad := [one for one in matching.only_new if one.result.status == status]:
             where = few(run_name(one.run) for one in bad)
             yield f"NEW has {text} in {counted(len(bad), 'case')} that BASE lacks, in {where}."
-    ended = [run for run in matching.new_runs if run.outcome != "complete" and not run.is_imported]
-    if ended and (missed := [one for one in matching.only_base if one.result.has_times]):
-        yield (
-            f"In NEW, {run_name(ended[0])} {_ENDINGS[ended[0].outcome]}, and "
-            f"{counted(len(missed), 'case')} of BASE went unmeasured."
-        )
+    for run in matching.new_runs:
+        if run.outcome != "complete" and not run.is_imported and (lack := _lack(matching, run)):
+            yield f"In NEW, {run_name(run)} {_ENDINGS[run.outcome]}, and {lack}."
+            return
+
+
+def _lack(matching: Matching, ended: Run) -> str | None:
+    """What is not known because that run ended early."""
+    if missed := sum(one.result.has_times for one in matching.only_base):
+        return f"{counted(missed, 'case')} of BASE went unmeasured"
+    compared = [new for _, new in matching.pairs]
+    if unchecked := sum(one.run is ended and one.result.partial for one in compared):
+        return f"{counted(unchecked, 'case')} went unfinished and unchecked"
+    earlier = (one for one in compared if ended.is_known_after(one.run))
+    if stale := sum(
+        one.run.command == ended.command and not _resumes(ended, one.run) for one in earlier
+    ):
+        return f"for {counted(stale, 'case')} there is only an earlier run's time"
+    is_last = not any(run.is_known_after(ended) for run in matching.new_runs)
+    return "it finished no case" if is_last and all(one.partial for one in ended.results) else None
+
+
+def _resumes(run: Run, earlier: Run) -> bool:
+    return run.suite_id is not None and run.suite_id == earlier.suite_id
 
 
 def _doubts(matching: Matching, comparisons: Sequence[Comparison]) -> Iterator[str]:
     untimed = [one.base for one in comparisons if not (one.ratio or one.broke)]
-    if missing := sum(one.result.has_times for one in (*matching.only_base, *untimed)):
+    lacking = (one.result for one in (*matching.only_base, *untimed))
+    if missing := sum(one.has_times and one.case.decides for one in lacking):
         yield f"--strict: NEW has no time for {counted(missing, 'case')} of BASE."
-    if unclear := sum(one.verdict == "unclear" for one in comparisons):
+    if unclear := sum(one.decides and one.verdict == "unclear" for one in comparisons):
         yield f"--strict: the verdict is unclear for {counted(unclear, 'case')}."

@@ -49,6 +49,8 @@ class Entry:
     result: CaseResult
     # Set if cases must also match in their hosts. BASE's may be those that it stands in for.
     place: Place = ()
+    # Set if the sides have several traced jobs, which then match by their names.
+    job: str | None = None
 
     @property
     def identity(self) -> Hashable:
@@ -74,7 +76,7 @@ class Entry:
         size = case.requested_bytes if "size_bytes" in free else case.size_bytes
         fixed = (value for name, value in self.settings().items() if name not in free)
         group = case.group_index, None if case.is_grouped else case.group_size
-        return size, None if "group_index" in free else group, self.place, *fixed
+        return size, None if "group_index" in free else group, self.place, self.job, *fixed
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,8 @@ class Matching:
     outdated: int
     # Those of NEW that were not measured again.
     new_runs: list[Run]
+    # Whether it is unknown which of a side's measurements of some case is the latest.
+    is_unordered: bool = False
 
 
 def read_across(listed: Listed | None) -> list[str]:
@@ -98,11 +102,10 @@ def match(base_runs: Sequence[Run], new_runs: Sequence[Run], across: Sequence[st
         # NEW may be inside BASE's folder, and would then be compared with itself.
         new_ids = {run.run_id for run in new_runs}
         base_runs = [run for run in base_runs if run.run_id not in new_ids] or base_runs
-    sides = [_entries(base_runs), _entries(new_runs)]
+    sides = _with_jobs([_entries(base_runs), _entries(new_runs)])
     if not {"hosts", "world_size"} & set(across):
         sides = _with_places(sides, across)
-    base, base_outdated = _latest(sides[0], failure_counts=False)
-    new, new_outdated = _latest(sides[1], failure_counts=True)
+    base, new = (_latest(side, is_new) for side, is_new in zip(sides, (False, True), strict=True))
     alike: dict[Hashable, tuple[list[Entry], list[Entry]]] = defaultdict(lambda: ([], []))
     for side, entries in enumerate((base, new)):
         for entry in entries:
@@ -114,17 +117,39 @@ def match(base_runs: Sequence[Run], new_runs: Sequence[Run], across: Sequence[st
         *dict.fromkeys(one.run for one in new),
         *(run for run in new_runs if not run.results),
     ]
-    return Matching(pairs, only_base, only_new, base_outdated + new_outdated, current)
+    counting = {entry.key(()): entry for entry in base}, {entry.key(()): entry for entry in new}
+    ignored = [
+        (entry.run, kept[entry.key(())].run)
+        for side, kept in zip(sides, counting, strict=True)
+        if len(side) > len(kept)
+        for entry in side
+        if entry.identity != kept[entry.key(())].identity
+    ]
+    is_unordered = any(run.undated and not kept.is_known_after(run) for run, kept in ignored)
+    return Matching(pairs, only_base, only_new, len(ignored), current, is_unordered)
 
 
 def _entries(runs: Sequence[Run]) -> list[Entry]:
     return [
         Entry(run, result)
-        for run in sorted(runs, key=lambda run: run.started_at)
+        for run in sorted(runs, key=lambda run: run.order)
         for sweep in reported_sweeps(run)
         for result in sweep
         if not result.predicted_only
     ]
+
+
+def _with_jobs(sides: list[list[Entry]]) -> list[list[Entry]]:
+    """A job's name may change with the job, so names count only where they clearly pair jobs up."""
+
+    def name(entry: Entry) -> str | None:
+        return (entry.run.log or entry.run.command) if entry.result.case.scope else None
+
+    base, new = (set(map(name, side)) - {None} for side in sides)
+    if len(base & new) < 2 and not (new and new < base):
+        return sides
+    known = base & new
+    return [[replace(e, job=name(e)) if name(e) in known else e for e in side] for side in sides]
 
 
 def _with_places(sides: Sequence[list[Entry]], across: Sequence[str]) -> list[list[Entry]]:
@@ -184,15 +209,25 @@ def _time_per_byte_s(entries: Sequence[Entry]) -> float:
     return case_time(largest).value / max(largest.case.size_bytes, 1) if largest else math.inf
 
 
-def _latest(entries: Sequence[Entry], failure_counts: bool) -> tuple[list[Entry], int]:
-    """A case can have both times and a launch that failed; `failure_counts` picks the latter."""
+def _latest(entries: Sequence[Entry], is_new: bool) -> list[Entry]:
+    """A case can have both times and a launch that failed. The failure counts only in NEW.
+
+    Where the order is unknown, BASE's best and NEW's worst count, so that no regression passes.
+    """
     latest: dict[Hashable, Entry] = {}
     for entry in entries:
-        key = entry.key(())
-        if failure_counts or entry.result.status != "failed" or key not in latest:
-            latest[key] = entry
-    kept = {entry.identity for entry in latest.values()}
-    return list(latest.values()), len({entry.identity for entry in entries} - kept)
+        old = latest.setdefault(key := entry.key(()), entry)
+        if not is_new and entry.result.status == "failed":
+            continue
+        is_ordered = (
+            entry.run is old.run or not old.run.undated or entry.run.is_known_after(old.run)
+        )
+        latest[key] = entry if is_ordered else (max if is_new else min)(old, entry, key=_badness)
+    return list(latest.values())
+
+
+def _badness(entry: Entry) -> float:
+    return case_time(entry.result).value if entry.result.has_times else math.inf
 
 
 def _pairs(base: Sequence[Entry], new: Sequence[Entry]) -> list[tuple[Entry, Entry]]:

@@ -20,7 +20,7 @@ from commbench.core.settings import (
     one_of,
 )
 
-EXIT_FINDING = 1
+EXIT_FINDING, EXIT_UNPROVEN = 1, 4
 FORMATS = ("table", "json", "csv", "markdown")
 FORMAT = Setting(one_of(FORMATS), f"{', '.join(FORMATS)}.", "table", OUTPUT)
 RESULT_FOLDER = Setting(Values("FOLDER"), "Where to save the run.", DEFAULT_FOLDER, OUTPUT)

@@ -12,6 +12,7 @@ import typer
 from commbench import api
 from commbench.cli.command import (
     EXIT_FINDING,
+    EXIT_UNPROVEN,
     FORMAT,
     FORMATS,
     RESULT_FOLDER,
@@ -135,7 +136,10 @@ def _report(paths: list[str] | None, out: str | None, expect: str | None) -> Non
 def _compare(
     base: str, new: str | None, across: list[str] | None, threshold: str, strict: bool, format: str
 ) -> None:
-    """Report whether each case got slower. Exits 1 if one did, or if one broke."""
+    """Report whether each case got slower. Exits 1 if one did, or if one broke.
+
+    Exits 4 if NEW looks much slower, but more measurements are needed to prove it.
+    """
     gate = api.match_and_compare(base, new, across, threshold, strict)
     from commbench.analysis.comparison import comparison_rows
     from commbench.render.comparison import comparison_lines, conclusion_lines, side_lines
@@ -144,7 +148,7 @@ def _compare(
     lines += [*side_lines(gate.matching), "", *conclusion_lines(gate)]
     print_as(lines, comparison_rows(gate.comparisons, gate.keys), format)
     if not gate.passes:
-        raise typer.Exit(EXIT_FINDING)
+        raise typer.Exit(EXIT_FINDING if gate.fails else EXIT_UNPROVEN)
 
 
 @command("diagnose", _PATHS, expect=_EXPECT_OF_PAIRS, format=FORMAT)
@@ -197,6 +201,8 @@ def _import(logs: list[str] | None, out: str, format: str, **hints: Any) -> None
         text = f"Imported {files} into {out}: {counted(len(runs), 'run')}{results}."
         if imported.known:
             text += f" Already there, and left unchanged: {counted(imported.known, 'run')}."
+        if imported.replaced:
+            text += f" Read again, and replaced: {counted(imported.replaced, 'earlier result')}."
         print(*wrapped(text), sep="\n", file=sys.stdout if format == "table" else sys.stderr)
         if format != "table":
             export(runs, format)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import MISSING, dataclass, replace
 from functools import cache
@@ -107,6 +108,8 @@ class Case:
     axis_label: ClassVar[str] = "chunk size"
     # Whether the benchmark adds cases of its own while it runs.
     picks_cases: ClassVar[bool] = False
+    # Whether its time decides a comparison. If not, it only helps to explain a change.
+    decides: ClassVar[bool] = True
     # Samples that are not taken once per round.
     extra_samples: ClassVar[tuple[str, ...]] = ()
 
@@ -239,6 +242,17 @@ class Case:
     def least_transfer_s(self, world_size: int) -> float:
         """What an emulated link is certain to cost."""
         return self.wire_s(world_size)
+
+    def step_spread(self, world: World) -> float | None:
+        """Set if its samples are a job's steps: how much runs differ beyond what those show."""
+        return None
+
+    def settling_command(self, run: Run, launches: int) -> str:
+        """What to run on both sides of a comparison that is unclear."""
+        if run.is_imported:
+            return f"commbench {self.benchmark} --launches {launches}"
+        command = re.sub(r" --launches \S+", "", run.command)
+        return f"{command} --launches {launches}"
 
     def memory_bytes(self, cases: Sequence[Self], world: World, model: ModelProfile | None) -> int:
         """An estimate per rank, beyond torch itself, for `cases` like this one held together."""

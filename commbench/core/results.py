@@ -5,7 +5,7 @@ import secrets
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -31,6 +31,8 @@ PREDICTED, IMPORTED = "predicted", "imported"
 LATE = "late_s"
 # The samples of how long the host took to enqueue a timed call on a GPU.
 ENQUEUE = "enqueue_s"
+# A log's repeats of a test are dated microseconds apart, to keep them in order.
+SAME_MOMENT = timedelta(milliseconds=1)
 
 
 def _as_samples(value: Any) -> Floats:
@@ -107,6 +109,14 @@ class RankInfo:
         return re.sub(r" ?\(\w+:\w+\)$", "", self.device_name)
 
 
+@dataclass(frozen=True)
+class SourceFile:
+    """A log or a trace, unpacked. An import recognizes by this that it has read the file before."""
+
+    size_bytes: int
+    digest: str
+
+
 @dataclass(frozen=True, eq=False)
 class Run:
     run_id: str
@@ -135,6 +145,9 @@ class Run:
     elapsed_s: float | None = stored(since=7)
     # Set if `ranks` has only some of the job's ranks, as a set of traces can.
     stored_ranks: int | None = stored(since=8)
+    source_files: tuple[SourceFile, ...] | None = stored(since=9)
+    # Set if `started_at` is only a file's modification time, which copying changes.
+    undated: bool = stored(False, since=9)
 
     @cached_property
     def derived(self) -> dict[object, Any]:
@@ -154,6 +167,24 @@ class Run:
     @property
     def is_imported(self) -> bool:
         return self.source == IMPORTED
+
+    @property
+    def order(self) -> tuple[object, ...]:
+        """Oldest first. Undated runs come before the rest, in an order that copying keeps."""
+        digests = [one.digest for one in self.source_files or ()]
+        return (
+            (0, self.log or "", digests, self.started_at) if self.undated else (1, self.started_at)
+        )
+
+    def shares_log_with(self, other: "Run") -> bool:
+        """Before format 9, a log was known only by its name and its file's time."""
+        if self.source_files or other.source_files or not self.log:
+            return bool(self.source_files) and self.source_files == other.source_files
+        return self.log == other.log and abs(self.started_at - other.started_at) < SAME_MOMENT
+
+    def is_known_after(self, other: "Run") -> bool:
+        are_comparable = not (self.undated or other.undated) or self.shares_log_with(other)
+        return are_comparable and self.started_at > other.started_at
 
     @property
     def finished_cases(self) -> set[Case]:

@@ -1,7 +1,8 @@
 """Finds what is wrong with a cluster, from all results on it."""
 
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 
@@ -36,6 +37,7 @@ from commbench.diagnosis.expectations import BELOW_EXPECTED, Judgment, judgments
 from commbench.diagnosis.suspects import SUSPECT_HOST, Ends, likely_causes
 
 SLOW_PAIR, FAILED_PAIR = "slow-pair", "failed-pair"
+_DISAGREEING = "The tests disagree, and the logs do not say which is later."
 # A host that has run since may have been upgraded.
 STALE_AFTER = timedelta(hours=12)
 
@@ -85,7 +87,7 @@ def diagnose(runs: Sequence[Run]) -> Diagnosis:
         *single_ranks(current),
         *(finding for run in current for finding in wrong_results(run)),
         *map(_failed_pair, failed.values()),
-        *(failed_run(run) for run in _latest_failures(current, failed)),
+        *_failed_runs(current, failed),
         *(_slow_pair(*slow[ends]) for ends in sorted(slow, key=lambda e: (e[0].order, e[1].order))),
         *(finding for run in _latest(current) for finding in busy_hosts(run)),
         *(finding for run in current for finding in late_ranks(run)),
@@ -163,22 +165,45 @@ def _failed_alone(pair: Pair) -> bool:
     return not pair.rows[0].between or len(pair.run.hosts) == len(pair.hosts) == 2
 
 
+def _repeats(runs: Sequence[Run]) -> Iterable[list[Run]]:
+    """The runs of each command on each set of hosts."""
+
+    def key(run: Run) -> Hashable:
+        # Releases order a command's flags differently. Each flag keeps its value.
+        flags = frozenset(re.split(" (?=--?[A-Za-z])", run.command))
+        return (
+            tuple(run.hosts),
+            len(run.ranks),
+            run.world.backend,
+            run.world.device,
+            flags,
+            run.label,
+        )
+
+    return group_by(runs, key).values()
+
+
 def _latest(runs: Sequence[Run]) -> list[Run]:
-    """Those that were not repeated since."""
-    # Releases order a command's flags differently.
-    latest = {
-        (tuple(run.hosts), len(run.ranks), frozenset(run.command.split()), run.label): run
-        for run in runs
-    }
-    return list(latest.values())
+    """Those that were not repeated since. A run that was interrupted repeats nothing."""
+    return [
+        run
+        for own in _repeats(runs)
+        for ended in [[one for one in reversed(own) if one.outcome in ("complete", "failed")]]
+        for run in own
+        if not any(one.is_known_after(run) for one in ended)
+    ]
 
 
-def _latest_failures(runs: Sequence[Run], failed: dict[Ends, Pair]) -> Iterator[Run]:
-    """The failed runs that are not reported as a failed pair."""
+def _failed_runs(runs: Sequence[Run], failed: dict[Ends, Pair]) -> Iterator[Finding]:
+    """Those that are not reported as a failed pair."""
     told = {pair.hosts for pair in failed.values()}
-    for run in _latest(runs):
-        if run.outcome == "failed" and not told & {tuple(run.hosts), tuple(run.hosts[::-1])}:
-            yield run
+    for own in _repeats(_latest(runs)):
+        passed = next((run for run in own if run.outcome == "complete"), None)
+        for run in own:
+            if run.outcome == "failed" and not told & {tuple(run.hosts), tuple(run.hosts[::-1])}:
+                finding = failed_run(run)
+                more = f" It passed in {run_name(passed)}. {_DISAGREEING}" if passed else ""
+                yield replace(finding, message=finding.message + more)
 
 
 def _slow_pair(pair: Pair, shortfall: Share) -> Finding:
@@ -209,7 +234,7 @@ def _failed_pair(pair: Pair) -> Finding:
 
 
 def _changed(pair: Pair) -> Finding | None:
-    """Reports an earlier test that disagrees with the latest: the link may be intermittent."""
+    """Reports a test that disagrees with the one that counts: the link may be intermittent."""
 
     def state(one: Pair) -> str:
         if one.failure or one.is_wrong:
@@ -225,13 +250,23 @@ def _changed(pair: Pair) -> Finding | None:
 
     if (old := next(filter(differs, reversed(pair.earlier)), None)) is None:
         return None
+    message = (
+        f"{pair.name} {state(old)} in {run_name(old.run)}, and {state(pair)} in "
+        f"{run_name(pair.run)}"
+    )
+    remedy = "If nothing was repaired between them, the link is intermittent."
+    if pair.run.is_known_after(old.run):
+        message += ", which is the later result."
+    else:
+        message += f". {_DISAGREEING} The worse counts."
+        remedy += (
+            " Otherwise, delete the outdated result. Run date before each test to date its log."
+        )
     return Finding(
         "changed-pair",
         pair.hosts,
-        f"{pair.name} {state(old)} in {run_name(old.run)}, and {state(pair)} in "
-        f"{run_name(pair.run)}, which is the later result.",
-        "If nothing was repaired between them, the link is intermittent. Logs are ordered by their "
-        "files' modification times, so copy them with cp -p.",
+        message,
+        remedy,
         fault=False,
         run_ids=(old.run.run_id, pair.run.run_id),
     )
@@ -240,15 +275,16 @@ def _changed(pair: Pair) -> Finding | None:
 def _version_mismatches(pairs: Sequence[Pair]) -> Iterator[Finding]:
     """Compares logs, each of which gives the library version on its first host."""
     for cluster in clusters([pair for pair in pairs if pair.run.is_imported]):
-        runs = sorted({pair.run for pair in cluster}, key=lambda run: run.started_at)
+        runs = sorted({pair.run for pair in cluster}, key=lambda run: run.order)
         for library in ("nccl", "rccl"):
             told = (run for run in runs if library in run.ranks[0].versions)
             latest = {run.ranks[0].host: run for run in told if run.ranks[0].host}
             by_version = defaultdict(list)
             last_seen = {host: run.started_at for run in runs for host in run.hosts}
             for host, run in latest.items():
-                if last_seen[host] - run.started_at < STALE_AFTER:
+                if run.undated or last_seen[host] - run.started_at < STALE_AFTER:
                     by_version[run.ranks[0].versions[library]].append(host)
             if len(by_version) > 1:
                 run_ids = tuple(run.run_id for run in latest.values())
-                yield mismatch(library, by_version, "by their latest logs", run_ids)
+                which = "" if any(run.undated for run in runs) else "latest "
+                yield mismatch(library, by_version, f"by their {which}logs", run_ids)

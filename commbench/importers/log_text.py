@@ -1,10 +1,12 @@
 """Splits a log into lines, and removes the prefixes that launchers add."""
 
+import bz2
 import gzip
 import io
+import lzma
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from commbench.core.units import MIB, format_bytes
 
@@ -12,6 +14,7 @@ MAX_LOG_BYTES = 256 * MIB
 MAX_LINES = 2_000_000
 # The rest of a longer line is ignored. Far longer ones are not from a log.
 MAX_LINE_LENGTH, LINE_WINDOW_BYTES = 1000, 8 * MIB
+CUT_SHORT = "its compressed data is cut short"
 _COLOR = re.compile(r"\x1b(?:\[[0-9;?]{0,40}[A-Za-z]|\(B)")
 # Open MPI tags each flush of a rank's output, so tags also appear within lines.
 _MPI_TAG = re.compile(
@@ -20,6 +23,13 @@ _MPI_TAG = re.compile(
 )
 _OPENING = re.compile("nThread|OSU ")
 _HASH = re.compile(r"#(?=\s|$)")
+_UNPACKERS: dict[bytes, Callable[[io.BufferedReader], io.BufferedIOBase]] = {
+    b"\x1f\x8b": gzip.open,
+    b"\xfd7zXZ": lzma.LZMAFile,
+    b"BZh": bz2.BZ2File,
+}
+# What they raise for damaged data.
+DAMAGE_ERRORS = (OSError, zlib.error, lzma.LZMAError)
 Lines = Sequence[tuple[int, str]]
 
 
@@ -52,27 +62,37 @@ def check_size(size_bytes: int, limit_bytes: int, noun: str) -> None:
 
 
 def unpacked(source: io.BufferedReader) -> io.BufferedIOBase:
-    return gzip.GzipFile(fileobj=source) if source.peek().startswith(b"\x1f\x8b") else source
+    start = source.peek()
+    unpack = next((one for magic, one in _UNPACKERS.items() if start.startswith(magic)), None)
+    return unpack(source) if unpack else source
 
 
-def read_past(source: io.BufferedIOBase, data: bytearray, size_bytes: int) -> None:
-    """Extends `data` until it is larger than `size_bytes`, or the source ends."""
+def read_past(source: io.BufferedIOBase, data: bytearray, size_bytes: int) -> bool:
+    """Extends `data` past `size_bytes`, or to the source's end. False if that is cut short."""
     try:
         while len(data) <= size_bytes and (piece := source.read1(MIB)):
             data += piece
     except EOFError:
-        # A truncated archive is read as a truncated file.
-        pass
-    except (gzip.BadGzipFile, zlib.error) as error:
+        if not data:
+            raise LogError(CUT_SHORT) from None
+        return False
+    except DAMAGE_ERRORS as error:
+        if getattr(error, "errno", None):
+            raise
         raise LogError(f"its compression is damaged ({error})") from None
+    return True
+
+
+def numbered_lines(text: str) -> Lines:
+    numbered = enumerate(re.sub(r"\r++\n?", "\n", text).split("\n"), start=1)
+    return [(number, line[:MAX_LINE_LENGTH]) for number, line in numbered if line]
 
 
 def streams_of(text: str) -> list[Lines]:
     """Numbered lines. If a tool like pdsh mixed several programs' output, one list per program."""
     text = _COLOR.sub("", text).replace("\ufeff", "").replace("\xa0", " ")
     text = _MPI_TAG.sub("", text) if "<std" in text else text
-    numbered = enumerate(re.sub(r"\r++\n?", "\n", text).split("\n"), start=1)
-    lines = [(number, line[:MAX_LINE_LENGTH]) for number, line in numbered if line]
+    lines = numbered_lines(text)
     comments = [found for _, line in lines if (found := comment_of(line))]
     openers = {prefix for prefix, words in comments if _OPENING.match(words)}
     # Timestamps differ from line to line, so they are not mistaken for programs' prefixes.

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import lru_cache
 from typing import Any, Self
 
@@ -74,6 +75,7 @@ class LoggedTest:
     pids: tuple[str | None, ...] = ()
     debug: Sequence[DebugLine] = ()
     environment: Mapping[str, str] = field(default_factory=dict)
+    started_at: datetime | None = None
 
     def add_problems(self, whole: Case, failure: str | None, unread: Sequence[str]) -> None:
         """An unreadable line is recorded as skipped, because it is not a fault of the cluster."""

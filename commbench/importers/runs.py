@@ -11,9 +11,10 @@ from commbench.core.case import Case
 from commbench.core.grouping import group_by
 from commbench.core.nccl_debug import distinct
 from commbench.core.plan import Sampling, World
-from commbench.core.results import IMPORTED, CaseResult, RankInfo, Run
+from commbench.core.results import IMPORTED, CaseResult, RankInfo, Run, redacted_run
 from commbench.importers import MODULES
 from commbench.importers.log_text import LogError, NoLogError
+from commbench.importers.log_times import LogTimes
 from commbench.importers.logged import Hints, LoggedTest, Setup
 from commbench.importers.run_ids import run_id
 
@@ -34,11 +35,11 @@ def read_log(text: str, name: str, written_at: datetime, hints: Hints) -> Readin
     readers = list(_readers(text, hints))
     if not readers:
         raise NoLogError
-    reading, tests, ranks = Reading(), [], 0
+    reading, tests, ranks, times = Reading(), [], 0, LogTimes(text)
     for line, read in readers:
         where = f"the test at line {line}: " if len(readers) > 1 else ""
         try:
-            tests.append(read())
+            tests.append(replace(read(), started_at=times.at(line)))
             reading.notes += tests[-1].notes
             if not tests[-1].results:
                 reading.notes.append(f"{where}it has no row of a size above 0")
@@ -90,10 +91,11 @@ def _run(setup: Setup, repeat: int, parts: Sequence[Part], name: str, written_at
     results = tuple(result for _, result in parts)
     failed = next((result for result in results if result.status == "failed"), None)
     tests = {id(test): test for test, _ in parts}.values()
-    return Run(
+    started_at = parts[0][0].started_at
+    run = Run(
         run_id=run_id(setup, repeat, tests, results),
         # Keeps a log's repeats in their order.
-        started_at=written_at + timedelta(microseconds=repeat),
+        started_at=(started_at or written_at) + timedelta(microseconds=repeat),
         label=None,
         command="; ".join(dict.fromkeys(test.command for test in tests)),
         world=World(setup.backend, setup.device, len(setup.places), False, 1),
@@ -107,7 +109,10 @@ def _run(setup: Setup, repeat: int, parts: Sequence[Part], name: str, written_at
         source=IMPORTED,
         statistic=setup.statistic,
         log=name,
+        undated=not started_at,
     )
+    # A failure's message is the log's own text. The id must not depend on whose home it names.
+    return redacted_run(run) if any(one.reason for one in results) else run
 
 
 def _ranks(setup: Setup, tests: Sequence[LoggedTest]) -> tuple[RankInfo, ...]:

@@ -1,19 +1,27 @@
 """The files to import: those named, those in folders and in tar archives, and standard input."""
 
+import hashlib
 import io
 import os
 import sys
-import tarfile
-import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path, PurePath
 from typing import cast
 
+from commbench.core.results import SourceFile
 from commbench.core.text import decode
 from commbench.core.units import MIB
-from commbench.importers.log_text import MAX_LOG_BYTES, check_lines, check_size, read_past, unpacked
+from commbench.importers.archives import is_archive, members
+from commbench.importers.log_text import (
+    MAX_LOG_BYTES,
+    LogError,
+    check_lines,
+    check_size,
+    read_past,
+    unpacked,
+)
 from commbench.importers.traces.events import MAX_TRACE_BYTES, looks_like_trace
 
 STDIN = Path("-")
@@ -21,6 +29,16 @@ _OURS = {".parquet", ".journal", ".png", ".svg", ".pdf", ".html"}
 # A trace lists its devices and process groups before its events.
 SNIFFED_BYTES = 4 * MIB
 Complain = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Content:
+    text: str
+    is_trace: bool
+    file: SourceFile
+    # What the file was at each of its earlier sizes.
+    starts: frozenset[SourceFile]
+    is_whole: bool
 
 
 @dataclass(frozen=True)
@@ -38,18 +56,25 @@ class Source:
     def name(self) -> str:
         return decode(os.fsencode(self.path.name))
 
-    def read(self) -> tuple[str, bool]:
-        """Its text, and whether it is a trace."""
+    def read(self, earlier_sizes: Iterable[int] = ()) -> Content:
+        """`earlier_sizes` are those that it may have had before it grew."""
         stream, data = unpacked(self.file), bytearray()
-        read_past(stream, data, SNIFFED_BYTES)
+        is_whole = read_past(stream, data, SNIFFED_BYTES)
         is_trace = looks_like_trace(decode(data))
         limit = (MAX_TRACE_BYTES, "trace") if is_trace else (MAX_LOG_BYTES, "log")
         check_size(self.size_bytes, *limit)
-        read_past(stream, data, limit[0])
+        is_whole = is_whole and read_past(stream, data, limit[0])
         check_size(len(data), *limit)
         if not is_trace:
             check_lines(data)
-        return decode(data), is_trace
+        starts = (_identity(data, size) for size in earlier_sizes if size < len(data))
+        return Content(
+            decode(data), is_trace, _identity(data, len(data)), frozenset(starts), is_whole
+        )
+
+
+def _identity(data: bytearray, size_bytes: int) -> SourceFile:
+    return SourceFile(size_bytes, hashlib.sha256(memoryview(data)[:size_bytes]).hexdigest()[:16])
 
 
 def sources(paths: Sequence[Path], complain: Complain) -> Iterator[Source]:
@@ -61,23 +86,18 @@ def sources(paths: Sequence[Path], complain: Complain) -> Iterator[Source]:
         try:
             with path.open("rb") as file:
                 status = os.fstat(file.fileno())
-                if {".tar", ".tgz"} & set(path.suffixes[-2:]):
+                if is_archive(path):
                     yield from _members(path, file)
                 else:
                     yield Source(path, is_named, file, status.st_size, _date(status.st_mtime))
-        except (OSError, EOFError, tarfile.TarError, zlib.error) as error:
-            complain(
-                f"{path}: {getattr(error, 'strerror', None) or f'the archive is damaged ({error})'}"
-            )
+        except (OSError, LogError) as error:
+            complain(f"{path}: {getattr(error, 'strerror', None) or error}")
 
 
 def _members(path: Path, file: io.BufferedReader) -> Iterator[Source]:
-    with tarfile.open(fileobj=file) as archive:
-        for member in archive:
-            inner = PurePath(member.name.lstrip("/"))
-            if member.isfile() and _is_wanted(inner):
-                stream = cast(io.BufferedReader, archive.extractfile(member))
-                yield Source(path / inner, False, stream, member.size, _date(member.mtime))
+    for member, stream in members(file):
+        if _is_wanted(inner := PurePath(member.name.lstrip("/"))):
+            yield Source(path / inner, False, stream, member.size, _date(member.mtime))
 
 
 def _date(timestamp: float) -> datetime:

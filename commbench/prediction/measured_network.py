@@ -101,8 +101,8 @@ class MeasuredNetwork:
                 abs(math.log(hosts / (fit.hosts or 1))),
                 abs(math.log(spread.ranks / fit.ranks)),
                 -fit.sizes[-1] / fit.sizes[0],
-                -fit.run.started_at.timestamp(),
             )
 
         scope = "inter-node" if spread.crosses_nodes else "intra-node"
-        return min((fit for fit in self.fits if fit.scope == scope), key=distance, default=None)
+        latest_first = sorted(self.fits, key=lambda fit: fit.run.order, reverse=True)
+        return min((fit for fit in latest_first if fit.scope == scope), key=distance, default=None)

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import astuple
 
-from commbench.analysis.comparison import ASSUMED_SPREAD, Comparison
+from commbench.analysis.comparison import ADVISED_LAUNCHES, ASSUMED_SPREAD, Comparison
 from commbench.analysis.findings import busy_hosts
 from commbench.analysis.gate import Gate
 from commbench.analysis.launches import case_time
@@ -14,9 +14,9 @@ from commbench.analysis.nccl_setup import host_setups
 from commbench.core.grouping import group_by
 from commbench.core.results import CaseResult, Run
 from commbench.core.table import ABSENT, Column, table_lines
-from commbench.core.text import counted, few, joined, wrapped
+from commbench.core.text import counted, few, joined, printable, wrapped
 from commbench.core.units import format_bytes, format_seconds
-from commbench.core.variables import comparable_variables, env_name, recordable
+from commbench.core.variables import comparable_variables, env_name, hidden_names, recordable
 from commbench.render.run_header import run_problems
 
 MAX_LISTED = 20
@@ -58,6 +58,7 @@ def _subject(entry: Entry) -> str:
             run.world.backend,
             env_name(recordable(run.env)),
         ),
+        entry.job,
         entry.place and f"on {few(entry.place)}",
         case.group_index is not None and f"group {case.group_index}",
     )
@@ -97,6 +98,8 @@ def side_lines(matching: Matching) -> list[str]:
     base, new = ([*dict.fromkeys(pair[side].run for pair in matching.pairs)] for side in (0, 1))
     lines = _listed("The environments differ", list(_differences(base, new)))
     lines = lines or (["The recorded environments are the same."] if matching.pairs else [])
+    if hidden := [name for run in new for name in _hidden_variables(run)]:
+        lines += wrapped(f"These values are not recorded, and may differ: {few(hidden, 8)}.")
     for side, entries in (("BASE", matching.only_base), ("NEW", matching.only_new)):
         cases = [
             f"{subject}: {few((entry.result.case.short_name for entry in own), MAX_LISTED)}"
@@ -107,12 +110,22 @@ def side_lines(matching: Matching) -> list[str]:
         lines += ["Both sides contain the same run, so its cases were compared with themselves."]
     if any(old.place and set(old.place) != set(old.run.hosts) for old, _ in matching.pairs):
         lines += ["Hosts that only NEW has were compared with others of BASE, in order of speed."]
-    if matching.outdated:
+    if matching.is_unordered:
+        lines += wrapped(
+            "A side has measured a case several times, and the logs do not say which is later. "
+            "BASE's fastest time counts, and NEW's slowest."
+        )
+    elif matching.outdated:
         lines += ["Where one side has measured a case several times, the latest counts."]
     problems = [text for run in dict.fromkeys(base + new) for text in run_problems(run)]
     for side, runs in (("BASE", base), ("NEW", new)):
         problems += [f"{side}: {one.message}" for run in runs for one in busy_hosts(run)]
     return lines + [line for text in problems for line in wrapped(text)]
+
+
+def _hidden_variables(run: Run) -> list[str]:
+    of_ranks = (comparable_variables(rank.environment) for rank in run.ranks[:1])
+    return [name for one in (recordable(run.env), *of_ranks) for name in hidden_names(one)]
 
 
 def _listed(heading: str, items: Sequence[str]) -> list[str]:
@@ -155,21 +168,52 @@ def _environment(runs: Sequence[Run]) -> dict[str, set[str]]:
 
 
 def conclusion_lines(gate: Gate) -> list[str]:
-    comparisons = gate.comparisons
+    comparisons = [one for one in gate.comparisons if one.decides]
     counts: Counter[str] = Counter(
         "broke" if one.broke else one.verdict or "not timed" for one in comparisons
     )
     order = ("broke", "slower", "unclear", "same", "faster", "not timed")
     tally = ", ".join(f"{counts[name]} {name}" for name in order if counts[name])
     texts = [*_advice(comparisons), *gate.problems]
+    if len(comparisons) < len(gate.comparisons):
+        texts.insert(
+            0, "A job's step alone decides. Its collectives only help to explain a change."
+        )
     if gate.ratio and len(comparisons) > 1:
         ratio, low, high = map(_factor, astuple(gate.ratio))
         texts.append(f"Overall: {gate.verdict}, at {ratio} times BASE's time ({low}..{high}).")
     texts += [f"At a threshold of {100 * gate.threshold:g}%: {tally}."] if tally else []
-    return [line for text in texts for line in wrapped(text)]
+    lines = [line for text in texts for line in wrapped(text)]
+    return lines + (_settling_lines(gate) if gate.suspects and not gate.fails else [])
+
+
+def _settling_lines(gate: Gate) -> list[str]:
+    launches = max(one.launches_needed or _more_launches(one) for one in gate.suspects)
+    commands = (
+        one.new.result.case.settling_command(one.new.run, launches) for one in gate.suspects
+    )
+    text = (
+        f"NEW looks {gate.suspected_ratio - 1:.0%} slower, but the measurements are too noisy to "
+        "prove it. To settle it, run this for both sides, and compare again:"
+    )
+    shown = list(dict.fromkeys(commands))[:MAX_LISTED]
+    return ["", *wrapped(text), "", *(f"    {printable(command)}" for command in shown)]
+
+
+def _more_launches(one: Comparison) -> int:
+    return max(ADVISED_LAUNCHES[0], 2 * one.new.run.sampling.launches)
 
 
 def _advice(comparisons: Sequence[Comparison]) -> Iterator[str]:
+    spreads = {one.new.result.case.step_spread(one.new.run.world) for one in comparisons}
+    if assumed := max(filter(None, spreads), default=None):
+        yield (
+            "~ marks an interval from the scatter of the job's steps. It assumes that runs differ "
+            f"by {assumed:.0%} beyond that, or by {ASSUMED_SPREAD:.0%} with a single step."
+        )
+    comparisons = [
+        one for one in comparisons if not one.new.result.case.step_spread(one.new.run.world)
+    ]
     unclear = [one for one in comparisons if one.verdict == "unclear"]
     of_two_logs = {
         one.base.run.is_imported and one.new.run.is_imported
@@ -189,7 +233,7 @@ def _advice(comparisons: Sequence[Comparison]) -> Iterator[str]:
         )
     if of_logs := sum(one.has_log for one in unclear):
         yield f"A log is a single launch, which leaves {counted(of_logs, 'case')} unclear."
-    needed = [one.launches_needed for one in unclear if not one.has_log]
+    needed = [one.launches_needed for one in unclear if one.takes_launches]
     if known := list(filter(None, needed)):
         yield (
             f"--launches {max(known)} on both sides may give a verdict for "

@@ -71,10 +71,10 @@ def as_parquet(rows: Sequence[Row]) -> bytes:
     import pyarrow.parquet as pq
 
     def column(values: list[object]) -> list[object]:
-        # A column has one type, so lists give way to numbers, and objects become JSON as in CSV.
-        has_numbers = any(isinstance(value, float) for value in values)
-        kept = (None if has_numbers and isinstance(one, tuple) else one for one in values)
-        return [json.dumps(one) if isinstance(one, dict) else one for one in kept]
+        # A column has one type, so a number beside lists becomes one. Objects become JSON.
+        if any(isinstance(value, tuple) for value in values):
+            return [(one,) if isinstance(one, int | float) else one for one in values]
+        return [json.dumps(one) if isinstance(one, dict) else one for one in values]
 
     table = pa.table({key: column([row[key] for row in rows]) for key in rows[0]})
     pq.write_table(table, content := pa.BufferOutputStream())

@@ -41,7 +41,7 @@ def _distinct(found: list[Run]) -> list[Run]:
     """Oldest first. Copies of a file, or a journal left next to its result, count as one run."""
     found.sort(key=lambda run: (run.outcome != "unfinished", len(run.results)))
     unique = {run.run_id: run for run in found}
-    return sorted(unique.values(), key=lambda run: run.started_at)
+    return sorted(unique.values(), key=lambda run: run.order)
 
 
 def _folder_runs(folder: Path, note: Note, skips_damaged: bool) -> list[Run]:

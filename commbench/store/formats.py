@@ -24,7 +24,12 @@ RUN = TypeAdapter(Run)
 def migrated(run: Run, version: int) -> Run:
     if version < 2:
         run = replace(run, results=tuple(map(_with_wire_bytes, run.results)))
-    return _with_failures(run) if version < 6 else run
+    if version < 6:
+        run = _with_failures(run)
+    if version < 9 and run.is_imported and not any(one.case.scope for one in run.results[:1]):
+        # Every log was dated by its file.
+        run = replace(run, undated=True)
+    return run
 
 
 def _with_wire_bytes(result: CaseResult) -> CaseResult:
@@ -56,11 +61,15 @@ class ForeignError(UnreadableError):
         super().__init__("not a commbench result")
 
 
+class NewerError(UnreadableError):
+    """A later release wrote the file."""
+
+
 def checked_version(version: object) -> int:
     if not isinstance(version, int) or version < 1:
         raise UnreadableError("not a commbench result")
     if version > FORMAT_VERSION:
-        raise UnreadableError(
+        raise NewerError(
             f"result format {version} is newer than this release's ({FORMAT_VERSION}); "
             "upgrade commbench"
         )

@@ -27,8 +27,8 @@ def write_run(run: Run, path: Path) -> None:
     write_table(table_of(run), path)
 
 
-def write_table(table: pa.Table, path: Path) -> None:
-    """Writes atomically, and never replaces an existing file."""
+def write_table(table: pa.Table, path: Path, replaces: bool = False) -> None:
+    """Writes atomically. Unless it `replaces` it, an existing file is an error."""
     # In memory, because each of Arrow's many writes to a Python file would take the GIL.
     content = pa.BufferOutputStream()
     # Without samples there is little to compress, and setting zstd up for each column takes long.
@@ -44,9 +44,9 @@ def write_table(table: pa.Table, path: Path) -> None:
             os.link(draft, path)
         except OSError:
             # Either the name is taken, or this file system has no hard links.
-            if path.exists():
+            if path.exists() and not replaces:
                 raise
-            draft.rename(path)
+            draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
 
@@ -132,15 +132,6 @@ def _of_ranks(run: Run, result: CaseResult) -> Iterator[dict[str, Any]]:
             "other_samples": others,
             "timeline": result.timelines[rank] if result.timelines else None,
         }
-
-
-def run_ids_in(path: Path) -> list[str]:
-    """Empty if the file is damaged."""
-    try:
-        with pa.OSFile(os.fsencode(path)) as source:
-            return list(pq.ParquetFile(source).read(["run_id"])["run_id"].unique().to_pylist())
-    except (pa.ArrowException, OSError, KeyError):
-        return []
 
 
 def read_runs(path: Path) -> list[Run]:

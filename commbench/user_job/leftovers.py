@@ -10,9 +10,9 @@ from pathlib import Path
 
 import psutil
 
-# The shared memory of NCCL, PyTorch, CUDA, OpenMP, MPI, UCX and Python.
+# The shared memory of NCCL, PyTorch, OpenMP, MPI, UCX and Python.
 _LIBRARY_MEMORY = re.compile(
-    r"nccl-|torch_\d|cuda\.shm\.|__KMP_REGISTERED_LIB_|(vader|sm)_segment\.|ucx_shm_|sem\.mp-"
+    r"nccl-|torch_\d|__KMP_REGISTERED_LIB_|(vader|sm)_segment\.|ucx_shm_|sem\.mp-"
 )
 
 

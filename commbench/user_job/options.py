@@ -41,7 +41,10 @@ _SHARED = JOB_OPTIONS | {
 }
 PROFILE_OPTIONS = _SHARED | {
     "keep_running": Setting(
-        BOOLEAN, "Let the job run to its end, and wait for it.", False, SAMPLING
+        BOOLEAN,
+        "Let the job run to its end, and wait for it. Signals are passed on to it.",
+        False,
+        SAMPLING,
     )
 }
 TUNE_OPTIONS = _SHARED | {

@@ -51,7 +51,7 @@ def analyze(folder: Path) -> JobAnalysis:
     traces = []
     for source in sources([folder], complain):
         try:
-            traces += read_trace(source.read()[0], source.path)
+            traces += read_trace(source.read(), source.path)
         except LogError as error:
             complain(f"{source.path}: {error}")
     return JobAnalysis(jobs_of(traces, None)[0])

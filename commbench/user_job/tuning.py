@@ -174,6 +174,7 @@ class _Tuning:
             planned_cases=len(self.cases),
             ranks=self._ranks,
             stored_ranks=None,
+            source_files=None,
             results=tuple(self._results()),
             statistic=Run.statistic,
             elapsed_s=time.monotonic() - self._started_s,

@@ -119,7 +119,7 @@ def test_many_noisy_cases_raise_few_false_alarms_even_at_no_threshold():
     alarms = 0
     for _ in range(40):
         base, new = (launched(*random.lognormal(0, 0.1, (10, 5)), rounds=1) for _ in range(2))
-        alarms += not api.match_and_compare(base, new, None, 0).passes
+        alarms += api.match_and_compare(base, new, None, 0).fails
     # Each case on its own at 95% would raise one in about 9 of the 40.
     assert alarms <= 2
 

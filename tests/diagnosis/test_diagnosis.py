@@ -24,7 +24,7 @@ def logged(pair, gb_s=10.0, cut=False, day=0, change=str):
     text = change(nccl_log("sendrecv", pair, gb_s, SIZES[-3:]))
     text = text[: text.index(f" {SIZES[-1]} ", text.index("(B)"))] if cut else text
     when = datetime(2026, 1, 1, tzinfo=UTC) + timedelta(days=day)
-    return read_log(text, "-".join(pair), when, Hints()).runs[0]
+    return read_log(f"{when}\n{text}", "-".join(pair), when, Hints()).runs[0]
 
 
 def found(runs):
@@ -144,3 +144,17 @@ def test_advice_needs_a_clear_gap_and_is_no_fault(gap):
 def test_two_rounds_are_too_few_for_advice():
     runs = [run(result([1, 1], MIB), result([9, 9], 2 * MIB))]
     assert diagnose(runs).findings == []
+
+
+@pytest.mark.parametrize(
+    ("command", "outcome", "is_forgotten"),
+    [
+        ("--pp 2 --tp 4", "complete", True),
+        ("--tp 2 --pp 4", "complete", False),
+        ("--tp 4 --pp 2", "interrupted", False),
+    ],
+)
+def test_only_the_same_command_clears_a_failure(command, outcome, is_forgotten):
+    failed = run(result([1]), command="commbench 3d-step --tp 4 --pp 2", outcome="failed")
+    later = run(result([1]), command=f"commbench 3d-step {command}", outcome=outcome)
+    assert len(diagnose([failed, later]).faults) == (not is_forgotten)

@@ -29,14 +29,14 @@ CUT = SHORT[: SHORT.rindex(f"\n{SIZES[2]:12}") + 1]
 
 def reading(text, **hints):
     data = text if isinstance(text, bytes) else text.encode()
-    text, _ = Source(Path("a.log"), True, io.BufferedReader(io.BytesIO(data)), 0, NOW).read()
+    text = Source(Path("a.log"), True, io.BufferedReader(io.BytesIO(data)), 0, NOW).read().text
     return read_log(text, "a.log", NOW, Hints(**hints))
 
 
 def rows(text, **hints):
     read = reading(text, **hints)
     assert read.problems == []
-    return summary_rows(read.runs)
+    return [row | {"started_at": None} for row in summary_rows(read.runs)]
 
 
 def test_both_placements_are_kept_with_our_definitions_and_nothing_invented():

@@ -233,7 +233,9 @@ def test_a_bad_trace_is_refused_by_name(tmp_path, monkeypatch, change, cause):
         commbench.import_logs(tmp_path / "bad.json", tmp_path / "out")
 
 
-odd = st.sampled_from([None, -1, 0, 1e300, 10**30, "", "x", [], [[-1]], {}, True, 0.5])
+odd = st.sampled_from(
+    [None, -1, 0, 1e300, 10**30, "", "x", [], [[-1]], {}, True, 0.5, "NaN", "inf"]
+)
 
 
 @given(st.data())

@@ -307,6 +307,13 @@ def test_files_of_formats_7_and_8_open_whole():
     assert (row["lora"], row["accumulate"], row["checked_against"]) == (2, 2, "one-process")
 
 
+def test_a_log_is_dated_only_from_format_9_on():
+    (old,), (new,) = (read_runs(FIXTURES / f"format-{n}-imported-log.parquet") for n in (8, 9))
+    assert (old.undated, old.source_files, new.undated) == (True, None, False)
+    assert (new.started_at.isoformat(), len(new.source_files)) == ("2026-03-02T10:00:00+00:00", 1)
+    assert [one.facts for one in old.results] == [one.facts for one in new.results]
+
+
 def test_an_fsdp_step_from_before_it_could_accumulate_has_one_pass():
     (row,) = summary_rows(read_runs(FIXTURES / "format-5-fsdp-step.parquet"))
     assert (row["accumulate"], row["compile"], row["global_batch"]) == (None, False, 2)

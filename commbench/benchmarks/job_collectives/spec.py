@@ -49,6 +49,8 @@ class JobCollectiveCase(JobCase):
     axis = ("operation", "size_bytes", "requested_bytes", "dtype", "participants", "members")
     axis_title = "collective"
     is_candidate = False
+    # A call's time changes with every wait for another rank, whether or not the step does.
+    decides = False
 
     @property
     def collective(self) -> Collective:

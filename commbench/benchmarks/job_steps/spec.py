@@ -11,11 +11,14 @@ from commbench.core.settings import stored
 from commbench.core.units import link_bit_s
 
 if TYPE_CHECKING:
+    from commbench.core.plan import World
     from commbench.core.results import CaseResult, Run
 
 PROFILE, PANEL = "profile", "Your own job"
 # The names of a timeline's spans.
 COMPUTE, LOADER, TRANSFER, WAIT = "compute", "data loader", "communication", "waiting"
+# Assumed: the relative standard deviation between runs of a job, beyond the scatter of its steps.
+CPU_SPREAD, GPU_SPREAD = 0.04, 0.01
 # What a set of traces can lack. `summary.py` has a sentence for each.
 Gap = Literal[
     "host-events",
@@ -43,6 +46,10 @@ class JobCase(Case):
 
     def least_transfer_s(self, world_size: int) -> float:
         return 0.0
+
+    def settling_command(self, run: Run, launches: int) -> str:
+        traced = (one.samples["time_s"].shape[1] for one in run.results if one.samples)
+        return f"commbench {PROFILE} --steps {max(30, 4 * next(traced, 0))} -- COMMAND"
 
     @property
     def on_link(self) -> str:
@@ -83,6 +90,9 @@ class JobStepsCase(JobCase):
                 zip(run.ranks, result.samples["time_s"], strict=True)
             )
         ]
+
+    def step_spread(self, world: World) -> float:
+        return CPU_SPREAD if world.on_cpu else GPU_SPREAD
 
     def required_samples(self, is_reported: bool) -> set[str]:
         return {"time_s"}

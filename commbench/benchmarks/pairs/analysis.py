@@ -6,7 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property, lru_cache, reduce
 from operator import mul
 from statistics import median
 
@@ -18,7 +18,7 @@ from commbench.benchmarks.collectives.table import COLLECTIVES
 from commbench.benchmarks.pairs.spec import LATENCY_BYTES, RANKS
 from commbench.core.case import Case
 from commbench.core.grouping import group_by
-from commbench.core.results import Run
+from commbench.core.results import SAME_MOMENT, Run
 from commbench.core.topology import host_family
 from commbench.core.units import KIB
 
@@ -205,20 +205,48 @@ def _share(rows: Sequence[tuple[Summary, float]], is_expected: bool) -> Share | 
 
 
 def pair_sets(runs: Iterable[Run]) -> list[PairSet]:
-    by_test: dict[Hashable, dict[tuple[End, End], Pair]] = defaultdict(dict)
-    for run in sorted(runs, key=lambda run: run.started_at):
+    by_test: dict[Hashable, dict[tuple[End, End], list[Pair]]] = defaultdict(dict)
+    for run in sorted(runs, key=lambda run: run.order):
         for (test, ends), pair in pairs_of(run).items():
-            by_test[test][ends] = _after(by_test[test].get(ends), pair)
-    return [PairSet(part) for pairs in by_test.values() for part in clusters(list(pairs.values()))]
+            _add(by_test[test].setdefault(ends, []), pair)
+    counting = (_counting(list(by_ends.values())) for by_ends in by_test.values())
+    return [PairSet(part) for pairs in counting for part in clusters(pairs)]
 
 
-def _after(old: Pair | None, new: Pair) -> Pair:
+def _add(tests: list[Pair], new: Pair) -> None:
+    """Repeats in one log are one test, unless the log dates them."""
+    old = tests[-1] if tests else None
+    is_at_once = old and abs(new.run.started_at - old.run.started_at) < SAME_MOMENT
+    if old and is_at_once and new.run.shares_log_with(old.run):
+        tests[-1] = replace(old, rows=old.rows + new.rows, repeats=[*old.repeats, new.run])
+    else:
+        tests.append(new)
+
+
+def _counting(by_pair: Sequence[list[Pair]]) -> list[Pair]:
+    """Each pair's latest test. Of several that may be the latest, the worst counts."""
+
+    @cache
+    def best_gb_s(size_bytes: int) -> float:
+        rows = (row for tests in by_pair for one in tests for row in one.rows)
+        return max(row.busbw_gb_s or 0 for row in rows if row.size_bytes == size_bytes)
+
+    def badness(one: Pair) -> tuple[bool, bool, float]:
+        judged = [row for row in one.largest if row.size_bytes >= LEAST_JUDGED_BYTES]
+        shares = [(row.busbw_gb_s or 0) / best_gb_s(row.size_bytes) for row in judged]
+        return one.is_wrong, bool(one.failure), -median(shares or [1.0])
+
+    found = []
+    for tests in by_pair:
+        latest = [a for a in tests if not any(b.run.is_known_after(a.run) for b in reversed(tests))]
+        earlier = [one for one in tests if one not in latest]
+        ordered = sorted(latest, key=badness) if len(latest) > 1 else latest
+        found.append(reduce(_after, [*earlier, *ordered]))
+    return found
+
+
+def _after(old: Pair, new: Pair) -> Pair:
     """A later test replaces an earlier one, but keeps its large sizes if it has none itself."""
-    if old is None:
-        return new
-    seconds = (new.run.started_at - old.run.started_at).total_seconds()
-    if new.run.log and new.run.log == old.run.log and seconds < 0.001:
-        return replace(old, rows=old.rows + new.rows, repeats=[*old.repeats, new.run])
     judged = [row for row in old.largest if row.size_bytes >= LEAST_JUDGED_BYTES]
     if any(row.size_bytes >= LEAST_JUDGED_BYTES for row in new.rows) or new.failure:
         judged = []

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from commbench.benchmarks.ddp.spec import BUCKET_CAP_MB, CAPS, DdpCase, DdpFacts, DdpPlanner
 from commbench.benchmarks.steps.spec import PANEL, STEP_OPTIONS
@@ -13,6 +13,9 @@ from commbench.core.plan import Group, World
 from commbench.core.settings import options_of, stored
 from commbench.core.text import joined
 from commbench.core.units import format_bytes
+
+if TYPE_CHECKING:
+    from commbench.core.results import Run
 
 # How many of the simulation's picks are timed in addition to the default.
 TUNE_PICKS = 3
@@ -56,6 +59,9 @@ class TuneCase(DdpCase):
     @property
     def is_candidate(self) -> bool:
         return "compress" not in self.changes
+
+    def settling_command(self, run: "Run", launches: int) -> str:
+        return f"commbench ddp-step --model {self.model} --link {self.link} --launches {launches}"
 
     def with_settings(self, *names: str) -> Self:
         return replace(self, **{name: SEARCHED[name] for name in names})

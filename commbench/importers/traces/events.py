@@ -1,11 +1,16 @@
 """Decodes a trace file into the few fields that the analysis uses."""
 
 import re
-from typing import Any
+from dataclasses import replace
+from typing import Annotated, Any
 
 import msgspec
+from pydantic import ValidationError
 
-from commbench.core.units import GIB
+from commbench.core.results import RankInfo
+from commbench.core.settings import validator
+from commbench.core.units import GIB, link_bit_s
+from commbench.core.variables import recordable
 from commbench.importers.log_text import LogError
 
 MAX_TRACE_BYTES = 4 * GIB
@@ -84,18 +89,32 @@ class Recording(msgspec.Struct):
     command: str
     link: str
     pin: bool
-    threads: int
+    threads: Annotated[int, msgspec.Meta(ge=1, le=10**6)]
     # The fields of `RankInfo`.
     rank: dict[str, Any]
     # A step's time before the profiler started.
-    unprofiled_s: float | None = None
+    unprofiled_s: Annotated[float, msgspec.Meta(ge=0, le=1e9)] | None = None
+
+    def __post_init__(self) -> None:
+        """msgspec reports a ValueError as damage."""
+        link_bit_s(self.link)
+        try:
+            _ = self.rank_info
+        except ValidationError:
+            raise ValueError("the description of its rank is not valid") from None
+
+    @property
+    def rank_info(self) -> RankInfo:
+        """Earlier releases wrote the variables' values unchecked."""
+        info: RankInfo = validator(RankInfo)(self.rank)
+        return replace(info, environment=recordable(info.environment))
 
 
 class TraceFile(msgspec.Struct, rename="camel"):
     trace_events: list[Event]
     distributed_info: Distributed = msgspec.field(default_factory=Distributed)
     device_properties: list[DeviceProperties] = []
-    base_time_nanoseconds: int = 0
+    base_time_nanoseconds: Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)] = 0
     host_name: str = msgspec.field(default="", name="host_name")
     commbench: Recording | None = None
 

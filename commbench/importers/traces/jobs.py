@@ -1,12 +1,13 @@
 """Sorts ranks' traces into jobs. A job's traces cover the same steps of different ranks."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import count, zip_longest
+from itertools import combinations, count
 
 from commbench.core.grouping import group_by
 from commbench.importers.traces.rank_trace import RankTrace
+from commbench.importers.traces.together import doubt
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,20 +41,23 @@ class Job:
         return any(0 < len(ranks) < self.world_size for ranks in groups)
 
 
-def jobs_of(traces: Iterable[RankTrace], given_size: int | None) -> list[Job]:
-    """The traces in one folder belong together. Folders are joined if their ranks differ."""
+def jobs_of(
+    traces: Iterable[RankTrace],
+    given_size: int | None,
+    note: Callable[[str], None] = lambda text: None,
+) -> list[Job]:
     distinct = {trace.digest: trace for trace in reversed(list(traces))}
-    jobs: list[dict[int, RankTrace]] = []
+    jobs: list[Job] = []
     for alike in group_by(reversed(distinct.values()), _signature).values():
-        joined: list[dict[int, RankTrace]] = []
-        for in_folder in group_by(alike, lambda trace: trace.path.parent).values():
-            for part in _recordings(in_folder):
-                if (rest := next((j for j in joined if not j.keys() & part), None)) is None:
-                    joined.append(part)
-                else:
-                    rest |= part
-        jobs += joined
-    return [Job(dict(sorted(job.items())), given_size) for job in jobs]
+        parts = _parts(alike)
+        apart = ((a, b) for a, b in combinations(parts, 2) if _ranks(a).isdisjoint(_ranks(b)))
+        if two := next((two for two in apart if two[0][0].calls), None):
+            note(
+                f"{two[0][0].path} and {two[1][0].path} are imported as different jobs, because "
+                "neither their clocks nor their collectives show that they ran together."
+            )
+        jobs += (Job(_numbered(part), given_size) for part in parts)
+    return jobs
 
 
 def _signature(trace: RankTrace) -> Hashable:
@@ -61,14 +65,37 @@ def _signature(trace: RankTrace) -> Hashable:
     return job, trace.distributed.world_size, trace.steps.first_number, trace.backend
 
 
-def _recordings(traces: Sequence[RankTrace]) -> list[dict[int, RankTrace]]:
-    """If a folder has several traces of a rank, the ranks' earliest go together, and so on."""
-    by_rank = group_by(sorted(traces, key=lambda trace: trace.origin_s), lambda trace: trace.rank)
-    unused = (rank for rank in count() if rank not in by_rank)
-    numbered = {rank: own for rank, own in by_rank.items() if rank is not None}
-    unnumbered = sorted(by_rank.get(None, ()), key=lambda trace: trace.path)
-    numbered |= {rank: [trace] for trace, rank in zip(unnumbered, unused, strict=False)}
-    return [
-        {rank: trace for rank, trace in zip(numbered, row, strict=True) if trace}
-        for row in zip_longest(*numbered.values())
-    ]
+def _parts(traces: Sequence[RankTrace]) -> list[list[RankTrace]]:
+    """Rank by rank, each trace joins the job for which the evidence is best."""
+    parts: list[list[RankTrace]] = []
+    ordered = sorted(traces, key=lambda one: (one.rank is None, one.rank or 0, one.path))
+    for own in group_by(ordered, lambda one: one if one.rank is None else one.rank).values():
+        doubts = {
+            (index, number): found
+            for index, trace in enumerate(own)
+            for number, part in enumerate(parts)
+            if (found := doubt(trace, _nearest(trace, part))) is not None
+        }
+        joining: dict[int, int] = {}
+        for index, number in sorted(doubts, key=doubts.__getitem__):
+            if index not in joining and number not in joining.values():
+                joining[index] = number
+                parts[number].append(own[index])
+        parts += [[trace] for index, trace in enumerate(own) if index not in joining]
+    return sorted(parts, key=lambda part: part[0].origin_s)
+
+
+def _nearest(trace: RankTrace, part: Sequence[RankTrace]) -> RankTrace:
+    """Ranks on one host have one clock."""
+    return next((one for one in reversed(part) if one.host == trace.host), part[0])
+
+
+def _ranks(part: Sequence[RankTrace]) -> set[int]:
+    return {trace.rank for trace in part if trace.rank is not None}
+
+
+def _numbered(part: Sequence[RankTrace]) -> dict[int, RankTrace]:
+    taken = _ranks(part)
+    unused = (rank for rank in count() if rank not in taken)
+    by_rank = {next(unused) if trace.rank is None else trace.rank: trace for trace in part}
+    return dict(sorted(by_rank.items()))

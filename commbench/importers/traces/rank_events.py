@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from commbench.core.results import Floats
+from commbench.importers.log_text import LogError
 from commbench.importers.traces.events import Event
 from commbench.importers.traces.intervals import as_intervals, union, without
 
@@ -22,6 +23,7 @@ _COMM_KERNEL = re.compile(r"(?:void )?(?:nccl|rccl|msccl)\w*Kernel", re.IGNORECA
 _CPU_COMPUTE = ("aten::", "## Call CompiledFxGraph")
 # On the CPU, these block inside other operators.
 _CPU_WAITS = ("c10d::", "_c10d_functional::")
+_MOST_US = 1e20
 DATA_LOADER = "enumerate(DataLoader)#"
 
 
@@ -29,8 +31,12 @@ def by_rank(events: Iterable[Event]) -> dict[int | None, list[Event]]:
     """The events that count. The rank is None unless the file was merged from several ranks."""
     found: dict[int | None, list[Event]] = defaultdict(list)
     for event in events:
-        if event.cat in _CATEGORIES and event.ph == "X" and event.dur >= 0:
-            found[event.args.rank].append(event)
+        if event.cat in _CATEGORIES and event.ph == "X":
+            # NaN fails this test too.
+            if not abs(event.ts) + abs(event.dur) < _MOST_US:
+                raise LogError("the trace is damaged (an event's ts or dur is not a time)")
+            if event.dur >= 0:
+                found[event.args.rank].append(event)
     return {rank: own for rank, own in found.items() if rank is not None} or found
 
 

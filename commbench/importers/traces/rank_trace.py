@@ -10,9 +10,10 @@ from pathlib import PurePath
 import numpy as np
 
 from commbench.benchmarks.job_steps.spec import COMPUTE, LOADER, Gap
-from commbench.core.results import Floats
+from commbench.core.results import Floats, SourceFile
 from commbench.importers.log_text import LogError, NoLogError
 from commbench.importers.logged import MAX_RANKS
+from commbench.importers.sources import Content
 from commbench.importers.traces.backward import DdpStep, ddp_steps
 from commbench.importers.traces.calls import Call, calls_of
 from commbench.importers.traces.events import Distributed, Recording, TraceFile, decode_trace
@@ -27,6 +28,7 @@ RESOLUTION = 1 / 2000
 @dataclass(frozen=True, eq=False)
 class RankTrace:
     path: PurePath
+    source_file: SourceFile
     # None if neither the trace nor its name says.
     rank: int | None
     # Recognizes a copy.
@@ -50,8 +52,8 @@ class RankTrace:
     gaps: frozenset[Gap]
 
 
-def read_trace(text: str, path: PurePath) -> list[RankTrace]:
-    file = decode_trace(text)
+def read_trace(content: Content, path: PurePath) -> list[RankTrace]:
+    file = decode_trace(content.text)
     if not (ranks := by_rank(file.trace_events)):
         raise NoLogError
     named = re.search(r"(?:rank|worker)[-_]?([0-9]{1,6})(?![0-9])", path.name, re.IGNORECASE)
@@ -63,10 +65,15 @@ def read_trace(text: str, path: PurePath) -> list[RankTrace]:
         raise LogError("the trace is damaged (its rank is not one of the job's)")
     if (size or 0) > MAX_RANKS:
         raise LogError(f"it names more than the limit of {MAX_RANKS:,} ranks")
-    return [_reduce(file, of_whole_steps(events), rank, path) for rank, events in numbered.items()]
+    return [
+        _reduce(file, of_whole_steps(events), rank, path, content.file)
+        for rank, events in numbered.items()
+    ]
 
 
-def _reduce(file: TraceFile, events: RankEvents, rank: int | None, path: PurePath) -> RankTrace:
+def _reduce(
+    file: TraceFile, events: RankEvents, rank: int | None, path: PurePath, source_file: SourceFile
+) -> RankTrace:
     if events.named("nccl:") and not events.kernels:
         raise LogError(
             "it has no GPU kernels, and the host's NCCL calls only show the time to enqueue them; "
@@ -91,6 +98,7 @@ def _reduce(file: TraceFile, events: RankEvents, rank: int | None, path: PurePat
     content = repr((rank, events.origin_us)).encode() + compute.tobytes() + comm.tobytes()
     return RankTrace(
         path=path,
+        source_file=source_file,
         rank=rank,
         digest=hashlib.sha256(content).hexdigest(),
         origin_s=file.base_time_nanoseconds / 1e9 + events.origin_us / 1e6,

@@ -26,8 +26,8 @@ from commbench.benchmarks.job_steps.spec import (
 from commbench.core.device import CPU, GPU
 from commbench.core.grouping import group_by
 from commbench.core.plan import Sampling, World
+from commbench.core.redaction import redacted_command, redacted_text
 from commbench.core.results import IMPORTED, CaseResult, Floats, RankInfo, Run, Span
-from commbench.core.settings import validator
 from commbench.core.text import encodable
 from commbench.core.units import NATIVE
 from commbench.importers.traces.intervals import as_intervals, covered_s, union
@@ -57,7 +57,7 @@ class JobAnalysis:
         digests = "".join(trace.digest for trace in job.traces.values()) + str(job.world_size)
         origin_s = int(job.first.origin_s)
         paths = [trace.path for trace in job.traces.values()]
-        common = PurePath(os.path.commonpath([os.path.abspath(p) for p in paths]))  # noqa: PTH100
+        common = os.path.commonpath([os.path.abspath(path) for path in paths])  # noqa: PTH100
         device = CPU if job.first.gpu is None else GPU
         pin, threads = (recording.pin, recording.threads) if recording else (False, 1)
         return Run(
@@ -66,7 +66,9 @@ class JobAnalysis:
                 datetime.fromtimestamp(origin_s, UTC) if origin_s in _PLAUSIBLE_S else written_at
             ),
             label=None,
-            command=recording.command if recording else "torch.profiler",
+            command=redacted_command(recording.command.split() or [""])
+            if recording
+            else "torch.profiler",
             world=World(job.first.backend, device, job.world_size, pin, threads),
             sampling=Sampling(None, None, 0.0),
             planned_cases=len(results),
@@ -75,8 +77,10 @@ class JobAnalysis:
             outcome="complete",
             source="measured" if recording else IMPORTED,
             statistic="mean-of-trace",
-            log=None if recording else encodable(common.name) or "traces",
+            log=None if recording else encodable(PurePath(redacted_text(common)).name) or "traces",
             stored_ranks=len(job.traces) if len(job.traces) < job.world_size else None,
+            source_files=tuple(dict.fromkeys(trace.source_file for trace in job.traces.values())),
+            undated=origin_s not in _PLAUSIBLE_S,
         )
 
     def _waiting(self, trace: RankTrace) -> Floats:
@@ -244,8 +248,7 @@ def _facts(
 
 def _rank_info(rank: int, trace: RankTrace) -> RankInfo:
     if trace.recording:
-        info: RankInfo = validator(RankInfo)(trace.recording.rank)
-        return replace(info, rank=rank)
+        return replace(trace.recording.rank_info, rank=rank)
     version = trace.distributed.nccl_version
     versions = {"nccl": version} if version else {}
     return RankInfo(rank, trace.host, trace.gpu or "", None, None, None, versions, {})

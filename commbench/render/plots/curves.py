@@ -63,15 +63,16 @@ class Curve:
 def latest_of_identical(runs: Sequence[Run], note: Callable[[str], None]) -> list[Run]:
     """Runs are identical if they measured the same cases in the same setting."""
     alike: dict[Hashable, list[Run]] = defaultdict(list)
-    for run in sorted(runs, key=lambda run: run.started_at):
+    for run in sorted(runs, key=lambda run: run.order):
         measured = frozenset(result.case.as_planned() for result in run.results if result.has_times)
         if measured:
             alike[run_setting(run), measured].append(run)
     for *earlier, latest in alike.values():
         if earlier:
+            which = "the latest" if all(map(latest.is_known_after, earlier)) else "only one"
             note(
-                f"Of {len(earlier) + 1} identical {latest.results[0].case.benchmark} runs, the "
-                f"latest is drawn: {latest.run_id}."
+                f"Of {len(earlier) + 1} identical {latest.results[0].case.benchmark} runs, "
+                f"{which} is drawn: {latest.run_id}."
             )
     return [identical[-1] for identical in alike.values()]
 

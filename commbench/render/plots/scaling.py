@@ -22,7 +22,7 @@ DrawRate = Callable[[Axes, Sequence[Curve]], list[Artist]]
 def baseline_points(curves: Iterable[Curve]) -> list[Point]:
     """Oldest first: the baseline of each sweep, or all of its points if it has none."""
     points: list[Point] = []
-    for curve in sorted(curves, key=lambda curve: curve.run.started_at):
+    for curve in sorted(curves, key=lambda curve: curve.run.order):
         points += [point for point in curve.points if point.case.is_baseline] or curve.points
     return points
 

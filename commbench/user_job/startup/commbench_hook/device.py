@@ -7,15 +7,23 @@ import platform
 import re
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 import torch
+import torch.profiler._utils
 from torch.profiler import ProfilerActivity
 
 
 def is_capturing_graph() -> bool:
     """A step that is captured into a CUDA graph does not run, and must not be disturbed."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def skip_graph_setup_while(is_profiling: Callable[[], bool]) -> None:
+    """The setup starts and stops a profiler only to initialize CUPTI, as a running one has."""
+    utilities: Any = torch.profiler._utils
+    initialize = utilities._init_for_cuda_graphs
+    utilities._init_for_cuda_graphs = lambda: None if is_profiling() else initialize()
 
 
 class Device:

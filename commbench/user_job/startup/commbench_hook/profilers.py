@@ -12,9 +12,8 @@ from typing import Any, Callable
 from weakref import WeakSet
 
 import torch
-import torch.profiler._utils
 
-from .device import Device
+from .device import Device, skip_graph_setup_while
 from .rank import JobError
 
 OTHER_PROFILER = (
@@ -59,10 +58,7 @@ def watch_others(before_start: Callable[[], None]) -> None:
     watch(torch.autograd.profiler.profile, "_prepare_trace")
     watch(torch.autograd.profiler.emit_nvtx, "__enter__")
     watch(torch.autograd.profiler.emit_itt, "__enter__")
-    # This starts and stops a profiler only to initialize CUPTI, which a running one has done.
-    utilities: Any = torch.profiler._utils
-    initialize = utilities._init_for_cuda_graphs
-    utilities._init_for_cuda_graphs = lambda: None if is_ours_running() else initialize()
+    skip_graph_setup_while(is_ours_running)
 
 
 @contextlib.contextmanager
