@@ -21,8 +21,8 @@ _DATE = re.compile(
 )
 # Such lines date a program, a kernel, an account or a job's place in the queue.
 _OF_SOMETHING_ELSE = re.compile(
-    r"(?i)(?<![a-z])(?:buil[dt]|compil|version|release|log ?in\b|modif|expir|submit|eligible|boot|since"
-    r"|maintenance|deadline|endtime|SMP\b|GCC\b)"
+    r"(?i)(?<![a-z])(?:buil[dt]|compil|version|release|log ?in\b|modif|expir|submit"
+    r"|eligible|boot|since|maintenance|deadline|endtime|SMP\b|GCC\b)"
 )
 
 
