@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import numpy as np
 
+from commbench.benchmarks.ddp.spec import DdpCase
 from commbench.core.plan import Sampling, World
 from commbench.core.registry import benchmarks
 from commbench.core.results import CaseResult, RankInfo, Run
@@ -42,7 +43,7 @@ def step(times, cap, compute=None, comm=None, buckets=None, **settings):
     made = result(times, 200 * MIB, cap, samples=samples, **(shape | settings))
     length = made.case.nominal_chunk_bytes + 1
     layout = buckets or ((length,) if length > 200 * MIB else (length, 200 * MIB - length))
-    facts = {"bucket_bytes": layout} if made.case.is_ddp else {}
+    facts = {"bucket_bytes": layout} if isinstance(made.case, DdpCase) else {}
     return replace(made, facts=replace(made.facts, params=50 * MIB, **facts))
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import commbench
-from commbench.analysis.summary import summary_keys
+from commbench.analysis.summary import summarize_run, summary_keys
 from commbench.core.registry import benchmarks, case_settings, runnable_benchmarks
 from commbench.core.settings import options_of
 from commbench.store.schema import SCHEMA
@@ -83,17 +83,13 @@ def test_bucket_cap_mb_is_chunks_in_mebibytes(benchmark, megabytes, chunks):
     assert plan.cases == commbench.plan(benchmark, chunks=chunks).cases
 
 
-def test_any_released_attribute_can_be_read_on_any_case():
-    collective, step = (commbench.plan(name).cases[0] for name in ("allreduce", "ddp-step"))
-    assert (collective.model, collective.tp, collective.bucket_cap_mb) == (None, None, None)
-    assert (collective.is_step, collective.is_ddp, collective.compressed) == (False, False, False)
-    assert (step.op, step.algo, step.mode, step.zero) == (None, "native", "isolated", None)
-    assert (step.is_step, step.is_ddp, step.is_strategy) == (True, True, False)
-    assert (collective.global_batch(2), step.unchunked().chunking) == (None, "none")
+def test_a_row_has_no_attribute_of_another_benchmark():
     (run,) = commbench.load(FIXTURES / "format-1-allgather.parquet")
-    assert (run.results[0].facts.bucket_bytes, run.has_pairs) == (None, False)
-    with pytest.raises(AttributeError):
-        _ = step.no_such_setting
+    row = summarize_run(run)[0]
+    assert not (hasattr(row, "bubble") or hasattr(row.case, "tp") or hasattr(row.facts, "params"))
+    assert (row.value("bubble"), row.value("world_size")) == (None, 2)
+    with pytest.raises(KeyError):
+        row.value("no_such_key")
 
 
 def test_a_worker_loads_no_threaded_library_before_it_sets_its_affinity():

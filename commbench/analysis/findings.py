@@ -128,9 +128,9 @@ def busy_hosts(run: Run) -> Iterator[Finding]:
 
 def wrong_results(run: Run) -> Iterator[Finding]:
     wrong = (row for row in summarize_run(run) if row.status == "wrong")
-    for benchmark, rows in group_by(wrong, lambda row: row.benchmark).items():
+    for benchmark, rows in group_by(wrong, lambda row: row.case.benchmark).items():
         first = rows[0]
-        at = f" at {format_bytes(first.size_bytes)}" if first.case.requested_bytes else ""
+        at = f" at {format_bytes(first.case.size_bytes)}" if first.case.requested_bytes else ""
         yield Finding(
             "wrong-result",
             _hosts(run, first.result.failure),

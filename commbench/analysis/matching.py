@@ -59,8 +59,9 @@ class Entry:
     def settings(self) -> dict[str, Hashable]:
         # Earlier releases stored a model's whole path.
         run, case = self.run, redacted_result(self.result).case
+        of_case = case.settings
         return {
-            **{name: getattr(case, name) for name in _OF_CASE},
+            **{name: of_case[name] for name in _OF_CASE},
             **{name: getattr(run.world, name) for name in _OF_WORLD},
             "hosts": len(run.hosts) or None,
             "statistic": run.statistic,

@@ -72,10 +72,7 @@ def _ranking(row: Summary) -> str:
 
 
 class Summary:
-    """Each benchmark subclasses it with its own metrics, tables and conclusions.
-
-    Every setting and metric of every benchmark can be read, and is None where it does not apply.
-    """
+    """Each benchmark subclasses it with its own metrics, tables and conclusions."""
 
     # What the best case is compared with.
     baseline_name: ClassVar[str] = ""
@@ -88,15 +85,17 @@ class Summary:
         self.run, self.result, self.choice = run, result, choice
         self.case: Case = result.case
         self.facts: Facts = result.facts
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in summary_keys():
-            raise AttributeError(name)
-        return self.settings.get(name)
+        self.world = run.world
 
     @cached_property
     def settings(self) -> Mapping[str, Any]:
         return _settings(self.case, self.run.world, self.run.is_imported)
+
+    def value(self, key: str) -> Any:
+        """What its JSON row has under that key."""
+        if key in metrics_of(type(self)):
+            return getattr(self, key)
+        return self.settings[key] if key in self.settings else summary_keys()[key]
 
     def as_dict(self) -> dict[str, Any]:
         own = {key: getattr(self, key) for key in metrics_of(type(self))}
@@ -126,8 +125,14 @@ class Summary:
     def expect_bit_s(self) -> int | None:
         """A platform's figure holds only for its own collective and layout."""
         run, platform = self.run, platforms().get(self.run.expect_platform or "")
-        if platform and platform.has_layout(len(run.hosts), self.case.ranks_in(self.world_size)):
-            return int(8e9 * platform.busbw_gb_s) if self.benchmark == platform.collective else None
+        if platform and platform.has_layout(
+            len(run.hosts), self.case.ranks_in(self.world.world_size)
+        ):
+            return (
+                int(8e9 * platform.busbw_gb_s)
+                if self.case.benchmark == platform.collective
+                else None
+            )
         return run.expect_bit_s
 
     @Metric(timed=False)
@@ -175,11 +180,15 @@ class Summary:
 
     @Metric("expected", 8, "{:.1%}".format)
     def expect_share(self) -> float | None:
-        if not (self.expect_bit_s and self.message and self.world_size > 1):
+        if not (self.expect_bit_s and self.message and self.world.world_size > 1):
             return None
         size_bytes, time_s = self.message
         return float(
-            8 * size_bytes * self.case.bus_factor(self.world_size) / time_s / self.expect_bit_s
+            8
+            * size_bytes
+            * self.case.bus_factor(self.world.world_size)
+            / time_s
+            / self.expect_bit_s
         )
 
     @cached_property
@@ -213,7 +222,7 @@ class Summary:
     @cached_property
     def exposed(self) -> Estimate | None:
         # A single rank has no communication to hide.
-        if not self.case.measures_exposure or self.world_size == 1:
+        if not self.case.measures_exposure or self.world.world_size == 1:
             return None
         return exposed_time(self.result, self._timed_with)
 
@@ -235,7 +244,7 @@ class Summary:
 
     @cached_property
     def overlap_estimate(self) -> Estimate | None:
-        is_measured = self.case.measures_overlap and self.world_size > 1
+        is_measured = self.case.measures_overlap and self.world.world_size > 1
         return overlap_of(self.result, self._timed_with) if is_measured else None
 
     @property
@@ -282,7 +291,9 @@ class Summary:
     gain_hi = Metric().of("gain_estimate.hi")
 
     # Columns that combine several keys.
-    link_column: Column[Summary] = Column("link", 8, lambda row: row.marked(row.link), left=True)
+    link_column: Column[Summary] = Column(
+        "link", 8, lambda row: row.marked(row.case.link), left=True
+    )
     time_interval = Column("95% CI", 11, _time_interval)
     marked_overlap = Column("overlap", 7, _overlap)
     overlap_interval = Column("95% CI", 11, _overlap_interval)
@@ -447,6 +458,10 @@ def summary_rows(runs: Iterable[Run]) -> list[dict[str, Any]]:
 
 def summarize_run(run: Run) -> list[Summary]:
     return [row for sweep in summarize_sweeps(run) for row in sweep]
+
+
+def rows_of_kind(run: Run, kind: type[Row]) -> list[Row]:
+    return [row for row in summarize_run(run) if isinstance(row, kind)]
 
 
 def summarize_sweeps(run: Run) -> list[list[Summary]]:

@@ -23,20 +23,11 @@ if TYPE_CHECKING:
 Chunk = int | tuple[int, ...] | str
 # The prefix of the samples of a phase of the step with communication off.
 NO_COMM = "silent_"
-# Released programs may read these on any case. Subclasses define the ones that apply to them.
-_RELEASED_ATTRIBUTES = {
-    **dict.fromkeys(("is_step", "is_ddp", "is_strategy", "is_pipelined", "compressed"), False),
-    **dict.fromkeys(("ideal_bubble", "bucket_cap_mb")),
-    "replicas": lambda world_size: world_size,
-    "global_batch": lambda world_size: None,
-    "work_s": lambda transfer_s, flop_s: 0.0,
-}
-_RELEASED_NAMES = {"unchunked": "sweep_key", "as_asked": "as_planned"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Facts:
-    """What is known of a case besides its samples. Other benchmarks' facts read as None."""
+    """What is known of a case besides its samples."""
 
     steal_share: float | None = None
     compute_flop: float | None = None
@@ -62,17 +53,9 @@ class Facts:
         """The size of each transfer in the case's timelines."""
         return ()
 
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> None:
-            if not any(name in settings_of(one.case.facts) for one in benchmarks().values()):
-                raise AttributeError(name)
-
 
 @dataclass(frozen=True, kw_only=True)
 class Case:
-    """Other benchmarks' settings can be read too, and give None."""
-
     benchmark: str = stored(MISSING, compared=True)
     # Tells apart the kinds of row of a command that has several.
     scope: str | None = stored(since=8, compared=True)
@@ -112,15 +95,6 @@ class Case:
     decides: ClassVar[bool] = True
     # Samples that are not taken once per round.
     extra_samples: ClassVar[tuple[str, ...]] = ()
-
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any:
-            if name in _RELEASED_NAMES:
-                return getattr(self, _RELEASED_NAMES[name])
-            if name not in _absent_values():
-                raise AttributeError(name)
-            return _absent_values()[name]
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> Any:
@@ -334,11 +308,6 @@ class Case:
 @cache
 def _absent_settings() -> dict[str, Any]:
     return {name: setting.absent for name, setting in case_settings().items()}
-
-
-@cache
-def _absent_values() -> dict[str, Any]:
-    return _absent_settings() | _RELEASED_ATTRIBUTES
 
 
 def _read_case(values: Any) -> Any:

@@ -160,11 +160,6 @@ class Run:
         return list(dict.fromkeys(rank.host for rank in self.ranks if rank.host))
 
     @property
-    def has_pairs(self) -> bool:
-        """Kept for released programs."""
-        return any(getattr(result.case, "between", None) for result in self.results)
-
-    @property
     def is_imported(self) -> bool:
         return self.source == IMPORTED
 

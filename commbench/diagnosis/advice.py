@@ -5,7 +5,8 @@ from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
 
 from commbench.analysis.findings import Finding, run_name
-from commbench.analysis.summary import Summary, summarize_run
+from commbench.analysis.summary import rows_of_kind
+from commbench.benchmarks.collectives.summary import CollectiveSummary
 from commbench.benchmarks.collectives.table import COLLECTIVES
 from commbench.core.results import Run
 from commbench.core.units import KIB, format_bytes, format_seconds, significant
@@ -26,63 +27,75 @@ def advice(runs: Sequence[Run]) -> Iterator[Finding]:
     yield from _slower_collectives(runs)
 
 
-def _whole_messages(run: Run) -> Iterator[Summary]:
-    for row in summarize_run(run):
-        is_plain = row.chunking == "none" and row.benchmark in COLLECTIVES
+def _whole_messages(run: Run) -> Iterator[CollectiveSummary]:
+    for row in rows_of_kind(run, CollectiveSummary):
+        is_plain = row.case.chunking == "none" and row.case.benchmark in COLLECTIVES
         # A log's time is a mean of many iterations; ours needs enough of them for an interval.
         is_firm = run.is_imported or row.time_lo_s
-        if is_plain and is_firm and row.busbw_gb_s and row.size_bytes >= LEAST_ADVISED_BYTES:
+        if is_plain and is_firm and row.busbw_gb_s and row.case.size_bytes >= LEAST_ADVISED_BYTES:
             yield row
 
 
-def _least_s(row: Summary) -> float:
+def _least_s(row: CollectiveSummary) -> float:
     return row.time_lo_s or row.time_s or 0.0
 
 
-def _most_s(row: Summary) -> float:
+def _most_s(row: CollectiveSummary) -> float:
     return row.time_hi_s or row.time_s or 0.0
 
 
 def _dips(run: Run) -> Iterator[Finding]:
-    curves: dict[Hashable, dict[int, list[Summary]]] = defaultdict(lambda: defaultdict(list))
+    curves: dict[Hashable, dict[int, list[CollectiveSummary]]] = defaultdict(
+        lambda: defaultdict(list)
+    )
     for row in _whole_messages(run):
-        curve = row.benchmark, row.link, row.algo, row.dtype, row.op, row.groups, row.group_index
-        curves[curve][row.size_bytes].append(row)
+        curve = (
+            row.case.benchmark,
+            row.case.link,
+            row.case.algo,
+            row.case.dtype,
+            row.case.op,
+            row.case.groups,
+            row.case.group_index,
+        )
+        curves[curve][row.case.size_bytes].append(row)
     for by_size in curves.values():
         # The faster of in-place and out-of-place is used, so that one outlier is not a dip.
         rows = [min(by_size[size], key=_least_s) for size in sorted(by_size)]
         dipped, peak = [], rows[0]
         for row in rows:
-            if row.size_bytes / _least_s(row) < DIP_SHARE * peak.size_bytes / _most_s(peak):
+            if row.case.size_bytes / _least_s(row) < DIP_SHARE * peak.case.size_bytes / _most_s(
+                peak
+            ):
                 dipped.append((row, peak))
-            peak = max(peak, row, key=lambda one: one.size_bytes / _most_s(one))
+            peak = max(peak, row, key=lambda one: one.case.size_bytes / _most_s(one))
         if dipped:
             low, before = min(dipped, key=lambda two: _rate(two[0]) / _rate(two[1]))
-            sizes = dict.fromkeys(format_bytes(dipped[end][0].size_bytes) for end in (0, -1))
+            sizes = dict.fromkeys(format_bytes(dipped[end][0].case.size_bytes) for end in (0, -1))
             yield _advice(
                 "bandwidth-dip",
                 tuple(run.hosts),
-                f"{low.benchmark} in {run_name(run)} dips at {' to '.join(sizes)}: "
-                f"{significant(_rate(low))} GB/s at {format_bytes(low.size_bytes)}, after "
-                f"{significant(_rate(before))} GB/s at {format_bytes(before.size_bytes)}.",
+                f"{low.case.benchmark} in {run_name(run)} dips at {' to '.join(sizes)}: "
+                f"{significant(_rate(low))} GB/s at {format_bytes(low.case.size_bytes)}, after "
+                f"{significant(_rate(before))} GB/s at {format_bytes(before.case.size_bytes)}.",
                 "Avoid buckets and chunks of those sizes. With NCCL, try other values of "
                 "NCCL_PROTO and NCCL_ALGO; on CPUs, a message may have outgrown a cache.",
                 run_ids=(run.run_id,),
             )
 
 
-def _rate(row: Summary) -> float:
+def _rate(row: CollectiveSummary) -> float:
     return row.busbw_gb_s or 0.0
 
 
 def _chunk_gains(run: Run) -> Iterator[Finding]:
-    for row in summarize_run(run):
+    for row in rows_of_kind(run, CollectiveSummary):
         if row.case.chunk_bytes and row.busbw_gb_s and row.gain and (row.gain_lo or 0) > 0:
             yield _advice(
                 "chunking-gain",
                 tuple(run.hosts),
-                f"{row.benchmark} of {format_bytes(row.size_bytes)} in {run_name(run)} takes "
-                f"{row.gain:.0%} less time in chunks of {format_bytes(row.chunk_bytes)} "
+                f"{row.case.benchmark} of {format_bytes(row.case.size_bytes)} in {run_name(run)} "
+                f"takes {row.gain:.0%} less time in chunks of {format_bytes(row.case.chunk_bytes)} "
                 "than whole.",
                 "Split such messages into chunks of that size, start them all, and then wait.",
                 run_ids=(run.run_id,),
@@ -90,18 +103,25 @@ def _chunk_gains(run: Run) -> Iterator[Finding]:
 
 
 def _slower_collectives(runs: Sequence[Run]) -> Iterator[Finding]:
-    alike: dict[Hashable, dict[str, dict[int, tuple[Run, Summary]]]] = defaultdict(dict)
+    alike: dict[Hashable, dict[str, dict[int, tuple[Run, CollectiveSummary]]]] = defaultdict(dict)
     for run in runs:
         for row in (
-            one for one in _whole_messages(run) if one.benchmark in (*_LESSER, "allreduce")
+            one for one in _whole_messages(run) if one.case.benchmark in (*_LESSER, "allreduce")
         ):
             setting = (
                 *(tuple(run.hosts) or run.run_id, run.ranks[0].device_model, run.world),
-                *(tuple(run.env.items()), row.link),
-                *(row.mode, row.statistic, row.dtype, row.groups, row.group_size, row.group_index),
+                *(tuple(run.env.items()), row.case.link),
+                *(
+                    row.case.mode,
+                    row.statistic,
+                    row.case.dtype,
+                    row.case.groups,
+                    row.case.group_size,
+                    row.case.group_index,
+                ),
             )
-            if row.algo == "native" and not row.in_place:
-                alike[setting].setdefault(row.benchmark, {})[row.size_bytes] = run, row
+            if row.case.algo == "native" and not row.case.in_place:
+                alike[setting].setdefault(row.case.benchmark, {})[row.case.size_bytes] = run, row
     for by_name in alike.values():
         for name in _LESSER:
             if shared := by_name.get(name, {}).keys() & by_name.get("allreduce", {}).keys():
@@ -110,7 +130,7 @@ def _slower_collectives(runs: Sequence[Run]) -> Iterator[Finding]:
                     yield _advice(
                         "slow-collective",
                         tuple(run.hosts),
-                        f"{name} of {format_bytes(row.size_bytes)} in {run_name(run)} takes "
+                        f"{name} of {format_bytes(row.case.size_bytes)} in {run_name(run)} takes "
                         f"{format_seconds(row.time_s or 0)}, and allreduce, which does more, "
                         f"{format_seconds(full.time_s or 0)}.",
                         "The library's algorithm for it is poor here. Try --algo ring, or use "

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from commbench.analysis.findings import Finding, run_name
-from commbench.analysis.summary import Summary, summarize_run
+from commbench.analysis.summary import rows_of_kind
+from commbench.benchmarks.collectives.summary import CollectiveSummary
 from commbench.benchmarks.pairs.analysis import SLOW_SHARE, pairs_of
 from commbench.core.grouping import group_by
 from commbench.core.platforms import Platform, platforms
@@ -59,25 +60,25 @@ def _finding(kind: str, run: Run, message: str, remedy: str, fault: bool) -> Fin
     return Finding(kind, tuple(run.hosts), message, remedy, fault, (run.run_id,))
 
 
-def _largest(run: Run) -> dict[str, Summary]:
+def _largest(run: Run) -> dict[str, CollectiveSummary]:
     """For each collective, the fastest row of its largest size."""
-    rows = (row for row in summarize_run(run) if row.busbw_gb_s and row.is_benchmark)
-    whole_job = (row for row in rows if not (row.group_size or row.emulated or row.host_bound))
+    rows = (row for row in rows_of_kind(run, CollectiveSummary) if row.busbw_gb_s)
+    whole_job = (row for row in rows if not (row.case.group_size or row.emulated or row.host_bound))
     return {
-        name: max(own, key=lambda row: (row.size_bytes, row.busbw_gb_s))
+        name: max(own, key=lambda row: (row.case.size_bytes, row.busbw_gb_s))
         for name, own in group_by(whole_job, lambda row: row.case.collective.name).items()
     }
 
 
-def _reached(row: Summary) -> str:
+def _reached(row: CollectiveSummary) -> str:
     return (
-        f"{row.benchmark} of {format_bytes(row.size_bytes)} in {run_name(row.run)} reaches "
-        f"{significant(row.busbw_gb_s)} GB/s"
+        f"{row.case.benchmark} of {format_bytes(row.case.size_bytes)} in {run_name(row.run)} "
+        f"reaches {significant(row.busbw_gb_s)} GB/s"
     )
 
 
 def _by_rate(run: Run, expected_gb_s: float) -> Iterator[Judgment]:
-    for row in (one for one in _largest(run).values() if one.size_bytes >= LEAST_JUDGED_BYTES):
+    for row in (one for one in _largest(run).values() if one.case.size_bytes >= LEAST_JUDGED_BYTES):
         share = row.busbw_gb_s / expected_gb_s
         text = f"{_reached(row)}: {share:.0%} of the {significant(expected_gb_s)} GB/s expected."
         has_many_cards = 1 < len(run.hosts) < run.world.world_size and not run.world.on_cpu
@@ -105,7 +106,7 @@ def _by_platform(run: Run, platform: Platform, is_asked: bool) -> Judgment:
     text = f"{_reached(row)}. That is {share:.0%} of a published figure: {platform.figure}."
     is_met = share >= (1 if platform.is_threshold else MEASURED_SHARE)
     # Bandwidth still rises a little at these sizes, so a smaller message must fall far short.
-    size_share = row.size_bytes / platform.size_bytes
+    size_share = row.case.size_bytes / platform.size_bytes
     is_short = not is_met and (size_share > 0.49 or (size_share > 0.06 and share < SLOW_SHARE))
     if not (is_met or is_short):
         text += f" Measure up to {format_bytes(platform.size_bytes)} to judge by it."

@@ -162,7 +162,7 @@ def _pointing_to(causes: Sequence[Finding], findings: Sequence[Finding]) -> list
 
 def _failed_alone(pair: Pair) -> bool:
     """When a round of `pairs` fails, all its pairs end, whichever was the cause."""
-    return not pair.rows[0].between or len(pair.run.hosts) == len(pair.hosts) == 2
+    return not pair.between or len(pair.run.hosts) == len(pair.hosts) == 2
 
 
 def _repeats(runs: Sequence[Run]) -> Iterable[list[Run]]:
@@ -208,7 +208,7 @@ def _failed_runs(runs: Sequence[Run], failed: dict[Ends, Pair]) -> Iterator[Find
 
 def _slow_pair(pair: Pair, shortfall: Share) -> Finding:
     whose = "expected" if shortfall.is_expected else "that other pairs reach"
-    test = "" if pair.rows[0].between else f" in {pair.rows[0].benchmark}"
+    test = "" if pair.between else f" in {pair.rows[0].case.benchmark}"
     return Finding(
         SLOW_PAIR,
         pair.hosts,
@@ -225,7 +225,7 @@ def _failed_pair(pair: Pair) -> Finding:
     return Finding(
         FAILED_PAIR,
         pair.hosts,
-        f"{pair.name} failed in {pair.rows[0].benchmark}: {str(pair.failure).rstrip('.')} "
+        f"{pair.name} failed in {pair.rows[0].case.benchmark}: {str(pair.failure).rstrip('.')} "
         f"({run_name(pair.run)}).",
         "Test each again, with NCCL_DEBUG=INFO where NCCL is used, and read both hosts' kernel "
         "logs for link and device errors. A log is also truncated when its job runs out of time.",
@@ -244,7 +244,7 @@ def _changed(pair: Pair) -> Finding | None:
     def differs(old: Pair) -> bool:
         if (bool(old.failure), old.is_wrong) != (bool(pair.failure), pair.is_wrong):
             return True
-        sizes = [{row.size_bytes for row in one.largest} for one in (old, pair)]
+        sizes = [{row.case.size_bytes for row in one.largest} for one in (old, pair)]
         low, high = sorted(one.busbw_gb_s or 0 for one in (old, pair))
         return sizes[0] == sizes[1] and low < SLOW_SHARE * high
 

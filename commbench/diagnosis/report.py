@@ -59,7 +59,7 @@ def report_html(diagnosis: Diagnosis, note: Callable[[str], None]) -> str:
         answers=list(_answers(runs)),
         pictures=[(name, base64.b64encode(picture).decode()) for name, picture in drawn],
         pair_tables=[
-            _pair_table(one) for one in diagnosis.sets if len(one.pairs) > 1 or one.first.between
+            _pair_table(one) for one in diagnosis.sets if len(one.pairs) > 1 or one.pairs[0].between
         ],
         runs=list(map(_run_part, runs)),
         are_open=len(runs) <= MAX_OPEN_RUNS,
@@ -107,7 +107,7 @@ def _pair_table(found: PairSet) -> tuple[str, Table]:
         for pair in sorted(found.pairs, key=lambda one: (not one.failure, one.busbw_gb_s or 0))
     ]
     first = found.first
-    return f"{first.benchmark} on the {first.case.link_name}, {len(rows)} pairs", _table(rows)
+    return f"{first.case.benchmark} on the {first.case.link_name}, {len(rows)} pairs", _table(rows)
 
 
 def _run_part(run: Run) -> dict[str, Any]:
@@ -115,7 +115,7 @@ def _run_part(run: Run) -> dict[str, Any]:
     title, *header = run_header(run)
     return {
         "title": title,
-        "subject": ", ".join(dict.fromkeys(row.benchmark for row in rows)),
+        "subject": ", ".join(dict.fromkeys(row.case.benchmark for row in rows)),
         "header": header,
         "troubles": run_problems(run),
         "sections": [

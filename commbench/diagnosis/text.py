@@ -130,7 +130,8 @@ def _checked(runs: Sequence[Run]) -> str:
 
 
 def _can_show_straggler(row: Summary) -> bool:
-    return row.skew_s is not None or (row.wait_s is not None and (row.steps or 0) > 1)
+    shows_waiting = row.value("wait_s") is not None and (row.value("steps") or 0) > 1
+    return row.skew_s is not None or shows_waiting
 
 
 def diagnosis_lines(diagnosis: Diagnosis) -> list[str]:

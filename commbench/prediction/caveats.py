@@ -131,8 +131,8 @@ def network_caveats(use: Use, layout: Layout, cluster: Cluster) -> Iterator[str]
             f"{subject} was measured with only some of a node's GPUs sending to others; each is "
             "assumed to get as much, up to the cluster's total for a node."
         )
-    if fit.row.emulated or fit.row.device == "cpu":
-        how = f"an emulated {fit.row.link} link" if fit.row.emulated else "CPUs"
+    if fit.row.emulated or fit.row.world.device == "cpu":
+        how = f"an emulated {fit.row.case.link} link" if fit.row.emulated else "CPUs"
         yield f"{subject} was measured on {how}, and GPUs may reach other rates."
     elif cluster.name in shipped_clusters():
         device = fit.run.ranks[0].device_model

@@ -12,9 +12,11 @@ from typing import Any
 import numpy as np
 from scipy.optimize import isotonic_regression
 
-from commbench.analysis.summary import Summary, summarize_run
+from commbench.analysis.summary import rows_of_kind
+from commbench.benchmarks.collectives.summary import CollectiveSummary
 from commbench.benchmarks.collectives.table import COLLECTIVES
 from commbench.benchmarks.pairs.spec import LATENCY_BYTES
+from commbench.benchmarks.replay.spec import ReplayCase
 from commbench.core.errors import UsageError
 from commbench.core.grouping import group_by
 from commbench.core.results import Floats, Run
@@ -78,7 +80,7 @@ class CostCurve:
 @dataclass(eq=False)
 class Fit:
     # The first of the results behind it, for their settings.
-    row: Summary
+    row: CollectiveSummary
     runs: int
     sizes: Floats
     # At each size, the median over runs and placements.
@@ -86,7 +88,7 @@ class Fit:
 
     def __post_init__(self) -> None:
         self.run, self.collective = self.row.run, self.row.case.collective.name
-        self.ranks: int = self.row.group_size or self.row.world_size
+        self.ranks: int = self.row.case.group_size or self.row.world.world_size
         # Of one group; None if a log does not name them.
         self.hosts = _hosts(self.row)
 
@@ -113,14 +115,25 @@ class Fit:
 
 def fit_collectives(runs: Iterable[Run]) -> list[Fit]:
     """One for each collective, number of ranks and hosts, and setting."""
-    alike: dict[Hashable, list[Summary]] = defaultdict(list)
+    alike: dict[Hashable, list[CollectiveSummary]] = defaultdict(list)
     for run in runs:
         family = frozenset(map(host_family, run.hosts))
-        for row in summarize_run(run):
-            is_of_job = row.collective is not None
-            if row.busbw_gb_s and row.chunking == "none" and not (is_of_job or row.host_bound):
-                shape = row.benchmark, row.group_size or row.world_size, _hosts(row), row.groups
-                how = row.link, row.backend, row.algo, run.ranks[0].device_model, run.label
+        for row in rows_of_kind(run, CollectiveSummary):
+            is_of_job = isinstance(row.case, ReplayCase)
+            if row.busbw_gb_s and row.case.chunking == "none" and not (is_of_job or row.host_bound):
+                shape = (
+                    row.case.benchmark,
+                    row.case.group_size or row.world.world_size,
+                    _hosts(row),
+                    row.case.groups,
+                )
+                how = (
+                    row.case.link,
+                    row.world.backend,
+                    row.case.algo,
+                    run.ranks[0].device_model,
+                    run.label,
+                )
                 alike[shape, how, family, tuple(run.env.items())].append(row)
     if not alike:
         raise UsageError(
@@ -130,15 +143,15 @@ def fit_collectives(runs: Iterable[Run]) -> list[Fit]:
     return sorted(map(_fit, alike.values()), key=lambda fit: (fit.scope != "intra-node", fit.ranks))
 
 
-def _hosts(row: Summary) -> int | None:
+def _hosts(row: CollectiveSummary) -> int | None:
     if row.group_hosts:
         return len(row.group_hosts)
     # A log with split groups does not give each group's hosts, unless there is only one.
-    return None if row.group_size and row.hosts != 1 else row.hosts
+    return None if row.case.group_size and row.hosts != 1 else row.hosts
 
 
-def _fit(rows: Sequence[Summary]) -> Fit:
-    by_size = group_by(rows, lambda row: row.size_bytes)
+def _fit(rows: Sequence[CollectiveSummary]) -> Fit:
+    by_size = group_by(rows, lambda row: row.case.size_bytes)
     sizes, first = sorted(by_size), rows[0]
     times_s = np.array([np.median([row.time_s for row in by_size[size]]) for size in sizes])
     return Fit(first, len({row.run for row in rows}), np.array(sizes, dtype=float), times_s)
@@ -152,7 +165,7 @@ def fit_rows(fits: Iterable[Fit]) -> list[dict[str, Any]]:
             "scope": fit.scope,
             "world_size": fit.ranks,
             "hosts": fit.hosts,
-            **{key: getattr(fit.row, key) for key in _SETTINGS},
+            **{key: fit.row.value(key) for key in _SETTINGS},
             "device_name": fit.run.ranks[0].device_model or None,
             "runs": fit.runs,
             "sizes": len(fit.sizes),

@@ -35,10 +35,10 @@ def _title(fit: Fit) -> str:
     settings = joined(
         f"{counted(fit.ranks, 'rank')}{hosts}",
         fit.runs > 1 and f"median of {fit.runs} runs",
-        row.groups and f"groups {row.groups}",
-        row.emulated and f"emulated {row.link}",
+        row.case.groups and f"groups {row.case.groups}",
+        row.emulated and f"emulated {row.case.link}",
         row.case.labels.get("algo"),
-        *(row.backend, run.ranks[0].device_model, env_name(run.env), run.label),
+        *(row.world.backend, run.ranks[0].device_model, env_name(run.env), run.label),
     )
     return f"{_SCOPES[fit.scope]}: {settings}"
 

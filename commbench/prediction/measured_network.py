@@ -92,7 +92,11 @@ class MeasuredNetwork:
 
     def _choose(self, collective: str, spread: Spread) -> Fit | None:
         def distance(fit: Fit) -> tuple[object, ...]:
-            is_usual = not fit.row.emulated and fit.row.device != "cpu" and fit.row.algo == "native"
+            is_usual = (
+                not fit.row.emulated
+                and fit.row.world.device != "cpu"
+                and fit.row.case.algo == "native"
+            )
             hosts = spread.ranks / spread.per_node
             return (
                 not is_usual,

@@ -152,7 +152,7 @@ def _details(row: Summary) -> Iterator[str]:
 
 def _emulation_warnings(row: Summary, sent_bytes: int, time_s: float) -> Iterator[str]:
     case = row.case
-    ratio = case.wire_s(row.world_size) * sent_bytes / case.size_bytes / time_s
+    ratio = case.wire_s(row.world.world_size) * sent_bytes / case.size_bytes / time_s
     is_one_message = case.nominal_chunk_bytes >= case.size_bytes
     if ratio > RATE_EXCESS:
         yield (

@@ -65,8 +65,8 @@ class Tables:
         if not (rows := [row for row in sweep if row.is_listed]):
             return []
         first = rows[0]
-        if first.run.is_imported and not first.size_bytes and first.status != "ok":
-            return ["", *wrapped(f"{first.benchmark} {row_problem(first)}", "  ")]
+        if first.run.is_imported and not first.case.size_bytes and first.status != "ok":
+            return ["", *wrapped(f"{first.case.benchmark} {row_problem(first)}", "  ")]
         if not (tables := first.tables()):
             return []
         naming, lines = first.naming_columns(), []

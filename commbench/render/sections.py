@@ -24,7 +24,7 @@ def sweeps_in_reading_order(run: Run) -> list[list[Summary]]:
     sweeps = summarize_sweeps(run)
     if not (run.is_imported and all(rows[0].is_benchmark for rows in sweeps)):
         return sweeps
-    kinds = [(row.benchmark, row.case.unsized()) for row, *_ in sweeps]
+    kinds = [(row.case.benchmark, row.case.unsized()) for row, *_ in sweeps]
     firsts = {key: index for index, two in reversed(list(enumerate(kinds))) for key in two}
     order = sorted(range(len(sweeps)), key=lambda n: [firsts[key] for key in kinds[n]])
     return [sweeps[index] for index in order]

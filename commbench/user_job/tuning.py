@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from commbench.analysis.choice import choose_best
-from commbench.analysis.summary import summarize_run
+from commbench.analysis.summary import rows_of_kind
 from commbench.benchmarks.ddp.spec import cap_order
 from commbench.benchmarks.job_buckets.spec import TIMED_SCOPE, TUNE, JobCapCase, JobCapFacts
-from commbench.benchmarks.job_steps.summary import NOTABLE_SHARE, straggler_of
+from commbench.benchmarks.job_steps.summary import NOTABLE_SHARE, JobStepsSummary, straggler_of
 from commbench.benchmarks.tune.search import rounded_cap
 from commbench.core.case import Chunk
 from commbench.core.errors import RunError, UsageError
@@ -204,7 +204,7 @@ def _changes(case: JobCapCase) -> dict[str, Any]:
 
 
 def _caveats(profile: Run, is_compiled: bool, simulation: Simulation | None) -> Iterator[str]:
-    rows = [row for row in summarize_run(profile) if row.rank is not None]
+    rows = rows_of_kind(profile, JobStepsSummary)
     if straggler := straggler_of(profile):
         yield (
             f"The job waits for {rank_list(straggler.ranks)}, which no bucket size changes; "

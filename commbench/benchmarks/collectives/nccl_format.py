@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from operator import attrgetter
 
-from commbench.analysis.summary import Summary, summarize_run
+from commbench.analysis.summary import rows_of_kind, summarize_run
+from commbench.benchmarks.collectives.summary import CollectiveSummary
 from commbench.benchmarks.collectives.table import COLLECTIVES, NCCL_TESTS_NAMES
 from commbench.core.collective import DTYPES
 from commbench.core.errors import UsageError
@@ -29,35 +30,41 @@ def nccl_tests_lines(runs: Sequence[Run]) -> list[str]:
     return [line for test in tests for line in layout_lines(*test)]
 
 
-def tests_of(run: Run) -> list[list[Summary]]:
+def tests_of(run: Run) -> list[list[CollectiveSummary]]:
     """The layout can only represent whole messages of its own collectives, with no compute."""
-    tests: dict[Hashable, list[Summary]] = defaultdict(list)
-    for row in summarize_run(run):
-        is_plain = row.chunking == "none" and not row.compute and row.status != "skipped"
-        has_type = row.dtype in DTYPES or row.status != "ok"
-        if row.benchmark in NCCL_TESTS_NAMES and is_plain and has_type:
-            tests[row.benchmark, row.link, row.algo, row.groups, row.group_index].append(row)
+    tests: dict[Hashable, list[CollectiveSummary]] = defaultdict(list)
+    for row in rows_of_kind(run, CollectiveSummary):
+        is_plain = row.case.chunking == "none" and not row.case.compute and row.status != "skipped"
+        has_type = row.case.dtype in DTYPES or row.status != "ok"
+        if row.case.benchmark in NCCL_TESTS_NAMES and is_plain and has_type:
+            tests[
+                row.case.benchmark,
+                row.case.link,
+                row.case.algo,
+                row.case.groups,
+                row.case.group_index,
+            ].append(row)
     return list(tests.values())
 
 
-def layout_lines(run: Run, rows: Sequence[Summary]) -> Iterator[str]:
-    first, program = rows[0], f"{NCCL_TESTS_NAMES[rows[0].benchmark]}_perf"
+def layout_lines(run: Run, rows: Sequence[CollectiveSummary]) -> Iterator[str]:
+    first, program = rows[0], f"{NCCL_TESTS_NAMES[rows[0].case.benchmark]}_perf"
     ranks = first.group_ranks or range(len(run.ranks))
     timed = [row for row in rows if row.time_s]
-    sizes = [row.size_bytes for row in timed] or [0]
+    sizes = [row.case.size_bytes for row in timed] or [0]
     keys = ("run_id", "source", "backend", "device", "link", "algo", "mode", "statistic")
     yield f"# Collective test starting: {program}"
-    yield "# commbench: " + " ".join(f"{key}={_word(getattr(first, key))}" for key in keys)
+    yield "# commbench: " + " ".join(f"{key}={_word(first.value(key))}" for key in keys)
     yield (
         f"# nThread 1 nGpus 1 minBytes {min(sizes)} maxBytes {max(sizes)} "
         f"validation: {int(bool(first.checked))}"
     )
-    if first.in_place is None:
+    if first.case.in_place is None:
         yield "# One placement was timed, and both halves of a row repeat it."
     yield from ("#", "# Using devices")
     for place, rank in enumerate(run.ranks[number] for number in ranks):
         index = re.search(r":([0-9]+)\)$", rank.device_name)
-        group = place // (first.group_size or len(ranks))
+        group = place // (first.case.group_size or len(ranks))
         yield (
             f"#  Rank {place:2} Group {group:2} Pid {0:6} on {_word(rank.host):>10} "
             f"device {index[1] if index else 0:>2} [0x00] {printable(rank.device_model)}"
@@ -66,10 +73,10 @@ def layout_lines(run: Run, rows: Sequence[Summary]) -> Iterator[str]:
     names, units = ("size", "count", "type", "redop", "root"), ("(B)", "(elements)", "", "", "")
     yield "#" + _START.format(*names)[1:] + 2 * _HALF.format("time", "algbw", "busbw", "#wrong")
     yield "#" + _START.format(*units)[1:] + 2 * _HALF.format("(us)", "(GB/s)", "(GB/s)", "")
-    yield from _row_lines(timed, first.group_size or len(ranks))
+    yield from _row_lines(timed, first.case.group_size or len(ranks))
     for row in rows:
         if row.status != "ok":
-            text = printable(f"{row.status} at {row.size_bytes} bytes: {row.reason}")
+            text = printable(f"{row.status} at {row.case.size_bytes} bytes: {row.reason}")
             yield f"# {text}" if row.status == "wrong" else f" .. Test failure: {text}"
     # As in nccl-tests, a test that did not finish has no footer.
     if all(row.status != "failed" for row in rows) and (run.outcome == "complete" or run.log):
@@ -81,17 +88,17 @@ def layout_lines(run: Run, rows: Sequence[Summary]) -> Iterator[str]:
     yield ""
 
 
-def _row_lines(timed: Sequence[Summary], ranks: int) -> Iterator[str]:
-    by_case = group_by(timed, attrgetter("size_bytes", "dtype", "op", "root"))
+def _row_lines(timed: Sequence[CollectiveSummary], ranks: int) -> Iterator[str]:
+    by_case = group_by(timed, attrgetter("case.size_bytes", "case.dtype", "case.op", "case.root"))
     for (size_bytes, dtype, op, root), halves in by_case.items():
-        parts = ranks if COLLECTIVES[halves[0].benchmark].sharded else 1
+        parts = ranks if COLLECTIVES[halves[0].case.benchmark].sharded else 1
         count = size_bytes // DTYPES[dtype].size_bytes // parts
         start = size_bytes, count, _TYPES.get(dtype, dtype), _word(op or "none")
-        both = halves * 2 if halves[0].in_place is None else halves
+        both = halves * 2 if halves[0].case.in_place is None else halves
         yield _START.format(*start, -1 if root is None else root) + "".join(map(_half, both))
 
 
-def _half(row: Summary) -> str:
+def _half(row: CollectiveSummary) -> str:
     time_us = 1e6 * (row.time_s or 0)
     digits = 0 if time_us >= 1e5 else 1 if time_us >= 1e4 else 2
     rates = (f"{rate or 0:.2f}" for rate in (row.algbw_gb_s, row.busbw_gb_s))

@@ -74,7 +74,7 @@ def _scaling_curves(sweeps: Iterable[Curve]) -> list[Curve]:
 
     def overrides(row: Summary) -> Traits:
         # The real size depends on the number of ranks.
-        size_bytes = row.requested_bytes
+        size_bytes = row.case.requested_bytes
         return scaling.over_ranks(row) | {
             "subject": format_bytes(size_bytes) if size_bytes else None
         }
@@ -95,7 +95,7 @@ def _scaling_curves(sweeps: Iterable[Curve]) -> list[Curve]:
 
 
 def _draw_scaling(panel: SubFigure, curves: Sequence[Curve]) -> None:
-    has_rate = any(point.row.busbw_gb_s for curve in curves for point in curve.points)
+    has_rate = any(point.row.value("busbw_gb_s") for curve in curves for point in curve.points)
     scaling.draw_scaling(panel, curves, "Time", _draw_bandwidths if has_rate else None)
 
 

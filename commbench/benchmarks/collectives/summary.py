@@ -47,25 +47,25 @@ class CollectiveSummary(Summary):
 
     @Metric("busbw GB/s", show=bandwidth)
     def busbw_gb_s(self) -> float | None:
-        if not self.algbw_gb_s or self.world_size == 1:
+        if not self.algbw_gb_s or self.world.world_size == 1:
             return None
-        return float(self.algbw_gb_s * self.case.bus_factor(self.world_size))
+        return float(self.algbw_gb_s * self.case.bus_factor(self.world.world_size))
 
     @Metric()
     def host_bound(self) -> bool | None:
         if self.enqueue_s is None:
             return None
-        is_single = self.case.ops_per_sample * (self.chunks or 1) == 1 and self.algo != RING
-        share = HOST_BOUND_SINGLE if is_single and not self.compute else HOST_BOUND_QUEUE
+        is_single = self.case.ops_per_sample * (self.chunks or 1) == 1 and self.case.algo != RING
+        share = HOST_BOUND_SINGLE if is_single and not self.case.compute else HOST_BOUND_QUEUE
         # A barrier blocks the host until it is over.
-        return bool(self.size_bytes and self.enqueue_s >= share * self.time_s)
+        return bool(self.case.size_bytes and self.enqueue_s >= share * self.time_s)
 
     def marked(self, text: str) -> str:
         return f"{text}^" if self.host_bound else super().marked(text)
 
     @property
     def message(self) -> tuple[int, float] | None:
-        return (self.size_bytes, self.comm_s or self.time_s) if self.size_bytes else None
+        return (self.case.size_bytes, self.comm_s or self.time_s) if self.case.size_bytes else None
 
     @cached_property
     def _has_several_algos(self) -> bool:
@@ -79,12 +79,12 @@ class CollectiveSummary(Summary):
         if keys := list(filter(wanted.get, wanted)):
 
             def cell(row: Summary) -> str:
-                return row.marked(" ".join(str(getattr(row, key)) for key in keys))
+                return row.marked(" ".join(str(row.value(key)) for key in keys))
 
             first = Column(" ".join(keys).replace("_index", ""), first.width, cell, left=True)
         if self.case.compute:
             return first, chunk
-        size: Column[Summary] = Column("size", 9, lambda row: row.size_bytes, format_bytes)
+        size: Column[Summary] = Column("size", 9, lambda row: row.case.size_bytes, format_bytes)
         return (first, size, chunk) if self.case.size_bytes else (first,)
 
     def tables(self) -> Sequence[Columns]:
@@ -132,8 +132,8 @@ class CollectiveSummary(Summary):
             yield "Groups run at once, so those that cross the same link share its rate."
 
     def _headline(self, where: str, smallest: Self) -> str:
-        size = format_bytes(self.size_bytes) if self.size_bytes else None
-        subject = " of ".join(filter(None, (self.benchmark, size)))
+        size = format_bytes(self.case.size_bytes) if self.case.size_bytes else None
+        subject = " of ".join(filter(None, (self.case.benchmark, size)))
         if self.case.compute:
             return f"For {subject} {where}, {self.exposure('the total')}."
         text = f"{capitalized(where)}, {subject} takes {format_seconds(self.time_s)}"
@@ -141,8 +141,9 @@ class CollectiveSummary(Summary):
             text += f", a bus bandwidth of {bandwidth(self.busbw_gb_s)} GB/s"
         if self.host_bound:
             text += ", which mostly measures the host"
-        if smallest.size_bytes < self.size_bytes and not smallest.host_bound:
-            text += f"; {format_bytes(smallest.size_bytes)} takes {format_seconds(smallest.time_s)}"
+        if smallest.case.size_bytes < self.case.size_bytes and not smallest.host_bound:
+            size = format_bytes(smallest.case.size_bytes)
+            text += f"; {size} takes {format_seconds(smallest.time_s)}"
         return f"{text}."
 
     @classmethod
@@ -158,7 +159,7 @@ class CollectiveSummary(Summary):
         }
         sentences = []
         for rows in by_setting.values():
-            smallest, *_ = rows = sorted(rows, key=lambda one: one.size_bytes)
+            smallest, *_ = rows = sorted(rows, key=lambda one: one.case.size_bytes)
             row, case = rows[-1], rows[-1].case.sweep_key()
             choice = bests[case]
             best = choice.best

@@ -44,7 +44,8 @@ def panels(curves: Sequence[Curve], note: Note) -> Iterator[Panel]:
 
 
 def _over_batches(row: Summary) -> Traits:
-    return {"shape": f"sequence length {row.seq}" if row.seq else None}
+    seq = row.value("seq")
+    return {"shape": f"sequence length {seq}" if seq else None}
 
 
 def _draw_batches(panel: SubFigure, curves: Sequence[Curve]) -> None:

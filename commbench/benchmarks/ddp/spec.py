@@ -152,7 +152,6 @@ class DdpCase(BucketCase, StepCase):
 
     facts = DdpFacts
     extra_samples = ("broadcast_s",)
-    is_ddp = True
 
     @property
     def compressed(self) -> bool:

@@ -48,7 +48,7 @@ class DdpSummary(StepSummary):
 
     @property
     def message(self) -> tuple[int, float] | None:
-        return (self.wire_bytes or self.size_bytes, self.comm_s) if self.comm_s else None
+        return (self.wire_bytes or self.case.size_bytes, self.comm_s) if self.comm_s else None
 
     def tables(self) -> Sequence[Columns]:
         cls = type(self)
@@ -108,7 +108,7 @@ class DdpSummary(StepSummary):
         yield from super().warnings()
         if awaits_each_bucket(self.case.compress):
             cause = "synchronizes the GPU at each bucket"
-            if self.backend == "gloo":
+            if self.world.backend == "gloo":
                 cause = "deadlocks unless it waits for each bucket"
             yield f"PowerSGD's hook {cause}, so here no transfer overlaps with compute."
 

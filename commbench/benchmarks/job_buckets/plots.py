@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import SubFigure
 from matplotlib.ticker import PercentFormatter
 
-from commbench.analysis.summary import Summary, summarize_run
-from commbench.benchmarks.job_buckets.spec import JobCapCase
+from commbench.analysis.summary import rows_of_kind
+from commbench.benchmarks.job_buckets.summary import JobCapSummary
 from commbench.benchmarks.job_steps.plots import job_name
 from commbench.benchmarks.job_steps.summary import straggler_of
 from commbench.core.results import Run
@@ -28,7 +28,7 @@ _RING: dict[str, Any] = {
 def run_panels(runs: Sequence[Run]) -> tuple[list[Panel], list[Run]]:
     panels = []
     for run in runs:
-        rows = [row for row in summarize_run(run) if isinstance(row.case, JobCapCase)]
+        rows = rows_of_kind(run, JobCapSummary)
         rows.sort(key=lambda row: row.case.nominal_chunk_bytes)
         if any(row.time_s for row in rows):
             panels.append(Panel("tune", 61, run.run_id, 4.1, partial(_draw_timed, rows=rows)))
@@ -39,7 +39,9 @@ def run_panels(runs: Sequence[Run]) -> tuple[list[Panel], list[Run]]:
     return panels, list(runs)
 
 
-def _places(axes: Axes, rows: Sequence[Summary], most_ticks: int) -> dict[Summary, float]:
+def _places(
+    axes: Axes, rows: Sequence[JobCapSummary], most_ticks: int
+) -> dict[JobCapSummary, float]:
     caps = {row: row.case.nominal_chunk_bytes for row in rows}
     sizes = list(filter(None, caps.values()))
     zero_at = style.zero_place(sizes) if 0 in caps.values() else None
@@ -47,13 +49,13 @@ def _places(axes: Axes, rows: Sequence[Summary], most_ticks: int) -> dict[Summar
     return {row: cap or zero_at or 0 for row, cap in caps.items()}
 
 
-def _draw_predicted(panel: SubFigure, rows: Sequence[Summary]) -> None:
+def _draw_predicted(panel: SubFigure, rows: Sequence[JobCapSummary]) -> None:
     overlap_axes, time_axes = panel.subplots(1, 2, width_ratios=(3, 2))
     for axes, key, ticks in ((overlap_axes, "predicted_overlap", 7), (time_axes, "predicted_s", 5)):
-        at, even = _places(axes, rows, ticks), [row for row in rows if row.chunking == "fixed"]
+        at, even = _places(axes, rows, ticks), [row for row in rows if row.case.chunking == "fixed"]
         values = [getattr(row, key) for row in even]
         axes.plot([at[row] for row in even], values, ":", color=_BLUE, lw=2, label="predicted")
-        for row in (row for row in rows if row.in_use):
+        for row in (row for row in rows if row.case.in_use):
             axes.plot(at[row], getattr(row, key), color=_ORANGE, label="the job's buckets", **_RING)
     overlap_axes.set_ylim(min(overlap_axes.get_ylim()[0], -0.05), 1.05)
     overlap_axes.yaxis.set_major_formatter(PercentFormatter(1.0, decimals=0))
@@ -67,14 +69,14 @@ def _draw_predicted(panel: SubFigure, rows: Sequence[Summary]) -> None:
     panel.legend(*time_axes.get_legend_handles_labels(), loc="outside lower center", ncols=2)
 
 
-def _draw_timed(panel: SubFigure, rows: Sequence[Summary]) -> None:
+def _draw_timed(panel: SubFigure, rows: Sequence[JobCapSummary]) -> None:
     axes = panel.subplots()
     at = _places(axes, rows, style.MAX_BYTE_TICKS)
     axes.plot(list(at.values()), [row.time_s for row in rows], "o", color=_BLUE, label="measured")
     for row in rows:
         if row.time_lo_s:
             axes.vlines(at[row], row.time_lo_s, row.time_hi_s, color=_BLUE, alpha=0.3, linewidth=5)
-        if row.in_use:
+        if row.case.in_use:
             axes.plot(at[row], row.time_s, color=_ORANGE, label="the script's setting", **_RING)
         if row.recommended:
             star: dict[str, Any] = _RING | {"marker": "*", "markersize": 19}

@@ -57,13 +57,14 @@ class JobCapSummary(Summary):
     @classmethod
     def conclusions(cls, sweeps: Sequence[Sequence[Self]]) -> list[Verdict]:
         return [
-            _measured(rows) if rows[0].scope == TIMED_SCOPE else _predicted(rows) for rows in sweeps
+            _measured(rows) if rows[0].case.scope == TIMED_SCOPE else _predicted(rows)
+            for rows in sweeps
         ]
 
     @classmethod
     def findings(cls, rows: Sequence[Self]) -> Iterator[Finding]:
         run = rows[0].run
-        if rows[0].scope != TIMED_SCOPE and not straggler_of(run):
+        if rows[0].case.scope != TIMED_SCOPE and not straggler_of(run):
             best, gain = _predicted_best(rows)
             if gain >= NOTABLE_GAIN:
                 message = f"In {run_name(run)}, {_predicted_gain(best, gain)}"
@@ -74,15 +75,15 @@ class JobCapSummary(Summary):
 
 def _remark(row: JobCapSummary) -> str:
     words = ["recommended" if row.recommended else row.ranking_column.cell(row)]
-    return " " + ", ".join(filter(None, ["the script's" if row.in_use else "", *words]))
+    return " " + ", ".join(filter(None, ["the script's" if row.case.in_use else "", *words]))
 
 
 def _in_use(rows: Sequence[JobCapSummary]) -> JobCapSummary:
-    return next((row for row in rows if row.in_use), rows[0])
+    return next((row for row in rows if row.case.in_use), rows[0])
 
 
 def _setting(row: JobCapSummary) -> str:
-    return "PyTorch's default buckets" if row.chunking == "default" else cap_argument(row.case)
+    return "PyTorch's default buckets" if row.case.chunking == "default" else cap_argument(row.case)
 
 
 def _predicted_best(rows: Sequence[JobCapSummary]) -> tuple[JobCapSummary, float]:
@@ -116,7 +117,7 @@ def _measured(rows: Sequence[JobCapSummary]) -> Verdict:
     )
     if choice.gain and choice.beats_baseline:
         text = f"{start} With {_setting(best)}, it takes {less_time(choice.gain, 'that')}."
-        argument = "" if best.chunking == "default" else f", {cap_argument(best.case)}"
+        argument = "" if best.case.chunking == "default" else f", {cap_argument(best.case)}"
         text += " For Hugging Face's Trainer, the argument is ddp_bucket_cap_mb."
         return Verdict(text, f"DistributedDataParallel(model{argument})")
     if len(rows) == 1:

@@ -38,7 +38,7 @@ class JobCollectiveSummary(Summary):
 
     @Metric("busbw GB/s", show=bandwidth)
     def busbw_gb_s(self) -> float | None:
-        return self.message and self.algbw_gb_s * self.case.bus_factor(self.world_size)
+        return self.message and self.algbw_gb_s * self.case.bus_factor(self.world.world_size)
 
     @property
     def message(self) -> tuple[int, float] | None:
@@ -57,7 +57,7 @@ class JobCollectiveSummary(Summary):
 
     def tables(self) -> Sequence[Columns]:
         cls = type(self)
-        dtype: Column[Summary] = Column("type", 8, lambda row: row.dtype)
+        dtype: Column[Summary] = Column("type", 8, lambda row: row.case.dtype)
         rate = cls.expect_share if self.expect_bit_s else cls.busbw_gb_s
         return [(dtype, cls.group_size, cls.calls, cls.time_s, cls.wait_s, cls.transfer_s, rate)]
 

@@ -6,8 +6,9 @@ from functools import partial
 from matplotlib.figure import SubFigure
 from matplotlib.patches import Patch
 
-from commbench.analysis.summary import Summary, summarize_run
-from commbench.benchmarks.job_steps.spec import COMPUTE, LOADER, TRANSFER, WAIT, JobStepsCase
+from commbench.analysis.summary import rows_of_kind
+from commbench.benchmarks.job_steps.spec import COMPUTE, LOADER, TRANSFER, WAIT
+from commbench.benchmarks.job_steps.summary import JobStepsSummary
 from commbench.core.results import Run
 from commbench.core.text import counted, joined
 from commbench.core.units import format_seconds
@@ -28,21 +29,21 @@ _BAR_HEIGHT = 0.36
 def run_panels(runs: Sequence[Run]) -> tuple[list[Panel], list[Run]]:
     panels = []
     for run in runs:
-        if rows := [row for row in summarize_run(run) if isinstance(row.case, JobStepsCase)]:
+        if rows := rows_of_kind(run, JobStepsSummary):
             rows = _lanes([row for row in rows if row.result.timelines])
             draw = partial(_draw, rows=rows)
             panels.append(Panel("job-timeline", 5, run.run_id, 2 + 0.45 * len(rows), draw))
     return panels, list(runs)
 
 
-def _lanes(rows: Sequence[Summary]) -> list[Summary]:
+def _lanes(rows: Sequence[JobStepsSummary]) -> list[JobStepsSummary]:
     """Of many ranks, some stragglers, and others from all over the job."""
     late = [row for row in rows if row.late_s][: MAX_LANES // 4]
     stride = -(-len(rows) // MAX_LANES) or 1
     return sorted({*late, *rows[::stride]}, key=lambda row: row.rank)
 
 
-def _draw(panel: SubFigure, rows: Sequence[Summary]) -> None:
+def _draw(panel: SubFigure, rows: Sequence[JobStepsSummary]) -> None:
     axes, first = panel.subplots(), rows[0]
     spans = [span for row in rows for span in row.result.timelines[0]]
     end_s = max((span.end_s for span in spans), default=first.time_s)
@@ -71,11 +72,11 @@ def job_name(run: Run) -> str:
     return joined(subject, where, run.ranks[0].device_model, case.emulated and case.link_name)
 
 
-def _label(row: Summary) -> str:
+def _label(row: JobStepsSummary) -> str:
     return f"rank {row.rank}" + (f"\n{format_seconds(row.late_s)} late" if row.late_s else "")
 
 
-def _remark(rows: Sequence[Summary]) -> str:
+def _remark(rows: Sequence[JobStepsSummary]) -> str:
     steps = rows[0].steps
     which = f"The median of {steps} steps" if steps > 1 else "Its only traced step"
     aligned = (

@@ -128,15 +128,15 @@ class JobStepsSummary(Summary):
 
     def warnings(self) -> Iterator[str]:
         traced = len(self.run.ranks)
-        if traced == 1 and self.comm_s and self.world_size > 1:
+        if traced == 1 and self.comm_s and self.world.world_size > 1:
             yield (
                 "With one rank's trace, the transfer cannot be told apart from the wait for other "
                 "ranks. Import the traces of all ranks."
             )
-        elif traced < self.world_size:
+        elif traced < self.world.world_size:
             yield (
-                f"With {traced} of {self.world_size} ranks, a transfer still includes any wait for "
-                "the others, and so its bus bandwidth is a lower bound."
+                f"With {traced} of {self.world.world_size} ranks, a transfer still includes any "
+                "wait for the others, and so its bus bandwidth is a lower bound."
             )
         gaps = self.trace_gaps or ()
         yield from (_GAPS[gap] for gap in get_args(Gap) if gap in gaps)

@@ -13,9 +13,10 @@ from statistics import median
 import numpy as np
 
 from commbench.analysis.findings import ran_alone
-from commbench.analysis.summary import Summary, summarize_run
+from commbench.analysis.summary import rows_of_kind
+from commbench.benchmarks.collectives.summary import CollectiveSummary
 from commbench.benchmarks.collectives.table import COLLECTIVES
-from commbench.benchmarks.pairs.spec import LATENCY_BYTES, RANKS
+from commbench.benchmarks.pairs.spec import LATENCY_BYTES, RANKS, PairCase
 from commbench.core.case import Case
 from commbench.core.grouping import group_by
 from commbench.core.results import SAME_MOMENT, Run
@@ -54,7 +55,7 @@ class Pair:
 
     ends: tuple[End, End]
     run: Run
-    rows: list[Summary] = field(default_factory=list)
+    rows: list[CollectiveSummary] = field(default_factory=list)
     # The other runs from the same log, and the earlier tests that this one replaces.
     repeats: list[Run] = field(default_factory=list)
     earlier: list[Pair] = field(default_factory=list)
@@ -62,6 +63,11 @@ class Pair:
     @property
     def name(self) -> str:
         return " and ".join(end.name for end in self.ends)
+
+    @property
+    def between(self) -> str | None:
+        """What `commbench pairs` paired. None for any other test on two hosts."""
+        return _between(self.rows[0])
 
     @cached_property
     def hosts(self) -> tuple[str, ...]:
@@ -76,27 +82,27 @@ class Pair:
         return any(row.result.status == "wrong" for row in self.rows)
 
     @property
-    def latency(self) -> Summary | None:
-        small = (row for row in self.rows if row.time_s and row.size_bytes <= LATENCY_BYTES)
+    def latency(self) -> CollectiveSummary | None:
+        small = (row for row in self.rows if row.time_s and row.case.size_bytes <= LATENCY_BYTES)
         of_network = (row for row in small if not row.host_bound)
-        return min(of_network, key=lambda row: row.size_bytes, default=None)
+        return min(of_network, key=lambda row: row.case.size_bytes, default=None)
 
     @property
     def latency_s(self) -> float | None:
         return self.latency.time_s if self.latency else None
 
     @property
-    def judged_points(self) -> dict[Summary, Hashable]:
+    def judged_points(self) -> dict[CollectiveSummary, Hashable]:
         """What a row must share with another pair's to be compared with it."""
         hosts, cases = len(self.hosts), ((row, row.case) for row in self.rows)
         return {
-            row: (hosts, case.size_bytes, case.dtype, getattr(case, "op", None), case.in_place)
+            row: (hosts, case.size_bytes, case.dtype, case.op, case.in_place)
             for row, case in cases
             if case.size_bytes >= LEAST_JUDGED_BYTES and row.result.has_times
         }
 
     @cached_property
-    def largest(self) -> list[Summary]:
+    def largest(self) -> list[CollectiveSummary]:
         """The rows that determine its bandwidth: down to a quarter of its largest size."""
         return _largest(row for row in self.rows if row.case.size_bytes > LATENCY_BYTES)
 
@@ -122,7 +128,7 @@ class PairSet:
     pairs: Sequence[Pair]
 
     @property
-    def first(self) -> Summary:
+    def first(self) -> CollectiveSummary:
         return self.pairs[0].rows[0]
 
     @cached_property
@@ -132,7 +138,7 @@ class PairSet:
     @cached_property
     def shares(self) -> dict[Pair, Share]:
         """Each pair's bandwidth relative to its reference, for the pairs that have one."""
-        alike: dict[Hashable, dict[Pair, Summary]] = defaultdict(dict)
+        alike: dict[Hashable, dict[Pair, CollectiveSummary]] = defaultdict(dict)
         points = {pair: pair.judged_points for pair in self.pairs}
         for pair, own in points.items():
             for row, point in own.items():
@@ -145,7 +151,8 @@ class PairSet:
             expected = [
                 (row, rate_bit_s / 8e9)
                 for row in pair.largest
-                if (rate_bit_s := pair.run.expect_bit_s) and row.size_bytes >= LEAST_JUDGED_BYTES
+                if (rate_bit_s := pair.run.expect_bit_s)
+                and row.case.size_bytes >= LEAST_JUDGED_BYTES
             ]
             shares = [_share(expected, True), None if shares_cores(pair) else _share(peers, False)]
             if known := list(filter(None, shares)):
@@ -157,7 +164,7 @@ class PairSet:
         return {pair: share for pair, share in self.shares.items() if share.is_slow}
 
 
-def _largest(rows: Iterable[Summary]) -> list[Summary]:
+def _largest(rows: Iterable[CollectiveSummary]) -> list[CollectiveSummary]:
     timed = [row for row in rows if row.result.has_times]
     most = max((row.case.size_bytes for row in timed), default=0)
     return [row for row in timed if 4 * row.case.size_bytes >= most and row.busbw_gb_s]
@@ -193,7 +200,7 @@ def _ends(pairs: Iterable[Pair]) -> set[End]:
     return {end for pair in pairs for end in pair.ends}
 
 
-def _share(rows: Sequence[tuple[Summary, float]], is_expected: bool) -> Share | None:
+def _share(rows: Sequence[tuple[CollectiveSummary, float]], is_expected: bool) -> Share | None:
     if not rows:
         return None
     shares = [(row.busbw_gb_s or 0) / usual for row, usual in rows]
@@ -229,11 +236,11 @@ def _counting(by_pair: Sequence[list[Pair]]) -> list[Pair]:
     @cache
     def best_gb_s(size_bytes: int) -> float:
         rows = (row for tests in by_pair for one in tests for row in one.rows)
-        return max(row.busbw_gb_s or 0 for row in rows if row.size_bytes == size_bytes)
+        return max(row.busbw_gb_s or 0 for row in rows if row.case.size_bytes == size_bytes)
 
     def badness(one: Pair) -> tuple[bool, bool, float]:
-        judged = [row for row in one.largest if row.size_bytes >= LEAST_JUDGED_BYTES]
-        shares = [(row.busbw_gb_s or 0) / best_gb_s(row.size_bytes) for row in judged]
+        judged = [row for row in one.largest if row.case.size_bytes >= LEAST_JUDGED_BYTES]
+        shares = [(row.busbw_gb_s or 0) / best_gb_s(row.case.size_bytes) for row in judged]
         return one.is_wrong, bool(one.failure), -median(shares or [1.0])
 
     found = []
@@ -247,10 +254,18 @@ def _counting(by_pair: Sequence[list[Pair]]) -> list[Pair]:
 
 def _after(old: Pair, new: Pair) -> Pair:
     """A later test replaces an earlier one, but keeps its large sizes if it has none itself."""
-    judged = [row for row in old.largest if row.size_bytes >= LEAST_JUDGED_BYTES]
-    if any(row.size_bytes >= LEAST_JUDGED_BYTES for row in new.rows) or new.failure:
+    judged = [row for row in old.largest if row.case.size_bytes >= LEAST_JUDGED_BYTES]
+    if any(row.case.size_bytes >= LEAST_JUDGED_BYTES for row in new.rows) or new.failure:
         judged = []
     return replace(new, rows=new.rows + judged, earlier=[*old.earlier, old])
+
+
+def _between(row: CollectiveSummary) -> str | None:
+    return row.case.between if isinstance(row.case, PairCase) else None
+
+
+def is_pairs_run(run: Run) -> bool:
+    return any(isinstance(result.case, PairCase) for result in run.results)
 
 
 def pairs_of(run: Run) -> dict[tuple[Hashable, tuple[End, End]], Pair]:
@@ -261,11 +276,11 @@ def pairs_of(run: Run) -> dict[tuple[Hashable, tuple[End, End]], Pair]:
 
 def _find_pairs(run: Run) -> dict[tuple[Hashable, tuple[End, End]], Pair]:
     found: dict[tuple[Hashable, tuple[End, End]], Pair] = {}
-    has_pairs = run.has_pairs
-    rows = summarize_run(run) if has_pairs or len(run.hosts) == 2 else ()
+    is_ours = is_pairs_run(run)
+    rows = rows_of_kind(run, CollectiveSummary) if is_ours or len(run.hosts) == 2 else ()
     for row, *more in group_by(rows, lambda row: _unsized(row.case)).values():
-        if row.between:
-            by_rank = row.between == RANKS
+        if between := _between(row):
+            by_rank = between == RANKS
             ends = [End(run.ranks[n].host, n if by_rank else None) for n in row.group_ranks or ()]
         elif _is_plain_transfer(row):
             ends = list(map(End, run.hosts))
@@ -273,11 +288,18 @@ def _find_pairs(run: Run) -> dict[tuple[Hashable, tuple[End, End]], Pair]:
             continue
         first, second = sorted(ends, key=lambda end: end.order)
         test = (
-            *(row.benchmark, row.between, row.link, row.backend, row.device, row.algo),
-            *(row.statistic, row.group_size or row.world_size, tuple(run.env.items())),
+            *(
+                row.case.benchmark,
+                between,
+                row.case.link,
+                row.world.backend,
+                row.world.device,
+                row.case.algo,
+            ),
+            *(row.statistic, row.case.group_size or row.world.world_size, tuple(run.env.items())),
             # Rank 1 of one job is not rank 1 of another.
-            tuple(rank.host for rank in run.ranks) if row.between == RANKS else None,
-            None if has_pairs else row.mode,
+            tuple(rank.host for rank in run.ranks) if between == RANKS else None,
+            None if is_ours else row.case.mode,
         )
         found.setdefault((test, (first, second)), Pair((first, second), run)).rows.extend(
             (row, *more)
@@ -290,9 +312,9 @@ def _unsized(case: Case) -> Case:
     return replace(case.unsized(), in_place=None)
 
 
-def _is_plain_transfer(row: Summary) -> bool:
-    is_special = row.model or row.compute or row.group_size or row.chunk_bytes
-    return row.benchmark in COLLECTIVES and not (is_special or ran_alone(row.run))
+def _is_plain_transfer(row: CollectiveSummary) -> bool:
+    is_special = row.case.compute or row.case.group_size or row.case.chunk_bytes
+    return row.case.benchmark in COLLECTIVES and not (is_special or ran_alone(row.run))
 
 
 def clusters(pairs: Sequence[Pair]) -> Iterator[list[Pair]]:

@@ -10,7 +10,7 @@ from matplotlib.figure import SubFigure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch, Rectangle
 
-from commbench.benchmarks.pairs.analysis import Pair, PairSet, pair_sets
+from commbench.benchmarks.pairs.analysis import Pair, PairSet, is_pairs_run, pair_sets
 from commbench.core.results import Run
 from commbench.core.text import counted, joined, printable
 from commbench.core.units import format_bytes, significant
@@ -30,7 +30,7 @@ _MEASURES: dict[str, Callable[[Pair], float | None]] = {
 def run_panels(runs: Sequence[Run]) -> tuple[list[Panel], list[Run]]:
     """Also returns the other runs. A curve for each pair would fill dozens of pages."""
     sets = [
-        one for one in pair_sets(runs) if one.first.between or len(one.pairs) >= MIN_MATRIX_PAIRS
+        one for one in pair_sets(runs) if one.pairs[0].between or len(one.pairs) >= MIN_MATRIX_PAIRS
     ]
     panels = []
     for page, found in enumerate(sets):
@@ -39,7 +39,7 @@ def run_panels(runs: Sequence[Run]) -> tuple[list[Panel], list[Run]]:
         height = 1.2 + (7.2 * len(shown) if len(found.ends) > MAX_SMALL_ENDS else 4.0)
         panels.append(Panel("pairs", 0, page, height, partial(_draw, found=found, shown=shown)))
     drawn = {pair.run for found in sets for pair in found.pairs}
-    return panels, [run for run in runs if run not in drawn and not run.has_pairs]
+    return panels, [run for run in runs if run not in drawn and not is_pairs_run(run)]
 
 
 def _draw(
@@ -92,14 +92,14 @@ def _draw_matrix(
 
 def _settings(found: PairSet) -> str:
     first = found.first
-    sizes = sorted({row.size_bytes for pair in found.pairs for row in pair.largest})
+    sizes = sorted({row.case.size_bytes for pair in found.pairs for row in pair.largest})
     span = " to ".join(dict.fromkeys(map(format_bytes, sizes[:1] + sizes[-1:])))
     parts = [
         *dict.fromkeys(pair.run.label for pair in found.pairs),
-        "both ends sending at once" if first.between else first.benchmark,
+        "both ends sending at once" if found.pairs[0].between else first.case.benchmark,
         counted(len(found.pairs), "pair"),
         first.traits["link"],
-        f"{first.backend} on {first.device}",
+        f"{first.world.backend} on {first.world.device}",
         span and f"bandwidth at {span}",
         first.run.is_imported and "imported",
     ]

@@ -38,10 +38,10 @@ class PairSummary(CollectiveSummary):
 
 def _set_lines(found: PairSet) -> list[str]:
     first, pairs = found.first, list(found.pairs)
-    title = f"pairs of {first.between} on the {first.case.link_name}, both sending at once"
+    title = f"pairs of {pairs[0].between} on the {first.case.link_name}, both sending at once"
     if latency := pairs[0].latency:
-        title += f"; latency at {format_bytes(latency.size_bytes)}"
-    if sizes := dict.fromkeys(format_bytes(row.size_bytes) for row in pairs[0].largest):
+        title += f"; latency at {format_bytes(latency.case.size_bytes)}"
+    if sizes := dict.fromkeys(format_bytes(row.case.size_bytes) for row in pairs[0].largest):
         title += f"; bandwidth per direction at {', '.join(sizes)}"
     if len(pairs) > MAX_LISTED:
         title += f". The slowest {MAX_LISTED} of {len(pairs)}; --format csv has all"
@@ -70,7 +70,7 @@ def _set_lines(found: PairSet) -> list[str]:
 
 def _name(pair: Pair) -> str:
     name = " - ".join(end.host if end.rank is None else str(end.rank) for end in pair.ends)
-    if pair.rows[0].between == RANKS and len(pair.run.hosts) > 1:
+    if pair.between == RANKS and len(pair.run.hosts) > 1:
         name += f" ({', '.join(pair.hosts)})"
     return printable(name)
 

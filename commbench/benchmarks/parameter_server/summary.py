@@ -13,7 +13,7 @@ class ServerSummary(StrategySummary):
 
     def warnings(self) -> Iterator[str]:
         yield from super().warnings()
-        if self.emulated and self.world_size > 2:
+        if self.emulated and self.world.world_size > 2:
             yield (
                 "Each connection is rate-limited separately, so a server gets more bandwidth than "
                 "a real host's link would give it."

@@ -48,13 +48,13 @@ class ReplaySummary(CollectiveSummary):
     def differences(self) -> tuple[str, ...] | None:
         """Between the job and the ranks at hand."""
         job, run = self._job, self.run
-        device = run.ranks[0].device_model if job.device_model not in DEVICES else self.device
+        device = run.ranks[0].device_model if job.device_model not in DEVICES else self.world.device
         sides = {
             "{}": (job.device_model, device),
-            "backend {}": (job.backend, self.backend),
-            "{} ranks": (job.world_size, self.world_size),
+            "backend {}": (job.backend, self.world.backend),
+            "{} ranks": (job.world_size, self.world.world_size),
             "{} hosts": (job.hosts or len(run.hosts), len(run.hosts)),
-            "link {}": (job.link, self.link),
+            "link {}": (job.link, self.case.link),
         }
         differing = ((text, *pair) for text, pair in sides.items() if pair[0] != pair[1])
         return tuple(f"{text.format(then)} (here {now})" for text, then, now in differing) or None
@@ -110,7 +110,7 @@ class ReplaySummary(CollectiveSummary):
 
     @classmethod
     def verdicts(cls, sweeps: Sequence[Sequence[Self]]) -> list[Verdict]:
-        by_link = group_by((rows[0] for rows in sweeps), lambda row: row.link)
+        by_link = group_by((rows[0] for rows in sweeps), lambda row: row.case.link)
         return [Verdict(" ".join(_sentences(rows))) for rows in by_link.values()]
 
 
@@ -123,7 +123,7 @@ def _sentences(rows: Sequence[ReplaySummary]) -> Iterator[str]:
         )
     alone_s = sum(row.calls_per_step * row.time_s for row in rows)
     in_job_s = sum(row.calls_per_step * row.job_time_s for row in rows)
-    where = "" if first.link == NATIVE else f" on the {first.case.link_name}"
+    where = "" if first.case.link == NATIVE else f" on the {first.case.link_name}"
     yield (
         f"Per step, the calls of {counted(len(rows), 'collective')} add up to "
         f"{format_seconds(in_job_s)} in the job, and to {format_seconds(alone_s)} alone{where}."

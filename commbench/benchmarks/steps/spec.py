@@ -147,7 +147,6 @@ class StepCase(Case):
 
     facts = StepFacts
     collective = COLLECTIVES["allreduce"]
-    is_step = True
     measures_exposure = True
 
     @property

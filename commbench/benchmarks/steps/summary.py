@@ -19,10 +19,10 @@ class StepSummary(Summary):
     facts: StepFacts
 
     params = recorded("facts.params")
-    global_batch = Metric(timed=False)(lambda row: row.case.global_batch(row.world_size))
-    dp = Metric(timed=False)(lambda row: row.case.replicas(row.world_size))
+    global_batch = Metric(timed=False)(lambda row: row.case.global_batch(row.world.world_size))
+    dp = Metric(timed=False)(lambda row: row.case.replicas(row.world.world_size))
     samples_per_s = Metric("samples/s", 9, significant)(lambda row: row.global_batch / row.time_s)
-    tokens_per_s = Metric()(lambda row: row.seq and row.seq * row.samples_per_s)
+    tokens_per_s = Metric()(lambda row: row.case.seq and row.case.seq * row.samples_per_s)
     compile_s = recorded("facts.compile_s")
     checked_against = recorded("facts.checked_against")
     forward_s = seconds("forward")(lambda row: row.phase_s("forward_s"))
@@ -78,7 +78,7 @@ class StepSummary(Summary):
     def footnotes(self) -> Iterator[str]:
         if self.checked_against == ONE_PROCESS:
             yield "The first step's loss and gradients were compared with one process's."
-        if self.compile and self.peak_memory_bytes is not None:
+        if self.case.is_compiled and self.peak_memory_bytes is not None:
             yield "Peak memory is that of an eager step; a compiled one usually needs less."
         if self.peak_memory_bytes is not None:
             yield (
@@ -118,4 +118,6 @@ class StepSummary(Summary):
 
     @property
     def global_batch_name(self) -> str:
-        return f"global batch {self.global_batch}" + (f" x {self.seq} tokens" if self.seq else "")
+        return f"global batch {self.global_batch}" + (
+            f" x {self.case.seq} tokens" if self.case.seq else ""
+        )

@@ -61,14 +61,14 @@ def _draw(panel: SubFigure, bars: Sequence[Curve]) -> None:
     time_axes, memory_axes = panel.subplots(1, 2, sharey=True, width_ratios=(3, 2))
     unit, scale = time_unit(max(row.time_s or 0 for row in rows))
     size_unit, size_scale = "MiB", MIB
-    if max(row.peak_memory_bytes or 0 for row in rows) > 4 * GIB:
+    if max(row.value("peak_memory_bytes") or 0 for row in rows) > 4 * GIB:
         size_unit, size_scale = "GiB", GIB
     used = set()
     for place, row in enumerate(rows):
         time_s, left_s = row.time_s or 0, 0.0
         # The bar ends at the measured time. Noise can make compute alone the longer of the two.
         exposed_s = max(row.exposed_s or 0, 0)
-        idle_s = (time_s - exposed_s) * (row.bubble_s or 0) / (row.compute_s or time_s)
+        idle_s = (time_s - exposed_s) * (row.value("bubble_s") or 0) / (row.compute_s or time_s)
         parts = {_COMPUTE: time_s - exposed_s - idle_s, _BUBBLE: idle_s, _EXPOSED: exposed_s}
         for color, part_s in parts.items():
             if part_s > 0:
@@ -78,7 +78,7 @@ def _draw(panel: SubFigure, bars: Sequence[Curve]) -> None:
         ends = np.array([row.time_lo_s or time_s, row.time_hi_s or time_s]) / scale
         time_axes.plot(ends, [place] * 2, color="black", linewidth=1.2)
         time_axes.text(ends[1], place, f" {format_seconds(time_s)}", va="center", fontsize=8.5)
-        held = (row.peak_memory_bytes or 0) / size_scale
+        held = (row.value("peak_memory_bytes") or 0) / size_scale
         memory_axes.barh(place, held, 0.62, color=_MEMORY)
         text = f"{significant(held)} {size_unit}" if held else "not recorded"
         memory_axes.text(held, place, f" {text}", va="center", fontsize=8.5)

@@ -40,8 +40,6 @@ RECOMPUTE = layout_setting(
 class StrategyCase(StepCase):
     optimizer: str = OPTIMIZER.field()
 
-    is_strategy = True
-
     def least_transfer_s(self, world_size: int) -> float:
         """Some strategies send far less than their gradients."""
         return 0.0

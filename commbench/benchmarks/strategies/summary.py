@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from commbench.analysis.summary import Columns, Summary
+from commbench.analysis.summary import Columns
 from commbench.benchmarks.steps.summary import StepSummary
 from commbench.benchmarks.strategies.overview import overview_lines
 from commbench.core.metric import Metric
@@ -10,7 +10,7 @@ from commbench.core.table import Column
 from commbench.core.units import format_bytes
 
 
-def _traffic(row: Summary) -> str | None:
+def _traffic(row: StepSummary) -> str | None:
     sent, calls = row.sent_by_collective or {}, row.calls_by_collective
     return "\n".join(f"{name} {format_bytes(sent[name])} ({calls[name]})" for name in sent) or None
 
@@ -21,7 +21,7 @@ class StrategySummary(StepSummary):
     def absence_reasons(self) -> dict[str, str]:
         """Why it lacks results that a DDP step has."""
         reasons = {"timeline_overlap": "its transfers are not timed individually"}
-        if self.world_size == 1:
+        if self.world.world_size == 1:
             reasons |= dict.fromkeys(("exposed_s", "overlap"), "a single rank sends nothing")
         return reasons
 
@@ -46,7 +46,7 @@ class StrategySummary(StepSummary):
 
     def footnotes(self) -> Iterator[str]:
         yield from super().footnotes()
-        if self.backend == "gloo" and "reduce-scatter" in (self.sent_by_collective or {}):
+        if self.world.backend == "gloo" and "reduce-scatter" in (self.sent_by_collective or {}):
             yield "Gloo implements reduce-scatter as an all-reduce, so it really sends twice that."
         if reason := self.absent.get("overlap"):
             yield f"Overlap is not reported: {reason}."

@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import SubFigure
 
 from commbench.analysis.overlap import StepTimeline, stretched, typical_ranks
-from commbench.analysis.summary import Summary
 from commbench.benchmarks.three_d.spec import ThreeDCase
+from commbench.benchmarks.three_d.summary import ThreeDSummary
 from commbench.core.results import Span
 from commbench.core.units import format_seconds
 from commbench.render.plots.curves import Curve
@@ -37,16 +37,18 @@ def panels(curves: Sequence[Curve], note: Note) -> Iterator[Panel]:
             yield Panel("timeline", 81, ("pipeline", index), 1.8 + 0.3 * lanes, draw)
 
 
-def _pipelines(curve: Curve) -> Iterator[tuple[Summary, list[StepTimeline]]]:
+def _pipelines(curve: Curve) -> Iterator[tuple[ThreeDSummary, list[StepTimeline]]]:
     """Each schedule's typical step. With many ranks, only those of the first pipeline."""
-    for row in (point.row for point in curve.points):
+    for row in (one.row for one in curve.points if isinstance(one.row, ThreeDSummary)):
         if row.bubble is not None and (ranks := typical_ranks(row.result.timelines)):
             factor = row.time_s / max(rank.end_s for rank in ranks)
             ranks = [stretched(rank, {}, factor * rank.end_s) for rank in ranks]
-            yield row, ranks[:: 1 if len(ranks) <= MAX_LANES else len(ranks) // row.pp]
+            yield row, ranks[:: 1 if len(ranks) <= MAX_LANES else len(ranks) // row.case.pp]
 
 
-def _draw(panel: SubFigure, curve: Curve, shown: list[tuple[Summary, list[StepTimeline]]]) -> None:
+def _draw(
+    panel: SubFigure, curve: Curve, shown: list[tuple[ThreeDSummary, list[StepTimeline]]]
+) -> None:
     end_s = max(rank.end_s for _, ranks in shown for rank in ranks)
     _, scale = time_unit(end_s)
     axes, lane, ticks = panel.subplots(), 0.0, {}
@@ -60,14 +62,14 @@ def _draw(panel: SubFigure, curve: Curve, shown: list[tuple[Summary, list[StepTi
             lane += 1
             ticks[lane] = f"rank {rank.rank}"
             for span in _with_losses(rank.phases):
-                _draw_span(axes, span, lane, row.pp, scale, end_s)
+                _draw_span(axes, span, lane, row.case.pp, scale, end_s)
         lane += 1
     axes.set_yticks(list(ticks), list(ticks.values()))
     axes.set_ylim(lane - 0.3, -0.5)
     remark = (
         "One step each, scaled to the median. Numbers are microbatches, and gaps are idle time."
     )
-    if any((row.interleave or 1) > 1 for row, _ in shown):
+    if any((row.case.interleave or 1) > 1 for row, _ in shown):
         remark += " The other shade is a rank's next stage."
     colors = {_KEYS.get(name, name): fills[0] for name, fills in _FILLS.items()}
     finish_timeline(panel, curve, end_s, "Timeline of a pipelined step", remark, colors)

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from commbench.analysis.statistics import Estimate, median
-from commbench.analysis.summary import Columns, Summary
+from commbench.analysis.summary import Columns
 from commbench.benchmarks.strategies.summary import StrategySummary
 from commbench.benchmarks.three_d.spec import PIPELINE_PHASES, ThreeDCase
 from commbench.core.case import NO_COMM
@@ -15,7 +15,7 @@ from commbench.core.results import Floats
 from commbench.core.table import Column
 
 
-def _bubble_interval(row: Summary) -> str | None:
+def _bubble_interval(row: "ThreeDSummary") -> str | None:
     return None if row.bubble_lo is None else f"{row.bubble_lo:.2f}..{row.bubble_hi:.2f}"
 
 

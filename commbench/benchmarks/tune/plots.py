@@ -53,7 +53,7 @@ def _draw(panel: SubFigure, curves: Sequence[Curve]) -> None:
             if changes := cast(TuneCase, point.case).changes:
                 name = point.case.labels[changes[-1]]
                 axes.annotate(name, (x, row.time_s), (12, -3), textcoords="offset points", size=8)
-            if row.recommended:
+            if row.value("recommended"):
                 axes.plot(x, row.time_s or 0, color=color, **_STAR)
     used = set(map(_kind, everything))
     named = {x: _ASIDE[name] for name, x in aside.items() if name in used}

@@ -33,10 +33,10 @@ def curves_across_runs(
     """Joins the points whose traits are equal once they are overridden. `x_key` is a row's key."""
     lines: dict[Hashable, dict[int, Curve]] = defaultdict(dict)
     for row in (point.row for point in points):
-        x = getattr(row, x_key)
+        x = row.value(x_key)
         alone = Curve(row.run, (Point(x, row),), overrides=overrides(row))
         # Of two runs at one x, the later stays.
-        lines[tuple(curve_traits(alone).items()), row.requested_bytes][x] = alone
+        lines[tuple(curve_traits(alone).items()), row.case.requested_bytes][x] = alone
     return [
         replace(line[max(line)], points=in_order(one.points[0] for one in line.values()))
         for line in lines.values()

@@ -87,7 +87,7 @@ def draw_rates(axes: Axes, curves: Sequence[Curve], key: str, title: str) -> Non
     """Draws a quantity per second, with an interval derived from the time's."""
 
     def estimate(point: Point) -> Interval:
-        row, rate = point.row, getattr(point.row, key)
+        row, rate = point.row, point.row.value(key)
         if not (rate and row.time_lo_s):
             return rate, None, None
         return rate, rate * row.time_s / row.time_hi_s, rate * row.time_s / row.time_lo_s
