@@ -7,12 +7,18 @@ import os
 import re
 from collections.abc import Iterator
 from decimal import Decimal
+from functools import partial
 from itertools import combinations
+from math import isclose
 from pathlib import Path
+from typing import Any
 
 from made_up_logs import nccl_log
-from observing import Figure, measured_rows, observe
+from observing import Figure, observe
 from random_clusters import random_cluster
+
+import commbench
+from commbench.analysis.summary import summary_rows
 
 CLUSTERS = 1000
 _ROW = re.compile(r"^(?:\S*:)?\s*([0-9]+) +(?:[0-9]+ +[a-z]|[0-9]+\.[0-9]).*", re.MULTILINE)
@@ -77,23 +83,39 @@ def real_logs(folder: Path) -> Iterator[Figure]:
     with (root / "sources.tsv").open() as file:
         sources = {row["file"]: row for row in csv.DictReader(file, delimiter="\t")}
     logs = sorted(root.rglob("*.log"))
-    lost = off = compared = 0
-    for log in logs:
-        flags, lines = "", list(_ROW.finditer(log.read_text()))
+    lost, agreements = 0, list[bool]()
+    for number, log in enumerate(logs):
+        flags: dict[str, Any] = {}
+        # A launcher's prefix can come before the size.
+        lines = [
+            found.string[found.start(1) : found.end()].split()
+            for found in _ROW.finditer(log.read_text())
+        ]
         if source := sources.get(log.name):
             name = source["collective"].partition(",")[0].removeprefix("i")
-            flags = f"--ranks {source['ranks']} --collective {name}"
+            flags = {"ranks": int(source["ranks"]), "collective": name}
             lost += abs(len(lines) - int(source["data_rows"]))
-        rows = [row for row in measured_rows(f"import {log} {flags}", folder) if row["time_s"]]
-        lines = [line for line in lines if int(line[1])]
-        if rows and rows[0]["in_place"] is None:
-            lost += abs(len(rows) - len(lines))
-            continue
-        halves = [line[0].split()[start:][:3] for line in lines for start in (-8, -4)]
-        lost += abs(len(rows) - len(halves))
-        for row, (time, _, busbw) in zip(rows, halves, strict=False):
-            rounding = 0.5 * 10.0 ** int(Decimal(time).as_tuple().exponent) / float(time)
-            off += abs(row["busbw_gb_s"] - float(busbw)) > 0.0051 + 1.1 * rounding * float(busbw)
-            compared += 1
+        runs = commbench.import_logs(log, folder / f"real-{number}", **flags)
+        rows = [row for row in summary_rows(runs) if row["time_s"]]
+        lines = [line for line in lines if int(line[0])]
+        is_osu = bool(rows) and rows[0]["in_place"] is None
+        printed = lines if is_osu else [line[start:][:3] for line in lines for start in (-8, -4)]
+        lost += abs(len(rows) - len(printed))
+        agrees = partial(_agrees_with_osu, log=log.read_text()) if is_osu else _agrees_with_nccl
+        agreements += map(agrees, rows, printed)
     yield Figure(f"results missing from {len(logs)} real logs", lost, "", most=0)
-    yield Figure(f"of {compared} bandwidths, off the printed", off, "", most=0)
+    yield Figure(f"of {len(agreements)} results, misread", agreements.count(False), "", most=0)
+
+
+def _agrees_with_nccl(row: Any, printed: list[str]) -> bool:
+    time, _, busbw = printed
+    rounding = 0.5 * 10.0 ** int(Decimal(time).as_tuple().exponent) / float(time)
+    return bool(abs(row["busbw_gb_s"] - float(busbw)) <= 0.0051 + 1.1 * rounding * float(busbw))
+
+
+def _agrees_with_osu(row: Any, printed: list[str], log: str) -> bool:
+    """OSU prints an all-gather's size per rank, and a non-blocking test's time under Pure Comm."""
+    titles = re.findall(r"Size|\w[\w. ]*\(\S+\)", re.findall("# Size.*", log)[0])
+    time_us = float(printed[titles.index("Pure Comm.(us)") if "Pure Comm." in log else 1])
+    parts = row["world_size"] if row["benchmark"] == "allgather" else 1
+    return row["size_bytes"] == int(printed[0]) * parts and isclose(1e6 * row["time_s"], time_us)

@@ -11,7 +11,7 @@ import time
 
 from commbench.benchmarks.collectives.case import CollectiveCase
 from commbench.core.plan import World
-from commbench.core.topology import local_placements
+from commbench.host.topology import local_placements
 from commbench.launch.commands import Start
 from commbench.worker.affinity import place_rank
 

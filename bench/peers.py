@@ -19,7 +19,8 @@ import numpy as np
 from observing import TIMEOUT_S, Figure, measured_rows, observe
 
 import commbench
-from commbench.core.units import KIB, MIB, format_bytes
+from commbench.core.units import KIB, MIB
+from commbench.text.numbers import format_bytes
 
 TURNS = 5
 _HERE = Path(__file__).parent

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from commbench.core.plan import World
-from commbench.core.topology import local_placements
+from commbench.host.topology import local_placements
 from commbench.launch.commands import Start
 from commbench.worker.affinity import place_rank
 

@@ -21,8 +21,8 @@ from commbench.core.files import prepare_folder, user_path
 from commbench.core.model_function import model_by_name
 from commbench.core.plan import EXPECT, LABEL
 from commbench.core.settings import parse_options
-from commbench.core.text import counted, note, printable
 from commbench.core.units import parse_threshold
+from commbench.text.wording import counted, note, printable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from commbench.importers.importing import Imported
     from commbench.planning.requests import Request
     from commbench.prediction.forecast import Forecast
-    from commbench.runner import Job
+    from commbench.runner import Invocation
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Results: TypeAlias = "Run | PathLike | Iterable[Run | PathLike]"
@@ -45,10 +45,10 @@ IMAGES = ("png", "svg", "pdf")
 
 def plan(benchmark: str, **options: Any) -> Plan:
     """Check a request for local ranks. Measures nothing, but builds a user's model once."""
-    from commbench.runner import Job, dry_run
+    from commbench.runner import Invocation, dry_run
 
     with model_by_name(options) as named:
-        plans = dry_run(Job([_single(benchmark, named)], DEFAULT_FOLDER, "none"))
+        plans = dry_run(Invocation([_single(benchmark, named)], DEFAULT_FOLDER, "none"))
     assert plans
     return plans[0]
 
@@ -71,10 +71,10 @@ def run(
     Under a launcher every rank calls this, and all but rank 0 get None.
     Raises UsageError before anything starts, and RunError if the run ends early.
     """
-    from commbench.runner import Job
+    from commbench.runner import Invocation
 
     with model_by_name(options) as named:
-        runs = run_job(Job([_single(benchmark, named)], out, launcher), show, verbose, trace)
+        runs = run_job(Invocation([_single(benchmark, named)], out, launcher), show, verbose, trace)
     return runs[0] if runs else None
 
 
@@ -96,12 +96,12 @@ def run_suite(
 
 def suite_job(
     suite: PathLike, resume: bool, out: PathLike, launcher: str | None, options: dict[str, Any]
-) -> Job:
+) -> Invocation:
     from commbench.planning.suites import load_suite
-    from commbench.runner import Job
+    from commbench.runner import Invocation
 
     loaded = load_suite(suite, options)
-    return Job(loaded.requests, out, launcher, loaded, resume)
+    return Invocation(loaded.requests, out, launcher, loaded, resume)
 
 
 def _single(benchmark: str, options: dict[str, Any]) -> Request:
@@ -113,7 +113,7 @@ def _single(benchmark: str, options: dict[str, Any]) -> Request:
     return request
 
 
-def run_job(job: Job, show: bool | TextIO, verbose: bool, trace: bool) -> list[Run] | None:
+def run_job(job: Invocation, show: bool | TextIO, verbose: bool, trace: bool) -> list[Run] | None:
     from commbench import runner
 
     runs = runner.run_job(job, sys.stdout if show is True else show or None, verbose)

@@ -18,17 +18,17 @@ from typing import TYPE_CHECKING, TextIO, cast
 from commbench.core.backends import MPI
 from commbench.core.errors import NotApplicableError, RunError, UsageError
 from commbench.core.files import prepare_folder, user_path
-from commbench.core.machine import probe_machine
 from commbench.core.models import ModelProfile
 from commbench.core.plan import Inspection, Plan
-from commbench.core.text import note, printable
-from commbench.core.topology import differences
 from commbench.core.variables import check_suite_variables
+from commbench.host.machine import probe_machine
+from commbench.host.topology import differences
 from commbench.launch.agreement import check_agreement
 from commbench.launch.launcher import find_launcher
 from commbench.planning.planner import make_plan
 from commbench.planning.requests import Request, errors_at
 from commbench.planning.reuse import batches
+from commbench.text.wording import note, printable
 
 if TYPE_CHECKING:
     from commbench.core.results import Run
@@ -45,7 +45,7 @@ MAX_JOB_CASES = 20_000
 
 
 @dataclass(frozen=True)
-class Job:
+class Invocation:
     requests: Sequence[Request]
     out: str | os.PathLike[str]
     launcher: str | None = None
@@ -53,13 +53,13 @@ class Job:
     resume: bool = False
 
 
-def dry_run(job: Job) -> list[Plan] | None:
+def dry_run(job: Invocation) -> list[Plan] | None:
     """What `run_job` would measure. None on a launcher's ranks other than 0."""
     with _open_runner(job, verbose=False) as runner:
         return runner.plan(lambda name: None)[0] if runner else None
 
 
-def run_job(job: Job, tables: TextIO | None, verbose: bool) -> list[Run] | None:
+def run_job(job: Invocation, tables: TextIO | None, verbose: bool) -> list[Run] | None:
     """The runs, including those that a resumed suite had finished. None on ranks other than 0."""
 
     def before_building(name: str) -> None:
@@ -87,7 +87,7 @@ def run_job(job: Job, tables: TextIO | None, verbose: bool) -> list[Run] | None:
 
 
 @contextmanager
-def _open_runner(job: Job, verbose: bool) -> Iterator[_Runner | None]:
+def _open_runner(job: Invocation, verbose: bool) -> Iterator[_Runner | None]:
     """On a launcher's ranks other than 0, this does their whole part first and yields None."""
     launcher = find_launcher(job.launcher)
     with ExitStack() as stack:
@@ -119,7 +119,7 @@ def _open_runner(job: Job, verbose: bool) -> Iterator[_Runner | None]:
 
 @dataclass
 class _Runner:
-    job: Job
+    job: Invocation
     stack: ExitStack
     leader: LeaderPool | None
     verbose: bool

@@ -11,7 +11,7 @@ from hypothesis import settings
 import driving
 from commbench import api
 from commbench.benchmarks.strategies.spec import MIN_TORCH
-from commbench.core.machine import probe_machine, torch_release
+from commbench.host.machine import probe_machine, torch_release
 
 # Idle BLAS and OpenMP threads spin, which takes the cores from other tests.
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")

@@ -16,7 +16,7 @@ import pytest
 
 from commbench import api
 from commbench.analysis.summary import summary_rows
-from commbench.core.machine import probe_machine
+from commbench.host.machine import probe_machine
 
 TIMEOUT_S = 180
 # The tests may themselves run inside a job.

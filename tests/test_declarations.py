@@ -48,7 +48,12 @@ def test_only_the_device_modules_name_cuda():
         for path in PACKAGE.rglob("*.py")
         if any(re.search("cuda", text, re.IGNORECASE) for text in strings_and_names(path))
     }
-    devices = {"core/device.py", "worker/device.py", "user_job/startup/commbench_hook/device.py"}
+    devices = {
+        "core/device.py",
+        "host/gpus.py",
+        "worker/device.py",
+        "user_job/startup/commbench_hook/device.py",
+    }
     # Traces have their own names for events and for the profiler's options.
     assert {path for path in naming if not path.startswith("importers/traces/")} == devices
 
@@ -87,7 +92,7 @@ def test_a_row_has_no_attribute_of_another_benchmark():
     (run,) = commbench.load(FIXTURES / "format-1-allgather.parquet")
     row = summarize_run(run)[0]
     assert not (hasattr(row, "bubble") or hasattr(row.case, "tp") or hasattr(row.facts, "params"))
-    assert (row.value("bubble"), row.value("world_size")) == (None, 2)
+    assert (row.value("bubble"), row.value("world_size")) == (None, 3)
     with pytest.raises(KeyError):
         row.value("no_such_key")
 

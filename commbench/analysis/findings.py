@@ -9,10 +9,10 @@ from commbench.core.device import GPU
 from commbench.core.errors import Failure
 from commbench.core.grouping import group_by
 from commbench.core.results import Run
-from commbench.core.text import counted, few, rank_list
-from commbench.core.topology import differences, differing
-from commbench.core.units import format_bytes, format_seconds
 from commbench.core.variables import comparable_variables
+from commbench.host.topology import differences, differing
+from commbench.text.numbers import format_bytes, format_seconds
+from commbench.text.wording import counted, few, rank_list
 
 _VERSIONS = ("commbench", "torch", "nccl", GPU, "mpi", "jax")
 # commbench's own process and a system's daemons take a few percent.

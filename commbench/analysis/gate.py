@@ -12,7 +12,7 @@ from commbench.analysis.matching import Matching
 from commbench.analysis.statistics import ERROR_RATE, Estimate, Variance
 from commbench.core.grouping import group_by
 from commbench.core.results import Run
-from commbench.core.text import counted, few
+from commbench.text.wording import counted, few
 
 # An unclear verdict does not pass if the time looks longer by this many thresholds.
 SUSPECT_THRESHOLDS = 4

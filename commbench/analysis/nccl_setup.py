@@ -8,7 +8,7 @@ from commbench.analysis.findings import Finding, run_name
 from commbench.core.grouping import group_by
 from commbench.core.nccl_debug import NETWORK, PEER_TO_PEER, SHARED_MEMORY, SOCKET, DebugLine
 from commbench.core.results import Run
-from commbench.core.text import counted, few, joined
+from commbench.text.wording import counted, few, joined
 
 SOCKET_FALLBACK, GPUDIRECT_OFF, P2P_OFF = "socket-fallback", "gpudirect-off", "p2p-off"
 MISSING_NICS = "missing-nics"

@@ -23,8 +23,8 @@ from commbench.core.platforms import platforms
 from commbench.core.registry import benchmarks, case_settings
 from commbench.core.results import ENQUEUE, CaseResult, Run
 from commbench.core.settings import settings_of
-from commbench.core.table import ABSENT, Column
-from commbench.core.units import format_seconds, percent
+from commbench.text.numbers import format_seconds, percent
+from commbench.text.table import ABSENT, Column
 
 if TYPE_CHECKING:
     from commbench.analysis.findings import Finding

@@ -7,8 +7,8 @@ from commbench.analysis.choice import SLOWER, TIE, TIE_SHARE, UNCLEAR, Choice
 from commbench.analysis.statistics import Estimate
 from commbench.core.case import Case
 from commbench.core.results import CaseResult
-from commbench.core.text import capitalized, few, listed
-from commbench.core.units import percent
+from commbench.text.numbers import percent
+from commbench.text.wording import capitalized, few, listed
 
 MAX_NAMED = 4
 

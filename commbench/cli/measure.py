@@ -27,12 +27,12 @@ from commbench.core.errors import Interruption, RunError
 from commbench.core.plan import RUN_OPTIONS
 from commbench.core.registry import all_options
 from commbench.core.settings import BOOLEAN, OUTPUT, WHERE, Setting, Values
-from commbench.core.text import wrapped
 from commbench.planning.suites import shipped_suites
 from commbench.render.export import exported
+from commbench.text.wording import wrapped
 
 if TYPE_CHECKING:
-    from commbench.runner import Job
+    from commbench.runner import Invocation
 
 _COMMAND_LINE_FLAGS = {
     "launcher": Setting(
@@ -52,11 +52,11 @@ _COMMAND_LINE_FLAGS = {
 
 
 def benchmark_command(benchmark: Benchmark) -> Command:
-    def make_job(out: str, launcher: str, **options: Any) -> Job:
+    def make_job(out: str, launcher: str, **options: Any) -> Invocation:
         from commbench.planning.requests import make_requests
-        from commbench.runner import Job
+        from commbench.runner import Invocation
 
-        return Job(make_requests(benchmark.name, options), out, launcher)
+        return Invocation(make_requests(benchmark.name, options), out, launcher)
 
     flags = benchmark.flags | _COMMAND_LINE_FLAGS
     flags |= {"trace": TRACE} if benchmark.has_timelines else {}
@@ -69,7 +69,7 @@ def benchmark_command(benchmark: Benchmark) -> Command:
 
 
 def suite_command() -> Command:
-    def make_job(suite: str, resume: bool, out: str, launcher: str, **options: Any) -> Job:
+    def make_job(suite: str, resume: bool, out: str, launcher: str, **options: Any) -> Invocation:
         return api.suite_job(suite, resume, out, launcher, options)
 
     helps = {
@@ -99,7 +99,7 @@ def suite_command() -> Command:
 
 
 def _run(
-    make_job: Callable[..., Job],
+    make_job: Callable[..., Invocation],
     format: str,
     dry_run: bool,
     verbose: bool,
@@ -122,7 +122,7 @@ def _run(
         sys.stdout.write(exported(plan_rows(plans), format))
 
 
-def _measure(job: Job, format: str, verbose: bool, trace: bool) -> None:
+def _measure(job: Invocation, format: str, verbose: bool, trace: bool) -> None:
     tables = sys.stdout if format == "table" else sys.stderr
     try:
         runs = api.run_job(job, tables, verbose, trace)

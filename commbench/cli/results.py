@@ -24,9 +24,9 @@ from commbench.cli.command import (
 from commbench.core.errors import UsageError
 from commbench.core.plan import EXPECT, LABEL
 from commbench.core.settings import BOOLEAN, OUTPUT, Setting, Values, check_options, integer, one_of
-from commbench.core.text import counted, joined, printable, wrapped
 from commbench.prediction.options import OPTIONS as PREDICT_OPTIONS
 from commbench.render.export import Row, as_parquet, exported
+from commbench.text.wording import counted, joined, printable, wrapped
 
 if TYPE_CHECKING:
     from commbench.core.results import Run

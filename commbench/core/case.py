@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from commbench.core.registry import benchmarks, case_settings, kind_of
 from commbench.core.settings import LIST, WHERE, Setting, Values, settings_of, stored, validator
-from commbench.core.text import joined
-from commbench.core.units import NATIVE, format_bytes, link_bit_s, parse_links
+from commbench.core.units import NATIVE, link_bit_s, parse_links
+from commbench.text.numbers import format_bytes
+from commbench.text.wording import joined
 
 if TYPE_CHECKING:
     from commbench.core.collective import Collective

@@ -1,16 +1,4 @@
-"""The kinds of device, and how GPUs are detected without importing torch.
-
-Only this module and `worker/device.py`, its counterpart inside a rank, name CUDA and ROCm.
-"""
-
-import contextlib
-import ctypes
-import re
-import socket
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
+"""The kinds of device, and the variables that concern GPUs."""
 
 # ROCm's torch calls its GPUs cuda too.
 CPU, GPU = "cpu", "cuda"
@@ -25,105 +13,8 @@ GPU_VARIABLES = (
     *("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "NVIDIA_TF32_OVERRIDE", "HIPBLASLT_ALLOW_TF32"),
     *("HSA_FORCE_FINE_GRAIN_PCIE", "HSA_NO_SCRATCH_RECLAIM", "GPU_MAX_HW_QUEUES"),
 )
-# Errors of both drivers: no GPU is visible, which is no fault, and the usual causes of others.
-_NO_DEVICE = 100
-_CAUSES = {802: "is nvidia-fabricmanager running?", 803: "its library and kernel module differ"}
 
 
 def rough_speeds(device: str) -> tuple[float, float]:
     """Bytes and FLOP per second, only for time budgets and the progress bar."""
     return (1.2e9, 5e10) if device == CPU else (5e10, 2e13)
-
-
-@dataclass(frozen=True)
-class Gpu:
-    uuid: str
-    # The CPU cores of its NUMA node; empty if unknown.
-    cores: tuple[int, ...] = ()
-
-
-@dataclass(frozen=True)
-class Gpus:
-    """Those that this process may use."""
-
-    found: tuple[Gpu, ...] = ()
-    # What the driver said, if it failed.
-    problem: str | None = None
-
-
-@dataclass(frozen=True)
-class _Driver:
-    """Both drivers have the same functions, with another prefix."""
-
-    name: str
-    prefix: str
-    count_function: str
-    libraries: Sequence[str]
-    # Where torch's wheels keep the library, from torch's folder.
-    bundled: Sequence[str] = ()
-
-
-_CUDA = _Driver("CUDA", "cu", "DeviceGetCount", ["libcuda.so.1"])
-_ROCM = _Driver(
-    "ROCm",
-    "hip",
-    "GetDeviceCount",
-    ["libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6", "/opt/rocm/lib/libamdhip64.so"],
-    ["lib/libamdhip64.so*", "../_rocm_sdk_core/lib/libamdhip64.so*"],
-)
-
-
-def is_gpu_build(torch_version_source: str) -> bool:
-    return any(_is_built_for(name, torch_version_source) for name in ("cuda", "hip"))
-
-
-def _is_built_for(name: str, torch_version_source: str) -> bool:
-    return re.search(rf"^{name}\b.*=\s*['\"]", torch_version_source, re.MULTILINE) is not None
-
-
-@cache
-def find_gpus(torch_version_source: str, torch_folder: Path) -> Gpus:
-    """Asks the driver, which honors the variables that select GPUs."""
-    driver = _ROCM if _is_built_for("hip", torch_version_source) else _CUDA
-    bundled = [str(path) for pattern in driver.bundled for path in torch_folder.glob(pattern)]
-    for name in (*bundled, *driver.libraries):
-        with contextlib.suppress(OSError):
-            return _ask(driver, ctypes.CDLL(name))
-    # PyPI's torch is a CUDA build on any Linux machine, but nobody has a ROCm build by accident.
-    is_missing = f"torch is a ROCm build, but {driver.libraries[0]} cannot be loaded"
-    return Gpus(problem=is_missing if driver is _ROCM else None)
-
-
-def _ask(driver: _Driver, library: ctypes.CDLL) -> Gpus:
-    def call(name: str, *arguments: object) -> int:
-        function = getattr(library, driver.prefix + name, None)
-        return int(function(*arguments)) if function else -1
-
-    count = ctypes.c_int()
-    code = call("Init", 0) or call(driver.count_function, ctypes.byref(count))
-    if code in (0, _NO_DEVICE):
-        return Gpus(tuple(_describe(call, index) for index in range(count.value)))
-    text = ctypes.c_char_p()
-    call("GetErrorString" if driver is _CUDA else "DrvGetErrorString", code, ctypes.byref(text))
-    said = "; ".join(filter(None, ((text.value or b"").decode(), _CAUSES.get(code))))
-    problem = f"the {driver.name} driver failed with error {code}"
-    return Gpus(problem=f"{problem} ({said})" if said else problem)
-
-
-def _describe(call: Callable[..., int], index: int) -> Gpu:
-    device, uuid, bus = ctypes.c_int(), *(ctypes.create_string_buffer(n) for n in (16, 32))
-    call("DeviceGet", ctypes.byref(device), index)
-    call("DeviceGetPCIBusId", bus, len(bus), device)
-    # The newer call distinguishes the MIG partitions of one GPU.
-    failed = call("DeviceGetUuid_v2", uuid, device) and call("DeviceGetUuid", uuid, device)
-    name = f"{socket.gethostname()}:{bus.value.decode() or index}"
-    return Gpu(name if failed else uuid.raw.hex(), cores_near(bus.value.decode()))
-
-
-def cores_near(bus_id: str, devices: Path = Path("/sys/bus/pci/devices")) -> tuple[int, ...]:
-    try:
-        listed = (devices / bus_id.lower() / "local_cpulist").read_text()
-    except OSError:
-        return ()
-    ranges = re.findall("([0-9]+)-?([0-9]*)", listed)
-    return tuple(core for low, high in ranges for core in range(int(low), int(high or low) + 1))

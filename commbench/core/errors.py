@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypeVar
 
-from commbench.core.text import encodable, printable
+from commbench.text.wording import encodable, printable
 
 if TYPE_CHECKING:
     from commbench.core.results import Run

@@ -1,5 +1,6 @@
 """Paths and files that users name: TOML files to read, and folders to write to."""
 
+import json
 import os
 import re
 import tempfile
@@ -9,13 +10,17 @@ from typing import Any
 
 from commbench.core.errors import UsageError
 from commbench.core.redaction import MASK, redacted_text
-from commbench.core.text import decode
 
 MAX_FILE_BYTES = 2**20
 # The parser's time grows with the square of this.
 MAX_KEY_PARTS = 16
 _KEY_PART = r"""\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
 _DEEP_KEY = re.compile(f"(?:{_KEY_PART}){{{MAX_KEY_PARTS}}}")
+
+
+def decode(data: bytes | bytearray, errors: str = "replace") -> str:
+    """UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
+    return data.decode(json.detect_encoding(data), errors)
 
 
 def read_toml(path: Path, kind: str) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from commbench.core.settings import cached_by_class
-from commbench.core.table import Column
+from commbench.text.table import Column
 
 
 class Metric(Column[Any]):

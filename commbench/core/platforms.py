@@ -7,8 +7,9 @@ from functools import cache
 
 from commbench.core.errors import UsageError
 from commbench.core.registry import benchmarks
-from commbench.core.text import counted
-from commbench.core.units import GIB, format_bytes, parse_rate
+from commbench.core.units import GIB, parse_rate
+from commbench.text.numbers import format_bytes
+from commbench.text.wording import counted
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from commbench.analysis.summary import rows_of_kind
 from commbench.benchmarks.collectives.summary import CollectiveSummary
 from commbench.benchmarks.collectives.table import COLLECTIVES
 from commbench.core.results import Run
-from commbench.core.units import KIB, format_bytes, format_seconds, significant
+from commbench.core.units import KIB
+from commbench.text.numbers import format_bytes, format_seconds, significant
 
 DIP_SHARE = 0.75
 SLOWER_RATIO = 1.15

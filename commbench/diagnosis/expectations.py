@@ -11,7 +11,8 @@ from commbench.benchmarks.pairs.analysis import SLOW_SHARE, pairs_of
 from commbench.core.grouping import group_by
 from commbench.core.platforms import Platform, platforms
 from commbench.core.results import Run
-from commbench.core.units import MIB, format_bytes, significant
+from commbench.core.units import MIB
+from commbench.text.numbers import format_bytes, significant
 
 BELOW_EXPECTED, KNOWN_FIGURE = "below-expected", "known-figure"
 # Smaller messages do not reach a link's rate.

@@ -30,11 +30,11 @@ from commbench.benchmarks.pairs.analysis import (
 )
 from commbench.core.grouping import group_by
 from commbench.core.results import Run
-from commbench.core.text import counted, few
-from commbench.core.units import significant
 from commbench.diagnosis.advice import advice
 from commbench.diagnosis.expectations import BELOW_EXPECTED, Judgment, judgments
 from commbench.diagnosis.suspects import SUSPECT_HOST, Ends, likely_causes
+from commbench.text.numbers import significant
+from commbench.text.wording import counted, few
 
 SLOW_PAIR, FAILED_PAIR = "slow-pair", "failed-pair"
 _DISAGREEING = "The tests disagree, and the logs do not say which is later."

@@ -13,9 +13,6 @@ from commbench.analysis.summary import Columns, Summary, summarize_run, verdicts
 from commbench.analysis.verdict import Verdict
 from commbench.benchmarks.pairs.analysis import PairSet
 from commbench.core.results import Run
-from commbench.core.table import Column
-from commbench.core.text import counted, few, joined, printable
-from commbench.core.units import format_seconds, significant
 from commbench.core.variables import recordable
 from commbench.core.version import __version__
 from commbench.diagnosis.faults import Diagnosis
@@ -24,6 +21,9 @@ from commbench.render.footnotes import run_notes
 from commbench.render.plots.figures import build_figures, pictures
 from commbench.render.run_header import run_header, run_problems
 from commbench.render.sections import run_sections
+from commbench.text.numbers import format_seconds, significant
+from commbench.text.table import Column
+from commbench.text.wording import counted, few, joined, printable
 
 # With more runs than this, their tables are collapsed at first.
 MAX_OPEN_RUNS = 3
@@ -32,7 +32,7 @@ Cell = tuple[str, float | None]
 
 
 @dataclass(frozen=True)
-class Table:
+class HtmlTable:
     titles: Sequence[str]
     rows: Sequence[Sequence[Cell]]
 
@@ -83,18 +83,20 @@ def _answers(runs: Sequence[Run]) -> Iterator[tuple[str, list[Verdict]]]:
             yield joined(run.results[0].case.name, run.label), found
 
 
-def _table(rows: Sequence[dict[str, Cell | str | None]]) -> Table:
+def _table(rows: Sequence[dict[str, Cell | str | None]]) -> HtmlTable:
     """Without the columns that no row fills."""
     titles = [title for title in rows[0] if any(row.get(title) for row in rows)] if rows else []
     cells = ([row.get(title) or "" for title in titles] for row in rows)
-    return Table(titles, [[(c, None) if isinstance(c, str) else c for c in row] for row in cells])
+    return HtmlTable(
+        titles, [[(c, None) if isinstance(c, str) else c for c in row] for row in cells]
+    )
 
 
 def _number(value: float | None, show: Callable[[Any], str]) -> Cell | None:
     return None if value is None else (show(value), value)
 
 
-def _pair_table(found: PairSet) -> tuple[str, Table]:
+def _pair_table(found: PairSet) -> tuple[str, HtmlTable]:
     rows: list[dict[str, Cell | str | None]] = [
         {
             "one end": pair.ends[0].name,
@@ -129,16 +131,16 @@ def _run_part(run: Run) -> dict[str, Any]:
     }
 
 
-def _section_table(columns: Columns, rows: Sequence[Summary]) -> Table:
+def _section_table(columns: Columns, rows: Sequence[Summary]) -> HtmlTable:
     def cell(column: Column[Any], row: Summary) -> Cell:
         value = column.value(row)
         return column.cell(row).strip(), value if type(value) in (int, float) else None
 
     titles = [column.title or "ranking" for column in columns]
-    return Table(titles, [[cell(column, row) for column in columns] for row in rows])
+    return HtmlTable(titles, [[cell(column, row) for column in columns] for row in rows])
 
 
-def _environment(runs: Sequence[Run]) -> Table:
+def _environment(runs: Sequence[Run]) -> HtmlTable:
     """A row for each host, with every value that it had in any run."""
     by_host: dict[str, dict[str, dict[str, None]]] = defaultdict(lambda: defaultdict(dict))
     for rank in (rank for run in runs for rank in run.ranks):

@@ -11,14 +11,14 @@ from itertools import combinations, permutations
 import numpy as np
 
 from commbench.analysis.findings import Finding
-from commbench.benchmarks.pairs.analysis import End
+from commbench.benchmarks.pairs.analysis import Endpoint
 from commbench.core.grouping import group_by
-from commbench.core.text import few
+from commbench.text.wording import few
 
 SUSPECT_HOST, SPLIT_NETWORK = "suspect-host", "split-network"
 # The fewest bad pairs that show a suspect, and a split.
 LEAST_OF_HOST, LEAST_OF_SPLIT = 2, 4
-Ends = tuple[End, End]
+Ends = tuple[Endpoint, Endpoint]
 _HOST_REMEDY = (
     "Exclude such a host from jobs, and check its network card, cable, switch port and PCIe link."
 )
@@ -33,7 +33,9 @@ def likely_causes(tested: set[Ends], bad: set[Ends]) -> Iterator[Finding]:
     links = [link for link in links if link[0] != link[1]]
     if not any(is_bad for *_, is_bad in links):
         return
-    hosts = sorted({host for link in links for host in link[:2]}, key=lambda host: End(host).order)
+    hosts = sorted(
+        {host for link in links for host in link[:2]}, key=lambda host: Endpoint(host).order
+    )
     group_of = _fit_groups(hosts, links)
     sizes = Counter(group_of.values())
     # If every pair is bad, no host stands out.

@@ -7,9 +7,9 @@ from commbench.analysis.findings import Finding, run_name
 from commbench.analysis.summary import Summary, summarize_run
 from commbench.core.grouping import group_by
 from commbench.core.results import Run
-from commbench.core.text import counted, few, listed, wrapped
 from commbench.diagnosis.faults import FAILED_PAIR, SLOW_PAIR, Diagnosis
 from commbench.diagnosis.suspects import SPLIT_NETWORK, SUSPECT_HOST
+from commbench.text.wording import counted, few, listed, wrapped
 
 MAX_FAULTS_LISTED, MAX_ADVICE_LISTED = 16, 8
 _CAUSES = {SUSPECT_HOST, SPLIT_NETWORK}
@@ -40,14 +40,14 @@ _TITLES = {
 
 
 @dataclass(frozen=True)
-class Section:
+class FindingList:
     title: str
     fault: bool
     messages: list[str]
     remarks: list[str]
 
 
-def sections(diagnosis: Diagnosis) -> Iterator[Section]:
+def sections(diagnosis: Diagnosis) -> Iterator[FindingList]:
     by_kind = group_by(diagnosis.findings, lambda finding: (finding.kind, finding.fault))
     for (kind, fault), findings in by_kind.items():
         messages = _messages(findings, diagnosis)
@@ -55,7 +55,7 @@ def sections(diagnosis: Diagnosis) -> Iterator[Section]:
         if kind in (SLOW_PAIR, FAILED_PAIR) and (recurring := diagnosis.recurring(kind)):
             hosts = ", ".join(f"{host} ({count})" for host, count in recurring[:MAX_ADVICE_LISTED])
             remarks.insert(0, f"Hosts that recur among the {_TITLES[kind].lower()}: {hosts}.")
-        yield Section(f"{_TITLES[kind]} ({len(findings)})", fault, messages, remarks)
+        yield FindingList(f"{_TITLES[kind]} ({len(findings)})", fault, messages, remarks)
 
 
 def _messages(findings: Sequence[Finding], diagnosis: Diagnosis) -> list[str]:

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from commbench.core.errors import UsageError
 from commbench.core.results import Run
-from commbench.core.text import few
 from commbench.importers.log_text import CUT_SHORT, LogError, NoLogError
 from commbench.importers.logged import Hints
 from commbench.importers.runs import read_log
@@ -17,6 +16,7 @@ from commbench.importers.superseding import FreshRun, ImportFolder
 from commbench.importers.traces.jobs import jobs_of
 from commbench.importers.traces.rank_trace import RankTrace, read_trace
 from commbench.importers.traces.runs import JobAnalysis
+from commbench.text.wording import few
 
 
 @dataclass

@@ -8,7 +8,8 @@ import re
 import zlib
 from collections.abc import Callable, Sequence
 
-from commbench.core.units import MIB, format_bytes
+from commbench.core.units import MIB
+from commbench.text.numbers import format_bytes
 
 MAX_LOG_BYTES = 256 * MIB
 MAX_LINES = 2_000_000

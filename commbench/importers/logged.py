@@ -13,8 +13,8 @@ from commbench.core.errors import Failure, UsageError, check_range, choose
 from commbench.core.nccl_debug import DebugLine
 from commbench.core.registry import benchmark_aliases, benchmarks
 from commbench.core.results import CaseResult, Status
-from commbench.core.text import encodable, few
 from commbench.importers.log_text import LogError
+from commbench.text.wording import encodable, few
 
 MAX_RANKS = 2**17
 CUT_OFF = "the log is truncated"

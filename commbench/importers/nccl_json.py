@@ -11,7 +11,7 @@ from commbench.core.grouping import group_by
 from commbench.core.variables import performance_variables
 from commbench.importers.log_text import LogError
 from commbench.importers.logged import Importer
-from commbench.importers.nccl_table import ListedRank, Table
+from commbench.importers.nccl_table import ListedRank, NcclTable
 from commbench.importers.nccl_tests import read_test
 
 _SHARED, _HALF = "size count type redop root", " time algbw busbw #wrong"
@@ -84,7 +84,7 @@ class _RcclRow(msgspec.Struct, rename="camel"):
     wrong: str | int = msgspec.field(default="N/A", name="#wrong")
 
 
-def tables_in(text: str) -> Iterator[Table]:
+def tables_in(text: str) -> Iterator[NcclTable]:
     try:
         if '"bus_bw"' in text:
             yield _nccl_table(msgspec.json.decode(text, type=_Output, strict=False))
@@ -101,10 +101,10 @@ def _cells(time: float, algbw: float, busbw: float, wrong: object) -> list[str]:
     return [*(f"{value:.6f}" for value in (time, algbw, busbw)), str(wrong)]
 
 
-def _nccl_table(output: _Output) -> Table:
+def _nccl_table(output: _Output) -> NcclTable:
     names = ("out_of_place", "in_place")
     placements = [name for name in names if any(getattr(one, name) for one in output.results)]
-    table = Table(1, is_finished=True)
+    table = NcclTable(1, is_finished=True)
     table.header = {
         "heading": _SHARED + _HALF * len(placements),
         "placements": " ".join(placements).replace("_", "-"),
@@ -136,12 +136,12 @@ def _nccl_table(output: _Output) -> Table:
     return table
 
 
-def _rccl_tables(rows: Sequence[_RcclRow]) -> Iterator[Table]:
+def _rccl_tables(rows: Sequence[_RcclRow]) -> Iterator[NcclTable]:
     programs = {name.replace("_", ""): name for name in NCCL_TESTS_NAMES.values()}
     tests = group_by(rows, lambda row: (row.name, row.ranks * row.gpus_per_rank or row.gpus))
     for number, ((name, ranks), own) in enumerate(tests.items(), start=1):
         placements = sorted({bool(row.in_place) for row in own})
-        table = Table(number, is_finished=True, stated_ranks=ranks if ranks > 0 else None)
+        table = NcclTable(number, is_finished=True, stated_ranks=ranks if ranks > 0 else None)
         table.header = {
             "tool": "rccl-tests",
             "name": programs.get(name.lower(), name),

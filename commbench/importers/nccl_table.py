@@ -52,7 +52,7 @@ class ListedRank(NamedTuple):
 
 
 @dataclass
-class Table:
+class NcclTable:
     """One test, as text."""
 
     line: int
@@ -113,16 +113,16 @@ def _column_names(heading: str) -> list[str]:
     return [_OLD_NAMES.get(name, name) for name in heading.split()]
 
 
-def tables_in(text: str) -> Iterator[Table]:
+def tables_in(text: str) -> Iterator[NcclTable]:
     for lines in streams_of(text):
         tables = list(_tables_in(lines))
         yield from [alone] if (alone := _lone_processes(lines, tables)) else tables
 
 
-def _tables_in(lines: Lines) -> Iterator[Table]:
+def _tables_in(lines: Lines) -> Iterator[NcclTable]:
     table, stage, prefix = None, len(_OPENINGS), ""
     # What was printed ahead of the next test's first line.
-    coming = Table(0)
+    coming = NcclTable(0)
     for number, line in lines:
         if comment := comment_of(line, _BARE):
             turn, fields = _opening(comment[1])
@@ -130,7 +130,7 @@ def _tables_in(lines: Lines) -> Iterator[Table]:
                 is_rank = fields is None
                 if table is None or (stage >= _PLACEMENTS if is_rank else turn <= stage):
                     yield from filter(None, [table])
-                    table, coming = replace(coming, line=number), Table(0)
+                    table, coming = replace(coming, line=number), NcclTable(0)
                 stage, prefix = turn, comment[0]
                 table.header |= fields or {}
         current = table if table and not table.is_finished else coming
@@ -161,7 +161,7 @@ def _opening(comment: str) -> tuple[int | None, dict[str, str] | None]:
     return (_PLACEMENTS - 1 if _RANK.match(comment) else None), None
 
 
-def _take_library_line(table: Table, line: str) -> None:
+def _take_library_line(table: NcclTable, line: str) -> None:
     if found := _LIBRARY.search(line):
         table.header[found["name"].lower()] = found["version"]
     if "rccl-tests: Version" in line:
@@ -173,7 +173,7 @@ def _listed(found: re.Match[str]) -> ListedRank:
     return ListedRank(*map(found.group, ListedRank._fields))
 
 
-def _take_comment(table: Table, comment: str) -> None:
+def _take_comment(table: NcclTable, comment: str) -> None:
     if found := _RANK.match(comment):
         table.ranks[int(found["rank"])], table.is_list_cut = _listed(found), False
     elif found := _FOOTER.match(comment):
@@ -186,7 +186,7 @@ def _take_comment(table: Table, comment: str) -> None:
         table.header["units"] = comment
 
 
-def _lone_processes(lines: Lines, tables: Sequence[Table]) -> Table | None:
+def _lone_processes(lines: Lines, tables: Sequence[NcclTable]) -> NcclTable | None:
     """Processes that did not find each other are each rank 0, and their lines are interleaved."""
     # Each of a test's first lines that comes twice in a row leaves a table with no rows.
     if all(one.rows or one.errors for one in tables):
@@ -201,10 +201,10 @@ def _lone_processes(lines: Lines, tables: Sequence[Table]) -> Table | None:
     if not (is_mixed and 1 < len(firsts) == len({(one["host"], one["pid"]) for one in ranks})):
         return None
     header = {key: text for one in tables for key, text in one.header.items()}
-    return Table(tables[0].line, header, dict(enumerate(firsts.values())), ran_alone=True)
+    return NcclTable(tables[0].line, header, dict(enumerate(firsts.values())), ran_alone=True)
 
 
-def _take_row(table: Table, number: int, line: str, prefix: str) -> None:
+def _take_row(table: NcclTable, number: int, line: str, prefix: str) -> None:
     """A row is printed in three pieces, and NCCL's debug lines can appear between them."""
     if debug := "CCL" in line and _DEBUG.search(line):
         line = line[: debug.start()]
@@ -222,7 +222,7 @@ def _take_row(table: Table, number: int, line: str, prefix: str) -> None:
             table.rows.append((number, bare.split()))
 
 
-def _without_host(line: str, table: Table) -> str:
+def _without_host(line: str, table: NcclTable) -> str:
     """Removes the host name that starts a debug line, which may directly follow a cell."""
     hosts = {rank.host for rank in table.ranks.values()}
     last = line.rsplit(maxsplit=1)[-1] if line.strip() else ""

@@ -13,7 +13,6 @@ from commbench.core.collective import DTYPE_ALIASES
 from commbench.core.device import GPU
 from commbench.core.errors import Failure, UsageError
 from commbench.core.nccl_debug import distinct
-from commbench.core.text import counted
 from commbench.core.units import link_bit_s
 from commbench.importers.log_text import LogError
 from commbench.importers.logged import (
@@ -27,7 +26,8 @@ from commbench.importers.logged import (
     places_of,
     rank_count,
 )
-from commbench.importers.nccl_table import Table, tables_in
+from commbench.importers.nccl_table import NcclTable, tables_in
+from commbench.text.wording import counted
 
 STATISTIC = "mean-over-ranks"
 # Above this, the printed digits no longer tell one number of ranks from another.
@@ -72,7 +72,7 @@ class _Figure(NamedTuple):
         return self.factors[0] <= COLLECTIVES[collective].bus_factor(ranks) <= self.factors[1]
 
 
-def read_test(table: Table, hints: Hints) -> LoggedTest:
+def read_test(table: NcclTable, hints: Hints) -> LoggedTest:
     if "cputime" in table.columns:
         raise LogError("it gives the time of the calls on the CPU; run it again without -C")
     if table.ran_alone:
@@ -86,7 +86,7 @@ def read_test(table: Table, hints: Hints) -> LoggedTest:
         return _read_test(replace(table, is_list_cut=True), hints)
 
 
-def _lone_test(table: Table, hints: Hints) -> LoggedTest:
+def _lone_test(table: NcclTable, hints: Hints) -> LoggedTest:
     """It has no times, so it does not matter if the collective is unknown."""
     collective = hints.collective or "allreduce"
     if "name" in table.header:
@@ -98,7 +98,9 @@ def _lone_test(table: Table, hints: Hints) -> LoggedTest:
     return test
 
 
-def _rank_count(table: Table, figures: Sequence[_Figure], hints: Hints, notes: list[str]) -> int:
+def _rank_count(
+    table: NcclTable, figures: Sequence[_Figure], hints: Hints, notes: list[str]
+) -> int:
     if table.stated_ranks:
         return table.stated_ranks
     least = max(table.ranks, default=-1) + 1
@@ -115,7 +117,7 @@ def _rank_count(table: Table, figures: Sequence[_Figure], hints: Hints, notes: l
     raise LogError(f"{cause}; give --ranks{_fitting_ranks(table, figures, least)}")
 
 
-def _fitting_ranks(table: Table, figures: Sequence[_Figure], least: int) -> str:
+def _fitting_ranks(table: NcclTable, figures: Sequence[_Figure], least: int) -> str:
     largest, fits = max(figures, key=lambda one: one.size_bytes), []
     for name in (one for one in NCCL_TESTS_NAMES if _named(table) in (None, one)):
         counts = [n for n in range(max(least, 2), MAX_GUESSED_RANKS) if largest.allows(name, n)]
@@ -127,7 +129,7 @@ def _fitting_ranks(table: Table, figures: Sequence[_Figure], least: int) -> str:
     return f" (busbw / algbw = {ratio:.3g} fits {' or '.join(fits)})" if fits else ""
 
 
-def _read_test(table: Table, hints: Hints) -> LoggedTest:
+def _read_test(table: NcclTable, hints: Hints) -> LoggedTest:
     figures, problems = _figures(table)
     notes: list[str] = []
     setup = _setup(table, _rank_count(table, figures, hints, notes), notes)
@@ -169,7 +171,7 @@ def _read_test(table: Table, hints: Hints) -> LoggedTest:
     return test
 
 
-def _figures(table: Table) -> tuple[list[_Figure], list[str]]:
+def _figures(table: NcclTable) -> tuple[list[_Figure], list[str]]:
     figures: list[_Figure] = []
     problems = []
     placements = [name == "in-place" for name in table.header.get("placements", "").split()]
@@ -239,7 +241,7 @@ def _rounded_from(text: str) -> tuple[float, float]:
     return float(text) - half, float(text) + half
 
 
-def _setup(table: Table, count: int, notes: list[str]) -> Setup:
+def _setup(table: NcclTable, count: int, notes: list[str]) -> Setup:
     header, origin = table.header, _origin(table)
     models = " ".join({rank.model for rank in table.ranks.values()})
     is_amd = header.get("tool") == "rccl-tests" or "rccl" in header or "AMD" in models
@@ -261,7 +263,7 @@ def _setup(table: Table, count: int, notes: list[str]) -> Setup:
     )
 
 
-def _origin(table: Table) -> dict[str, str]:
+def _origin(table: NcclTable) -> dict[str, str]:
     """The settings in the comment line that `show --format nccl-tests` adds."""
     origin = dict(re.findall(r"(\w+)=(\S+)", table.header.get("origin", "")))
     try:
@@ -274,7 +276,7 @@ def _origin(table: Table) -> dict[str, str]:
     return origin
 
 
-def _named(table: Table) -> str | None:
+def _named(table: NcclTable) -> str | None:
     if not (program := table.header.get("name")):
         return None
     name = program.rpartition("/")[2].partition("_perf")[0]
@@ -284,7 +286,7 @@ def _named(table: Table) -> str | None:
 
 
 def _collective(
-    table: Table, figures: Sequence[_Figure], ranks: int, hints: Hints, notes: list[str]
+    table: NcclTable, figures: Sequence[_Figure], ranks: int, hints: Hints, notes: list[str]
 ) -> str:
     found = [name] if (name := _named(table)) else list(_candidates(table, figures, ranks))
     if len(found) == 1:
@@ -304,7 +306,7 @@ def _collective(
     raise LogError(f"it does not name its collective, and {could_be}; give --collective{failed}")
 
 
-def _candidates(table: Table, figures: Sequence[_Figure], ranks: int) -> Iterator[str]:
+def _candidates(table: NcclTable, figures: Sequence[_Figure], ranks: int) -> Iterator[str]:
     columns, first = table.columns, figures[0] if figures else None
     is_old = "error" in columns
     # Of the in-place results, the newer versions check all but all-to-all's and send/receive's.

@@ -64,7 +64,7 @@ _DTYPES = {"MPI_CHAR": "int8", "MPI_INT": "int32", "MPI_FLOAT": "float32"}
 
 
 @dataclass
-class Table:
+class OsuTable:
     """One test, as text."""
 
     line: int
@@ -76,11 +76,11 @@ class Table:
     failure: str | None = None
 
 
-def tables_in(text: str) -> Iterator[Table]:
+def tables_in(text: str) -> Iterator[OsuTable]:
     return (table for lines in streams_of(text) for table in _tables_in(lines))
 
 
-def _tables_in(lines: Lines) -> Iterator[Table]:
+def _tables_in(lines: Lines) -> Iterator[OsuTable]:
     table, prefix, dtype = None, "", ""
     hosts: dict[int, str] = {}
     columns: list[str] = []
@@ -93,7 +93,7 @@ def _tables_in(lines: Lines) -> Iterator[Table]:
         elif comment := comment_of(line, _BARE):
             if title := _TITLE.match(comment[1]):
                 yield from filter(None, [table])
-                table = Table(number, title, hosts, pair)
+                table = OsuTable(number, title, hosts, pair)
                 hosts, pair, columns, dtype = {}, (), [], ""
             elif comment[1].startswith("Datatype:"):
                 dtype = comment[1].removeprefix("Datatype:").strip(" .")
@@ -122,7 +122,7 @@ def _cells(line: str, columns: Sequence[str]) -> dict[str, str] | None:
     return {"whole": ""} if is_torn else None
 
 
-def read_test(table: Table, hints: Hints) -> LoggedTest:
+def read_test(table: OsuTable, hints: Hints) -> LoggedTest:
     title, notes = table.title, list[str]()
     if title["name"] not in _COLLECTIVES:
         raise LogError(f"commbench has no collective like that of the {title[0]}")

@@ -10,8 +10,8 @@ from datetime import UTC, datetime
 from pathlib import Path, PurePath
 from typing import cast
 
+from commbench.core.files import decode
 from commbench.core.results import SourceFile
-from commbench.core.text import decode
 from commbench.core.units import MIB
 from commbench.importers.archives import is_archive, members
 from commbench.importers.log_text import (
@@ -23,6 +23,7 @@ from commbench.importers.log_text import (
     unpacked,
 )
 from commbench.importers.traces.events import MAX_TRACE_BYTES, looks_like_trace
+from commbench.text.wording import encodable
 
 STDIN = Path("-")
 _OURS = {".parquet", ".journal", ".png", ".svg", ".pdf", ".html"}
@@ -54,7 +55,7 @@ class Source:
 
     @property
     def name(self) -> str:
-        return decode(os.fsencode(self.path.name))
+        return encodable(self.path.name)
 
     def read(self, earlier_sizes: Iterable[int] = ()) -> Content:
         """`earlier_sizes` are those that it may have had before it grew."""

@@ -8,8 +8,8 @@ from itertools import zip_longest
 from commbench.core.errors import UsageError
 from commbench.core.grouping import ranks_by
 from commbench.core.plan import Plan
-from commbench.core.text import rank_list
 from commbench.planning.requests import Request
+from commbench.text.wording import rank_list
 
 MAX_LISTED = 6
 

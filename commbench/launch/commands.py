@@ -11,7 +11,7 @@ from pydantic import ConfigDict, Field, TypeAdapter
 
 from commbench.core.errors import Failure
 from commbench.core.plan import Inspection, Plan, World
-from commbench.core.topology import Placement
+from commbench.host.topology import Placement
 
 FORK_FLAG = "--fork"
 

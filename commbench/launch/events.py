@@ -11,7 +11,7 @@ from commbench.core.case import Case
 from commbench.core.errors import FailureKind
 from commbench.core.models import ModelProfile
 from commbench.core.results import CaseResult, RankInfo
-from commbench.core.topology import Member
+from commbench.host.topology import Member
 from commbench.planning.requests import Request
 
 JOINING = "joining"

@@ -4,8 +4,8 @@ import signal
 from collections.abc import Callable, Mapping, Sequence
 
 from commbench.core.errors import Failure, FailureKind, Interruption, RunError
-from commbench.core.text import rank_list
 from commbench.launch.events import JOINING, Crashed, Exited, Fault, Lost, RankStatus, Signaled
+from commbench.text.wording import rank_list
 
 Name = Callable[[int], str]
 

@@ -12,8 +12,8 @@ from pydantic import ValidationError
 from commbench.core.errors import ExplainedError, Failure, Interruption, RunError, UsageError
 from commbench.core.models import model_spelling
 from commbench.core.plan import Plan
-from commbench.core.topology import is_loopback
 from commbench.core.variables import PLANNED_VARIABLES
+from commbench.host.topology import is_loopback
 from commbench.launch.alarm import WakeUpAlarm
 from commbench.launch.commands import COMMAND, Assign, Command, End, Ping, Start, Stop, StoreAddress
 from commbench.launch.event_loop import Channel, EventLoop

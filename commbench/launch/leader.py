@@ -10,8 +10,7 @@ from pydantic import ValidationError
 
 from commbench.core.errors import RunError, UsageError
 from commbench.core.plan import World
-from commbench.core.text import encodable
-from commbench.core.topology import Topology, is_loopback
+from commbench.host.topology import Topology, is_loopback
 from commbench.launch.alarm import WakeUpAlarm
 from commbench.launch.commands import COMMAND, Command, End, Ping, Start, Stop, StoreAddress
 from commbench.launch.event_loop import Channel, EventLoop
@@ -20,6 +19,7 @@ from commbench.launch.launcher import LOOPBACK, Launcher
 from commbench.launch.pool import TICK_S, RankEvent, WorkerPool, open_event_loop
 from commbench.launch.rendezvous import Rendezvous, describe_member, listen, own_address
 from commbench.planning.requests import Request
+from commbench.text.wording import encodable
 
 # Pings are rare, because each wakes a process that may share its core with a worker.
 PINGS_PER_TIMEOUT = 4

@@ -5,8 +5,6 @@ import os
 import selectors
 import threading
 
-from commbench.core.text import decode
-
 TAIL_BYTES = 4000
 
 
@@ -25,7 +23,7 @@ class OutputTail:
 
     def text(self) -> str:
         self._read()
-        return decode(self._tail).strip()
+        return self._tail.decode(errors="replace").strip()
 
     def close(self) -> None:
         os.close(self._write_fd)

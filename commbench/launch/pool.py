@@ -10,9 +10,9 @@ from dataclasses import replace
 
 from commbench.core.backends import MPI
 from commbench.core.errors import RunError
-from commbench.core.machine import allow_many_files, allowed_cores, visible_gpus
 from commbench.core.plan import World
-from commbench.core.topology import local_placements
+from commbench.host.machine import allow_many_files, allowed_cores, visible_gpus
+from commbench.host.topology import local_placements
 from commbench.launch.commands import Command, GetStatus, Start
 from commbench.launch.event_loop import Channel, EventLoop
 from commbench.launch.events import Event, Lost, RankStatus, Signaled

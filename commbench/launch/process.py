@@ -16,8 +16,8 @@ from typing import Protocol
 import psutil
 
 from commbench.core.backends import MPI
-from commbench.core.topology import INTERFACE_VARIABLE
 from commbench.core.variables import THREAD_VARIABLES
+from commbench.host.topology import INTERFACE_VARIABLE
 from commbench.launch.commands import COMMAND, Command, Start, StoreAddress
 from commbench.launch.event_loop import EventLoop
 from commbench.launch.events import EVENT, Crashed, Event, Exited

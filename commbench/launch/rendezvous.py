@@ -13,15 +13,15 @@ import psutil
 from pydantic import ValidationError
 
 from commbench.core.errors import Failure, Interruption, RunError, UsageError
-from commbench.core.machine import allow_many_files, allowed_cores, probe_machine, visible_gpus
-from commbench.core.text import rank_list
-from commbench.core.topology import INTERFACE_VARIABLE, Member
 from commbench.core.version import __version__
+from commbench.host.machine import allow_many_files, allowed_cores, probe_machine, visible_gpus
+from commbench.host.topology import INTERFACE_VARIABLE, Member
 from commbench.launch.commands import COMMAND, End, Ping
 from commbench.launch.event_loop import Channel, EventLoop
 from commbench.launch.events import EVENT, Hello, Signaled
 from commbench.launch.launcher import LOOPBACK, Launcher
 from commbench.launch.pool import TICK_S
+from commbench.text.wording import rank_list
 
 ACCEPT_EVERY_S = 0.02
 # A client that sends more than this before its Hello is not a rank.

@@ -6,16 +6,16 @@ from dataclasses import replace
 
 from commbench.core.chunks import check_case_count
 from commbench.core.errors import UsageError
-from commbench.core.machine import Machine
 from commbench.core.models import ModelProfile
 from commbench.core.plan import Group, Inspection, Plan, Sampling
 from commbench.core.platforms import Expectation
 from commbench.core.registry import benchmarks
 from commbench.core.settings import parse_options, settings_of
-from commbench.core.topology import Topology
-from commbench.core.units import format_bytes, format_seconds
+from commbench.host.machine import Machine
+from commbench.host.topology import Topology
 from commbench.planning.requests import Request
 from commbench.planning.world import Resources, resolve_links, resolve_world, world_notes
+from commbench.text.numbers import format_bytes, format_seconds
 
 MAX_RUN_HOURS = 24
 

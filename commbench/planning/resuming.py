@@ -8,9 +8,9 @@ from pathlib import Path
 from commbench.core.case import Case
 from commbench.core.plan import Plan
 from commbench.core.results import Run, new_id, redacted, redacted_run
-from commbench.core.text import counted, note
 from commbench.core.variables import hidden_names, recordable
 from commbench.planning.suites import Suite
+from commbench.text.wording import counted, note
 
 
 def resume(

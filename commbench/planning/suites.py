@@ -18,9 +18,9 @@ from commbench.core.grouping import group_by
 from commbench.core.plan import World
 from commbench.core.registry import all_options, benchmark_name, benchmarks
 from commbench.core.settings import BOOLEAN, Settings, options_of
-from commbench.core.text import decode
 from commbench.core.variables import recorded_values
 from commbench.planning.requests import Request, errors_at, make_requests
+from commbench.text.wording import encodable
 
 _PACKAGE = Path(__file__).parents[1]
 MAX_RUNS = 1000
@@ -103,7 +103,7 @@ def load_suite(given: str | os.PathLike[str], overrides: Mapping[str, Any]) -> S
     for name in flags.keys() - {name for one in used for name in benchmarks()[one].flags}:
         raise UsageError(f"{flag_of(name)} applies to no benchmark of {shown}.")
     written_at = datetime.fromtimestamp(path.stat().st_mtime, UTC)
-    return Suite(decode(os.fsencode(path.stem)), _with_recorded_env(requests), written_at)
+    return Suite(encodable(path.stem), _with_recorded_env(requests), written_at)
 
 
 def _with_recorded_env(requests: Sequence[Request]) -> tuple[Request, ...]:

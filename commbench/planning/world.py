@@ -7,11 +7,12 @@ from typing import Any
 from commbench.core.backends import EXTRAS, check_extra
 from commbench.core.device import CPU, GPU, PLATFORMS, VISIBLE_GPUS
 from commbench.core.errors import UsageError, check_range
-from commbench.core.machine import Machine
 from commbench.core.plan import World
-from commbench.core.text import counted, few, rank_list
-from commbench.core.topology import Topology
-from commbench.core.units import MIB, NATIVE, format_bytes
+from commbench.core.units import MIB, NATIVE
+from commbench.host.machine import Machine
+from commbench.host.topology import Topology
+from commbench.text.numbers import format_bytes
+from commbench.text.wording import counted, few, rank_list
 
 MAX_LOCAL_RANKS = 256
 DEFAULT_EMULATED_LINK = "2.5gbit"

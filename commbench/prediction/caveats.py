@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from functools import cache
 from typing import TYPE_CHECKING
 
-from commbench.core.units import format_bytes
 from commbench.prediction.cluster import Cluster, load_cluster, shipped_clusters
 from commbench.prediction.frameworks import LLM_FOUNDRY, NEMO, TORCHTITAN, TORCHTITAN_EAGER
 from commbench.prediction.iteration import Iteration
 from commbench.prediction.layouts import Layout
 from commbench.prediction.options import BF16, FLASH, PLAIN
 from commbench.prediction.shapes import SWIGLU
+from commbench.text.numbers import format_bytes
 
 if TYPE_CHECKING:
     from commbench.prediction.measured_network import Use

@@ -20,7 +20,7 @@ from commbench.benchmarks.replay.spec import ReplayCase
 from commbench.core.errors import UsageError
 from commbench.core.grouping import group_by
 from commbench.core.results import Floats, Run
-from commbench.core.topology import host_family
+from commbench.host.topology import host_family
 
 # A curve that gained more than this over its last doubling has not reached its peak.
 STILL_RISING = 1.05

@@ -5,11 +5,11 @@ from operator import itemgetter
 from typing import Any
 
 from commbench.core.grouping import group_by
-from commbench.core.table import Column, table_lines
-from commbench.core.text import counted, few, joined, note_lines, wrapped
-from commbench.core.units import format_bytes, format_seconds, significant
 from commbench.core.variables import env_name
 from commbench.prediction.fit import Fit, fit_rows
+from commbench.text.numbers import format_bytes, format_seconds, significant
+from commbench.text.table import Column, table_lines
+from commbench.text.wording import counted, few, joined, note_lines, wrapped
 
 _SCOPES = {"intra-node": "Within a node", "inter-node": "Across nodes", "unknown": "Hosts unknown"}
 

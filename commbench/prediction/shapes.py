@@ -8,9 +8,8 @@ from typing import Any
 import msgspec
 
 from commbench.core.errors import UsageError, choose
-from commbench.core.files import user_path
+from commbench.core.files import decode, user_path
 from commbench.core.models import HUGGING_FACE
-from commbench.core.text import decode
 from commbench.core.units import MIB
 
 GELU, SWIGLU = "gelu", "swiglu"

@@ -4,13 +4,14 @@ from collections.abc import Iterator, Sequence
 from operator import itemgetter
 
 from commbench.core.grouping import group_by
-from commbench.core.table import ABSENT, Column, row_lines, table_lines
-from commbench.core.text import counted, few, joined, note_lines, printable, wrapped
-from commbench.core.units import GIB, format_rate, format_seconds, significant
+from commbench.core.units import GIB, format_rate
 from commbench.prediction.forecast import Forecast, Prediction, Question
 from commbench.prediction.iteration import Iteration
 from commbench.prediction.memory import USABLE_SHARE
 from commbench.prediction.options import BF16, FLASH
+from commbench.text.numbers import format_seconds, significant
+from commbench.text.table import ABSENT, Column, row_lines, table_lines
+from commbench.text.wording import counted, few, joined, note_lines, printable, wrapped
 
 MAX_LISTED = 8
 PARTS = {

@@ -13,11 +13,11 @@ from commbench.analysis.matching import SETTINGS, Entry, Matching
 from commbench.analysis.nccl_setup import host_setups
 from commbench.core.grouping import group_by
 from commbench.core.results import CaseResult, Run
-from commbench.core.table import ABSENT, Column, table_lines
-from commbench.core.text import counted, few, joined, printable, wrapped
-from commbench.core.units import format_bytes, format_seconds
 from commbench.core.variables import comparable_variables, env_name, hidden_names, recordable
 from commbench.render.run_header import run_problems
+from commbench.text.numbers import format_bytes, format_seconds
+from commbench.text.table import ABSENT, Column, table_lines
+from commbench.text.wording import counted, few, joined, printable, wrapped
 
 MAX_LISTED = 20
 

@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from commbench.core.text import printable
+from commbench.text.wording import printable
 
 Row = Mapping[str, object]
 

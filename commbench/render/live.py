@@ -10,10 +10,10 @@ from commbench.core.case import Case
 from commbench.core.errors import RunError
 from commbench.core.plan import Plan
 from commbench.core.results import Run
-from commbench.core.text import counted, joined, note_lines, printable
 from commbench.launch.events import Finished, Joined, Progress, Report, Started
 from commbench.render.progress import ProgressDisplay
 from commbench.render.run_tables import Tables, closing_lines, header_lines
+from commbench.text.wording import counted, joined, note_lines, printable
 
 
 class LiveReport:

@@ -5,12 +5,12 @@ from dataclasses import asdict
 
 from commbench.core.case import Case
 from commbench.core.plan import Plan
-from commbench.core.table import Column, heading_line, row_lines
-from commbench.core.text import counted, joined, note_lines, wrapped
-from commbench.core.units import format_bytes
 from commbench.core.variables import recordable
 from commbench.planning.reuse import batches
 from commbench.render.export import Row
+from commbench.text.numbers import format_bytes
+from commbench.text.table import Column, heading_line, row_lines
+from commbench.text.wording import counted, joined, note_lines, wrapped
 
 
 def plan_lines(plans: Sequence[Plan]) -> list[str]:

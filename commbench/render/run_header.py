@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from commbench.analysis.nccl_setup import setup_line
 from commbench.core.results import Run
-from commbench.core.text import counted, few, joined
 from commbench.core.variables import env_name
+from commbench.text.wording import counted, few, joined
 
 
 def run_header(run: Run) -> list[str]:

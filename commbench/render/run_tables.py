@@ -6,11 +6,11 @@ from commbench.analysis.findings import late_ranks, mismatches
 from commbench.analysis.summary import Summary, summarize_run, summary_type, verdicts
 from commbench.core.case import Case
 from commbench.core.results import Run
-from commbench.core.table import heading_line, row_lines, table_lines
-from commbench.core.text import note_lines, wrapped
 from commbench.render.footnotes import run_notes
 from commbench.render.run_header import run_header, run_problems
 from commbench.render.sections import row_problem, sweeps_in_reading_order
+from commbench.text.table import heading_line, row_lines, table_lines
+from commbench.text.wording import note_lines, wrapped
 
 _INDENT = " " * 12
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from commbench.analysis.summary import Columns, Summary, summarize_sweeps
 from commbench.core.results import Run
-from commbench.core.table import Column
-from commbench.core.text import joined
+from commbench.text.table import Column
+from commbench.text.wording import joined
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 from commbench.analysis.overlap import StepTimeline, step_timelines
 from commbench.core.registry import benchmarks
 from commbench.core.results import CaseResult, Run
-from commbench.core.text import joined
+from commbench.text.wording import joined
 
 TraceEvent = dict[str, Any]
 # Steps were timed separately. They are placed in sequence, this fraction of a step apart.

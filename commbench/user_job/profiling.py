@@ -8,13 +8,13 @@ from pathlib import Path
 
 from commbench.core.errors import RunError
 from commbench.core.results import Run
-from commbench.core.text import note, printable, rank_list
 from commbench.importers.log_text import LogError
 from commbench.importers.sources import sources
 from commbench.importers.traces.jobs import jobs_of
 from commbench.importers.traces.rank_trace import read_trace
 from commbench.importers.traces.runs import JobAnalysis, file_name
 from commbench.store.parquet import write_run
+from commbench.text.wording import note, printable, rank_list
 from commbench.user_job.supervisor import JobRequest, Supervisor, supervised
 
 

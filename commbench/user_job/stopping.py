@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from commbench.core.text import few, printable
+from commbench.text.wording import few, printable
 from commbench.user_job.process import JobProcess, descendants, is_alive, is_shell
 from commbench.user_job.startup.commbench_hook import activity
 from commbench.user_job.startup.commbench_hook.writes import POLL_S, Routine, Wait
@@ -36,7 +36,7 @@ class Stopper:
     def record_routine(self) -> None:
         self._routine.record(*self._activity())
 
-    def _activity(self) -> tuple[list[activity.Worker], list[activity.OpenFile]]:
+    def _activity(self) -> tuple[list[activity.BusyTask], list[activity.OpenFile]]:
         family = self._job.family()
         others = sorted(one.pid for one in family - self._job.scripts() - self._job.launchers())
         return list(activity.busy_processes(others)), self._files(family)

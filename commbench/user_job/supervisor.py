@@ -18,14 +18,14 @@ from typing import Any
 import psutil
 
 from commbench.core import redaction
-from commbench.core.cores import core_share
 from commbench.core.errors import RunError, UsageError
-from commbench.core.machine import SO_MAX_PACING_RATE, probe_machine
 from commbench.core.redaction import redacted_command
 from commbench.core.results import new_id
-from commbench.core.text import counted, few, note, printable
 from commbench.core.units import link_bit_s
 from commbench.core.variables import RECORDED
+from commbench.host.cores import core_share
+from commbench.host.machine import SO_MAX_PACING_RATE, probe_machine
+from commbench.text.wording import counted, few, note, printable
 from commbench.user_job.leftovers import remove_leftovers, shared_memory
 from commbench.user_job.process import JobProcess, is_alive
 from commbench.user_job.startup.commbench_hook.channel import STOP_FILE

@@ -21,9 +21,9 @@ from commbench.core.plan import MIN_ROUNDS, Sampling
 from commbench.core.redaction import redacted_text
 from commbench.core.results import CaseResult, RankInfo, Run, new_id
 from commbench.core.settings import validator
-from commbench.core.text import counted, rank_list
 from commbench.core.units import MIB
 from commbench.importers.traces.simulating import Simulation
+from commbench.text.wording import counted, rank_list
 from commbench.user_job.profiling import analyze, saved
 from commbench.user_job.supervisor import (
     EndedEarlyError,

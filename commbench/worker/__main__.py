@@ -15,8 +15,8 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
-from commbench.core.machine import allow_many_files
 from commbench.core.plan import Inspection, Plan
+from commbench.host.machine import allow_many_files
 from commbench.launch.commands import COMMAND, FORK_FLAG, Assign, Start
 from commbench.worker.affinity import place_rank
 from commbench.worker.position import position

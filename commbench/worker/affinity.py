@@ -3,9 +3,9 @@
 import contextlib
 import os
 
-from commbench.core.cores import core_share
 from commbench.core.plan import World
-from commbench.core.topology import Placement
+from commbench.host.cores import core_share
+from commbench.host.topology import Placement
 
 
 def place_rank(placement: Placement, world: World) -> None:

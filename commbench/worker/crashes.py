@@ -6,8 +6,8 @@ import traceback
 from pathlib import Path
 
 from commbench.core.errors import UsageError
-from commbench.core.text import encodable
 from commbench.launch.events import CrashCause, Crashed
+from commbench.text.wording import encodable
 
 _OURS = str(Path(__file__).parents[1]) + "/"
 _LIBRARIES = tuple(sysconfig.get_path(name) + "/" for name in ("stdlib", "purelib", "platlib"))

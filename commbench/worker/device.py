@@ -12,20 +12,28 @@ import re
 import resource
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import psutil
 import torch
 
 from commbench.core.device import CPU
-from commbench.core.topology import Placement
+from commbench.host.topology import Placement
 
 # Leaves room for what the memory estimates miss.
 USABLE_SHARE = 0.9
+
+
+@contextmanager
+def _gpus_hidden() -> Iterator[None]:
+    is_available, torch.cuda.is_available = torch.cuda.is_available, lambda: False
+    try:
+        yield
+    finally:
+        torch.cuda.is_available = is_available
 
 
 class Device:
@@ -58,7 +66,7 @@ class Device:
 
     def as_only_device(self) -> AbstractContextManager[object]:
         """For code that assumes that its tensors are on a GPU whenever the host has one."""
-        return mock.patch.object(torch.cuda, "is_available", lambda: False)
+        return _gpus_hidden()
 
     def used_bytes(self) -> int:
         return int(psutil.Process().memory_info().rss)

@@ -7,9 +7,9 @@ import torch
 
 from commbench.core.backends import JAX
 from commbench.core.results import RankInfo
-from commbench.core.topology import INTERFACE_VARIABLE
 from commbench.core.variables import performance_variables
 from commbench.core.version import __version__
+from commbench.host.topology import INTERFACE_VARIABLE
 from commbench.worker.affinity import current_placement
 from commbench.worker.device import device_of
 from commbench.worker.peers import Peers

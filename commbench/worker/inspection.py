@@ -13,8 +13,9 @@ from commbench.core.device import rough_speeds
 from commbench.core.errors import UsageError
 from commbench.core.models import ModelProfile, is_own_code, token_bytes
 from commbench.core.plan import Inspection
-from commbench.core.units import MIB, format_bytes
+from commbench.core.units import MIB
 from commbench.launch.events import Event, Inspected, Progress
+from commbench.text.numbers import format_bytes
 from commbench.worker.device import device_of
 from commbench.worker.models import load_trainable
 from commbench.worker.models.decoder import Decoder

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from commbench.core.grouping import group_by
-from commbench.core.machine import allowed_cores
+from commbench.host.machine import allowed_cores
 
 # The kernel counts in ticks of 10 ms, which is too coarse for shorter periods.
 MIN_STEAL_PROCESSOR_S, MIN_BUSY_S = 1.0, 0.25

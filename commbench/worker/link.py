@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 import psutil
 
-from commbench.core.machine import set_pacing_rate
 from commbench.core.units import link_bit_s
+from commbench.host.machine import set_pacing_rate
 from commbench.worker.peers import Peers
 
 

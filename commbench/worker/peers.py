@@ -7,15 +7,13 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 from commbench.core.backends import EXTRAS, MPI
 from commbench.core.nccl_debug import DebugLine, debug_line, distinct
-from commbench.core.text import decode
-from commbench.core.topology import Placement
+from commbench.host.topology import Placement
 from commbench.launch.commands import Start
 from commbench.launch.launcher import LOOPBACK
 from commbench.worker.backends.backend import Backend, ProcessGroup
@@ -104,9 +102,13 @@ def join(start: Start) -> Peers:
     # NCCL reads these once. At this level it logs only while it connects, never per call.
     with tempfile.NamedTemporaryFile() as log:
         debug = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,ENV", "NCCL_DEBUG_FILE": log.name}
-        with mock.patch.dict(os.environ, debug):
+        os.environ.update(debug)
+        try:
             peers = _connect(start)
-        found = filter(None, map(debug_line, decode(log.read()).splitlines()))
+        finally:
+            for name in debug:
+                del os.environ[name]
+        found = filter(None, map(debug_line, log.read().decode(errors="replace").splitlines()))
     return replace(
         peers, nccl_lines=distinct(replace(one, host=start.placement.host) for one in found)
     )

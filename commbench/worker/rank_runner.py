@@ -15,8 +15,9 @@ from commbench.core.plan import Group, Plan
 from commbench.core.registry import benchmarks
 from commbench.core.results import CaseResult, RankInfo
 from commbench.core.settings import validator
-from commbench.core.units import NATIVE, format_bytes
+from commbench.core.units import NATIVE
 from commbench.launch.events import JOINING, Event, Finished, Joined, Progress, Started
+from commbench.text.numbers import format_bytes
 from commbench.worker.collector import Collector
 from commbench.worker.crashes import is_out_of_memory
 from commbench.worker.device import device_of

@@ -11,7 +11,7 @@ from commbench.benchmarks.fsdp.workload import FullySharded
 from commbench.benchmarks.parameter_server.workload import in_ready_order
 from commbench.benchmarks.steps.live_memory import peak_bytes
 from commbench.benchmarks.strategies.reference import Reference
-from commbench.benchmarks.strategies.transfers import NoComm, Recording
+from commbench.benchmarks.strategies.transfers import NoComm, StepTransfers
 from commbench.core.case import NO_COMM
 from commbench.worker.models import load_trainable
 from commbench.worker.models.layers import sharding_obstacle
@@ -59,7 +59,11 @@ def alone():
 
 
 def test_silence_sends_nothing_and_a_tap_leaves_no_trace(alone):
-    sent, received, recording = torch.full((64,), 5.0), torch.full((64,), torch.nan), Recording()
+    sent, received, recording = (
+        torch.full((64,), 5.0),
+        torch.full((64,), torch.nan),
+        StepTransfers(),
+    )
     with NoComm().active():
         dist.all_to_all_single(received, sent)
     assert received.abs().max() < 1

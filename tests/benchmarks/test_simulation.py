@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from commbench.benchmarks.ddp.buckets import Gradient
-from commbench.benchmarks.tune.costs import Loaded, Passes, fit_costs
+from commbench.benchmarks.tune.costs import BackwardTimes, Loaded, fit_costs
 from commbench.benchmarks.tune.search import CapSearch
-from commbench.benchmarks.tune.simulation import CostCurve, StepCosts, predict_step_s
+from commbench.benchmarks.tune.simulation import QueuedCosts, StepCosts, predict_step_s
 from commbench.benchmarks.tune.spec import TUNE_PICKS
 from made_up import case
 
@@ -18,7 +18,7 @@ APART, JOINED = ((0,), (1,)), ((0, 1),)
 
 def line(latency_s, mib_s):
     sizes = (0, MIB, 1024 * MIB)
-    return CostCurve(sizes, tuple(latency_s + mib_s * size / MIB for size in sizes))
+    return QueuedCosts(sizes, tuple(latency_s + mib_s * size / MIB for size in sizes))
 
 
 def costs(sizes_mib=(1, 1), ready_s=(2, 4), **changed):
@@ -62,13 +62,13 @@ def test_drift_moves_the_compute_and_not_the_link():
 
 
 def test_a_curve_goes_on_at_its_last_rate():
-    assert CostCurve((10, 20), (3.0, 4.0)).at([1, 15, 60]) == [3.0, 3.5, 12.0]
+    assert QueuedCosts((10, 20), (3.0, 4.0)).at([1, 15, 60]) == [3.0, 3.5, 12.0]
 
 
 def passes(last_s):
     """Two ranks that agree: a forward pass of 1 s, and gradients from 1.5 s on."""
     ready_s = np.tile([1.5, 2.0, last_s], (2, 3, 1))
-    return Passes(
+    return BackwardTimes(
         np.ones((2, 3)),
         np.full((2, 3, 3), 0.1),
         ready_s,
@@ -88,7 +88,7 @@ def passes(last_s):
 )
 def test_the_fit_finds_known_slowdowns(count, last_s, queue_end_s):
     load = Loaded(MIB, count, passes(last_s), np.full((2, 3), queue_end_s))
-    alone = CostCurve((MIB, 8 * MIB), (0.1, 0.7))
+    alone = QueuedCosts((MIB, 8 * MIB), (0.1, 0.7))
     found = fit_costs(costs((1, 1, 1)).gradients, passes(4.5), alone, [load])
     assert (found.forward_s, found.ready_s) == (1.0, (1.5, 2.0, 4.5))
     assert (found.unpack_s, found.optimizer_s) == pytest.approx((0.2, 0.3))

@@ -7,7 +7,7 @@ import duckdb
 import pytest
 
 import commbench as api
-from commbench.core.machine import torch_release
+from commbench.host.machine import torch_release
 from driving import COMMBENCH, TIMEOUT_S, commbench, flat, needs_pacing, rows_of
 
 PUBLIC_KEYS = """

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import own_models
-from commbench.core.machine import probe_machine
+from commbench.host.machine import probe_machine
 from driving import commbench, flat, in_ranks, rows_of
 
 pytestmark = pytest.mark.gpu

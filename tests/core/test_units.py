@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from commbench.core import units
 from commbench.core.errors import UsageError
+from commbench.text import numbers
 
 K, M, G = 2**10, 2**20, 2**30
 
@@ -62,18 +63,18 @@ def test_any_text_gives_sizes_or_a_usage_error(text):
 
 @given(st.integers(1, 2**44))
 def test_a_printed_size_reads_back_within_its_digits(size):
-    assert units.parse_size("", units.format_bytes(size)) == pytest.approx(size, rel=6e-4, abs=1)
+    assert units.parse_size("", numbers.format_bytes(size)) == pytest.approx(size, rel=6e-4, abs=1)
 
 
 def test_a_rounded_size_does_not_look_exact():
-    assert [units.format_bytes(n) for n in (M, M - 4, 3 * M // 2, 999)] == [
+    assert [numbers.format_bytes(n) for n in (M, M - 4, 3 * M // 2, 999)] == [
         *("1 MiB", "1.000 MiB", "1.5 MiB", "999 B")
     ]
 
 
 def test_times_keep_three_digits():
     times = (0.0123456, 0.99996, 2.5e-6, -0.0021)
-    assert list(map(units.format_seconds, times)) == ["12.3 ms", "1.00 s", "2.50 us", "-2.10 ms"]
+    assert list(map(numbers.format_seconds, times)) == ["12.3 ms", "1.00 s", "2.50 us", "-2.10 ms"]
 
 
 def test_links_get_one_spelling_and_native_comes_first():

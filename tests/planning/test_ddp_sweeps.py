@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from commbench.benchmarks.tune.spec import TuneCase
 from commbench.core.errors import UsageError
-from commbench.core.machine import Machine
 from commbench.core.models import MODELS, ModelProfile, known_shape, model_name
+from commbench.host.machine import Machine
 from commbench.planning.planner import make_plan
 from commbench.planning.requests import Request
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from commbench.benchmarks.collectives.table import COLLECTIVES
 from commbench.core.collective import DTYPES
 from commbench.core.errors import UsageError
-from commbench.core.machine import Machine
+from commbench.host.machine import Machine
 from commbench.planning.planner import make_plan
 from commbench.planning.requests import Request
 

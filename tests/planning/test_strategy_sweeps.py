@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from commbench.core.errors import UsageError
-from commbench.core.machine import Machine
 from commbench.core.models import ModelProfile
+from commbench.host.machine import Machine
 from commbench.planning.planner import make_plan
 from commbench.planning.requests import make_requests
 

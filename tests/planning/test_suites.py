@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from commbench.core.errors import UsageError
-from commbench.core.machine import Machine
 from commbench.core.results import CaseResult
+from commbench.host.machine import Machine
 from commbench.planning.planner import make_plan
 from commbench.planning.requests import errors_at
 from commbench.planning.resuming import resume

@@ -96,7 +96,7 @@ def reuse_ranks_after_user_code():
 
 
 def count_one_gpu_many_times():
-    from commbench.core import machine
+    from commbench.host import machine
 
     real = machine.visible_gpus()
     machine.visible_gpus = lambda: type(real)(real.found[:1] * 8)

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from commbench.user_job.startup.commbench_hook import writes
-from commbench.user_job.startup.commbench_hook.activity import OpenFile, Worker
+from commbench.user_job.startup.commbench_hook.activity import BusyTask, OpenFile
 
 
 def file(name, size, at, is_lines=False):
@@ -13,10 +13,10 @@ def file(name, size, at, is_lines=False):
 
 
 def saver(work_s=0.0, waits_for_disk=False):
-    return Worker(2, "saver", work_s, waits_for_disk)
+    return BusyTask(2, "saver", work_s, waits_for_disk)
 
 
-MONITOR = Worker(1, "monitor", 0.0, False)
+MONITOR = BusyTask(1, "monitor", 0.0, False)
 # Each gives the workers and the open files at a time, then the wait and what it leaves unfinished.
 CASES = {
     "idle": (lambda t: ([], []), 0.2, []),

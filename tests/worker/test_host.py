@@ -3,9 +3,9 @@ from collections import namedtuple
 import psutil
 import pytest
 
-from commbench.core.cores import core_share
-from commbench.core.device import Gpu, cores_near
-from commbench.core.topology import local_placements
+from commbench.host.cores import core_share
+from commbench.host.gpus import Gpu, cores_near
+from commbench.host.topology import local_placements
 from commbench.worker.device import cgroup_free_bytes
 from commbench.worker.interference import InterferenceMeter, Usage, busy_shares
 

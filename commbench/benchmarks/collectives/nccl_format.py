@@ -13,7 +13,7 @@ from commbench.core.collective import DTYPES
 from commbench.core.errors import UsageError
 from commbench.core.grouping import group_by
 from commbench.core.results import Run
-from commbench.core.text import counted, note, printable
+from commbench.text.wording import counted, note, printable
 
 _START = "{:>12}  {:>12}  {:>8}  {:>6}  {:>6}"
 _HALF = "  {:>7}  {:>6}  {:>6}  {:>6}"

@@ -14,7 +14,7 @@ from matplotlib.lines import Line2D
 from commbench.analysis.summary import Summary
 from commbench.benchmarks.collectives.case import CollectiveCase
 from commbench.core.results import Run
-from commbench.core.units import format_bytes, format_rate
+from commbench.core.units import format_rate
 from commbench.render.plots import scaling, style
 from commbench.render.plots.curves import (
     Curve,
@@ -27,6 +27,7 @@ from commbench.render.plots.curves import (
 )
 from commbench.render.plots.figures import Note, Panel, paged
 from commbench.render.plots.sweeps import draw_overlap, draw_sweeps
+from commbench.text.numbers import format_bytes
 
 # How many of a sweep's message sizes get a scaling curve.
 MAX_SCALING_SIZES = 4

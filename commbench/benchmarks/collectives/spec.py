@@ -16,8 +16,9 @@ from commbench.core.collective import DTYPES, Collective
 from commbench.core.device import rough_speeds
 from commbench.core.errors import UsageError, check_range
 from commbench.core.settings import BOOLEAN, LIST, Setting, Values
-from commbench.core.text import joined
-from commbench.core.units import KIB, NATIVE, format_bytes, parse_sizes
+from commbench.core.units import KIB, NATIVE, parse_sizes
+from commbench.text.numbers import format_bytes
+from commbench.text.wording import joined
 
 PANEL = "Collectives"
 DEFAULT_SIZES, DEFAULT_OVERLAP_SIZES = "1M..256M", "64M"

@@ -13,9 +13,10 @@ from commbench.benchmarks.collectives.case import RING, CollectiveCase
 from commbench.core.case import Case
 from commbench.core.grouping import group_by
 from commbench.core.metric import Metric
-from commbench.core.table import Column
-from commbench.core.text import capitalized, few, rank_list
-from commbench.core.units import NATIVE, format_bytes, format_seconds, significant
+from commbench.core.units import NATIVE
+from commbench.text.numbers import format_bytes, format_seconds, significant
+from commbench.text.table import Column
+from commbench.text.wording import capitalized, few, rank_list
 
 # The host's share of a time from which it counts as the host's. A single call's kernel starts only
 # after the host is done, while in a queue of calls the two work in parallel.

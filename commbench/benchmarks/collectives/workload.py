@@ -12,7 +12,7 @@ from commbench.benchmarks.collectives.patterns import CheckData
 from commbench.benchmarks.collectives.ring import rings, run_rings
 from commbench.core.case import Case, Facts
 from commbench.core.plan import Group
-from commbench.worker.backends.backend import Call, ProcessGroup
+from commbench.worker.backends.backend import PreparedCall, ProcessGroup
 from commbench.worker.peers import Peers
 from commbench.worker.rank_runner import Build, RankRunner
 from commbench.worker.workload import Action, Marks, Stopwatch, Workload, Workloads
@@ -131,7 +131,7 @@ class CollectiveWorkloads(Workloads):
             for full, second in zip(fulls, seconds, strict=True)
         ]
 
-    def _calls(self, transfers: Sequence[Transfer]) -> list[Call]:
+    def _calls(self, transfers: Sequence[Transfer]) -> list[PreparedCall]:
         calls = [self._peers.backend.call(transfer, self._group) for transfer in transfers]
         for call in calls:
             call.load()
@@ -166,7 +166,7 @@ class CollectiveWorkloads(Workloads):
         return None
 
 
-def _sending(calls: Sequence[Call]) -> Send:
+def _sending(calls: Sequence[PreparedCall]) -> Send:
     if len(calls) == 1:
         return calls[0].run
 

@@ -24,12 +24,13 @@ from commbench.core.benchmark import Benchmark
 from commbench.core.case import Case, Chunk, Facts
 from commbench.core.chunks import CHUNKS, parse_chunks, powers_of_four
 from commbench.core.errors import UsageError, choose
-from commbench.core.machine import torch_source
 from commbench.core.models import ModelProfile
 from commbench.core.plan import World
 from commbench.core.settings import FLOAT_LIST, SWITCH, Setting, Values, integer, list_of, stored
-from commbench.core.text import counted
-from commbench.core.units import KIB, MIB, Listed, format_bytes, split_list
+from commbench.core.units import KIB, MIB, Listed, split_list
+from commbench.host.machine import torch_source
+from commbench.text.numbers import format_bytes
+from commbench.text.wording import counted
 
 DEFAULT_FIRST_BUCKET_BYTES, DEFAULT_BUCKET_BYTES = MIB, 25 * MIB
 # Gives one bucket per tensor, as 0 would; but torch 2.11 refuses 0.

@@ -18,8 +18,8 @@ from commbench.benchmarks.ddp.spec import (
 from commbench.benchmarks.steps.summary import StepSummary
 from commbench.core.case import Case
 from commbench.core.metric import Metric, recorded
-from commbench.core.text import joined
-from commbench.core.units import format_seconds
+from commbench.text.numbers import format_seconds
+from commbench.text.wording import joined
 
 _SWITCH_ARGUMENTS = {
     "find_unused": "find_unused_parameters",

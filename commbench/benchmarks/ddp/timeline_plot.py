@@ -11,10 +11,10 @@ from commbench.analysis.choice import median_s
 from commbench.analysis.overlap import StepTimeline, stretched, typical_step
 from commbench.analysis.summary import Summary
 from commbench.core.results import CaseResult
-from commbench.core.text import counted
-from commbench.core.units import format_seconds
 from commbench.render.plots.curves import Curve
 from commbench.render.plots.style import finish_timeline, time_unit
+from commbench.text.numbers import format_seconds
+from commbench.text.wording import counted
 
 _TAIL, _TRANSFER = "exposed tail", "all-reduce of one bucket"
 _PHASES = ("forward", "backward", "optimizer")

@@ -14,8 +14,9 @@ from commbench.core.device import rough_speeds
 from commbench.core.errors import UsageError
 from commbench.core.models import ModelProfile
 from commbench.core.settings import SWITCH, Setting, integer, list_of, one_of
-from commbench.core.text import counted
-from commbench.core.units import NATIVE, format_bytes
+from commbench.core.units import NATIVE
+from commbench.text.numbers import format_bytes
+from commbench.text.wording import counted
 
 SHARDINGS = ("table", "row")
 # As many as the Criteo click logs have categorical and dense features.

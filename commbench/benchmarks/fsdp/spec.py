@@ -18,7 +18,7 @@ from commbench.core.errors import NotApplicableError
 from commbench.core.models import ModelProfile, is_own_code
 from commbench.core.plan import World
 from commbench.core.settings import SWITCH, Values, integer, list_of
-from commbench.core.text import counted
+from commbench.text.wording import counted
 
 
 def _parse_layer_count(flag: str, text: str) -> float:

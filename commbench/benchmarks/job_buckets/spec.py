@@ -8,7 +8,7 @@ from commbench.benchmarks.job_steps.spec import PANEL, PROFILE, JobCase
 from commbench.core.benchmark import Benchmark
 from commbench.core.case import Facts
 from commbench.core.settings import stored
-from commbench.core.units import format_bytes
+from commbench.text.numbers import format_bytes
 
 TUNE, TIMED_SCOPE = "tune", "job"
 

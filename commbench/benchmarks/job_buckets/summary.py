@@ -10,9 +10,9 @@ from commbench.benchmarks.ddp.summary import cap_argument
 from commbench.benchmarks.job_buckets.spec import TIMED_SCOPE, JobCapCase, JobCapFacts
 from commbench.benchmarks.job_steps.summary import straggler_of
 from commbench.core.metric import Metric, recorded
-from commbench.core.table import Column
-from commbench.core.text import counted, few
-from commbench.core.units import format_bytes, format_seconds, percent
+from commbench.text.numbers import format_bytes, format_seconds, percent
+from commbench.text.table import Column
+from commbench.text.wording import counted, few
 
 # A smaller predicted or unproven gain is not worth a change.
 NOTABLE_GAIN = 0.03

@@ -8,8 +8,8 @@ from commbench.core.benchmark import Benchmark
 from commbench.core.case import Facts
 from commbench.core.collective import Collective
 from commbench.core.settings import stored
-from commbench.core.text import joined, rank_list
-from commbench.core.units import format_bytes
+from commbench.text.numbers import format_bytes
+from commbench.text.wording import joined, rank_list
 
 UNKNOWN = "unknown"
 # No rank can finish these before all have started them.

@@ -9,9 +9,9 @@ from commbench.benchmarks.collectives.summary import bandwidth
 from commbench.benchmarks.collectives.table import COLLECTIVES
 from commbench.benchmarks.job_collectives.spec import ROOTED, JobCollectiveCase, JobCollectiveFacts
 from commbench.core.metric import Metric, recorded
-from commbench.core.table import Column
-from commbench.core.text import rank_list
-from commbench.core.units import format_bytes
+from commbench.text.numbers import format_bytes
+from commbench.text.table import Column
+from commbench.text.wording import rank_list
 
 MAX_LISTED = 16
 

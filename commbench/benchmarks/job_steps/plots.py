@@ -10,10 +10,10 @@ from commbench.analysis.summary import rows_of_kind
 from commbench.benchmarks.job_steps.spec import COMPUTE, LOADER, TRANSFER, WAIT
 from commbench.benchmarks.job_steps.summary import JobStepsSummary
 from commbench.core.results import Run
-from commbench.core.text import counted, joined
-from commbench.core.units import format_seconds
 from commbench.render.plots.figures import Panel
 from commbench.render.plots.style import heading, time_unit
+from commbench.text.numbers import format_seconds
+from commbench.text.wording import counted, joined
 
 MAX_LANES = 16
 # Each kind of span's name in the legend, its color, and its top within a lane.

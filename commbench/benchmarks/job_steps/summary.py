@@ -13,9 +13,9 @@ from commbench.benchmarks.job_steps.spec import Gap, JobStepsCase, JobStepsFacts
 from commbench.benchmarks.job_steps.straggler import Cause, Straggler, find_straggler
 from commbench.core.metric import Metric, recorded
 from commbench.core.results import Run
-from commbench.core.table import Column
-from commbench.core.text import capitalized, counted, few, rank_list
-from commbench.core.units import format_seconds, percent
+from commbench.text.numbers import format_seconds, percent
+from commbench.text.table import Column
+from commbench.text.wording import capitalized, counted, few, rank_list
 
 # Shares of a step that are worth a sentence.
 NOTABLE_SHARE, HOST_BOUND_SHARE = 0.1, 0.3

@@ -20,8 +20,8 @@ from commbench.benchmarks.pairs.spec import LATENCY_BYTES, RANKS, PairCase
 from commbench.core.case import Case
 from commbench.core.grouping import group_by
 from commbench.core.results import SAME_MOMENT, Run
-from commbench.core.topology import host_family
 from commbench.core.units import KIB
+from commbench.host.topology import host_family
 
 # Healthy pairs of one cluster are within 20% of each other; a lost lane or rail halves a link.
 SLOW_SHARE = 0.7
@@ -34,7 +34,7 @@ LEAST_HEALTHY_SHARE = 0.25
 
 
 @dataclass(frozen=True)
-class End:
+class Endpoint:
     host: str
     # Set where ranks are paired, and not hosts.
     rank: int | None = None
@@ -53,7 +53,7 @@ class End:
 class Pair:
     """One test between two endpoints, from the latest run that has it."""
 
-    ends: tuple[End, End]
+    ends: tuple[Endpoint, Endpoint]
     run: Run
     rows: list[CollectiveSummary] = field(default_factory=list)
     # The other runs from the same log, and the earlier tests that this one replaces.
@@ -132,7 +132,7 @@ class PairSet:
         return self.pairs[0].rows[0]
 
     @cached_property
-    def ends(self) -> list[End]:
+    def ends(self) -> list[Endpoint]:
         return sorted({end for pair in self.pairs for end in pair.ends}, key=lambda end: end.order)
 
     @cached_property
@@ -185,7 +185,7 @@ def _usual(rates: Mapping[Pair, float]) -> float:
         return max(rates.values())
     upper = float(np.quantile(list(rates.values()), 0.75, method="higher"))
     fast = [pair for pair, rate in rates.items() if SLOW_SHARE * rate > upper]
-    partners: dict[End, set[End]] = defaultdict(set)
+    partners: dict[Endpoint, set[Endpoint]] = defaultdict(set)
     for one, other in (pair.ends for pair in fast):
         partners[one].add(other)
         partners[other].add(one)
@@ -196,7 +196,7 @@ def _usual(rates: Mapping[Pair, float]) -> float:
     return upper
 
 
-def _ends(pairs: Iterable[Pair]) -> set[End]:
+def _ends(pairs: Iterable[Pair]) -> set[Endpoint]:
     return {end for pair in pairs for end in pair.ends}
 
 
@@ -212,7 +212,7 @@ def _share(rows: Sequence[tuple[CollectiveSummary, float]], is_expected: bool) -
 
 
 def pair_sets(runs: Iterable[Run]) -> list[PairSet]:
-    by_test: dict[Hashable, dict[tuple[End, End], list[Pair]]] = defaultdict(dict)
+    by_test: dict[Hashable, dict[tuple[Endpoint, Endpoint], list[Pair]]] = defaultdict(dict)
     for run in sorted(runs, key=lambda run: run.order):
         for (test, ends), pair in pairs_of(run).items():
             _add(by_test[test].setdefault(ends, []), pair)
@@ -268,22 +268,24 @@ def is_pairs_run(run: Run) -> bool:
     return any(isinstance(result.case, PairCase) for result in run.results)
 
 
-def pairs_of(run: Run) -> dict[tuple[Hashable, tuple[End, End]], Pair]:
+def pairs_of(run: Run) -> dict[tuple[Hashable, tuple[Endpoint, Endpoint]], Pair]:
     if Pair not in run.derived:
         run.derived[Pair] = _find_pairs(run)
     return dict(run.derived[Pair])
 
 
-def _find_pairs(run: Run) -> dict[tuple[Hashable, tuple[End, End]], Pair]:
-    found: dict[tuple[Hashable, tuple[End, End]], Pair] = {}
+def _find_pairs(run: Run) -> dict[tuple[Hashable, tuple[Endpoint, Endpoint]], Pair]:
+    found: dict[tuple[Hashable, tuple[Endpoint, Endpoint]], Pair] = {}
     is_ours = is_pairs_run(run)
     rows = rows_of_kind(run, CollectiveSummary) if is_ours or len(run.hosts) == 2 else ()
     for row, *more in group_by(rows, lambda row: _unsized(row.case)).values():
         if between := _between(row):
             by_rank = between == RANKS
-            ends = [End(run.ranks[n].host, n if by_rank else None) for n in row.group_ranks or ()]
+            ends = [
+                Endpoint(run.ranks[n].host, n if by_rank else None) for n in row.group_ranks or ()
+            ]
         elif _is_plain_transfer(row):
-            ends = list(map(End, run.hosts))
+            ends = list(map(Endpoint, run.hosts))
         else:
             continue
         first, second = sorted(ends, key=lambda end: end.order)

@@ -12,10 +12,10 @@ from matplotlib.patches import Patch, Rectangle
 
 from commbench.benchmarks.pairs.analysis import Pair, PairSet, is_pairs_run, pair_sets
 from commbench.core.results import Run
-from commbench.core.text import counted, joined, printable
-from commbench.core.units import format_bytes, significant
 from commbench.render.plots.figures import Panel
 from commbench.render.plots.style import heading
+from commbench.text.numbers import format_bytes, significant
+from commbench.text.wording import counted, joined, printable
 
 # Runs on this many pairs of hosts are drawn as a matrix.
 MIN_MATRIX_PAIRS = 3

@@ -10,9 +10,9 @@ from commbench.benchmarks.collectives.summary import CollectiveSummary
 from commbench.benchmarks.pairs.analysis import Pair, PairSet, pair_sets, shares_cores
 from commbench.benchmarks.pairs.spec import RANKS
 from commbench.core.results import Run
-from commbench.core.table import Column, table_lines
-from commbench.core.text import counted, printable, wrapped
-from commbench.core.units import format_bytes, format_seconds, significant
+from commbench.text.numbers import format_bytes, format_seconds, significant
+from commbench.text.table import Column, table_lines
+from commbench.text.wording import counted, printable, wrapped
 
 MAX_LISTED = 28
 

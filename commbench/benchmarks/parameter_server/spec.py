@@ -12,8 +12,9 @@ from commbench.benchmarks.strategies.spec import (
 from commbench.core.chunks import CHUNKS, powers_of_four
 from commbench.core.errors import UsageError
 from commbench.core.settings import SWITCH, Setting, integer, list_of
-from commbench.core.text import counted
-from commbench.core.units import KIB, format_bytes
+from commbench.core.units import KIB
+from commbench.text.numbers import format_bytes
+from commbench.text.wording import counted
 
 MAX_CHUNKS = 4096
 

@@ -11,9 +11,9 @@ from commbench.benchmarks.replay.spec import ReplayCase
 from commbench.benchmarks.replay.summary import ReplaySummary
 from commbench.core.grouping import group_by
 from commbench.core.results import Run
-from commbench.core.text import counted, joined
 from commbench.render.plots.figures import Panel
 from commbench.render.plots.style import heading, time_unit
+from commbench.text.wording import counted, joined
 
 
 def run_panels(runs: Sequence[Run]) -> tuple[list[Panel], list[Run]]:

@@ -17,8 +17,9 @@ from commbench.core.errors import UsageError
 from commbench.core.files import user_path
 from commbench.core.grouping import group_by
 from commbench.core.settings import Setting, Values, stored
-from commbench.core.text import few, note
-from commbench.core.units import NATIVE, format_bytes
+from commbench.core.units import NATIVE
+from commbench.text.numbers import format_bytes
+from commbench.text.wording import few, note
 
 if TYPE_CHECKING:
     from commbench.core.results import CaseResult, Run

@@ -12,9 +12,10 @@ from commbench.benchmarks.replay.spec import InJob, ReplayCase
 from commbench.core.device import DEVICES
 from commbench.core.grouping import group_by
 from commbench.core.metric import Metric, recorded
-from commbench.core.table import Column
-from commbench.core.text import counted, listed
-from commbench.core.units import NATIVE, format_bytes, format_seconds
+from commbench.core.units import NATIVE
+from commbench.text.numbers import format_bytes, format_seconds
+from commbench.text.table import Column
+from commbench.text.wording import counted, listed
 
 NETWORK, LATE_RANK, CONTENTION, UNKNOWN = "network", "late rank", "contention", "unknown"
 # A call that takes up to this many times as long as alone is explained by the network.

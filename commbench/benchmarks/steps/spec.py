@@ -17,7 +17,6 @@ from commbench.core.chunks import check_case_count
 from commbench.core.collective import DTYPE_ALIASES
 from commbench.core.device import rough_speeds
 from commbench.core.errors import UsageError, check_range
-from commbench.core.machine import require_torch
 from commbench.core.models import (
     AUTO_DTYPE,
     HUGGING_FACE,
@@ -40,8 +39,10 @@ from commbench.core.settings import (
     options_of,
     stored,
 )
-from commbench.core.text import counted, joined
-from commbench.core.units import NATIVE, format_bytes
+from commbench.core.units import NATIVE
+from commbench.host.machine import require_torch
+from commbench.text.numbers import format_bytes
+from commbench.text.wording import counted, joined
 
 PANEL = "Training steps"
 PRECISIONS = ("float32", "bfloat16", "float16")

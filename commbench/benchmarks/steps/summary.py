@@ -10,8 +10,8 @@ from commbench.analysis.verdict import Verdict, ranking_sentences
 from commbench.benchmarks.steps.spec import ONE_PROCESS, SHARDS, SLOW_FLOAT32, StepCase, StepFacts
 from commbench.core.case import Case
 from commbench.core.metric import Metric, recorded
-from commbench.core.text import joined
-from commbench.core.units import format_bytes, format_seconds, significant
+from commbench.text.numbers import format_bytes, format_seconds, significant
+from commbench.text.wording import joined
 
 
 class StepSummary(Summary):

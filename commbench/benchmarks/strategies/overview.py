@@ -8,10 +8,10 @@ from commbench.benchmarks.steps.summary import StepSummary
 from commbench.benchmarks.strategies.spec import StrategyCase
 from commbench.core.grouping import group_by
 from commbench.core.results import Run
-from commbench.core.table import Column, table_lines
-from commbench.core.text import counted, joined, note_lines, printable, wrapped
-from commbench.core.units import format_bytes, format_seconds, percent, significant
 from commbench.core.variables import env_name
+from commbench.text.numbers import format_bytes, format_seconds, percent, significant
+from commbench.text.table import Column, table_lines
+from commbench.text.wording import counted, joined, note_lines, printable, wrapped
 
 _NAME_WIDTH = 34
 

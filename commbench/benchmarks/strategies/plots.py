@@ -15,12 +15,13 @@ from commbench.benchmarks.steps.spec import StepCase
 from commbench.benchmarks.steps.summary import StepSummary
 from commbench.benchmarks.strategies.spec import StrategyCase
 from commbench.core.registry import benchmarks
-from commbench.core.text import joined
-from commbench.core.units import GIB, MIB, format_seconds, significant
+from commbench.core.units import GIB, MIB
 from commbench.render.plots.curves import Curve, curve_traits, distinct_names, quiet_traits, swept
 from commbench.render.plots.figures import Note, Panel, paged
 from commbench.render.plots.style import fitted, heading, time_unit
 from commbench.render.plots.sweeps import draw_overlap
+from commbench.text.numbers import format_seconds, significant
+from commbench.text.wording import joined
 
 MAX_BARS = 16
 _COMPUTE, _BUBBLE, _EXPOSED, _MEMORY = "#0072B2", "#B3DDF5", "#D55E00", "#009E73"

@@ -15,10 +15,10 @@ from commbench.benchmarks.steps.spec import (
 )
 from commbench.core.benchmark import Benchmark
 from commbench.core.errors import NotApplicableError, UsageError
-from commbench.core.machine import require_torch
 from commbench.core.models import ModelProfile
 from commbench.core.plan import World
 from commbench.core.settings import Setting, list_of, one_of, options_of
+from commbench.host.machine import require_torch
 
 MIN_TORCH = (2, 11)
 RECOMPUTE_ALIASES = {"on": "full", "true": "full", "off": "none", "false": "none"}

@@ -6,8 +6,8 @@ from commbench.analysis.summary import Columns
 from commbench.benchmarks.steps.summary import StepSummary
 from commbench.benchmarks.strategies.overview import overview_lines
 from commbench.core.metric import Metric
-from commbench.core.table import Column
-from commbench.core.units import format_bytes
+from commbench.text.numbers import format_bytes
+from commbench.text.table import Column
 
 
 def _traffic(row: StepSummary) -> str | None:

@@ -30,7 +30,7 @@ class _TensorSpec:
     device: torch.device
 
 
-class Recording:
+class StepTransfers:
     """The transfers of one step on this rank."""
 
     def __init__(self) -> None:

@@ -11,7 +11,7 @@ from commbench.benchmarks.steps.spec import ONE_PROCESS, SHARDS, StepFacts, Traf
 from commbench.benchmarks.strategies.reference import Reference
 from commbench.benchmarks.strategies.spec import StrategyCase
 from commbench.benchmarks.strategies.strategy import Strategy
-from commbench.benchmarks.strategies.transfers import NoComm, Recording
+from commbench.benchmarks.strategies.transfers import NoComm, StepTransfers
 from commbench.core.plan import Group
 from commbench.worker.compiling import compilation_clock, eager
 from commbench.worker.peers import Peers
@@ -70,7 +70,7 @@ class StrategyWorkloads(Workloads):
         return self._workloads
 
     def _workload(self, strategy: Strategy[Any], problem: str | None, facts: StepFacts) -> Workload:
-        case, peers, recording = strategy.case, self._peers, Recording()
+        case, peers, recording = strategy.case, self._peers, StepTransfers()
         with recording.active(), eager(case.is_compiled):
             memory_bytes = peak_bytes(strategy.step, peers.device)
         by_rank = peers.all_gather(list(map(vars, recording.traffic())))

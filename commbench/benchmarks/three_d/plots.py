@@ -11,10 +11,10 @@ from commbench.analysis.overlap import StepTimeline, stretched, typical_ranks
 from commbench.benchmarks.three_d.spec import ThreeDCase
 from commbench.benchmarks.three_d.summary import ThreeDSummary
 from commbench.core.results import Span
-from commbench.core.units import format_seconds
 from commbench.render.plots.curves import Curve
 from commbench.render.plots.figures import Note, Panel
 from commbench.render.plots.style import finish_timeline, time_unit
+from commbench.text.numbers import format_seconds
 
 # For a rank's first stage, and for its next one where stages are interleaved.
 _FILLS = {

@@ -23,7 +23,7 @@ from commbench.core.models import (
     token_bytes,
 )
 from commbench.core.settings import SWITCH, integer, list_of, one_of
-from commbench.core.text import counted
+from commbench.text.wording import counted
 
 INTERLEAVED = "interleaved"
 SCHEDULES = ("gpipe", "1f1b", INTERLEAVED)

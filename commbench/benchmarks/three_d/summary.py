@@ -12,7 +12,7 @@ from commbench.benchmarks.three_d.spec import PIPELINE_PHASES, ThreeDCase
 from commbench.core.case import NO_COMM
 from commbench.core.metric import Metric
 from commbench.core.results import Floats
-from commbench.core.table import Column
+from commbench.text.table import Column
 
 
 def _bubble_interval(row: "ThreeDSummary") -> str | None:

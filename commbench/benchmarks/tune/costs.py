@@ -8,7 +8,7 @@ import numpy as np
 from commbench.analysis.overlap import slowest
 from commbench.analysis.statistics import trimmed_mean
 from commbench.benchmarks.ddp.buckets import Gradient
-from commbench.benchmarks.tune.simulation import CostCurve, StepCosts
+from commbench.benchmarks.tune.simulation import QueuedCosts, StepCosts
 from commbench.core.results import CaseResult, Floats
 
 # For a tensor this small, a hook's work is negligible compared with the call overhead.
@@ -16,7 +16,7 @@ SMALL_TENSOR_BYTES = 16 * 1024
 
 
 @dataclass(frozen=True)
-class Passes:
+class BackwardTimes:
     """Seconds, counted from a step's start. Each array's first axes are rank and round."""
 
     forward_s: Floats
@@ -38,12 +38,12 @@ class Loaded:
 
     size_bytes: int
     count: int
-    passes: Passes
+    passes: BackwardTimes
     queue_end_s: Floats
 
 
 def fit_costs(
-    gradients: Sequence[Gradient], quiet: Passes, alone: CostCurve, loads: Sequence[Loaded]
+    gradients: Sequence[Gradient], quiet: BackwardTimes, alone: QueuedCosts, loads: Sequence[Loaded]
 ) -> StepCosts:
     # These passes called the hook for each tensor. A real step calls it for each bucket.
     small = [gradient.size_bytes <= SMALL_TENSOR_BYTES for gradient in gradients]
@@ -90,8 +90,10 @@ def _typical(durations_s: Floats) -> float:
     return float(np.median(durations_s.max(axis=0)))
 
 
-def _with_compute(alone: CostCurve, sizes: Sequence[int], times_s: Sequence[float]) -> CostCurve:
+def _with_compute(
+    alone: QueuedCosts, sizes: Sequence[int], times_s: Sequence[float]
+) -> QueuedCosts:
     """Sizes above the largest one measured with compute slow down by the same factor."""
     slowdown = times_s[-1] / alone.at(sizes[-1:])[0]
     larger = [size for size in alone.sizes_bytes if size > sizes[-1]]
-    return CostCurve((*sizes, *larger), (*times_s, *(slowdown * s for s in alone.at(larger))))
+    return QueuedCosts((*sizes, *larger), (*times_s, *(slowdown * s for s in alone.at(larger))))

@@ -14,8 +14,8 @@ from commbench.benchmarks.ddp.hooks import Reduce, Reduced, awaited, reduction
 from commbench.benchmarks.ddp.spec import DdpCase, awaits_each_bucket
 from commbench.benchmarks.ddp.training import Trainer
 from commbench.benchmarks.ddp.workload import Wrapped, reduce_all
-from commbench.benchmarks.tune.costs import Loaded, Passes, fit_costs
-from commbench.benchmarks.tune.simulation import CostCurve, StepCosts
+from commbench.benchmarks.tune.costs import BackwardTimes, Loaded, fit_costs
+from commbench.benchmarks.tune.simulation import QueuedCosts, StepCosts
 from commbench.core.results import TRANSFER_SPAN, Floats
 from commbench.core.units import KIB, MIB
 from commbench.worker.loop import Timing, TimingLoop
@@ -100,7 +100,7 @@ class CostProbe:
         blocking = awaits_each_bucket(self._case.compress)
         return replace(costs, compress=self._case.compress, blocking=blocking)
 
-    def _transfer_costs(self, loop: TimingLoop) -> CostCurve:
+    def _transfer_costs(self, loop: TimingLoop) -> QueuedCosts:
         sizes, times_s = [], []
         size = SMALLEST_BYTES
         while size * LEAST_QUEUED <= self._scratch.nbytes:
@@ -112,7 +112,7 @@ class CostProbe:
             if times_s[-1] >= LONG_TRANSFER_S:
                 break
             size *= SIZE_STEP
-        return CostCurve(tuple(sizes), tuple(times_s))
+        return QueuedCosts(tuple(sizes), tuple(times_s))
 
     def _queue(self, size_bytes: int, count: int) -> list[torch.Tensor]:
         """Zeros stay zeros, so a long queue may use the same memory again."""
@@ -130,11 +130,11 @@ class CostProbe:
 
         return replace(step, run=run)
 
-    def _passes(self, steps: Sequence[Timing]) -> Passes:
+    def _passes(self, steps: Sequence[Timing]) -> BackwardTimes:
         def lengths(name: str) -> Floats:
             return np.diff(self._spans(steps, name))[..., 0]
 
-        return Passes(
+        return BackwardTimes(
             forward_s=lengths("forward").sum(axis=-1),
             hook_s=lengths(READY_SPAN),
             ready_s=self._spans(steps, READY_SPAN)[..., 1],
@@ -151,7 +151,7 @@ class CostProbe:
         return np.array(self._peers.all_gather(mine))
 
 
-def _loads(alone: CostCurve, load_s: float) -> list[tuple[int, int]]:
+def _loads(alone: QueuedCosts, load_s: float) -> list[tuple[int, int]]:
     """Three sizes to send during the backward pass, each with a count that takes about `load_s`."""
     costs = list(zip(alone.sizes_bytes, alone.times_s, strict=True))
     fitting = [cost for cost in costs if LEAST_QUEUED * cost[1] <= load_s] or costs[:1]

@@ -16,7 +16,7 @@ LEAST_COMPUTE_SPEED = 0.05
 
 
 @dataclass(frozen=True)
-class CostCurve:
+class QueuedCosts:
     """The time per all-reduce in a queue of them, by size."""
 
     sizes_bytes: tuple[int, ...]
@@ -38,8 +38,8 @@ class StepCosts:
     # The rest of the backward pass: mostly copying all buckets back into the gradients.
     unpack_s: float
     optimizer_s: float
-    alone: CostCurve
-    beside_compute: CostCurve
+    alone: QueuedCosts
+    beside_compute: QueuedCosts
     # The seconds by which compute is delayed per second of concurrent transfer.
     compute_loss: float
     # Larger transfers were not timed during compute, because the backward pass was too short.

@@ -11,8 +11,8 @@ from commbench.core.case import Chunk, Facts
 from commbench.core.errors import UsageError, flag_of
 from commbench.core.plan import Group, World
 from commbench.core.settings import options_of, stored
-from commbench.core.text import joined
-from commbench.core.units import format_bytes
+from commbench.text.numbers import format_bytes
+from commbench.text.wording import joined
 
 if TYPE_CHECKING:
     from commbench.core.results import Run

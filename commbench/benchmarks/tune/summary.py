@@ -13,9 +13,9 @@ from commbench.benchmarks.ddp.summary import DdpSummary, ddp_call
 from commbench.benchmarks.tune.spec import TuneCase
 from commbench.core.case import Case
 from commbench.core.metric import Metric, recorded
-from commbench.core.table import Column
-from commbench.core.text import counted, joined, listed
-from commbench.core.units import format_seconds, percent
+from commbench.text.numbers import format_seconds, percent
+from commbench.text.table import Column
+from commbench.text.wording import counted, joined, listed
 
 # An unproven gain and a prediction error of these sizes are mentioned.
 NOTABLE_GAIN, NOTABLE_ERROR = 0.03, 0.15

@@ -58,7 +58,7 @@ class Event(msgspec.Struct, gc=False):
     args: Arguments = Arguments()
 
 
-class ProcessGroup(msgspec.Struct):
+class GroupConfig(msgspec.Struct):
     pg_name: str | int = ""
     ranks: list[int] | None = None
 
@@ -67,7 +67,7 @@ class Distributed(msgspec.Struct):
     backend: str | None = None
     rank: int | None = None
     world_size: int | None = None
-    pg_config: list[ProcessGroup] | dict[str, Any] | None = None
+    pg_config: list[GroupConfig] | dict[str, Any] | None = None
     nccl_version: str | None = None
 
     @property

@@ -28,13 +28,13 @@ from commbench.core.grouping import group_by
 from commbench.core.plan import Sampling, World
 from commbench.core.redaction import redacted_command, redacted_text
 from commbench.core.results import IMPORTED, CaseResult, Floats, RankInfo, Run, Span
-from commbench.core.text import encodable
 from commbench.core.units import NATIVE
 from commbench.importers.traces.intervals import as_intervals, covered_s, union
 from commbench.importers.traces.jobs import Job
 from commbench.importers.traces.rank_trace import RankTrace
 from commbench.importers.traces.simulating import Simulation, simulate
-from commbench.importers.traces.waiting import Group, Instance, match_calls
+from commbench.importers.traces.waiting import CallGroup, Instance, match_calls
+from commbench.text.wording import encodable
 
 # A trace's clock tells the date only if it is within these years.
 _PLAUSIBLE_S = range(1_400_000_000, 4_000_000_000)
@@ -178,7 +178,7 @@ class JobAnalysis:
         return [CaseResult(case, 0, "ok", facts=facts[case]) for case in ordered]
 
     def _case_of(self, instance: Instance) -> JobCollectiveCase:
-        group: Group = instance.group
+        group: CallGroup = instance.group
         is_world = group.size == self._job.world_size
         return JobCollectiveCase(
             benchmark=PROFILE,

@@ -9,7 +9,7 @@ import numpy as np
 from commbench.benchmarks.ddp.buckets import Layout
 from commbench.benchmarks.ddp.spec import DdpCase
 from commbench.benchmarks.tune.search import CapSearch
-from commbench.benchmarks.tune.simulation import CostCurve, StepCosts, predict_step_s
+from commbench.benchmarks.tune.simulation import QueuedCosts, StepCosts, predict_step_s
 from commbench.core.case import Chunk
 from commbench.importers.traces.backward import DdpStep
 from commbench.importers.traces.calls import Call
@@ -43,7 +43,7 @@ class Simulation:
 
     def overlap(self, cap: Chunk) -> float:
         layout, costs = self.search.layout(cap), self.costs
-        free = CostCurve((1,), (0.0,))
+        free = QueuedCosts((1,), (0.0,))
         without = replace(costs, alone=free, beside_compute=free, launch_s=0.0)
         instant = replace(costs, ready_s=(0.0,) * len(costs.ready_s), optimizer_s=0.0)
         exposed_s = self.search.predicted_s(cap) - predict_step_s(without, layout)
@@ -90,7 +90,7 @@ def simulate(trace: RankTrace, transfers_s: Mapping[Call, float]) -> Simulation 
 
 def _cost_curve(
     steps: Sequence[DdpStep], transfers_s: Mapping[Call, float], least_latency_s: float
-) -> CostCurve:
+) -> QueuedCosts:
     """Fits latency + size / bandwidth, and keeps the total of the job's own buckets."""
     sizes = np.array([call.size_bytes(None) or 0 for call in steps[0].buckets], dtype=float)
     by_step = [[transfers_s.get(call, call.time_s) for call in step.buckets] for step in steps]
@@ -102,4 +102,4 @@ def _cost_curve(
     latency_s = min(latency_s, 0.9 * float(times_s.mean()))
     total_bytes = max(int(sizes.sum()), 2)
     total_s = float(times_s.sum()) - (len(sizes) - 1) * latency_s
-    return CostCurve((1, total_bytes), (latency_s, max(total_s, 1e-9)))
+    return QueuedCosts((1, total_bytes), (latency_s, max(total_s, 1e-9)))

@@ -20,7 +20,7 @@ CLOCK_ERROR_SHARE = 0.1
 
 
 @dataclass(frozen=True)
-class Group:
+class CallGroup:
     # None and empty where the trace does not say.
     size: int | None
     members: Sequence[int]
@@ -30,7 +30,7 @@ class Group:
 class Instance:
     """One collective, with the call of each rank that was traced."""
 
-    group: Group
+    group: CallGroup
     calls: dict[int, Call]
     # Empty and None unless they can be told apart.
     waits_s: dict[int, float] = field(default_factory=dict)
@@ -81,14 +81,14 @@ def _gap_s(instance: Instance, offsets_s: dict[int, float]) -> float:
     return last_start_s - min((call.end_s - offset_s for call, offset_s in aligned), default=0.0)
 
 
-def _group_of(call: Call, job: Job) -> Group:
+def _group_of(call: Call, job: Job) -> CallGroup:
     size = call.group_size or len(call.members) or (None if job.has_subgroups else job.world_size)
-    return Group(size, range(size) if size == job.world_size else call.members)
+    return CallGroup(size, range(size) if size == job.world_size else call.members)
 
 
 def _instances(job: Job) -> list[Instance]:
     """The nth call of one kind in a step is the same collective on all ranks of its group."""
-    alike: dict[tuple[Group, Hashable], dict[int, list[Call]]] = defaultdict(dict)
+    alike: dict[tuple[CallGroup, Hashable], dict[int, list[Call]]] = defaultdict(dict)
     for rank, trace in job.traces.items():
         end_s = trace.steps.windows[job.steps - 1, 1]
         for call in (one for one in trace.calls if one.start_s < end_s):

@@ -8,8 +8,8 @@ from commbench.analysis.choice import Choice
 from commbench.analysis.summary import Summary, summarize_sweeps
 from commbench.core.case import Case
 from commbench.core.results import Run
-from commbench.core.text import counted, few, joined
 from commbench.core.variables import THREAD_VARIABLES, comparable_variables, env_name
+from commbench.text.wording import counted, few, joined
 
 
 @dataclass(frozen=True)

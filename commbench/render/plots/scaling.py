@@ -11,7 +11,7 @@ from matplotlib.ticker import NullLocator
 
 from commbench.analysis.summary import Summary
 from commbench.core.results import Run
-from commbench.core.topology import host_family
+from commbench.host.topology import host_family
 from commbench.render.plots.curves import Curve, Point, Traits, curve_traits, in_order
 from commbench.render.plots.style import caption, draw_times
 

@@ -12,9 +12,9 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import LogLocator, NullFormatter, NullLocator
 
-from commbench.core.text import printable
-from commbench.core.units import format_bytes
 from commbench.render.plots.curves import Curve, Point, name_curves
+from commbench.text.numbers import format_bytes
+from commbench.text.wording import printable
 
 # Okabe and Ito's colors, which stay apart under color blindness.
 COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#7F7F7F")

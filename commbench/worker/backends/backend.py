@@ -64,7 +64,7 @@ class Operation:
 
 
 @dataclass(frozen=True)
-class Call:
+class PreparedCall:
     """One transfer, with its arguments prepared in advance."""
 
     run: Callable[[], object]
@@ -74,7 +74,7 @@ class Call:
     fetch: Callable[[], None] = lambda: None
 
     @classmethod
-    def awaiting(cls, start: Callable[[], Handle], **more: Callable[[], None]) -> Call:
+    def awaiting(cls, start: Callable[[], Handle], **more: Callable[[], None]) -> PreparedCall:
         return cls(lambda: start().wait(), start, **more)
 
 
@@ -92,7 +92,7 @@ class Backend(Protocol):
 
     def barrier(self, handle: Any = None) -> None: ...
 
-    def call(self, operation: Operation, group: ProcessGroup) -> Call: ...
+    def call(self, operation: Operation, group: ProcessGroup) -> PreparedCall: ...
 
     def exchange(self, group: ProcessGroup, sent: torch.Tensor, received: torch.Tensor) -> Handle:
         """Starts to send to the next rank and receive from the previous; skips empty tensors."""

@@ -13,8 +13,8 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from torch.utils.dlpack import from_dlpack
 
-from commbench.core.topology import INTERFACE_VARIABLE
-from commbench.worker.backends.backend import Call, Handle, Operation, Pending, ProcessGroup
+from commbench.host.topology import INTERFACE_VARIABLE
+from commbench.worker.backends.backend import Handle, Operation, Pending, PreparedCall, ProcessGroup
 from commbench.worker.backends.torch_backend import TorchBackend
 
 AXIS = "ranks"
@@ -51,7 +51,7 @@ class JaxBackend(TorchBackend):
     def split(self, groups: Sequence[Sequence[int]]) -> Any:
         raise NotImplementedError("the planner refuses groups")
 
-    def call(self, operation: Operation, group: ProcessGroup) -> Call:
+    def call(self, operation: Operation, group: ProcessGroup) -> PreparedCall:
         shape = (group.size * len(operation.source),)
         dtype = str(operation.source.dtype).removeprefix("torch.")
         compiled = _compiled(operation.collective.xla[operation.op], shape, dtype)
@@ -68,7 +68,7 @@ class JaxBackend(TorchBackend):
         def fetch() -> None:
             operation.result.copy_(from_dlpack(arrays.pop("result").addressable_data(0)))
 
-        return Call.awaiting(start, load=load, fetch=fetch)
+        return PreparedCall.awaiting(start, load=load, fetch=fetch)
 
 
 @cache

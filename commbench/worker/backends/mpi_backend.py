@@ -11,11 +11,11 @@ from commbench.core.backends import MPI_LIBRARY_ADVICE
 from commbench.core.errors import UsageError
 from commbench.worker.backends.backend import (
     Backend,
-    Call,
     Handle,
     Handles,
     Operation,
     Pending,
+    PreparedCall,
     ProcessGroup,
 )
 
@@ -48,20 +48,24 @@ class MpiBackend(Backend):
     def barrier(self, handle: Any = None) -> None:
         (handle or self._world).Barrier()
 
-    def call(self, operation: Operation, group: ProcessGroup) -> Call:
+    def call(self, operation: Operation, group: ProcessGroup) -> PreparedCall:
         handle = group.handle or self._world
         source, result = map(self._buffer, (operation.source, operation.result))
         if operation.collective.point_to_point:
             before, after = _neighbors(group)
             run = partial(handle.Sendrecv, source, after, 0, result, before, 0)
-            return Call(run, partial(self.exchange, group, operation.source, operation.result))
+            return PreparedCall(
+                run, partial(self.exchange, group, operation.source, operation.result)
+            )
         arguments = [result] if operation.collective.single_buffer else [source, result]
         arguments += [getattr(self._mpi, operation.op.upper())] if operation.op else []
         arguments += [] if operation.root is None else [operation.root]
         # Each method also has a non-blocking form, such as Iallreduce.
         name = str(operation.collective.mpi)
         start = partial(getattr(handle, f"I{name.lower()}"), *arguments)
-        return Call(partial(getattr(handle, name), *arguments), lambda: Pending(start().Wait))
+        return PreparedCall(
+            partial(getattr(handle, name), *arguments), lambda: Pending(start().Wait)
+        )
 
     def exchange(self, group: ProcessGroup, sent: torch.Tensor, received: torch.Tensor) -> Handle:
         handle, (before, after) = group.handle or self._world, _neighbors(group)

@@ -12,10 +12,10 @@ import torch.distributed as dist
 from commbench.core.collective import Collective
 from commbench.worker.backends.backend import (
     Backend,
-    Call,
     Handle,
     Handles,
     Operation,
+    PreparedCall,
     ProcessGroup,
 )
 from commbench.worker.position import count_calls_of
@@ -54,10 +54,10 @@ class TorchBackend(Backend):
         else:
             dist.barrier(handle, device_ids=[self.gpu_index])
 
-    def call(self, operation: Operation, group: ProcessGroup) -> Call:
+    def call(self, operation: Operation, group: ProcessGroup) -> PreparedCall:
         collective, source, result = operation.collective, operation.source, operation.result
         if collective.point_to_point:
-            return Call.awaiting(partial(self.exchange, group, source, result))
+            return PreparedCall.awaiting(partial(self.exchange, group, source, result))
         # Defaults are omitted: torch's wrappers take microseconds to forward keyword arguments.
         settings: dict[str, Any] = {"op": _OPS[operation.op]} if operation.op in _OPS else {}
         if group.handle is not None:
@@ -66,7 +66,7 @@ class TorchBackend(Backend):
             settings["dst" if operation.op else "src"] = group.members[operation.root]
         tensors = (result,) if source is result or collective.single_buffer else (result, source)
         call = partial(function_for(collective), *tensors, **settings)
-        return Call(call, partial(call, async_op=True))
+        return PreparedCall(call, partial(call, async_op=True))
 
     def exchange(self, group: ProcessGroup, sent: torch.Tensor, received: torch.Tensor) -> Handle:
         before, after = group.neighbors

@@ -16,7 +16,7 @@ from types import ModuleType
 from typing import Any, Callable
 
 from . import temporary
-from .channel import SETTINGS_VARIABLE, Channel
+from .channel import SETTINGS_VARIABLE, FileChannel
 
 # Set by a launcher's rank, so that the programs that it starts know that they are not ranks.
 _RANK_VARIABLE = "COMMBENCH_JOB_RANK_PID"
@@ -25,7 +25,7 @@ _RANK_VARIABLE = "COMMBENCH_JOB_RANK_PID"
 def install() -> None:
     if SETTINGS_VARIABLE not in os.environ:
         return
-    channel, pid = Channel(), str(os.getpid())
+    channel, pid = FileChannel(), str(os.getpid())
     _after_import("torch", lambda: _observe(channel))
     if channel.settings["keep_running"]:
         return
@@ -36,7 +36,7 @@ def install() -> None:
         _report_crashes(channel)
 
 
-def _observe(channel: Channel) -> None:
+def _observe(channel: FileChannel) -> None:
     try:
         from .observer import Observer
 
@@ -51,10 +51,10 @@ def _after_import(name: str, action: Callable[[], None]) -> None:
     if name in sys.modules:
         action()
     else:
-        sys.meta_path.insert(0, _ImportWatcher(name, action))
+        sys.meta_path.insert(0, _AfterImport(name, action))
 
 
-class _ImportWatcher:
+class _AfterImport:
     def __init__(self, name: str, action: Callable[[], None]) -> None:
         self._name, self._action = name, action
         self._is_searching = False
@@ -78,7 +78,7 @@ class _ImportWatcher:
         return spec
 
 
-def _report_crashes(channel: Channel) -> None:
+def _report_crashes(channel: FileChannel) -> None:
     """Otherwise every rank would print a traceback, and the launcher one more."""
     show, pid = sys.excepthook, os.getpid()
 

@@ -25,7 +25,7 @@ _SERVERS = re.compile(rb"multiprocessing|loky|shm_manager|compile_worker")
 _BYTES_PER_S = 2**21
 
 
-class Worker(NamedTuple):
+class BusyTask(NamedTuple):
     """A thread or a process that is doing something."""
 
     key: int
@@ -74,7 +74,7 @@ def descendants(root: int) -> list[int]:
     return found[1:]
 
 
-def busy_threads() -> Iterator[Worker]:
+def busy_threads() -> Iterator[BusyTask]:
     """This process's other Python threads, unless they wait for work."""
     frames = sys._current_frames()
     for thread in threading.enumerate():
@@ -90,10 +90,10 @@ def busy_threads() -> Iterator[Worker]:
         work_s, state, folder = 0.0, "", f"/proc/self/task/{thread.native_id}"
         with contextlib.suppress(OSError, IndexError):
             work_s, state = _work_s(folder), _status(folder)[1][0]
-        yield Worker(thread.native_id or 0, f"thread {thread.name}", work_s, state == "D")
+        yield BusyTask(thread.native_id or 0, f"thread {thread.name}", work_s, state == "D")
 
 
-def busy_processes(pids: Iterable[int]) -> Iterator[Worker]:
+def busy_processes(pids: Iterable[int]) -> Iterator[BusyTask]:
     """Leaves out data loader workers and other servers while they wait for work."""
     for pid in pids:
         with contextlib.suppress(OSError, IndexError):
@@ -105,7 +105,7 @@ def busy_processes(pids: Iterable[int]) -> Iterator[Worker]:
             is_active = states & {"R", "D"} or any(map(_sleeps, threads))
             if state != "Z" and (is_active or not is_server):
                 name = f"process {pid} ({name})"
-                yield Worker(pid, name, _work_s(folder), "D" in states, int(parent))
+                yield BusyTask(pid, name, _work_s(folder), "D" in states, int(parent))
 
 
 def _command_of(pid: str) -> bytes:

@@ -13,7 +13,7 @@ STOP_FILE = "stop"
 POLL_S = 0.01
 
 
-class Channel:
+class FileChannel:
     def __init__(self) -> None:
         self.settings: dict[str, Any] = json.loads(os.environ[SETTINGS_VARIABLE])
         # Set once commbench needs nothing more of this process.

@@ -26,7 +26,7 @@ def skip_graph_setup_while(is_profiling: Callable[[], bool]) -> None:
     utilities._init_for_cuda_graphs = lambda: None if is_profiling() else initialize()
 
 
-class Device:
+class JobDevice:
     def __init__(self, parameters_on: torch.device) -> None:
         # With offloading, the parameters are on the CPU while a GPU computes.
         self._is_gpu = parameters_on.type == "cuda" or torch.cuda.is_initialized()

@@ -14,8 +14,8 @@ import time
 from collections.abc import Iterator
 from typing import Any, Callable
 
-from .activity import OpenFile, Worker, busy_processes, busy_threads, descendants, open_files
-from .channel import Channel
+from .activity import BusyTask, OpenFile, busy_processes, busy_threads, descendants, open_files
+from .channel import FileChannel
 from .writes import POLL_S, Routine, Wait
 
 # Files of these types cannot be read unless they were closed.
@@ -34,13 +34,13 @@ def record_routine() -> None:
     _routine.record(*_activity())
 
 
-def _activity() -> tuple[list[Worker], Iterator[OpenFile]]:
+def _activity() -> tuple[list[BusyTask], Iterator[OpenFile]]:
     others = descendants(os.getpid())
     return [*busy_threads(), *busy_processes(others)], open_files([os.getpid(), *others])
 
 
 def hold(
-    channel: Channel, kind: str, await_others: Callable[[], None] = lambda: None, **fields: Any
+    channel: FileChannel, kind: str, await_others: Callable[[], None] = lambda: None, **fields: Any
 ) -> None:
     """Sends the message. Returns only if commbench is no longer there to stop the job."""
     channel.send(kind, holds=True, **fields)
@@ -68,7 +68,7 @@ def _set_handlers(signals: list[signal.Signals], ignore: bool) -> None:
             signal.signal(one, signal.SIG_IGN if is_ignored else signal.SIG_DFL)
 
 
-def _await_writes(channel: Channel) -> Wait:
+def _await_writes(channel: FileChannel) -> Wait:
     _flush_files()
     wait, reported = Wait(_routine, channel.settings["timeout_s"]), set()
     while not wait.is_over(*_activity()):

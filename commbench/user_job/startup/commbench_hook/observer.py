@@ -16,7 +16,7 @@ from typing import Any, Callable
 import torch
 
 from . import holding, profilers, recording, tuning, wrappers
-from .channel import Channel
+from .channel import FileChannel
 from .device import is_capturing_graph
 from .rank import JobError, Rank, Task
 
@@ -25,7 +25,7 @@ PROGRESS_EVERY_S = 1.0
 
 
 class Observer:
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: FileChannel) -> None:
         self._channel, self._stops_job = channel, not channel.settings["keep_running"]
         # With several optimizers, the first to take another step ends the job's step.
         self._by_optimizer: Counter[int] = Counter()

@@ -13,7 +13,7 @@ from weakref import WeakSet
 
 import torch
 
-from .device import Device, skip_graph_setup_while
+from .device import JobDevice, skip_graph_setup_while
 from .rank import JobError
 
 OTHER_PROFILER = (
@@ -62,7 +62,7 @@ def watch_others(before_start: Callable[[], None]) -> None:
 
 
 @contextlib.contextmanager
-def running(device: Device, warmup: int, steps: int) -> Iterator[torch.profiler.profile]:
+def running(device: JobDevice, warmup: int, steps: int) -> Iterator[torch.profiler.profile]:
     global _ours
     if _others or torch.autograd._profiler_enabled():  # type: ignore[attr-defined]
         raise JobError(OTHER_PROFILER)

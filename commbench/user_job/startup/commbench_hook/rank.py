@@ -19,8 +19,8 @@ from typing import Any, Callable
 import torch
 import torch.distributed as dist
 
-from .channel import POLL_S, Channel
-from .device import Device
+from .channel import POLL_S, FileChannel
+from .device import JobDevice
 from .writes import LIMIT_S
 
 # Resumed after each step of an optimizer, and told whether that ended a step of the job.
@@ -47,8 +47,8 @@ def _load(path: str) -> Any:
 
 
 class Rank:
-    def __init__(self, channel: Channel, device: torch.device) -> None:
-        self.channel, self.settings, self.device = channel, channel.settings, Device(device)
+    def __init__(self, channel: FileChannel, device: torch.device) -> None:
+        self.channel, self.settings, self.device = channel, channel.settings, JobDevice(device)
         # The job's Python may be unable to import commbench.
         self.redaction = _load(self.settings["redaction"])
         self._exchanges = itertools.count()

@@ -10,7 +10,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterable, Sequence
 
-from .activity import OpenFile, Worker
+from .activity import BusyTask, OpenFile
 
 POLL_S = 0.05
 # The time for routine work, for other work without progress, and for all of it.
@@ -28,11 +28,11 @@ class Routine:
         self._workers: set[int] | None = None
         self._files: set[str] = set()
 
-    def record(self, workers: Iterable[Worker], files: Iterable[OpenFile]) -> None:
+    def record(self, workers: Iterable[BusyTask], files: Iterable[OpenFile]) -> None:
         self._workers = {worker.key for worker in workers}
         self._files = {file.path for file in files}
 
-    def has_worker(self, worker: Worker) -> bool:
+    def has_worker(self, worker: BusyTask) -> bool:
         if self._workers is None:
             return True
         if worker.parent in self._workers:
@@ -58,7 +58,7 @@ class Wait:
         self.unfinished_files: list[str] = []
         self.unfinished_workers: list[str] = []
 
-    def is_over(self, workers: Sequence[Worker], files: Iterable[OpenFile]) -> bool:
+    def is_over(self, workers: Sequence[BusyTask], files: Iterable[OpenFile]) -> bool:
         """Call this repeatedly, with what the job is doing at the time."""
         now = time.time()
         waited_s, files = now - self.began_at, list(files)

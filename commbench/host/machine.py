@@ -11,8 +11,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from commbench.core.device import Gpus, find_gpus, is_gpu_build
 from commbench.core.errors import UsageError
+from commbench.host.gpus import Gpus, find_gpus, is_gpu_build
 
 # Linux's number for the option; Python's socket module does not name it.
 SO_MAX_PACING_RATE = 47

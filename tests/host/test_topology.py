@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from commbench.benchmarks.collectives.rank_groups import rank_groups
-from commbench.core.device import Gpu
 from commbench.core.errors import UsageError
-from commbench.core.machine import Machine
-from commbench.core.topology import Member, Topology, differences
+from commbench.host.gpus import Gpu
+from commbench.host.machine import Machine
+from commbench.host.topology import Member, Topology, differences
 from commbench.planning.planner import make_plan
 from commbench.planning.requests import Request
 

@@ -7,11 +7,11 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from commbench.core.device import Gpu
 from commbench.core.errors import UsageError
 from commbench.core.grouping import group_by, ranks_by
-from commbench.core.machine import Machine
-from commbench.core.text import counted, few, rank_list
+from commbench.host.gpus import Gpu
+from commbench.host.machine import Machine
+from commbench.text.wording import counted, few, rank_list
 
 INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
 

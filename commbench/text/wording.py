@@ -1,6 +1,5 @@
-"""Decodes users' files, and formats text for people. Nothing here interprets markup."""
+"""Formats text for people. Nothing here interprets markup."""
 
-import json
 import sys
 import textwrap
 import unicodedata
@@ -8,11 +7,6 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 WIDTH = 80
-
-
-def decode(data: bytes | bytearray, errors: str = "replace") -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
-    return data.decode(json.detect_encoding(data), errors)
 
 
 def encodable(text: str) -> str:

@@ -1,0 +1,1 @@
+"""Formats words, numbers and tables for people. Nothing here imports another package."""
