@@ -65,11 +65,20 @@ def judge(matching: Matching, threshold: float, strict: bool) -> Gate:
     ratio = Estimate(*(math.exp(change + side * margin) for side in (0, -1, 1)))
     verdict = verdict_of(change - margin, change + margin, math.log1p(threshold))
     # One slow run must not hide among others that are unchanged.
-    looks = [(_apparent_ratio(own), own) for own in by_runs]
+    parts = [*by_runs, *filter(None, map(_bandwidth_cases, by_runs))]
+    looks = [(_apparent_ratio(own), own) for own in parts]
     slow = [(value, own) for value, own in looks if value > 1 + SUSPECT_THRESHOLDS * threshold]
     suspects = [one for _, own in slow for one in own if one.verdict == "unclear"]
     worst = max(value for value, _ in looks)
     return Gate(matching, comparisons, threshold, ratio, verdict, problems, suspects, worst)
+
+
+def _bandwidth_cases(own: Sequence[Comparison]) -> list[Comparison]:
+    """A log's two largest sizes, if they slowed alike. Its other sizes would outweigh them."""
+    sizes = sorted({one.new.result.case.size_bytes for one in own})[-2:]
+    largest = [one for one in own if one.has_log and one.new.result.case.size_bytes in sizes]
+    ratios = [one.median_ratio for one in largest]
+    return largest if ratios and min(ratios) ** 2 > max(ratios) else []
 
 
 def _weighted(own: Sequence[Comparison], values: Sequence[float]) -> float:

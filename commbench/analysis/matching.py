@@ -126,7 +126,7 @@ def match(base_runs: Sequence[Run], new_runs: Sequence[Run], across: Sequence[st
         for entry in side
         if entry.identity != kept[entry.key(())].identity
     ]
-    is_unordered = any(run.undated and not kept.is_known_after(run) for run, kept in ignored)
+    is_unordered = any(run is not kept and not kept.is_known_after(run) for run, kept in ignored)
     return Matching(pairs, only_base, only_new, len(ignored), current, is_unordered)
 
 
@@ -220,9 +220,7 @@ def _latest(entries: Sequence[Entry], is_new: bool) -> list[Entry]:
         old = latest.setdefault(key := entry.key(()), entry)
         if not is_new and entry.result.status == "failed":
             continue
-        is_ordered = (
-            entry.run is old.run or not old.run.undated or entry.run.is_known_after(old.run)
-        )
+        is_ordered = entry.run is old.run or entry.run.is_known_after(old.run)
         latest[key] = entry if is_ordered else (max if is_new else min)(old, entry, key=_badness)
     return list(latest.values())
 

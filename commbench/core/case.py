@@ -224,8 +224,6 @@ class Case:
 
     def settling_command(self, run: Run, launches: int) -> str:
         """What to run on both sides of a comparison that is unclear."""
-        if run.is_imported:
-            return f"commbench {self.benchmark} --launches {launches}"
         command = re.sub(r" --launches \S+", "", run.command)
         return f"{command} --launches {launches}"
 

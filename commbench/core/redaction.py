@@ -25,6 +25,7 @@ _SECRETS_IN_TEXT = (
     re.compile(r"""(://)[^\s"\\]+(?=@)"""),
     re.compile(r"""(://[^\s"'\\?]+\?)[^\s"'\\]+"""),
     re.compile(rf"""((?<![A-Za-z]){_SECRET_WORD} ?= ?'?|\bBearer )[^\s"'\\]+"""),
+    re.compile(rf"""(--(?:[\w-]*[_-])?(?:{_SECRET_WORD}|pin)(?: |', '))[^\s"'\\]+"""),
     re.compile(r"()\b(?:hf_|gh[opsu]_|github_pat_|glpat-|sk-|xox[bp]-|AKIA|eyJ)[\w.-]{16,}"),
 )
 _RANDOM = re.compile(r"(?=[A-Za-z0-9]*[A-Z0-9])(?=[A-Z0-9]*[A-Za-z])[A-Za-z0-9]{20,}")

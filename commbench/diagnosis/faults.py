@@ -20,13 +20,14 @@ from commbench.analysis.findings import (
 )
 from commbench.analysis.nccl_setup import setup_findings
 from commbench.benchmarks.pairs.analysis import (
-    SLOW_SHARE,
     Pair,
     PairSet,
     Share,
     clusters,
     pair_sets,
     pairs_of,
+    rates_differ,
+    repeats_all_of,
 )
 from commbench.core.grouping import group_by
 from commbench.core.results import Run
@@ -190,8 +191,14 @@ def _latest(runs: Sequence[Run]) -> list[Run]:
         for own in _repeats(runs)
         for ended in [[one for one in reversed(own) if one.outcome in ("complete", "failed")]]
         for run in own
-        if not any(one.is_known_after(run) for one in ended)
+        if not any(one.is_known_after(run) and _repeats_log(one, run) for one in ended)
     ]
+
+
+def _repeats_log(new: Run, old: Run) -> bool:
+    """A log does not give all of its command, so its rows must tell."""
+    cases = ([one.case for one in run.results] for run in (new, old))
+    return new.outcome == "failed" or not old.is_imported or repeats_all_of(*cases)
 
 
 def _failed_runs(runs: Sequence[Run], failed: dict[Ends, Pair]) -> Iterator[Finding]:
@@ -244,9 +251,7 @@ def _changed(pair: Pair) -> Finding | None:
     def differs(old: Pair) -> bool:
         if (bool(old.failure), old.is_wrong) != (bool(pair.failure), pair.is_wrong):
             return True
-        sizes = [{row.case.size_bytes for row in one.largest} for one in (old, pair)]
-        low, high = sorted(one.busbw_gb_s or 0 for one in (old, pair))
-        return sizes[0] == sizes[1] and low < SLOW_SHARE * high
+        return rates_differ(old, pair)
 
     if (old := next(filter(differs, reversed(pair.earlier)), None)) is None:
         return None

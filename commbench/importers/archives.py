@@ -19,7 +19,7 @@ def is_archive(path: PurePath) -> bool:
 def members(file: io.BufferedReader) -> Iterator[tuple[tarfile.TarInfo, io.BufferedReader]]:
     """The files that are whole. If any may be missing, LogError follows them."""
     size_bytes, is_whole = _unpacked_size(file)
-    stream, last, start = unpacked(file), None, 0
+    stream, last, start, has_gap = unpacked(file), None, 0, False
     try:
         # Archives can be concatenated, and each ends with blocks of zeros.
         while start < size_bytes:
@@ -36,11 +36,15 @@ def members(file: io.BufferedReader) -> Iterator[tuple[tarfile.TarInfo, io.Buffe
             if start < archive.offset + tarfile.BLOCKSIZE:
                 is_whole = False
                 break
+            # Zeros that do not fill an archive's last record have overwritten something.
+            has_gap |= start < size_bytes and start % tarfile.RECORDSIZE != 0
     except (tarfile.TarError, EOFError):
         is_whole = False
     if not (is_whole and size_bytes):
         unread = f"nothing after {last} was read" if last else "nothing in it was read"
         raise LogError(f"the archive is damaged or cut short, so {unread}")
+    if has_gap:
+        raise LogError("the archive is damaged: it has zeros where a file should be")
 
 
 def _unpacked_size(file: io.BufferedReader) -> tuple[int, bool]:

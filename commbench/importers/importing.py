@@ -1,5 +1,6 @@
 """Reads logs and traces, and stores their runs."""
 
+import re
 import tarfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,6 +18,9 @@ from commbench.importers.traces.jobs import jobs_of
 from commbench.importers.traces.rank_trace import RankTrace, read_trace
 from commbench.importers.traces.runs import JobAnalysis
 from commbench.text.wording import few
+
+# A file with such a name is damaged if it cannot be read, and not merely something else.
+_SURELY_INPUT = re.compile(r"\.trace\.json(\.\w+)?$")
 
 
 @dataclass
@@ -69,7 +73,8 @@ class _Reader:
             try:
                 runs = self._read(source)
             except (LogError, OSError, tarfile.TarError, MemoryError) as error:
-                if isinstance(error, NoLogError) and not source.is_named:
+                is_expected = source.is_named or _SURELY_INPUT.search(source.name)
+                if isinstance(error, NoLogError) and not is_expected:
                     self.skipped.append(str(source.path))
                 else:
                     cause = getattr(error, "strerror", None) or str(error) or "out of memory"

@@ -7,6 +7,7 @@ import lzma
 import re
 import zlib
 from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 from commbench.core.units import MIB
 from commbench.text.numbers import format_bytes
@@ -65,7 +66,11 @@ def check_size(size_bytes: int, limit_bytes: int, noun: str) -> None:
 def unpacked(source: io.BufferedReader) -> io.BufferedIOBase:
     start = source.peek()
     unpack = next((one for magic, one in _UNPACKERS.items() if start.startswith(magic)), None)
-    return unpack(source) if unpack else source
+    stream = unpack(source) if unpack else source
+    if isinstance(stream, lzma.LZMAFile | bz2.BZ2File):
+        # These would take a damaged second stream for the file's end.
+        cast(Any, stream)._buffer.raw._trailing_error = ()
+    return stream
 
 
 def read_past(source: io.BufferedIOBase, data: bytearray, size_bytes: int) -> bool:

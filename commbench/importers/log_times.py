@@ -13,11 +13,18 @@ _CLOCK = re.compile(":[0-9]{2}:[0-9]{2}")
 _TIME = r"[0-9]{1,2}:[0-9]{2}:[0-9]{2}(?:\.[0-9]{1,9})?(?: [AP]M)?"
 _OFFSET, _YEAR = "[+-][0-9]{2}(?::?[0-9]{2})?(?![0-9])", "20[0-9]{2}"
 _MONTH = "(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]{0,6}"
+# CST and IST each name several zones.
+_ZONE_HOURS = {
+    **{"PST": -8, "PDT": -7, "MST": -7, "MDT": -6, "CDT": -5, "EST": -5, "EDT": -4},
+    **{"BST": 1, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3, "MSK": 3},
+    **{"HKT": 8, "SGT": 8, "JST": 9, "KST": 9, "AEST": 10, "AEDT": 11},
+}
+_ZONE = f"(?: (?:{'|'.join(_ZONE_HOURS)})| ?{_OFFSET})?"
 # ISO 8601 and its variants, and the layouts of the date command.
 _DATE = re.compile(
-    rf"{_YEAR}[-/][0-9]{{2}}[-/][0-9]{{2}}[T ]{_TIME}(?: ?{_OFFSET})?"
+    rf"{_YEAR}[-/][0-9]{{2}}[-/][0-9]{{2}}[T ]{_TIME}{_ZONE}"
     rf"|{_MONTH} +[0-9]{{1,2}} {_TIME}(?: [A-Z]{{2,5}}| {_OFFSET})? {_YEAR}"
-    rf"|(?:[0-9]{{1,2}} {_MONTH}|{_MONTH} +[0-9]{{1,2}},?) {_YEAR},? {_TIME}(?: {_OFFSET})?"
+    rf"|(?:[0-9]{{1,2}} {_MONTH}|{_MONTH} +[0-9]{{1,2}},?) {_YEAR},? {_TIME}{_ZONE}"
 )
 # Such lines date a program, a kernel, an account or a job's place in the queue.
 _OF_SOMETHING_ELSE = re.compile(
@@ -48,9 +55,11 @@ class LogTimes:
 
 @cache
 def _parsed(text: str) -> datetime | None:
-    """A zone's name is ambiguous, so a time without an offset is read as UTC."""
+    """A time without an offset or a known zone is read as UTC."""
     try:
-        found: datetime = parser.parse(text, tzinfos=lambda name, offset_s: offset_s or 0)
+        found: datetime = parser.parse(
+            text, tzinfos=lambda name, offset_s: offset_s or 3600 * _ZONE_HOURS.get(name, 0)
+        )
         return found.astimezone(UTC) if found.tzinfo else found.replace(tzinfo=UTC)
     except (ValueError, OverflowError):
         return None

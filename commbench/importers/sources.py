@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from itertools import pairwise
 from pathlib import Path, PurePath
 from typing import cast
 
@@ -60,7 +61,11 @@ class Source:
     def read(self, earlier_sizes: Iterable[int] = ()) -> Content:
         """`earlier_sizes` are those that it may have had before it grew."""
         stream, data = unpacked(self.file), bytearray()
+        is_misnamed = stream is self.file and self.path.suffix in (".gz", ".xz", ".bz2")
         is_whole = read_past(stream, data, SNIFFED_BYTES)
+        # A browser may unpack a download and keep its name, but then it is text.
+        if is_misnamed and (not data or "\ufffd" in decode(data[:1000])[:200]):
+            raise LogError("its compression is damaged")
         is_trace = looks_like_trace(decode(data))
         limit = (MAX_TRACE_BYTES, "trace") if is_trace else (MAX_LOG_BYTES, "log")
         check_size(self.size_bytes, *limit)
@@ -68,14 +73,16 @@ class Source:
         check_size(len(data), *limit)
         if not is_trace:
             check_lines(data)
-        starts = (_identity(data, size) for size in earlier_sizes if size < len(data))
-        return Content(
-            decode(data), is_trace, _identity(data, len(data)), frozenset(starts), is_whole
-        )
+        *starts, whole = _identities(data, {size for size in earlier_sizes if size < len(data)})
+        return Content(decode(data), is_trace, whole, frozenset(starts), is_whole)
 
 
-def _identity(data: bytearray, size_bytes: int) -> SourceFile:
-    return SourceFile(size_bytes, hashlib.sha256(memoryview(data)[:size_bytes]).hexdigest()[:16])
+def _identities(data: bytearray, sizes: set[int]) -> Iterator[SourceFile]:
+    """Of its first bytes for each size, and then of all."""
+    digest = hashlib.sha256()
+    for start, end in pairwise([0, *sorted(sizes), len(data)]):
+        digest.update(memoryview(data)[start:end])
+        yield SourceFile(end, digest.hexdigest()[:16])
 
 
 def sources(paths: Sequence[Path], complain: Complain) -> Iterator[Source]:

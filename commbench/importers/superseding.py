@@ -45,9 +45,11 @@ class ImportFolder:
             except UnreadableError:
                 continue
         self._by_name = group_by(self._earlier, lambda run: run.log)
+        self._failed = [run for run in self._earlier if run.outcome == "failed"]
 
     def earlier_sizes(self, name: str) -> set[int]:
-        runs = self._by_name.get(name, ())
+        """A log that was cut off may have been renamed once it was finished."""
+        runs = (*self._by_name.get(name, ()), *self._failed)
         return {file.size_bytes for run in runs for file in run.source_files or ()}
 
     def store(

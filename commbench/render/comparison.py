@@ -194,7 +194,7 @@ def _settling_lines(gate: Gate) -> list[str]:
     )
     text = (
         f"NEW looks {gate.suspected_ratio - 1:.0%} slower, but the measurements are too noisy to "
-        "prove it. To settle it, run this for both sides, and compare again:"
+        "prove it. To settle it, run this on the hosts of each side, and compare again:"
     )
     shown = list(dict.fromkeys(commands))[:MAX_LISTED]
     return ["", *wrapped(text), "", *(f"    {printable(command)}" for command in shown)]

@@ -33,7 +33,7 @@ def remove_leftovers(temporary_list: Path, memory: set[Path], began_at: float) -
         with contextlib.suppress(OSError):
             if path.stat().st_ctime >= began_at:
                 is_disposable[path] = bool(_LIBRARY_MEMORY.match(path.name))
-    for line in temporary_list.read_text().splitlines():
+    for line in temporary_list.read_text().splitlines() if temporary_list.exists() else ():
         with contextlib.suppress(ValueError):
             name, flag = json.loads(line)
             is_disposable[Path(name)] = flag or is_disposable.get(Path(name), False)

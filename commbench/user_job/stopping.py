@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+from commbench.core.redaction import redacted_text
 from commbench.text.wording import few, printable
 from commbench.user_job.process import JobProcess, descendants, is_alive, is_shell
 from commbench.user_job.startup.commbench_hook import activity
@@ -17,6 +18,7 @@ from commbench.user_job.startup.commbench_hook.writes import POLL_S, Routine, Wa
 
 # Python's and PyTorch's helpers remove shared memory once the processes that they serve are gone.
 _CLEANER = re.compile("resource_tracker|torch_shm_manager")
+_SPAWNED = re.compile(r"multiprocessing\.(spawn|forkserver)")
 # How long the cleaners, and the job's other processes, get to end by themselves.
 CLEANERS_S, OTHERS_S = 10.0, 2.0
 # A wait is mentioned once it has lasted this long.
@@ -55,18 +57,26 @@ class Stopper:
                 if wait.is_over(*self._activity()) and is_ready:
                     # A write may begin at any moment, so look again while nothing can run.
                     frozen = self.freeze()
-                    if not wait.files_in_progress(self._files(frozen)):
+                    is_writing = wait.files_in_progress(self._files(frozen))
+                    if not is_writing and ranks_are_ready(waited_s):
                         return
                     _signal(frozen, signal.SIGCONT)
                 if waited_s > MENTION_AFTER_S:
                     self._mention([*wait.awaited, *self.awaited_by_ranks])
                 time.sleep(POLL_S)
+        except KeyboardInterrupt:
+            self.unfinished_files += (one for one in self.awaited_by_ranks if one.startswith("/"))
+            raise
         finally:
             self.unfinished_files += wait.unfinished_files
             self.unfinished_workers += wait.unfinished_workers
 
     def _mention(self, names: list[str]) -> None:
-        if fresh := [name for name in names if name not in self._mentioned]:
+        """After the first time only files, because a script's processes come and go."""
+        fresh = [name for name in names if name not in self._mentioned]
+        files = [name for name in fresh if name.startswith("/")]
+        workers = [] if self._mentioned else [redacted_text(n) for n in fresh if n not in files]
+        if fresh := files + workers:
             advice = "" if self._mentioned else " Ctrl-C stops the job at once."
             print(printable(f"Waiting for {few(fresh)} to finish.{advice}"), file=sys.stderr)
             self._mentioned.update(fresh)
@@ -83,8 +93,14 @@ class Stopper:
     def end_scripts(self) -> None:
         """The job's other processes get time to clean up, such as srun's helper and tee."""
         frozen, scripts, launchers = self.freeze(), self._job.scripts(), self._job.launchers()
-        cleaners = set(filter(_is_cleaner, frozen))
-        _signal((scripts | descendants(scripts)) - cleaners, signal.SIGKILL)
+        commands = set(map(_command_of, scripts))
+        # Another program, such as gzip on a pipe, finishes its file once its input ends.
+        copies = {
+            one
+            for one in descendants(scripts)
+            if _command_of(one) in commands or _SPAWNED.search(_command_of(one))
+        }
+        _signal(scripts | copies, signal.SIGKILL)
         for launcher in launchers:
             with contextlib.suppress(psutil.Error):
                 launcher.send_signal(_ending_signal(launcher))
@@ -121,10 +137,14 @@ def _signal(processes: Iterable[psutil.Process], number: signal.Signals) -> None
             process.send_signal(number)
 
 
-def _is_cleaner(process: psutil.Process) -> bool:
+def _command_of(process: psutil.Process) -> str:
     with contextlib.suppress(psutil.Error):
-        return bool(_CLEANER.search(" ".join(process.cmdline())))
-    return False
+        return " ".join(process.cmdline())
+    return ""
+
+
+def _is_cleaner(process: psutil.Process) -> bool:
+    return bool(_CLEANER.search(_command_of(process)))
 
 
 def _is_still(process: psutil.Process) -> bool:

@@ -19,7 +19,7 @@ import psutil
 
 from commbench.core import redaction
 from commbench.core.errors import RunError, UsageError
-from commbench.core.redaction import redacted_command
+from commbench.core.redaction import redacted_command, redacted_text
 from commbench.core.results import new_id
 from commbench.core.units import link_bit_s
 from commbench.core.variables import RECORDED
@@ -99,6 +99,17 @@ class Supervisor:
     def follow(self, answers: Answers) -> None:
         """Returns when all of this command's ranks have finished their task."""
         answers = {"pinning": _cores_for, "joined": lambda message: None, **answers}
+        try:
+            self._follow(answers)
+        except OSError:
+            self._check_inbox()
+            raise
+
+    def _check_inbox(self) -> None:
+        if not self._inbox.is_dir():
+            raise RunError(f"The folder {self._request.out} was removed or emptied.") from None
+
+    def _follow(self, answers: Answers) -> None:
         timeout_s, heard_at = self._request.options["timeout"], time.monotonic()
         while not self._have_all_sent("finished"):
             is_running, messages = self.process.is_running(), list(self._inbox.glob("*.message"))
@@ -119,6 +130,7 @@ class Supervisor:
             is_silent = time.monotonic() > heard_at + timeout_s
             if (is_silent or not is_running) and self._have_all_sent("recorded"):
                 return
+            self._check_inbox()
             if not is_running:
                 raise self._ending(self.process.exit_code() or 0)
             if is_silent:
@@ -135,6 +147,7 @@ class Supervisor:
         self._senders[kind].add(sender)
         if message.get("holds"):
             self._senders["holding"].add(sender)
+            self._senders["held"].discard(sender)
         process = self._process_of(sender)
         if kind == "imported" and process:
             self.process.torch_users.add(process)
@@ -263,14 +276,12 @@ class Supervisor:
     def unfinished_work(self) -> RunError | None:
         """Notes what the stop interrupted. A write that was still under way is an error."""
         files = few(filter(os.path.exists, self._stopper.unfinished_files), 8)
-        workers = few(self._stopper.unfinished_workers)
-        if files and workers:
-            return RunError(
-                f"The job was stopped before {workers} had finished, so {files} may be incomplete."
-            )
+        workers = few(map(redacted_text, self._stopper.unfinished_workers))
         if files:
-            note(f"The job was stopped with {files} open for writing, which may be incomplete.")
-        elif workers:
+            return RunError(
+                f"The job was stopped with {files} open for writing, which may be incomplete."
+            )
+        if workers:
             note(f"The job was stopped before {workers} had finished.")
         return None
 
@@ -295,13 +306,14 @@ def supervised(request: JobRequest, keeps_traces: bool) -> Iterator[Supervisor]:
         tempfile.TemporaryDirectory(
             prefix=".job-", dir=request.out, ignore_cleanup_errors=True
         ) as inbox,
-        tempfile.NamedTemporaryFile(prefix="commbench-") as temporary_list,
+        tempfile.TemporaryDirectory(prefix="commbench-", ignore_cleanup_errors=True) as local,
     ):
         traces = request.out / "traces" if keeps_traces else Path(inbox)
         print(
             f"Starting {printable(redacted_command(request.command))}", file=sys.stderr, flush=True
         )
-        supervisor = Supervisor(request, Path(inbox), traces, Path(temporary_list.name))
+        (temporary_list := Path(local, "temporary-paths")).touch()
+        supervisor = Supervisor(request, Path(inbox), traces, temporary_list)
         with (_left_running if options.get("keep_running") else _stopped)(supervisor):
             yield supervisor
 
@@ -331,7 +343,7 @@ def _left_running(supervisor: Supervisor) -> Iterator[None]:
         except Exception as error:
             if job.is_running():
                 with contextlib.suppress(OSError):
-                    note(f"{error} The job goes on without commbench.")
+                    note(f"{str(error).rstrip('.')}. The job goes on without commbench.")
             raise
         finally:
             supervisor.await_end()

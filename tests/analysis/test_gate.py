@@ -6,9 +6,10 @@ import pytest
 from made_up_logs import nccl_log
 
 from commbench import api
+from commbench.render.comparison import conclusion_lines
 from commbench.store.parquet import write_run
 from driving import commbench, flat, rows_of
-from made_up import MIB, result, run
+from made_up import MIB, imported, result, run
 from made_up_traces import job, retimed, write
 
 
@@ -105,3 +106,16 @@ def test_of_undated_logs_the_worst_counts_whatever_their_names(tmp_path):
     assert gate(tmp_path / "base-out", tmp_path / "other-out").fails
     done = commbench("compare", "base-out", "new-out", cwd=tmp_path, code=1)
     assert "the logs do not say which is later" in flat(done.stdout)
+
+
+def test_a_log_whose_largest_sizes_slowed_does_not_pass():
+    (base,) = imported(nccl_log(sizes=[8 << n for n in range(23)]))
+    results = tuple(
+        replace(one, facts=replace(one.facts, reported_s=1.6 * one.facts.reported_s))
+        if one.case.size_bytes >= 16 * MIB
+        else one
+        for one in base.results
+    )
+    judged = gate(base, replace(base, run_id="new", results=results))
+    command = "commbench allreduce --sizes 8..33554432 --chunks none --mode back-to-back"
+    assert not judged.passes and command in conclusion_lines(judged)[-1]

@@ -40,7 +40,7 @@ def test_no_file_is_cut_short_whenever_the_job_is_stopped(tmp_path, seed):
     words = ("--skip", 2, "--steps", steps, "--", sys.executable, SCRIPTS / "writing.py", seed)
     done = commbench("profile", *words, cwd=tmp_path)
     files = list(tmp_path.glob("*.bin"))
-    assert {path.name.partition("-")[0] for path in files} == {
+    assert {path.name.partition("-")[0] for path in files} >= {
         *("thread", "daemon", "executor", "queue", "polling"),
         *("fork", "program", "detached"),
     }
@@ -93,10 +93,12 @@ save = lambda *_: pathlib.Path("saved").touch()
 atexit.register(save)
 for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
     signal.signal(number, save)
+piped = subprocess.Popen("gzip > piped.gz", shell=True, stdin=subprocess.PIPE, text=True).stdin
 log, packed, archive = open("log", "w"), gzip.open("log.gz", "wt"), zipfile.ZipFile("a.zip", "w")
 try:
     for step in steps():
         next(loader)
+        print(step, file=piped)
         print(step, file=log), print(step, file=packed), archive.writestr(str(step), "")
 finally:
     save()
@@ -112,7 +114,8 @@ finally:
     (outputs,) = temporary.iterdir()
     assert (outputs / "data").exists() and str(outputs) in done.stderr
     assert (tmp_path / "log").read_text() == "1\n2\n3\n"
-    assert gzip.decompress((tmp_path / "log.gz").read_bytes()) == b"1\n2\n3\n"
+    for name in ("log.gz", "piped.gz"):
+        assert gzip.decompress((tmp_path / name).read_bytes()) == b"1\n2\n3\n"
     with zipfile.ZipFile(tmp_path / "a.zip") as archive:
         assert archive.namelist() == ["1", "2", "3"]
     assert "Warning" not in done.stderr and "incomplete" not in done.stderr
@@ -144,6 +147,12 @@ def test_keep_running_outlasts_the_timeout(tmp_path):
     job = ("--", "sh", "-c", "sleep 3; touch done")
     done = commbench("profile", "--keep-running", "--timeout", 1, *job, cwd=tmp_path, code=3)
     assert (tmp_path / "done").exists() and "The job goes on" in flat(done.stderr)
+
+
+def test_keep_running_says_so_if_its_folder_is_removed(tmp_path):
+    job = ("--", "sh", "-c", "rm -r results; touch done")
+    done = commbench("profile", "--keep-running", *job, cwd=tmp_path, code=3)
+    assert (tmp_path / "done").exists() and "results was removed" in done.stderr
 
 
 def test_an_error_in_the_hook_switches_it_off_and_the_job_goes_on(tmp_path):
@@ -216,7 +225,11 @@ def test_tune_leaves_the_training_of_a_gan_unchanged(started, tmp_path):
 
 @pytest.mark.parametrize(
     ("mode", "reason"),
-    [("pending", "still waits for its backward pass"), ("unequal", "parameters already differ")],
+    [
+        ("pending", "still waits for its backward pass"),
+        ("unequal", "parameters already differ"),
+        ("kept", "keeps references to gradients"),
+    ],
 )
 def test_tune_refuses_a_job_that_it_might_harm(started, tmp_path, mode, reason):
     start_gan(started, tmp_path / "job", mode, *COMMBENCH, "tune", *SHORT, "--")

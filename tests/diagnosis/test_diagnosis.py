@@ -158,3 +158,10 @@ def test_only_the_same_command_clears_a_failure(command, outcome, is_forgotten):
     failed = run(result([1]), command="commbench 3d-step --tp 4 --pp 2", outcome="failed")
     later = run(result([1]), command=f"commbench 3d-step {command}", outcome=outcome)
     assert len(diagnose([failed, later]).faults) == (not is_forgotten)
+
+
+@pytest.mark.parametrize("hosts", [("n1", "n2"), ("n1", "n2", "n3")])
+def test_a_test_of_another_type_does_not_clear_a_failed_log(hosts):
+    other = logged(hosts, day=1, change=lambda text: text.replace("float", "int32"))
+    assert len(diagnose([logged(hosts, cut=True), other]).faults) == 1
+    assert diagnose([logged(hosts, cut=True), logged(hosts, day=1)]).faults == []

@@ -64,6 +64,7 @@ def jobs(runs):
         # Two jobs at the same time.
         (OTHER, 0, ("a", "b"), False),
         (STEADY, 0.05, ("a", "a"), False),
+        ([100, 135, 99], 0.3, ("a", "b"), False),
     ],
 )
 def test_ranks_are_joined_only_on_evidence(tmp_path, capsys, steps_ms, later_s, hosts, is_joined):
@@ -128,6 +129,25 @@ def test_concatenated_archives_and_other_compressions_are_read(tmp_path):
         api.import_logs(tmp_path, tmp_path / "out")
 
 
+@pytest.mark.parametrize("pack", [gzip.compress, lzma.compress, bz2.compress])
+def test_a_damaged_second_stream_is_an_error(tmp_path, pack):
+    first, second = (bytearray(pack(text.encode())) for text in LOGS[:2])
+    second[len(second) // 2] ^= 4
+    (tmp_path / "a.log").write_bytes(first + second)
+    with pytest.raises(UsageError, match="its compress"):
+        api.import_logs(tmp_path, tmp_path / "out")
+
+
+def test_a_member_that_became_zeros_and_a_trace_cut_early_are_errors(tmp_path):
+    with tarfile.open(fileobj=io.BytesIO(data := bytearray(archive(LOGS)))) as file:
+        _, start, end = (member.offset for member in file)
+    data[start:end] = bytes(end - start)
+    (tmp_path / "a.tar").write_bytes(data)
+    (tmp_path / "rank-0.json").write_text(json.dumps(job()[0])[:50])
+    imported = api.import_readable(tmp_path, tmp_path / "out", None, None, None, None)
+    assert (len(imported.runs), len(imported.problems)) == (2, 2)
+
+
 @pytest.mark.parametrize("value", ["NaN", "-inf", 1e300])
 @pytest.mark.parametrize("key", ["ts", "dur"])
 def test_a_time_that_is_no_number_is_named(tmp_path, key, value):
@@ -168,8 +188,8 @@ def test_a_log_that_has_grown_replaces_its_start_and_nothing_else(
         path.write_text(text)
     api.import_logs(paths, tmp_path / "out", label="first")
     assert sorted(run.outcome for run in api.load(tmp_path / "out"))[-1] == "failed"
-    paths[0].write_text(LOGS[0])
-    api.import_logs(paths[0], tmp_path / "out")
+    (finished := paths[0].with_name("done.log")).write_text(LOGS[0])
+    api.import_logs(finished, tmp_path / "out")
     found = [(run.outcome, run.label) for run in api.load(tmp_path / "out")]
     assert found == [("complete", "first")] * 3
 
@@ -185,8 +205,8 @@ def test_a_job_is_replaced_only_by_all_of_its_ranks(tmp_path):
     "line",
     [
         "Mon Mar  2 15:04:05 UTC 2026",
-        "Mon Mar  2 03:04:05 PM CET 2026",
-        "Mon 02 Mar 2026 03:04:05 PM PST",
+        "Mon Mar  2 04:04:05 PM CET 2026",
+        "Mon 02 Mar 2026 07:04:05 AM PST",
         "Mon, 02 Mar 2026 16:04:05 +0100",
         "Job started at 2026-03-02T10:04:05-05:00 on n1",
         "[2026-03-02 15:04:05] n1:7:7 NCCL INFO",

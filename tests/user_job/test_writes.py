@@ -27,7 +27,14 @@ CASES = {
     "a stalled checkpoint": (lambda t: ([saver()], [file("ck", 9, 0)]), 30, ["ck"]),
     "an endless checkpoint": (lambda t: ([saver()], [file("ck", t, t)]), 603, ["ck"]),
     "begun before step 1": (lambda t: ([], [file("old", t * 1e6, t)]) if t < 90 else IDLE, 90, []),
-    "a binary log": (lambda t: ([MONITOR], [file("old", t * 99, t)]), 33, ["old"]),
+    "a binary log": (lambda t: ([], [file("events", t * 99, t)._replace(stays_open=True)]), 33, []),
+    "a late monitor": (lambda t: ([saver()], [file("new", 9 + t * 99, t, True)]), 30.2, []),
+    "nothing written yet": (lambda t: ([saver()], [file("ck", 0, 0, True)]), 30, ["ck"]),
+    "begun before step 1, with pauses": (
+        lambda t: ([MONITOR], [file("old", t // 9 * 1e5, t // 9 * 9)]) if t < 90 else IDLE,
+        90,
+        [],
+    ),
     "a lock": (lambda t: ([], [file("lock", 0, -9, True)]), 0.2, []),
 }
 IDLE = [], []

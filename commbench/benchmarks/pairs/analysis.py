@@ -221,13 +221,30 @@ def pair_sets(runs: Iterable[Run]) -> list[PairSet]:
 
 
 def _add(tests: list[Pair], new: Pair) -> None:
-    """Repeats in one log are one test, unless the log dates them."""
+    """Repeats in one log are one test, unless the log dates them or they disagree."""
     old = tests[-1] if tests else None
     is_at_once = old and abs(new.run.started_at - old.run.started_at) < SAME_MOMENT
-    if old and is_at_once and new.run.shares_log_with(old.run):
+    if old and is_at_once and new.run.shares_log_with(old.run) and not rates_differ(old, new):
         tests[-1] = replace(old, rows=old.rows + new.rows, repeats=[*old.repeats, new.run])
     else:
         tests.append(new)
+
+
+def rates_differ(*pairs: Pair) -> bool:
+    sizes = [{row.case.size_bytes for row in one.largest} for one in pairs]
+    low, high = sorted(one.busbw_gb_s or 0 for one in pairs)
+    return sizes[0] == sizes[1] and low < SLOW_SHARE * high
+
+
+def repeats_all_of(new: Iterable[Case], old: Iterable[Case]) -> bool:
+    """Whether a test went as far as an earlier one, with each of its types and reductions."""
+
+    def reach(cases: Iterable[Case]) -> dict[Hashable, int]:
+        ordered = sorted((one for one in cases if one.size_bytes), key=lambda one: one.size_bytes)
+        return {(one.dtype, one.settings["op"]): one.size_bytes for one in ordered}
+
+    reached = reach(new)
+    return all(reached.get(kind, 0) >= size for kind, size in reach(old).items())
 
 
 def _counting(by_pair: Sequence[list[Pair]]) -> list[Pair]:
@@ -254,6 +271,9 @@ def _counting(by_pair: Sequence[list[Pair]]) -> list[Pair]:
 
 def _after(old: Pair, new: Pair) -> Pair:
     """A later test replaces an earlier one, but keeps its large sizes if it has none itself."""
+    is_cleared = repeats_all_of(*([row.case for row in one.rows] for one in (new, old)))
+    if (old.failure or old.is_wrong) and not (is_cleared or new.failure or new.is_wrong):
+        return old
     judged = [row for row in old.largest if row.case.size_bytes >= LEAST_JUDGED_BYTES]
     if any(row.case.size_bytes >= LEAST_JUDGED_BYTES for row in new.rows) or new.failure:
         judged = []

@@ -14,7 +14,10 @@ from commbench.core.variables import recordable
 from commbench.importers.log_text import LogError
 
 MAX_TRACE_BYTES = 4 * GIB
-_START = re.compile(r'\s*(?:\{\s*".*?traceEvents"\s*:|\[\s*\{.*?"ph"\s*:)', re.DOTALL)
+_START = re.compile(
+    r'\s*(?:\{\s*"(?:schemaVersion|distributedInfo|deviceProperties|.*?traceEvents)"\s*:|\[\s*\{.*?"ph"\s*:)',
+    re.DOTALL,
+)
 _ARGUMENT_NAMES = {
     "collective": "Collective name",
     "in_elements": "In msg nelems",

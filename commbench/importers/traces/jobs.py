@@ -51,7 +51,8 @@ def jobs_of(
     for alike in group_by(reversed(distinct.values()), _signature).values():
         parts = _parts(alike)
         apart = ((a, b) for a, b in combinations(parts, 2) if _ranks(a).isdisjoint(_ranks(b)))
-        if two := next((two for two in apart if two[0][0].calls), None):
+        is_distributed = any(one.calls or (one.distributed.world_size or 1) > 1 for one in alike)
+        if is_distributed and (two := next(apart, None)):
             note(
                 f"{two[0][0].path} and {two[1][0].path} are imported as different jobs, because "
                 "neither their clocks nor their collectives show that they ran together."

@@ -37,6 +37,9 @@ def by_rank(events: Iterable[Event]) -> dict[int | None, list[Event]]:
                 raise LogError("the trace is damaged (an event's ts or dur is not a time)")
             if event.dur >= 0:
                 found[event.args.rank].append(event)
+            elif _COMM_KERNEL.match(event.name):
+                # Without it, the ranks' other calls could not be matched.
+                raise LogError("the trace is damaged (a collective has a negative duration)")
     return {rank: own for rank, own in found.items() if rank is not None} or found
 
 

@@ -1,7 +1,5 @@
 """Whether two ranks' traces are of one run of a job, by their clocks and their collectives."""
 
-from collections.abc import Hashable
-
 import numpy as np
 
 from commbench.benchmarks.job_collectives.spec import END_TOGETHER
@@ -26,24 +24,34 @@ def doubt(one: RankTrace, other: RankTrace) -> tuple[float, ...] | None:
     if mine and theirs and mine.keys().isdisjoint(theirs) and _knows_groups(one):
         return None
     matched = [
-        (a.end_s - b.end_s, min(a.time_s, b.time_s))
+        (one.steps.index_at(a.launch_s or 0), a.end_s - b.end_s, min(a.time_s, b.time_s))
         for kind, calls in mine.items()
         if len(calls) == len(theirs.get(kind, ()))
         for a, b in zip(calls, theirs[kind], strict=True)
     ]
-    offsets_s, transfers_s = np.reshape(matched, (-1, 2)).T
+    steps, offsets_s, transfers_s = np.reshape(matched, (-1, 3)).T
     offset_s = float(np.median(offsets_s)) if matched else 0.0
     errors_s, steps_s = abs(offsets_s - offset_s), one.samples["time_s"]
-    skew_s = abs(one.origin_s - other.origin_s + offset_s)
+    # The ranks of one run cannot drift apart from step to step.
+    drift_s = np.ptp([np.median(offsets_s[steps == step]) for step in set(steps)] or [0])
+    skew_s, slack_s = abs(one.origin_s - other.origin_s + offset_s), END_SHARE * np.median(steps_s)
     is_one_host = bool(one.host) and one.host == other.host
+    # A trace that has lost a call seems to drift too, but its steps do not.
+    ends = zip(one.steps.windows[:, 1], other.steps.windows[:, 1], strict=False)
+    step_drift_s = np.ptp([mine_s - theirs_s for mine_s, theirs_s in ends])
+    if matched and min(drift_s, step_drift_s) > slack_s + np.median(transfers_s):
+        return None
     if matched and _knows_groups(one):
         errors_seen_s = errors_s + skew_s if is_one_host else errors_s
-        if np.mean(errors_seen_s > transfers_s + END_SHARE * steps_s.mean()) > 0.5:
+        if np.mean(errors_seen_s > transfers_s + slack_s) > 0.5:
             return None
     error_s = float(np.quantile(errors_s, 0.9)) if matched else np.inf
     if (gap_s := _gap_s(one, other)) > (0 if is_one_host else CLOCK_SKEW_S):
-        tolerance_s = max(LOCKSTEP_S, LOCKSTEP_SHARE * steps_s.std())
-        if is_one_host or len(matched) < LEAST_CALLS or error_s > tolerance_s:
+        # A stalled step must not widen the limit on the drift.
+        variation_s = np.median(abs(steps_s - np.median(steps_s)))
+        is_close = error_s <= max(LOCKSTEP_S, LOCKSTEP_SHARE * steps_s.std())
+        is_steady = drift_s <= max(LOCKSTEP_S, LOCKSTEP_SHARE * variation_s)
+        if is_one_host or len(matched) < LEAST_CALLS or not (is_close and is_steady):
             return None
     return gap_s > CLOCK_SKEW_S, one.path.parent != other.path.parent, error_s, skew_s
 
@@ -59,7 +67,7 @@ def _knows_groups(trace: RankTrace) -> bool:
     return bool(trace.distributed.groups) or any(call.group_size for call in trace.calls)
 
 
-def _shared_calls(trace: RankTrace, other: RankTrace) -> dict[Hashable, list[Call]]:
+def _shared_calls(trace: RankTrace, other: RankTrace) -> dict[tuple[object, ...], list[Call]]:
     """The collectives in which the other rank should take part too, by their step and kind."""
     size = trace.distributed.world_size
     has_subgroups = any(0 < len(one) < (size or 0) for one in trace.distributed.groups.values())
@@ -69,7 +77,7 @@ def _shared_calls(trace: RankTrace, other: RankTrace) -> dict[Hashable, list[Cal
             return other.rank in call.members
         return call.group_size == size if call.group_size else not has_subgroups
 
-    def kind(call: Call) -> Hashable:
+    def kind(call: Call) -> tuple[object, ...]:
         elements = None if call.operation == "alltoall" else call.elements
         return trace.steps.index_at(call.launch_s or 0), call.operation, call.dtype, elements
 

@@ -13,7 +13,9 @@ dist.init_process_group("gloo")
 rank = dist.get_rank()
 torch.manual_seed(0)
 generator, critic = (
-    nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(64, 64), nn.Linear(64, width)))
+    nn.parallel.DistributedDataParallel(
+        nn.Sequential(nn.Linear(64, 64), nn.Linear(64, width)), gradient_as_bucket_view=width > 1
+    )
     for width in (64, 1)
 )
 improve, judge = (torch.optim.Adam(model.parameters()) for model in (generator, critic))
@@ -30,6 +32,8 @@ with Path(str(rank)).open("w", buffering=1) as log:
         critic.requires_grad_(False)(fake).mean().backward()
         if mode == "pending":
             generator(torch.randn(8, 64))
+        if mode == "kept":
+            gradients = [one.grad for one in generator.parameters()]
         improve.step()
         weights = (*generator.parameters(), *critic.parameters())
         print(sum(one.double().sum().item() for one in weights), file=log)

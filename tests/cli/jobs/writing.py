@@ -50,6 +50,7 @@ fork = multiprocessing.get_context("fork")
 WRITERS = {
     "thread": lambda *job: threading.Thread(target=write, args=job).start(),
     "daemon": lambda *job: threading.Thread(target=write, args=job, daemon=True).start(),
+    "timer": lambda *job: threading.Timer(4 * job[1], write, job).start(),
     "executor": lambda *job: executor.submit(write, *job),
     "queue": lambda *job: requests.empty() and requests.put(job),
     "polling": lambda *job: wanted.append(job),

@@ -21,8 +21,12 @@ _WAITING = re.compile(
 )
 # These programs stay alive between their jobs, as a forked process may.
 _SERVERS = re.compile(rb"multiprocessing|loky|shm_manager|compile_worker")
+# These survive their writer's sudden end.
+_JOURNALS = re.compile(r"\.(db|sqlite3?)(-wal|-shm|-journal)?$|\.(wandb|log|lock)$|\.tfevents\.")
 # Reading or writing this many bytes counts as much as a second on a CPU.
 _BYTES_PER_S = 2**21
+# A longer timer is probably a watchdog, which must not be given the time to fire.
+_SHORT_TIMER_S = 3.0
 
 
 class BusyTask(NamedTuple):
@@ -42,7 +46,8 @@ class OpenFile(NamedTuple):
     path: str
     size: int
     modified_at: float
-    appends: bool
+    # Its writer never finishes it, as with a log, a database, or a compressor that waits for input.
+    stays_open: bool
     # Standard output or error.
     is_output: bool
     # It is empty or ends with a whole line, as a log does.
@@ -85,7 +90,9 @@ def busy_threads() -> Iterator[BusyTask]:
             for frame, _ in traceback.walk_stack(frames[thread.ident])
         ]
         # An executor's job is unfinished even while it waits, as for another process.
-        if _WAITING.fullmatch(stack[0][0]) and ("concurrent.futures.thread", "run") not in stack:
+        has_job = ("concurrent.futures.thread", "run") in stack
+        is_due = isinstance(thread, threading.Timer) and thread.interval <= _SHORT_TIMER_S
+        if _WAITING.fullmatch(stack[0][0]) and not (has_job or is_due):
             continue
         work_s, state, folder = 0.0, "", f"/proc/self/task/{thread.native_id}"
         with contextlib.suppress(OSError, IndexError):
@@ -102,8 +109,10 @@ def busy_processes(pids: Iterable[int]) -> Iterator[BusyTask]:
             states = {_status(thread)[1][0] for thread in threads}
             command = Path(folder, "cmdline").read_bytes()
             is_server = _SERVERS.search(command) or command == _command_of(parent)
-            is_active = states & {"R", "D"} or any(map(_sleeps, threads))
-            if state != "Z" and (is_active or not is_server):
+            # The process that it waits for is listed in its place.
+            is_waiting = re.search("pipe_read|do_wait", _waits_in(folder))
+            is_active = states & {"R", "D"} or any("nanosleep" in _waits_in(one) for one in threads)
+            if state != "Z" and (is_active or not (is_server or is_waiting)):
                 name = f"process {pid} ({name})"
                 yield BusyTask(pid, name, _work_s(folder), "D" in states, int(parent))
 
@@ -114,10 +123,11 @@ def _command_of(pid: str) -> bytes:
     return b""
 
 
-def _sleeps(folder: str) -> bool:
+def _waits_in(folder: str) -> str:
+    """The kernel's function in which it is blocked."""
     with contextlib.suppress(OSError):
-        return "nanosleep" in Path(folder, "wchan").read_text()
-    return False
+        return Path(folder, "wchan").read_text()
+    return ""
 
 
 def open_files(pids: Iterable[int]) -> Iterator[OpenFile]:
@@ -133,8 +143,9 @@ def open_files(pids: Iterable[int]) -> Iterator[OpenFile]:
             if stat.S_ISREG((found := os.stat(link)).st_mode) and found.st_nlink:
                 size, is_output = found.st_size, link.endswith(("/1", "/2"))
                 is_lines = not size or _ends_with_line(link, size)
-                appends = bool(flags & os.O_APPEND)
-                yield OpenFile(path, size, found.st_mtime, appends, is_output, is_lines)
+                is_piped = "pipe_read" in _waits_in(link.partition("/fd/")[0])
+                stays_open = bool(flags & os.O_APPEND or is_piped or _JOURNALS.search(path))
+                yield OpenFile(path, size, found.st_mtime, stays_open, is_output, is_lines)
 
 
 def _ends_with_line(path: str, size: int) -> bool:

@@ -6,8 +6,8 @@ import contextlib
 import gc
 import io
 import os
+import select
 import signal
-import stat
 import sys
 import threading
 import time
@@ -51,9 +51,19 @@ def hold(
         _set_handlers([one for one in signal.Signals if callable(signal.getsignal(one))], True)
         wait = _await_writes(channel)
         await_others()
-        channel.send("held", files=wait.unfinished_files, workers=wait.unfinished_workers)
         _set_handlers([signal.SIGTERM, signal.SIGINT, signal.SIGHUP], False)
-        while not channel.is_gone() and time.time() < wait.began_at + wait.limit_s:
+        deadline, is_reported = wait.began_at + wait.limit_s, False
+        while True:
+            # A waiting thread can still wake up, and begin a write.
+            tasks = {one.name for one in busy_threads() if not _routine.has_worker(one)}
+            if tasks.difference(wait.unfinished_workers):
+                channel.send("resumed", holds=True)
+                wait, is_reported = _await_writes(channel), False
+            if not is_reported:
+                channel.send("held", files=wait.unfinished_files, workers=wait.unfinished_workers)
+                is_reported = True
+            if channel.is_gone() or time.time() > deadline:
+                break
             time.sleep(POLL_S)
     finally:
         # The script's finally blocks and exit handlers might save a checkpoint.
@@ -93,8 +103,10 @@ def _flush_files() -> None:
             stream.flush()
     for file in (*_instances(io.TextIOWrapper), *_instances(io.BufferedWriter, io.BufferedRandom)):
         with contextlib.suppress(Exception):
-            # Flushing a pipe or a socket could block.
-            if stat.S_ISREG(os.fstat(file.fileno()).st_mode) and file.writable():
+            # Flushing a full pipe would block.
+            poller = select.poll()
+            poller.register(file, select.POLLOUT)
+            if file.writable() and poller.poll(0):
                 file.flush()
 
 

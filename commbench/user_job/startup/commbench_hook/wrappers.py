@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import gc
 import inspect
+import sys
 import warnings
 from typing import Any
 from weakref import WeakKeyDictionary, ref
@@ -81,6 +83,8 @@ class Wrapper:
             reason = "its parameters have changed since DDP was constructed"
         elif any(one.requires_grad and not was_trained for one, was_trained in self._flags):
             reason = "it trains parameters that were frozen when DDP was constructed"
+        elif ddp.gradient_as_bucket_view and _are_gradients_kept([one for one, _ in self._flags]):
+            reason = "it keeps references to gradients, which are views of the present buckets"
         else:
             return
         raise JobError(f"tune cannot change the buckets of this script: {reason}.")
@@ -109,6 +113,33 @@ class Wrapper:
         for hook, state in comm_hooks:
             ddp.register_comm_hook(state, hook)
         self._ready_times = ddp.reducer.get_backward_stats()
+
+
+def _are_gradients_kept(parameters: list[torch.nn.Parameter]) -> bool:
+    """Whether anything but the parameters refers to their gradients, or to views of those."""
+
+    def references(parameter: torch.Tensor) -> int:
+        return sys.getrefcount(parameter.grad)
+
+    plain = torch.zeros(1, requires_grad=True)
+    plain.grad = torch.zeros(1)
+    parameters = [one for one in parameters if one.grad is not None]
+    if any(references(one) > references(plain) for one in parameters):
+        return True
+    gradients = {id(one.grad): one.grad for one in parameters}
+    buckets = {one.untyped_storage().data_ptr() for one in gradients.values() if one is not None}
+    others = (one for one in gc.get_objects() if type(one) is torch.Tensor)
+    views = [
+        one
+        for one in others
+        if id(one) not in gradients
+        and torch._C._has_storage(one)
+        and one.untyped_storage().data_ptr() in buckets
+    ]
+    # torch keeps objects for tensors that only it uses. No Python container refers to those.
+    return bool(views) and any(
+        one is not views for one in gc.get_referrers(*views) if type(one) in (list, dict)
+    )
 
 
 def _set_flags(flags: list[tuple[torch.nn.Parameter, bool]]) -> None:

@@ -40,8 +40,7 @@ class Routine:
         return worker.key in self._workers
 
     def has_file(self, file: OpenFile) -> bool:
-        is_log = file.appends or (file.is_output and self._workers is None)
-        return is_log or file.path in self._files
+        return file.is_output if self._workers is None else file.path in self._files
 
 
 class Wait:
@@ -52,6 +51,7 @@ class Wait:
         self._work_s: dict[int, float] = {}
         # Each file as it was at its last progress, and the time of that.
         self._files: dict[str, tuple[OpenFile, float]] = {}
+        self._has_workers = False
         # What the last poll still waited for.
         self.awaited: list[str] = []
         # Files that stopping now could cut short, and workers that it would interrupt.
@@ -62,13 +62,13 @@ class Wait:
         """Call this repeatedly, with what the job is doing at the time."""
         now = time.time()
         waited_s, files = now - self.began_at, list(files)
-        self.awaited = self.files_in_progress(files)
         tasks = [one for one in workers if not self._routine.has_worker(one)]
+        self.unfinished_workers, self._has_workers = [one.name for one in tasks], bool(workers)
+        self.awaited = self.files_in_progress(files)
         for task in tasks:
             before_s = self._work_s.setdefault(task.key, task.work_s)
             if task.waits_for_disk or task.work_s >= before_s + LEAST_WORK_S:
                 self._work_s[task.key], self._progress_at = task.work_s, now
-        self.unfinished_workers = [one.name for one in tasks]
         if now < self._progress_at + self._stall_s and waited_s < self.limit_s:
             self.awaited += self.unfinished_workers
         if self.awaited or (workers and waited_s < self._routine_s):
@@ -81,22 +81,33 @@ class Wait:
         now, awaited, self.unfinished_files = time.time(), [], []
         for file in {one.path: one for one in files}.values():
             is_routine = self._routine.has_file(file)
-            if is_routine and (file.is_lines or file.is_output):
-                continue
-            # A file with no data or only whole lines may be a log or a lock, which stays open.
-            may_stay_open = is_routine or file.is_lines
-            before, progress_at = self._files.get(file.path, (file, min(file.modified_at, now)))
-            is_early = now < self.began_at + self._stall_s
-            if file != before and (
-                is_early or not may_stay_open or abs(file.size - before.size) >= LEAST_GROWTH_BYTES
+            if ((is_routine or file.stays_open) and file.is_lines) or (
+                is_routine and file.is_output
             ):
-                before, progress_at = file, now
-                self._progress_at = now
-            self._files[file.path] = before, progress_at
-            patience_s = self._routine_s if may_stay_open else self._stall_s
-            is_recent = now < progress_at + patience_s
+                continue
+            # An empty file is a lock or a log, unless some unfinished work has just opened it.
+            is_log = file.stays_open or (
+                file.is_lines and bool(file.size or not self.unfinished_workers)
+            )
+            progress_at = self._progress_of(file, is_log, is_log or is_routine)
+            is_patient = not is_log and (self._has_workers or not is_routine)
+            is_recent = now < progress_at + (self._stall_s if is_patient else self._routine_s)
             if is_recent and now < self.began_at + self.limit_s + self._routine_s:
                 awaited.append(file.path)
-            if not may_stay_open or now < file.modified_at + self._routine_s or file != before:
+            if not is_log and (progress_at > self.began_at or not is_routine):
                 self.unfinished_files.append(file.path)
         return awaited
+
+    def _progress_of(self, file: OpenFile, is_log: bool, may_be_endless: bool) -> float:
+        """When it last made progress. Small changes may never end, so they soon stop counting."""
+        now = time.time()
+        first_seen = file, min(file.modified_at, now)
+        before, progress_at = self._files.get(file.path, first_seen)
+        has_grown = abs(file.size - before.size) >= LEAST_GROWTH_BYTES
+        is_early = now < self.began_at + (self._routine_s if file.is_lines else self._stall_s)
+        if has_grown or (file != before and (is_early or not may_be_endless)):
+            before, progress_at = file, now
+            if has_grown or not is_log:
+                self._progress_at = now
+        self._files[file.path] = before, progress_at
+        return progress_at
