@@ -50,7 +50,7 @@ def gate(folder: Path) -> Iterator[Figure]:
 def slower_run(folder: Path) -> Iterator[Figure]:
     """One launch per side. Each run is compared with the next, whose samples are scaled by 1.5."""
     for number in range(COMPARISONS + 1):
-        observe(f"allreduce --sizes 1M..16M --out single-{number}", folder)
+        observe(f"allreduce --out single-{number}", folder)
         (run,) = commbench.load(folder / f"single-{number}")
         results = tuple(
             replace(one, samples={name: 1.5 * times for name, times in one.samples.items()})

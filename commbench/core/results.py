@@ -80,6 +80,11 @@ class CaseResult:
     # It has only the rounds up to an interruption, and has not been checked.
     partial: bool = stored(False, since=7)
 
+    def __post_init__(self) -> None:
+        # A case that was skipped or failed still has its benchmark's facts, all unknown.
+        if type(self.facts) is Facts and self.case.facts is not Facts:
+            object.__setattr__(self, "facts", self.case.facts(**vars(self.facts)))
+
     @property
     def predicted_only(self) -> bool:
         return not self.samples and self.facts.predicted_s is not None

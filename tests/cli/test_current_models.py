@@ -64,12 +64,14 @@ def launched(tmp_path_factory):
 
 
 @pytest.mark.parametrize("layout", list(LAYOUTS)[:-1])
-def test_loss_and_parameters_equal_one_process(launched, layout):
+def test_loss_and_parameters_equal_one_process(launched, layout, tmp_path_factory):
     rows, folder, _ = launched
     row, number = rows[layout], list(LAYOUTS).index(layout)
     saved = [torch.load(folder / f"{number}-{rank}.pt") for rank in range(RANKS)]
     assert (row["status"], row["checked_against"]) == ("ok", "one-process")
-    shape, how = (row["model"], BATCH, SEQ), Adaptation(lora=row["lora"])
+    # Results do not have the temporary folder's path.
+    name = f"hf:{tmp_path_factory.getbasetemp() / 'decoders0' / Path(row['model']).name}"
+    shape, how = (name, BATCH, SEQ), Adaptation(lora=row["lora"])
     made = [load_trainable(*shape, seed, torch.device("cpu"), how) for seed in range(row["dp"])]
     model, tokens = made[0].model, torch.cat([one.kwargs["input_ids"] for one in made])
     start = parameters_to_vector(model.parameters()).detach()

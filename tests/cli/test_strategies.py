@@ -226,7 +226,7 @@ def test_peak_memory_holds_what_each_strategy_must_keep(side_by_side):
 @needs_pacing
 def test_a_pipelines_timeline_follows_its_schedule_and_is_drawn(side_by_side):
     out = side_by_side[2]
-    results = {one.case.schedule: one for run in api.load(out) for one in run.results}
+    results = {one.case.settings["schedule"]: one for run in api.load(out) for one in run.results}
 
     def order(schedule, rank):
         names = (span.name.split() for span in results[schedule].timelines[rank] if not span.step)
