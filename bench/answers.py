@@ -21,6 +21,7 @@ from commbench.analysis.choice import SLOWER, choose_best
 from commbench.analysis.overlap import overlap_of
 from commbench.analysis.ratios import Ratios
 from commbench.analysis.statistics import Estimate
+from commbench.api import load_runs
 from commbench.core.results import CaseResult
 
 STEP_RUNS, REPEATS, RESAMPLES = 5, 10, 500
@@ -61,7 +62,7 @@ def repeated_sweep(folder: Path) -> Iterator[Figure]:
 def resampled_rounds(folder: Path) -> Iterator[Figure]:
     """A long run stands for the truth, and short runs are drawn from its rounds."""
     observe("ddp-step --model 60m --link 2.5gbit --iters 40 --out long", folder)
-    yield from coverage(commbench.load(folder / "long")[0].results, rounds=6)
+    yield from coverage(load_runs(folder / "long")[0].results, rounds=6)
 
 
 def coverage(sweep: Sequence[CaseResult], rounds: int) -> Iterator[Figure]:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from observing import COMMBENCH, TIMEOUT_S, Figure, observe
 
-import commbench
+from commbench.api import load_runs
 from commbench.store.parquet import write_run
 
 COMPARISONS = 20
@@ -25,7 +25,7 @@ def gate(folder: Path) -> Iterator[Figure]:
     sweep = f"allreduce --sizes 4M --chunks none --launches 5 --link {','.join(LINKS)}"
     for number in range(COMPARISONS + 1):
         observe(f"{sweep} --out gate-{number}", folder)
-        (run,) = commbench.load(folder / f"gate-{number}")
+        (run,) = load_runs(folder / f"gate-{number}")
         for link in LINKS:
             results = tuple(result for result in run.results if result.case.link == link)
             write_run(replace(run, results=results), folder / f"{link}-{number}.parquet")
@@ -51,7 +51,7 @@ def slower_run(folder: Path) -> Iterator[Figure]:
     """One launch per side. Each run is compared with the next, whose samples are scaled by 1.5."""
     for number in range(COMPARISONS + 1):
         observe(f"allreduce --out single-{number}", folder)
-        (run,) = commbench.load(folder / f"single-{number}")
+        (run,) = load_runs(folder / f"single-{number}")
         results = tuple(
             replace(one, samples={name: 1.5 * times for name, times in one.samples.items()})
             for one in run.results

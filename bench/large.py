@@ -11,8 +11,9 @@ import numpy as np
 from observing import Figure, observe
 
 from commbench.benchmarks.collectives.case import CollectiveCase
-from commbench.core.plan import Sampling, World
+from commbench.core.plan import Sampling
 from commbench.core.results import LATE, CaseResult, RankInfo, Run
+from commbench.core.world import World
 from commbench.store.parquet import write_run
 
 RANKS = 1024
@@ -66,7 +67,16 @@ def _write(folder: Path, cases: int, rounds: int) -> None:
     world, sampling = World("nccl", "cuda", RANKS, False, 1), Sampling(rounds, 0, 120)
     started_at = datetime.now(UTC)
     run = Run(
-        "synthetic", started_at, "synthetic", "", world, sampling, cases, ranks, results, "complete"
+        run_id="synthetic",
+        started_at=started_at,
+        label="synthetic",
+        command="",
+        world=world,
+        sampling=sampling,
+        planned_cases=cases,
+        ranks=ranks,
+        results=results,
+        outcome="complete",
     )
     folder.mkdir()
     write_run(run, folder / "synthetic.parquet")

@@ -18,7 +18,7 @@ from observing import Figure, observe
 from random_clusters import random_cluster
 
 import commbench
-from commbench.analysis.summary import summary_rows
+from commbench.reports.rows import summary_rows
 
 CLUSTERS = 1000
 _ROW = re.compile(r"^(?:\S*:)?\s*([0-9]+) +(?:[0-9]+ +[a-z]|[0-9]+\.[0-9]).*", re.MULTILINE)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from commbench.benchmarks.collectives.table import COLLECTIVES, NCCL_TESTS_NAMES
+from commbench.core.collectives import COLLECTIVES, NCCL_TESTS_NAMES
 
 SIZES = tuple(2**power for power in range(21, 31))
 LATENCY_US = 20.0

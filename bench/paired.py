@@ -10,7 +10,7 @@ import sys
 import time
 
 from commbench.benchmarks.collectives.case import CollectiveCase
-from commbench.core.plan import World
+from commbench.core.world import World
 from commbench.host.topology import local_placements
 from commbench.launch.commands import Start
 from commbench.worker.affinity import place_rank

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 from observing import TIMEOUT_S, Figure, measured_rows, observe
 
-import commbench
+from commbench.api import load_runs
 from commbench.core.units import KIB, MIB
 from commbench.text.numbers import format_bytes
 
@@ -54,7 +54,7 @@ def steadiness(folder: Path) -> Iterator[Figure]:
     for _ in range(2 * TURNS - 1):
         for name, flags in samplings.items():
             observe(f"allreduce --sizes 64K --chunks none {flags} --out steady", folder)
-            (result,) = commbench.load(folder / "steady")[-1].results
+            (result,) = load_runs(folder / "steady")[-1].results
             spreads[name].append(_spread(result.samples["time_s"].max(axis=0)))
             stolen[name].append(result.facts.steal_share or 0)
         plain.append(_spread(_bare(10, 500, 64 * KIB)[str(64 * KIB)]))

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from commbench.core.plan import World
+from commbench.core.world import World
 from commbench.host.topology import local_placements
 from commbench.launch.commands import Start
 from commbench.worker.affinity import place_rank

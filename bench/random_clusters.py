@@ -9,9 +9,9 @@ from itertools import combinations
 
 from made_up_logs import nccl_log
 
-from commbench.diagnosis.faults import diagnose
+from commbench.diagnosis.findings import diagnose
 from commbench.importers.logged import Hints
-from commbench.importers.runs import read_log
+from commbench.importers.logs import read_log
 
 HEALTHY_GB_S, NOISE, ODD_SHARE = 40.0, 0.04, 0.02
 
@@ -27,7 +27,7 @@ class Cluster:
         """The hosts that `diagnose` calls suspects, and those that it puts behind a split."""
         when, runs = datetime(2026, 1, 1, tzinfo=UTC), []
         for pair, gb_s in self.rates_gb_s.items():
-            runs += read_log(nccl_log("sendrecv", pair, gb_s, [2**30]), "a", when, Hints()).runs
+            runs += read_log(nccl_log("sendrecv", pair, gb_s, [2**30]), "a", when, Hints()).records
         findings = diagnose(runs).findings
         suspects, split = (
             {host for one in findings if one.kind == kind for host in one.hosts}

@@ -11,17 +11,17 @@ from typing import cast
 import numpy as np
 from observing import Figure, observe
 
-import commbench
 from commbench.analysis.choice import choose_best, median_s
 from commbench.analysis.overlap import slowest
 from commbench.analysis.ratios import Ratios
+from commbench.api import load_runs
 from commbench.benchmarks.ddp.spec import DdpCase
 from commbench.benchmarks.tune.costs import typical_forward_s
-from commbench.benchmarks.tune.search import CapSearch
-from commbench.benchmarks.tune.simulation import STEP_COSTS
 from commbench.benchmarks.tune.spec import TuneCase, TuneFacts
 from commbench.core.case import Chunk
 from commbench.core.results import CaseResult, Run
+from commbench.tuning.search import CapSearch
+from commbench.tuning.simulation import STEP_COSTS
 
 MODELS = {"60m": "60m", "resnet50": "resnet50", "distilgpt2": "hf:distilbert/distilgpt2"}
 LINKS = ("1gbit", "2.5gbit")
@@ -32,7 +32,7 @@ def tuning(name: str, link: str, folder: Path) -> Iterator[Figure]:
     def run(command: str, more: str = "") -> tuple[float, Run]:
         out = f"{command}-{name}-{link}"
         words = f"{command} --model {MODELS[name]} --link {link} --out {out} {more}"
-        return observe(words, folder).seconds, commbench.load(folder / out)[0]
+        return observe(words, folder).seconds, load_runs(folder / out)[0]
 
     tune_s, tuned = run("tune")
     # The sweep varies the cap alone.
@@ -57,7 +57,7 @@ def _predictions(default: CaseResult, swept: Sequence[CaseResult]) -> Iterator[F
     assert isinstance(default.facts, TuneFacts) and isinstance(default.case, DdpCase)
     costs = STEP_COSTS.validate_json(default.facts.step_costs or "")
     forward_s = typical_forward_s(swept)
-    adjusted = CapSearch(default.case, costs.with_forward_s(forward_s))
+    adjusted = CapSearch(costs.with_forward_s(forward_s), default.case.bucket_rule)
     wrong = sum(adjusted.bucket_bytes(one.case.chunk) != one.facts.transfer_bytes for one in swept)
     yield Figure("  layouts that differ from PyTorch's", wrong, "", most=0)
 
@@ -68,7 +68,10 @@ def _predictions(default: CaseResult, swept: Sequence[CaseResult]) -> Iterator[F
     yield Figure("  prediction error", error(adjusted), "%", most=5)
     remark = f"the forward pass drifted by {forward_s / costs.forward_s - 1:+.0%}"
     yield Figure(
-        "    not adjusted for drift", error(CapSearch(default.case, costs)), "%", remark=remark
+        "    not adjusted for drift",
+        error(CapSearch(costs, default.case.bucket_rule)),
+        "%",
+        remark=remark,
     )
 
 

@@ -27,16 +27,16 @@ from commbench.text.wording import counted, note, printable
 if TYPE_CHECKING:
     import pandas as pd
 
-    from commbench.analysis.gate import Gate
+    from commbench.comparing.gate import Gate
     from commbench.core.plan import Plan
-    from commbench.core.results import Run
+    from commbench.core.results import Result, Run
     from commbench.importers.importing import Imported
     from commbench.planning.requests import Request
     from commbench.prediction.forecast import Forecast
     from commbench.runner import Invocation
 
 PathLike: TypeAlias = str | os.PathLike[str]
-Results: TypeAlias = "Run | PathLike | Iterable[Run | PathLike]"
+Results: TypeAlias = "Result | PathLike | Iterable[Result | PathLike]"
 
 DEFAULT_FOLDER = "results"
 DEFAULT_THRESHOLD = "5%"
@@ -128,7 +128,7 @@ def run_job(job: Invocation, show: bool | TextIO, verbose: bool, trace: bool) ->
 
 def profile(
     command: Sequence[str], *, out: PathLike = DEFAULT_FOLDER, show: bool = True, **options: Any
-) -> Run | None:
+) -> Result | None:
     """Run your job's `command`, trace a few steps of every rank, and save the run in `out`.
 
     `options` are the flags of `commbench profile`. If several tasks of one job call this, one gets
@@ -139,7 +139,7 @@ def profile(
 
 def tune(
     command: Sequence[str], *, out: PathLike = DEFAULT_FOLDER, show: bool = True, **options: Any
-) -> Run | None:
+) -> Result | None:
     """Like `profile`, for `commbench tune -- COMMAND`. To tune a model, use `run("tune")`."""
     return run_users_job("tune", command, out, options, print_run if show else lambda run: None)
 
@@ -149,10 +149,10 @@ def run_users_job(
     command: Sequence[str],
     out: PathLike,
     options: dict[str, Any],
-    show: Callable[[Run], None],
+    show: Callable[[Result], None],
     output: int = 1,
-) -> Run | None:
-    from commbench.user_job.options import PROFILE_OPTIONS, TUNE_OPTIONS
+) -> Result | None:
+    from commbench.jobs.running.options import PROFILE_OPTIONS, TUNE_OPTIONS
 
     parsed = parse_options(TUNE_OPTIONS if task == "tune" else PROFILE_OPTIONS, options)
     words = shlex.split(command) if isinstance(command, str) else list(map(str, command))
@@ -161,15 +161,16 @@ def run_users_job(
             "Give the job's command, as in: "
             f"commbench {task} -- torchrun --nproc-per-node 8 train.py"
         )
-    from commbench.user_job import profiling, tuning
-    from commbench.user_job.supervisor import JobRequest
+    from commbench.jobs.running import profiling
+    from commbench.jobs.running.supervisor import JobRequest
+    from commbench.jobs.tune import rounds
 
     request = JobRequest(task, words, parsed, prepare_folder(out), output)
-    return (tuning.tune if task == "tune" else profiling.profile)(request, show)
+    return (rounds.tune if task == "tune" else profiling.profile)(request, show)
 
 
-def print_run(run: Run, verbose: bool = False, stream: TextIO | None = None) -> None:
-    from commbench.render.run_tables import run_lines
+def print_run(run: Result, verbose: bool = False, stream: TextIO | None = None) -> None:
+    from commbench.reports.run_tables import run_lines
 
     print(*run_lines(run, verbose), sep="\n", file=stream)
 
@@ -181,7 +182,7 @@ def import_logs(
     ranks: int | None = None,
     label: str | None = None,
     hosts: str | None = None,
-) -> list[Run]:
+) -> list[Result]:
     """Store PyTorch profiler traces, and logs of nccl-tests, rccl-tests or OSU, as runs in `out`.
 
     `collective`, `ranks` and `hosts` are for logs that do not state them. If some logs cannot be
@@ -189,7 +190,7 @@ def import_logs(
     """
     imported = import_readable(logs, out, collective, ranks, label, hosts)
     imported.check()
-    return imported.runs
+    return imported.results
 
 
 def import_readable(
@@ -208,28 +209,35 @@ def import_readable(
     return importing.import_logs(paths, prepare_folder(out), hints, label, note)
 
 
-def load(results: Results = DEFAULT_FOLDER, expect: str | None = None) -> list[Run]:
+def load(results: Results = DEFAULT_FOLDER, expect: str | None = None) -> list[Result]:
     """The runs in result files and folders, oldest first. `expect` replaces their expected rate."""
     expected = EXPECT.parse("expect", expect)
     runs = _load(results, skips_damaged=True)
     return [replace(one, **vars(expected)) for one in runs] if expected else runs
 
 
-def _load(results: Results, skips_damaged: bool) -> list[Run]:
-    from commbench.core.results import Run
-    from commbench.store.folders import load_runs
+def load_runs(results: Results) -> list[Run]:
+    """Without the traced jobs."""
+    from commbench.core.results import runs_among
+
+    return runs_among(load(results))
+
+
+def _load(results: Results, skips_damaged: bool) -> list[Result]:
+    from commbench.core.results import Result
+    from commbench.loading import load_results
 
     items = _listed(results)
-    paths = [user_path(item) for item in items if not isinstance(item, Run)]
-    given = [item for item in items if isinstance(item, Run)]
-    return [*given, *(load_runs(paths, note, skips_damaged) if paths else ())]
+    paths = [user_path(item) for item in items if not isinstance(item, Result)]
+    given = [item for item in items if isinstance(item, Result)]
+    return [*given, *(load_results(paths, note, skips_damaged) if paths else ())]
 
 
 def summarize(results: Results = DEFAULT_FOLDER) -> pd.DataFrame:
     """One row per case, with the keys of `--format json` as columns."""
     import pandas as pd
 
-    from commbench.analysis.summary import summary_keys, summary_rows
+    from commbench.reports.rows import summary_keys, summary_rows
 
     return pd.DataFrame(summary_rows(load(results)), columns=list(summary_keys()))
 
@@ -244,7 +252,7 @@ def compare(
     """One row per case that both sides have, with the keys of `compare --format json`."""
     import pandas as pd
 
-    from commbench.analysis.comparison import comparison_rows
+    from commbench.reports.rows import comparison_rows
 
     gate = match_and_compare(base, new, across, threshold, strict)
     for problem in gate.problems:
@@ -263,7 +271,7 @@ def match_and_compare(
     if new is None and not across:
         raise UsageError("Give NEW too, or --across to compare the settings within one result.")
 
-    from commbench.analysis import gate, matching
+    from commbench.comparing import gate, matching
 
     free = matching.read_across(across)
     base_runs = _load(base, skips_damaged=not strict)
@@ -284,11 +292,11 @@ def diagnose(results: Results = DEFAULT_FOLDER, expect: str | None = None) -> pd
     """One row per finding, with the keys of `diagnose --format json` as columns."""
     import pandas as pd
 
-    from commbench.analysis import findings
-    from commbench.diagnosis import faults as diagnosis
+    from commbench.diagnosis import findings as diagnosis
+    from commbench.diagnosis.kind import Finding
 
     found = diagnosis.diagnose(load(results, expect)).findings
-    return pd.DataFrame(list(map(vars, found)), columns=[f.name for f in fields(findings.Finding)])
+    return pd.DataFrame(list(map(vars, found)), columns=[f.name for f in fields(Finding)])
 
 
 def report(
@@ -301,8 +309,8 @@ def report(
     if target.suffix.lower() not in (".html", ".htm"):
         target /= "report.html"
     prepare_folder(target.parent)
-    from commbench.diagnosis import faults as diagnosis
-    from commbench.diagnosis.report import report_html
+    from commbench.diagnosis import findings as diagnosis
+    from commbench.reports.html import report_html
 
     page = report_html(diagnosis.diagnose(runs), note)
     with _writing_in(target.parent):
@@ -316,7 +324,7 @@ def fit(results: Results = DEFAULT_FOLDER) -> pd.DataFrame:
 
     from commbench.prediction.fit import fit_collectives, fit_rows
 
-    return pd.DataFrame(fit_rows(fit_collectives(load(results))))
+    return pd.DataFrame(fit_rows(fit_collectives(load_runs(results))))
 
 
 def predict(results: Results | None = None, **options: Any) -> pd.DataFrame:
@@ -331,7 +339,7 @@ def predict(results: Results | None = None, **options: Any) -> pd.DataFrame:
 def forecast(results: Results | None, options: dict[str, Any]) -> Forecast:
     from commbench.prediction.forecast import make_forecast
 
-    measured = None if results is None else partial(load, results)
+    measured = None if results is None else partial(load_runs, results)
     return make_forecast(options, measured)
 
 
@@ -347,7 +355,7 @@ def draw_forecast(made: Forecast, out: PathLike, image: str) -> Path:
     return path
 
 
-def _beside(items: list[Run | PathLike]) -> Path:
+def _beside(items: list[Result | PathLike]) -> Path:
     given = items[0]
     first = user_path(given if isinstance(given, str | os.PathLike) else given.path or ".")
     return first if first.is_dir() else first.parent
@@ -365,19 +373,23 @@ def plot(
     """
     image = checked_image(image, out)
     items = _listed(results)
-    runs = load(items)
-    if not any(result.has_times for one in runs for result in one.results):
+    loaded = load(items)
+    from commbench.core.results import runs_among
+
+    runs = runs_among(loaded)
+    if runs == loaded and not any(result.has_times for one in runs for result in one.results):
         note_problems(runs)
         raise UsageError(
             "Nothing to draw: no case in these results finished with a correct result."
         )
     folder = prepare_folder(_beside(items) / "plots" if out is None else out)
-    print(f"Drawing {counted(len(runs), 'run')}", file=sys.stderr, flush=True)
+    print(f"Drawing {counted(len(loaded), 'run')}", file=sys.stderr, flush=True)
 
-    from commbench.render.plots.figures import build_figures, write_figures
+    from commbench.render.plots.figures import write_figures
+    from commbench.reports.figures import build_figures
 
     with _writing_in(folder):
-        paths = write_figures(partial(build_figures, runs, note), folder, image, note)
+        paths = write_figures(partial(build_figures, loaded, note), folder, image, note)
     return paths + (_write_traces(runs, folder) if trace else [])
 
 
@@ -405,23 +417,24 @@ def _writing_in(folder: Path) -> Iterator[None]:
         raise UsageError(f"Cannot write {error.filename or folder}: {error.strerror}.") from None
 
 
-def _listed(results: Results) -> list[Run | PathLike]:
-    from commbench.core.results import Run
+def _listed(results: Results) -> list[Result | PathLike]:
+    from commbench.core.results import Result
 
     # A DataFrame is iterable too, but its column names would be taken for paths.
     several = isinstance(results, Iterable) and not hasattr(results, "columns")
     items: list[Any] = list(results) if several and not isinstance(results, str) else [results]  # type: ignore[arg-type]
     for item in items:
-        if not isinstance(item, Run | str | os.PathLike):
+        if not isinstance(item, Result | str | os.PathLike):
             raise UsageError(
                 f"Expected a run, a path or a list of them, not {type(item).__name__}."
             )
     return items
 
 
-def note_problems(runs: Iterable[Run]) -> None:
-    from commbench.render.run_header import run_problems
+def note_problems(results: Iterable[Result]) -> None:
+    from commbench.core.results import runs_among
+    from commbench.reports.run_header import run_problems
 
-    for one in runs:
+    for one in runs_among(results):
         for problem in run_problems(one):
             note(problem)

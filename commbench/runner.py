@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from commbench.launch.pool import WorkerPool
     from commbench.launch.watchdog import Inspector
     from commbench.planning.suites import Suite
-    from commbench.render.live import LiveReport
+    from commbench.reports.live import LiveReport
 
 # What --time leaves for starting Python, and for saving and printing the results.
 SAVING_S = 1.0
@@ -80,7 +80,7 @@ def run_job(job: Invocation, tables: TextIO | None, verbose: bool) -> list[Run] 
                 note("The same command with --resume finishes this suite.")
             raise
         if tables and job.suite:
-            from commbench.render.run_tables import overview_lines
+            from commbench.reports.run_tables import overview_lines
 
             tables.writelines(f"{line}\n" for line in overview_lines(runs))
         return runs
@@ -187,18 +187,19 @@ class _Runner:
             )
         if job.suite is None:
             return plans, []
+        from commbench.core.results import runs_among
+        from commbench.loading import own_results
         from commbench.planning.resuming import resume
-        from commbench.store.folders import own_runs
 
         folder, stored = user_path(job.out), None
         if job.resume:
             self.pool.extend_timeout()
-            stored = own_runs(folder, note) if os.path.isdir(folder) else []  # noqa: PTH112
+            stored = runs_among(own_results(folder, note)) if os.path.isdir(folder) else []  # noqa: PTH112
         return resume(plans, job.suite, stored, folder)
 
     def run(self, plans: Sequence[Plan], folder: Path, tables: TextIO | None) -> Iterator[Run]:
         """Shows each run on `tables` unless that is None. Finished cases are always saved."""
-        from commbench.render.live import LiveReport
+        from commbench.reports.live import LiveReport
 
         noted: set[str] = set()
         self.pool.benchmarks = list(dict.fromkeys(plan.benchmark for plan in plans))

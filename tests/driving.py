@@ -15,8 +15,8 @@ import psutil
 import pytest
 
 from commbench import api
-from commbench.analysis.summary import summary_rows
 from commbench.host.machine import probe_machine
+from commbench.reports.rows import summary_rows
 
 TIMEOUT_S = 180
 # The tests may themselves run inside a job.

@@ -7,11 +7,12 @@ from datetime import UTC, datetime, timedelta
 import numpy as np
 
 from commbench.benchmarks.ddp.spec import DdpCase
-from commbench.core.plan import Sampling, World
+from commbench.core.plan import Sampling
 from commbench.core.registry import benchmarks
 from commbench.core.results import CaseResult, RankInfo, Run
+from commbench.core.world import World
 from commbench.importers.logged import Hints
-from commbench.importers.runs import read_log
+from commbench.importers.logs import read_log
 
 MIB = 2**20
 _numbers = itertools.count()
@@ -70,4 +71,4 @@ def run(*results, **fields):
 
 def imported(*logs):
     now = datetime(2026, 1, 1, tzinfo=UTC)
-    return [run for log in logs for run in read_log(log, "a", now, Hints()).runs]
+    return [run for log in logs for run in read_log(log, "a", now, Hints()).records]

@@ -1,7 +1,7 @@
 """Groups results into sweeps, and picks the best case of each."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -133,5 +133,17 @@ def _same_transfers(one: CaseResult, other: CaseResult) -> bool:
 
 def reported_sweeps(run: Run) -> list[list[CaseResult]]:
     """The run's sweeps, with one for each group, which holds only its ranks' samples."""
-    results = pooled(run.results)
-    return sweeps_of(part for one in results for part in one.case.reported_parts(run, one))
+    return sweeps_of(part for one in pooled(run.results) for part in _parts(run, one))
+
+
+def _parts(run: Run, result: CaseResult) -> list[CaseResult]:
+    if not result.case.has_row_per_group:
+        return [result]
+    return [
+        replace(
+            result,
+            case=replace(result.case, group_index=index),
+            samples={name: samples[ranks] for name, samples in result.samples.items()},
+        )
+        for index, ranks in enumerate(run.groups_of(result.case))
+    ]

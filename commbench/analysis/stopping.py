@@ -5,12 +5,15 @@ from enum import IntEnum
 
 import numpy as np
 
+from commbench.analysis.choice import choose_best
 from commbench.analysis.launches import case_time
 from commbench.analysis.overlap import overlap_of, slowest
 from commbench.core.results import CaseResult, Run
 
 # Widths of the 95% intervals: relative for the time, absolute for the overlap.
 PRECISE_TIME_WIDTH, PRECISE_OVERLAP_WIDTH, SUFFICIENT_OVERLAP_WIDTH = 0.04, 0.1, 0.2
+# `tune` needs only the gain of its best case.
+PRECISE_GAIN_MARGIN = 0.015
 # Transfers that take this long are no longer timed alone once most samples agree this well.
 SLOW_COMM_S, STEADY_COMM = 0.05, 0.02
 
@@ -25,6 +28,9 @@ class Precision(IntEnum):
 
 def precision(results: Sequence[CaseResult]) -> Precision:
     """Of the cases of one group."""
+    if results[0].case.picks_cases:
+        is_known = _gain_margin(results) <= PRECISE_GAIN_MARGIN
+        return Precision.PRECISE if is_known else Precision.ROUGH
     times = map(case_time, results)
     has_times = all(time.width <= PRECISE_TIME_WIDTH * time.value for time in times)
     if "comm_s" not in results[0].samples:
@@ -33,6 +39,16 @@ def precision(results: Sequence[CaseResult]) -> Precision:
     if has_times and width <= PRECISE_OVERLAP_WIDTH:
         return Precision.PRECISE
     return Precision.SUFFICIENT if width <= SUFFICIENT_OVERLAP_WIDTH else Precision.ROUGH
+
+
+def _gain_margin(results: Sequence[CaseResult]) -> float:
+    """How well the best case's gain is known. If the baseline is best: how large one could be."""
+    choice = choose_best(results)
+    assert choice
+    if gain := choice.gain:
+        return np.inf if gain.lo is None else gain.value - gain.lo
+    lows = (-np.inf if one.lo is None else one.lo for one in choice.slowdowns.values())
+    return -min(lows, default=0.0)
 
 
 def steady_comm(result: CaseResult, group: Sequence[CaseResult]) -> int | None:

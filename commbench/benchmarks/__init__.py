@@ -11,8 +11,5 @@ FOLDERS = (
     "three_d",
     "parameter_server",
     "embedding",
-    "job_steps",
-    "job_collectives",
-    "job_buckets",
     "replay",
 )

@@ -7,14 +7,13 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from commbench import api
-from commbench.benchmarks.job_steps.spec import PANEL
 from commbench.cli.command import FORMAT, RESULT_FOLDER, VERBOSE, Argument, Command
 from commbench.cli.results import export
 from commbench.core.errors import UsageError, flag_of
-from commbench.user_job.options import JOB_OPTIONS, PROFILE_OPTIONS, TUNE_OPTIONS
+from commbench.jobs.running.options import JOB_OPTIONS, PANEL, PROFILE_OPTIONS, TUNE_OPTIONS
 
 if TYPE_CHECKING:
-    from commbench.core.results import Run
+    from commbench.core.results import Result
 
 _OUTPUT = {"out": RESULT_FOLDER, "format": FORMAT, "verbose": VERBOSE}
 _COMMAND = Argument(
@@ -40,7 +39,7 @@ def _run(
 ) -> None:
     is_table = format == "table"
 
-    def show(run: Run) -> None:
+    def show(run: Result) -> None:
         api.print_run(run, verbose, sys.stdout if is_table else sys.stderr)
         if not is_table:
             export([run], format, verbose)

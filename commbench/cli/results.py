@@ -29,7 +29,7 @@ from commbench.render.export import Row, as_parquet, exported
 from commbench.text.wording import counted, joined, printable, wrapped
 
 if TYPE_CHECKING:
-    from commbench.core.results import Run
+    from commbench.core.results import Result
 
 NCCL_TESTS, PARQUET = "nccl-tests", "parquet"
 _SHOW_FORMATS = (*FORMATS, PARQUET, NCCL_TESTS)
@@ -68,15 +68,16 @@ def _show(paths: list[str] | None, format: str, expect: str | None, verbose: boo
         raise UsageError("--format parquet is binary. Send it to a file: > summary.parquet")
     runs = api.load(paths or api.DEFAULT_FOLDER, expect)
     if format == "table":
-        from commbench.render.run_tables import overview_lines, run_lines
+        from commbench.reports.run_tables import overview_lines, run_lines
 
         shown = "\n\n\n".join("\n".join(run_lines(run, verbose)) for run in runs)
         print(shown, *overview_lines(runs), sep="\n")
         return
     if format == NCCL_TESTS:
         from commbench.benchmarks.collectives.nccl_format import nccl_tests_lines
+        from commbench.core.results import runs_among
 
-        print(*nccl_tests_lines(runs), sep="\n")
+        print(*nccl_tests_lines(runs_among(runs)), sep="\n")
     else:
         export(runs, format, verbose)
     api.note_problems(runs)
@@ -141,8 +142,8 @@ def _compare(
     Exits 4 if NEW looks much slower, but more measurements are needed to prove it.
     """
     gate = api.match_and_compare(base, new, across, threshold, strict)
-    from commbench.analysis.comparison import comparison_rows
-    from commbench.render.comparison import comparison_lines, conclusion_lines, side_lines
+    from commbench.reports.comparison import comparison_lines, conclusion_lines, side_lines
+    from commbench.reports.rows import comparison_rows
 
     lines = comparison_lines(gate.comparisons) if format == "table" else []
     lines += [*side_lines(gate.matching), "", *conclusion_lines(gate)]
@@ -155,8 +156,8 @@ def _compare(
 def _diagnose(paths: list[str] | None, expect: str | None, format: str) -> None:
     """Report which links and hosts are bad, and what to try. Exits 1 on a fault."""
     runs = api.load(paths or api.DEFAULT_FOLDER, expect)
-    from commbench.diagnosis.faults import diagnose
-    from commbench.diagnosis.text import diagnosis_lines
+    from commbench.diagnosis.findings import diagnose
+    from commbench.reports.diagnosis import diagnosis_lines
 
     found = diagnose(runs)
     print_as(diagnosis_lines(found), list(map(vars, found.findings)), format)
@@ -188,24 +189,28 @@ def _import(logs: list[str] | None, out: str, format: str, **hints: Any) -> None
     if "-" in (logs := logs or ["-"]) and (sys.stdin is None or sys.stdin.isatty()):
         raise UsageError("Name a log, a trace or a folder of them, or pipe one in.")
     imported = api.import_readable(logs, out, **hints)
-    if runs := imported.runs:
-        api.note_problems(runs)
-        if imported.traces and format == "table":
-            for run in (run for run in runs if run.results[0].case.scope):
-                api.print_run(run, False, sys.stdout)
-                print()
+    from commbench.core.results import runs_among
+    from commbench.jobs.record import Job
+
+    if results := imported.results:
+        api.note_problems(results)
+        runs = runs_among(results)
+        for job in (one for one in results if isinstance(one, Job) and format == "table"):
+            api.print_run(job, False, sys.stdout)
+            print()
         rows = sum(result.facts.reported_s is not None for run in runs for result in run.results)
-        counts = {"log": imported.logs, "trace": imported.traces}
-        files = " and ".join(counted(count, noun) for noun, count in counts.items() if count)
-        results = "" if imported.traces else f" with {counted(rows, 'result')}"
-        text = f"Imported {files} into {out}: {counted(len(runs), 'run')}{results}."
+        files = " and ".join(
+            counted(count, noun) for noun, count in sorted((+imported.files).items())
+        )
+        with_rows = f" with {counted(rows, 'result')}" if runs == results else ""
+        text = f"Imported {files} into {out}: {counted(len(results), 'run')}{with_rows}."
         if imported.known:
             text += f" Already there, and left unchanged: {counted(imported.known, 'run')}."
         if imported.replaced:
             text += f" Read again, and replaced: {counted(imported.replaced, 'earlier result')}."
         print(*wrapped(text), sep="\n", file=sys.stdout if format == "table" else sys.stderr)
         if format != "table":
-            export(runs, format)
+            export(results, format)
     imported.check()
 
 
@@ -232,7 +237,7 @@ def _predict(results: list[str] | None, out: str, image: str, format: str, **opt
         from commbench.prediction.fit import fit_collectives, fit_rows
         from commbench.prediction.fit_table import fit_lines
 
-        fits = fit_collectives(api.load(results))
+        fits = fit_collectives(api.load_runs(results))
         print_as(fit_lines(fits), fit_rows(fits), format)
         return
     made = api.forecast(results or None, options)
@@ -251,9 +256,9 @@ def print_as(lines: Sequence[str], rows: Sequence[Row], format: str) -> None:
         sys.stdout.write(exported(rows, format))
 
 
-def export(runs: Sequence[Run], format: str, verbose: bool = False) -> None:
-    from commbench.analysis.summary import summary_rows
-    from commbench.render.markdown import run_markdown
+def export(runs: Sequence[Result], format: str, verbose: bool = False) -> None:
+    from commbench.reports.markdown import run_markdown
+    from commbench.reports.rows import summary_rows
 
     if format == "markdown":
         sys.stdout.write("\n---\n\n".join(run_markdown(run, verbose) for run in runs))

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from importlib import import_module
-from importlib.util import find_spec
-from types import ModuleType
 from typing import Any, Generic, TypeVar, cast
 
 from commbench.core.case import Case
 from commbench.core.device import rough_speeds
 from commbench.core.models import ModelProfile
-from commbench.core.plan import MIN_ROUNDS, RUN_OPTIONS, Group, Inspection, Sampling, World
+from commbench.core.plan import MIN_ROUNDS, RUN_OPTIONS, Group, Inspection, Sampling
 from commbench.core.platforms import Platform
 from commbench.core.settings import Setting, Settings, options_of
+from commbench.core.world import World
 
 OwnCase = TypeVar("OwnCase", bound=Case)
 
@@ -28,10 +26,10 @@ class Benchmark:
     # Its section in --help.
     panel: str
     case: type[Case]
-    # None for a benchmark that commbench's own ranks do not run.
+    # None for a collective that only imported logs have.
     planner: type[Planner[Any]] | None
-    # That of its cases, if its command has several kinds of row.
-    scope: str | None = None
+    # Further types of case that its command stores, each with a `scope` of its own.
+    other_cases: tuple[type[Case], ...] = ()
     # Flags beyond the fields of its case, or in place of a field's own.
     options: Settings = field(default_factory=dict)
     # Inherited flags that it does not take, each with the reason.
@@ -53,15 +51,6 @@ class Benchmark:
     @cached_property
     def flags(self) -> dict[str, Setting]:
         return {name: one for name, one in self.settings.items() if name not in self.without}
-
-    def modules(self, name: str) -> Iterator[ModuleType]:
-        """The modules of that name in its folder, then in the folders of its case's base classes.
-
-        `workload`, `summary` and `plots` need torch, NumPy and matplotlib, so they load on demand.
-        """
-        classes = self.case.__mro__[: self.case.__mro__.index(Case)]
-        paths = dict.fromkeys(f"{one.__module__.rpartition('.')[0]}.{name}" for one in classes)
-        return (import_module(path) for path in paths if find_spec(path))
 
 
 @dataclass

@@ -6,19 +6,16 @@ import re
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import MISSING, dataclass, replace
 from functools import cache
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
-from commbench.core.registry import benchmarks, case_settings, kind_of
+from commbench.core.collective import Collective
+from commbench.core.discovery import declared_benchmarks
+from commbench.core.models import ModelProfile
 from commbench.core.settings import LIST, WHERE, Setting, Values, settings_of, stored, validator
 from commbench.core.units import NATIVE, link_bit_s, parse_links
+from commbench.core.world import World
 from commbench.text.numbers import format_bytes
 from commbench.text.wording import joined
-
-if TYPE_CHECKING:
-    from commbench.core.collective import Collective
-    from commbench.core.models import ModelProfile
-    from commbench.core.plan import World
-    from commbench.core.results import CaseResult, Run
 
 # A size in bytes, uneven sizes, "none" or "default".
 Chunk = int | tuple[int, ...] | str
@@ -58,7 +55,7 @@ class Facts:
 @dataclass(frozen=True, kw_only=True)
 class Case:
     benchmark: str = stored(MISSING, compared=True)
-    # Tells apart the kinds of row of a command that has several.
+    # Tells apart the types of case of a command that has several.
     scope: str | None = stored(since=8, compared=True)
     link: str = Setting(
         Values("LINKS", parse_links, LIST),
@@ -92,8 +89,8 @@ class Case:
     axis_label: ClassVar[str] = "chunk size"
     # Whether the benchmark adds cases of its own while it runs.
     picks_cases: ClassVar[bool] = False
-    # Whether its time decides a comparison. If not, it only helps to explain a change.
-    decides: ClassVar[bool] = True
+    # Whether it is timed inside a user's job, and not by commbench's own ranks.
+    is_in_job: ClassVar[bool] = False
     # Samples that are not taken once per round.
     extra_samples: ClassVar[tuple[str, ...]] = ()
 
@@ -107,14 +104,9 @@ class Case:
         return read if cls is Case else handler(source)
 
     @property
-    def kind(self) -> str:
-        """Its key in the registry of benchmarks."""
-        return kind_of(self.benchmark, self.scope)
-
-    @property
     def settings(self) -> dict[str, Any]:
         """A value for every setting of every benchmark."""
-        return _absent_settings() | vars(self)
+        return absent_settings() | vars(self)
 
     @property
     def emulated(self) -> bool:
@@ -130,12 +122,7 @@ class Case:
         return self.size_bytes if self.chunk_bytes is None else self.chunk_bytes
 
     def chunked(self, chunk: Chunk) -> Self:
-        whole = replace(self, chunk_bytes=None, uneven_bytes=None)
-        if isinstance(chunk, str):
-            return replace(whole, chunking=chunk)
-        if isinstance(chunk, tuple):
-            return replace(whole, chunking="uneven", uneven_bytes=chunk)
-        return replace(whole, chunking="fixed", chunk_bytes=chunk)
+        return replace(self, **chunk_settings(chunk))
 
     def sweep_key(self) -> Self:
         """What the cases of one sweep have in common."""
@@ -178,24 +165,15 @@ class Case:
 
     @property
     def is_grouped(self) -> bool:
-        """Whether each of several groups of ranks is reported separately."""
+        """Whether several groups of ranks run it at once."""
         return False
 
     def rank_groups(self, hosts: Sequence[str]) -> list[list[int]]:
         return [list(range(len(hosts)))]
 
-    def reported_parts(self, run: Run, result: CaseResult) -> list[CaseResult]:
-        """A result for each row of the summary, which holds only that row's ranks' samples."""
-        if not self.is_grouped:
-            return [result]
-        return [
-            replace(
-                result,
-                case=replace(self, group_index=index),
-                samples={name: samples[ranks] for name, samples in result.samples.items()},
-            )
-            for index, ranks in enumerate(run.groups_of(self))
-        ]
+    @property
+    def has_row_per_group(self) -> bool:
+        return self.is_grouped
 
     @property
     def collective(self) -> Collective:
@@ -218,14 +196,9 @@ class Case:
         """What an emulated link is certain to cost."""
         return self.wire_s(world_size)
 
-    def step_spread(self, world: World) -> float | None:
-        """Set if its samples are a job's steps: how much runs differ beyond what those show."""
-        return None
-
-    def settling_command(self, run: Run, launches: int) -> str:
-        """What to run on both sides of a comparison that is unclear."""
-        command = re.sub(r" --launches \S+", "", run.command)
-        return f"{command} --launches {launches}"
+    def repeating_command(self, command: str) -> str:
+        """What measures it again and takes --launches. `command` is that of its run."""
+        return re.sub(r" --launches \S+", "", command)
 
     def memory_bytes(self, cases: Sequence[Self], world: World, model: ModelProfile | None) -> int:
         """An estimate per rank, beyond torch itself, for `cases` like this one held together."""
@@ -304,17 +277,40 @@ class Case:
         return f"{self.benchmark} on the {self.link_name}: {self.description}"
 
 
+def chunk_settings(chunk: Chunk) -> dict[str, Any]:
+    is_fixed, is_uneven = isinstance(chunk, int), isinstance(chunk, tuple)
+    return {
+        "chunking": "fixed" if is_fixed else "uneven" if is_uneven else chunk,
+        "chunk_bytes": chunk if is_fixed else None,
+        "uneven_bytes": chunk if is_uneven else None,
+    }
+
+
 @cache
-def _absent_settings() -> dict[str, Any]:
+def case_types() -> dict[tuple[str, str | None], type[Case]]:
+    """By benchmark and scope."""
+    declared = declared_benchmarks()
+    return {(one.name, c.scope): c for one in declared for c in (one.case, *one.other_cases)}
+
+
+@cache
+def case_settings() -> dict[str, Setting]:
+    """The fields of all types of case."""
+    return {name: one for case in case_types().values() for name, one in settings_of(case).items()}
+
+
+@cache
+def absent_settings() -> dict[str, Any]:
     return {name: setting.absent for name, setting in case_settings().items()}
 
 
 def _read_case(values: Any) -> Any:
     if isinstance(values, Case):
         return values
-    name = values.get("benchmark") if isinstance(values, Mapping) else None
-    name = kind_of(name, values.get("scope")) if isinstance(name, str) else name
+    fields = values if isinstance(values, Mapping) else {}
+    name, scope = fields.get("benchmark"), fields.get("scope")
+    case_type = case_types().get((str(name), None if scope is None else str(scope)))
     # Ignoring a newer release's setting would have ranks measure different things.
-    if not isinstance(name, str) or name not in benchmarks() or values.keys() - case_settings():
+    if case_type is None or fields.keys() - case_settings():
         raise ValueError(f"unknown benchmark or setting in {name!r}; upgrade commbench")
-    return validator(benchmarks()[name].case)(values)
+    return validator(case_type)(values)

@@ -8,12 +8,9 @@ import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from commbench.text.wording import encodable, printable
-
-if TYPE_CHECKING:
-    from commbench.core.results import Run
 
 MAX_LABEL_LENGTH = 200
 
@@ -94,7 +91,21 @@ class RunError(ExplainedError, RuntimeError):
         super().__init__(message, details)
         self.path = path
         self.failure = failure or Failure()
-        self.earlier: list[Run] = []
+        self.earlier: list[Any] = []
+
+
+class InputError(Exception):
+    """Why a log or a trace, or a part of one, cannot be imported."""
+
+
+class UnknownInputError(InputError):
+    """In a folder, such a file is skipped."""
+
+    def __init__(self, cause: str = "") -> None:
+        super().__init__(
+            cause
+            or "not an nccl-tests, rccl-tests or OSU benchmark log, nor a PyTorch profiler trace"
+        )
 
 
 class Interruption(KeyboardInterrupt):

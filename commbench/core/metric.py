@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Self
 
-from commbench.core.settings import cached_by_class
+from commbench.core.caching import cached_by_class
 from commbench.text.table import Column
 
 
@@ -46,7 +46,7 @@ class Metric(Column[Any]):
     def __get__(self, row: Any, owner: type) -> Any:
         if row is None:
             return self
-        value = self._calculate(row) if row.result.has_times or not self.timed else None
+        value = self._calculate(row) if row.has_times or not self.timed else None
         vars(row)[self.key] = value
         return value
 

@@ -5,73 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from commbench.core.backends import BACKENDS
 from commbench.core.case import Case
-from commbench.core.device import CPU, DEVICE_ALIASES, DEVICES
-from commbench.core.errors import UsageError, check_label, check_range
+from commbench.core.errors import check_label, check_range
 from commbench.core.models import Adaptation, ModelProfile
 from commbench.core.platforms import parse_expectation
-from commbench.core.settings import (
-    BOOLEAN,
-    LIST,
-    OUTPUT,
-    SAMPLING,
-    WHERE,
-    Setting,
-    Values,
-    empty_or,
-    integer,
-    one_of,
-    options_of,
-    stored,
-)
-from commbench.core.units import parse_duration, parse_rank_counts
+from commbench.core.settings import OUTPUT, SAMPLING, Setting, Values, integer, options_of
+from commbench.core.units import parse_duration
+from commbench.core.world import World
 
 # The fewest samples that have a distribution-free 95% interval.
 MIN_ROUNDS = 6
-
-
-@dataclass(frozen=True)
-class World:
-    """The ranks to run on."""
-
-    backend: str = Setting(
-        empty_or(one_of(BACKENDS)),
-        "gloo or nccl; for collectives also mpi or jax. Default: nccl if each rank has a GPU.",
-        panel=WHERE,
-        varies_with=("device", "pin"),
-    ).field()
-    device: str = Setting(
-        empty_or(one_of(DEVICES, DEVICE_ALIASES)),
-        f"{' or '.join(DEVICES)}. Default: follows the backend.",
-        panel=WHERE,
-        varies_with=("backend", "pin"),
-    ).field()
-    world_size: int = Setting(
-        Values("N", parse_rank_counts, LIST),
-        "Number of local processes, or a list such as 2,4,8. Default: one per GPU if there are "
-        "several, else 2. A launcher sets the number itself.",
-        panel=WHERE,
-        option="ranks",
-        varies_with=("hosts", "size_bytes"),
-    ).field()
-    pin: bool = Setting(
-        BOOLEAN,
-        "Pin each rank to its own cores, near its GPU, and use SCHED_BATCH. "
-        "Default: on for CPU ranks.",
-        panel=WHERE,
-    ).field()
-    threads: int = Setting(integer(most=1024), "Compute threads per rank.", 1, WHERE).field()
-    # What started the ranks; None if commbench did.
-    launcher: str | None = stored(since=3)
-
-    @property
-    def on_cpu(self) -> bool:
-        return self.device == CPU
-
-    def check_can_send(self) -> None:
-        if self.backend == "gloo" and not self.on_cpu:
-            raise UsageError("Gloo cannot send from a GPU. Use --backend nccl, or --device cpu.")
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass
 from functools import cache
 
+from commbench.core.discovery import declared_benchmarks
 from commbench.core.errors import UsageError
-from commbench.core.registry import benchmarks
 from commbench.core.units import GIB, parse_rate
 from commbench.text.numbers import format_bytes
 from commbench.text.wording import counted
@@ -48,7 +48,7 @@ class Platform:
 
 @cache
 def platforms() -> dict[str, Platform]:
-    return {one.name: one for benchmark in benchmarks().values() for one in benchmark.platforms}
+    return {one.name: one for benchmark in declared_benchmarks() for one in benchmark.platforms}
 
 
 @dataclass(frozen=True)

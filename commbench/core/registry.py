@@ -1,27 +1,16 @@
-"""Finds the benchmarks by name, so that no generic layer has to import one."""
-
-from __future__ import annotations
+"""The benchmarks, by name."""
 
 from functools import cache
-from importlib import import_module
-from typing import TYPE_CHECKING
 
+from commbench.core.benchmark import Benchmark
+from commbench.core.discovery import declared_benchmarks
 from commbench.core.errors import choose
-from commbench.core.settings import Setting, settings_of
-
-if TYPE_CHECKING:
-    from commbench.core.benchmark import Benchmark
-
-
-def kind_of(name: str, scope: str | None) -> str:
-    return name if scope is None else f"{name}/{scope}"
+from commbench.core.settings import Setting
 
 
 @cache
 def benchmarks() -> dict[str, Benchmark]:
-    package = import_module("commbench.benchmarks")
-    specs = (import_module(f"{package.__name__}.{folder}.spec") for folder in package.FOLDERS)
-    return {kind_of(one.name, one.scope): one for spec in specs for one in spec.BENCHMARKS}
+    return {one.name: one for one in declared_benchmarks()}
 
 
 def runnable_benchmarks() -> dict[str, Benchmark]:
@@ -44,10 +33,3 @@ def benchmark_name(given: str, subject: str = "benchmark") -> str:
 @cache
 def all_options() -> dict[str, Setting]:
     return {name: one for each in benchmarks().values() for name, one in each.settings.items()}
-
-
-@cache
-def case_settings() -> dict[str, Setting]:
-    """The fields of all benchmarks' cases."""
-    cases = (benchmark.case for benchmark in benchmarks().values())
-    return {name: one for case in cases for name, one in settings_of(case).items()}

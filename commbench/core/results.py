@@ -1,12 +1,12 @@
 """A run's raw results, as ranks report them and as files store them."""
 
+import hashlib
 import re
 import secrets
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime, timedelta
-from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -17,14 +17,16 @@ from pydantic import PlainSerializer, PlainValidator, ValidationInfo
 from commbench.core.case import Case, Facts
 from commbench.core.errors import Failure
 from commbench.core.nccl_debug import DebugLine
-from commbench.core.plan import Sampling, World
+from commbench.core.plan import Sampling
 from commbench.core.redaction import text_redactor
 from commbench.core.settings import Setting, stored, validator
+from commbench.core.world import World, WorldShape
 
 Record = TypeVar("Record", "Run", "CaseResult", Case)
 Floats = NDArray[np.float64]
 Status = Literal["ok", "wrong", "skipped", "failed"]
 Outcome = Literal["complete", "failed", "interrupted", "unfinished"]
+DIGEST_LENGTH = 16
 TRANSFER_SPAN = "transfer"
 PREDICTED, IMPORTED = "predicted", "imported"
 # The samples of how long after the first rank each one began its timed call.
@@ -121,43 +123,36 @@ class SourceFile:
     size_bytes: int
     digest: str
 
+    @classmethod
+    def of(cls, data: bytes | bytearray) -> "SourceFile":
+        return cls(len(data), hashlib.sha256(data).hexdigest()[:DIGEST_LENGTH])
 
-@dataclass(frozen=True, eq=False)
-class Run:
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Result:
+    """What the commands read: a benchmark's `Run`, or a user's traced `Job`."""
+
     run_id: str
     started_at: datetime
     label: str | None
     command: str
-    world: World
-    sampling: Sampling
-    planned_cases: int
+    world: WorldShape
+    # A job has only the ranks that were traced.
     ranks: tuple[RankInfo, ...] = field(repr=False)
-    results: tuple[CaseResult, ...] = field(default=(), repr=False)
-    outcome: Outcome = "unfinished"
-    outcome_reason: str | None = None
     source: str = "measured"
-    statistic: str = "median-of-slowest-rank"
     path: Path | None = None
-    env: dict[str, str] = field(default_factory=dict, metadata={Setting: Setting(None, since=3)})
     expect_bit_s: int | None = stored(since=3)
     expect_platform: str | None = stored(since=8)
-    suite: str | None = stored(since=3)
-    suite_id: str | None = stored(since=3)
-    # The name of the log that it was imported from.
+    # The name of the log, or of the traces, that it was imported from.
     log: str | None = stored(since=5)
-    outcome_failure: Failure | None = stored(since=6)
-    # From the start of the command, or the end of the previous run, until the last check.
-    elapsed_s: float | None = stored(since=7)
-    # Set if `ranks` has only some of the job's ranks, as a set of traces can.
-    stored_ranks: int | None = stored(since=8)
     source_files: tuple[SourceFile, ...] | None = stored(since=9)
     # Set if `started_at` is only a file's modification time, which copying changes.
     undated: bool = stored(False, since=9)
 
-    @cached_property
-    def derived(self) -> dict[object, Any]:
-        """A cache for what is calculated from the run, which never changes."""
-        return {}
+    @property
+    def name(self) -> str:
+        """In a sentence."""
+        return self.log or f"run {self.run_id}"
 
     @property
     def hosts(self) -> list[str]:
@@ -176,15 +171,37 @@ class Run:
             (0, self.log or "", digests, self.started_at) if self.undated else (1, self.started_at)
         )
 
-    def shares_log_with(self, other: "Run") -> bool:
+    def shares_log_with(self, other: "Result") -> bool:
         """Before format 9, a log was known only by its name and its file's time."""
         if self.source_files or other.source_files or not self.log:
             return bool(self.source_files) and self.source_files == other.source_files
         return self.log == other.log and abs(self.started_at - other.started_at) < SAME_MOMENT
 
-    def is_known_after(self, other: "Run") -> bool:
+    def is_known_after(self, other: "Result") -> bool:
         are_comparable = not (self.undated or other.undated) or self.shares_log_with(other)
         return are_comparable and self.started_at > other.started_at
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Run(Result):
+    world: World
+    sampling: Sampling
+    planned_cases: int
+    results: tuple[CaseResult, ...] = field(default=(), repr=False)
+    outcome: Outcome = "unfinished"
+    outcome_reason: str | None = None
+    outcome_failure: Failure | None = stored(since=6)
+    statistic: str = "median-of-slowest-rank"
+    env: dict[str, str] = field(default_factory=dict, metadata={Setting: Setting(None, since=3)})
+    suite: str | None = stored(since=3)
+    suite_id: str | None = stored(since=3)
+    # From the start of the command, or the end of the previous run, until the last check.
+    elapsed_s: float | None = stored(since=7)
+
+    @property
+    def ran_alone(self) -> bool:
+        """Whether its ranks failed to join each other."""
+        return self.outcome_failure is not None and self.outcome_failure.kind == "ranks-alone"
 
     @property
     def finished_cases(self) -> set[Case]:
@@ -197,6 +214,10 @@ class Run:
 
     def source_of(self, result: CaseResult) -> str:
         return PREDICTED if result.predicted_only else self.source
+
+
+def runs_among(results: Iterable[Result]) -> list[Run]:
+    return [one for one in results if isinstance(one, Run)]
 
 
 def superseded(results: Iterable[CaseResult]) -> tuple[CaseResult, ...]:

@@ -4,9 +4,10 @@ import dataclasses
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from functools import cache, partial
-from typing import Any, TypeVar, cast
+from functools import partial
+from typing import Any
 
+from commbench.core.caching import cached_by_class
 from commbench.core.errors import UsageError, check_range, choose, flag_of
 from commbench.core.units import split_list
 
@@ -16,14 +17,6 @@ WHAT, WHERE, SAMPLING, OUTPUT = "What to measure", "Where", "Sampling", "Output"
 LIST = str | int | list[str | int]
 FLOAT_LIST = str | float | list[str | float]
 SWITCH_LIST = bool | str | list[bool | str]
-
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def cached_by_class(function: Function) -> Function:
-    """`cache` with the function's own signature: mypy does not take a class for hashable."""
-    return cast(Function, cache(function))
 
 
 @dataclass(frozen=True)

@@ -3,18 +3,17 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal
 
-from commbench.analysis.findings import Finding, run_name
 from commbench.analysis.summary import rows_of_kind
 from commbench.benchmarks.collectives.summary import CollectiveSummary
-from commbench.benchmarks.pairs.analysis import SLOW_SHARE, pairs_of
 from commbench.core.grouping import group_by
 from commbench.core.platforms import Platform, platforms
 from commbench.core.results import Run
 from commbench.core.units import MIB
+from commbench.diagnosis.pairs import SLOW_SHARE, pairs_of
 from commbench.text.numbers import format_bytes, significant
 
-BELOW_EXPECTED, KNOWN_FIGURE = "below-expected", "known-figure"
 # Smaller messages do not reach a link's rate.
 LEAST_JUDGED_BYTES = 16 * MIB
 # Healthy machines come this close to a figure that a vendor has measured.
@@ -23,42 +22,38 @@ MEASURED_SHARE = 0.9
 _PER_CARD = ("alltoall", "sendrecv")
 # Above this, the expected rate is probably that of one card. A tree all-reduce can exceed a host's.
 ONE_CARD_SHARE = 2.0
-_REMEDY = (
-    "Run it again with NCCL_DEBUG=INFO, so that the log shows NCCL's paths, and look for a bad "
-    "link with commbench pairs."
-)
 
 
 @dataclass(frozen=True)
 class Judgment:
-    finding: Finding | None
-    # What was found to be fine, or why nothing could be said.
-    remark: str | None = None
-    is_conclusive: bool = True
-    # It is below the figure of a platform that it may not be.
-    is_doubtful: bool = False
+    run: Run
+    text: str
+    outcome: Literal["met", "below", "unknown"]
+    # False for the figure of a platform that the run only resembles.
+    is_asked: bool = True
+
+    @property
+    def is_fault(self) -> bool:
+        return self.is_asked and self.outcome == "below"
 
 
 def judgments(run: Run) -> Iterator[Judgment]:
     for result in (one for one in run.results if one.facts.failed_average_gb_s is not None):
         text = (
-            f"{result.case.benchmark} in {run_name(run)} averages "
+            f"{result.case.benchmark} in {run.name} averages "
             f"{significant(result.facts.failed_average_gb_s or 0)} GB/s, which the log marks as "
             "FAILED: it is below the NCCL_TESTS_MIN_BW that the test was given."
         )
-        yield Judgment(_finding(BELOW_EXPECTED, run, text, _REMEDY, True))
+        yield Judgment(run, text, "below")
     if run.expect_platform in platforms():
-        yield _by_platform(run, platforms()[str(run.expect_platform)], is_asked=True)
+        platform = platforms()[str(run.expect_platform)]
+        other_test = f"{platform.figure}, but {run.name} is a different test."
+        yield _by_platform(run, platform, is_asked=True) or Judgment(run, other_test, "unknown")
     elif run.expect_bit_s:
         yield from () if pairs_of(run) else _by_rate(run, run.expect_bit_s / 8e9)
     else:
         alike = (one for one in platforms().values() if _is_like(run, one))
-        found = (_by_platform(run, one, is_asked=False) for one in alike)
-        yield from (one for one in found if one.finding)
-
-
-def _finding(kind: str, run: Run, message: str, remedy: str, fault: bool) -> Finding:
-    return Finding(kind, tuple(run.hosts), message, remedy, fault, (run.run_id,))
+        yield from filter(None, (_by_platform(run, one, is_asked=False) for one in alike))
 
 
 def _largest(run: Run) -> dict[str, CollectiveSummary]:
@@ -73,7 +68,7 @@ def _largest(run: Run) -> dict[str, CollectiveSummary]:
 
 def _reached(row: CollectiveSummary) -> str:
     return (
-        f"{row.case.benchmark} of {format_bytes(row.case.size_bytes)} in {run_name(row.run)} "
+        f"{row.case.benchmark} of {format_bytes(row.case.size_bytes)} in {row.run.name} "
         f"reaches {significant(row.busbw_gb_s)} GB/s"
     )
 
@@ -85,13 +80,15 @@ def _by_rate(run: Run, expected_gb_s: float) -> Iterator[Judgment]:
         has_many_cards = 1 < len(run.hosts) < run.world.world_size and not run.world.on_cpu
         if has_many_cards and row.case.collective.name in _PER_CARD:
             reason = "Each of its ranks uses one network card, so a host's rate does not apply."
-            yield Judgment(None, f"{_reached(row)}. {reason}", False)
+            yield Judgment(run, f"{_reached(row)}. {reason}", "unknown")
         elif share * row.time_s / (row.time_lo_s or row.time_s) < SLOW_SHARE:
-            yield Judgment(_finding(BELOW_EXPECTED, run, text, _REMEDY, True), text)
+            yield Judgment(run, text, "below")
         elif has_many_cards and share > ONE_CARD_SHARE:
-            yield Judgment(None, f"{text} Give --expect the sum of a host's network cards.", False)
+            yield Judgment(
+                run, f"{text} Give --expect the sum of a host's network cards.", "unknown"
+            )
         else:
-            yield Judgment(None, text)
+            yield Judgment(run, text, "met")
 
 
 def _is_like(run: Run, platform: Platform) -> bool:
@@ -99,10 +96,10 @@ def _is_like(run: Run, platform: Platform) -> bool:
     return has_layout and re.search(platform.gpu, run.ranks[0].device_model) is not None
 
 
-def _by_platform(run: Run, platform: Platform, is_asked: bool) -> Judgment:
+def _by_platform(run: Run, platform: Platform, is_asked: bool) -> Judgment | None:
     row = _largest(run).get(platform.collective)
     if row is None or not platform.has_layout(len(run.hosts), run.world.world_size):
-        return Judgment(None, f"{platform.figure}, but {run_name(run)} is a different test.", False)
+        return None
     share = row.busbw_gb_s / platform.busbw_gb_s
     text = f"{_reached(row)}. That is {share:.0%} of a published figure: {platform.figure}."
     is_met = share >= (1 if platform.is_threshold else MEASURED_SHARE)
@@ -111,8 +108,4 @@ def _by_platform(run: Run, platform: Platform, is_asked: bool) -> Judgment:
     is_short = not is_met and (size_share > 0.49 or (size_share > 0.06 and share < SLOW_SHARE))
     if not (is_met or is_short):
         text += f" Measure up to {format_bytes(platform.size_bytes)} to judge by it."
-    if not is_asked:
-        remedy = "If that is your platform, --expect NAME makes falling short of it a fault."
-        return Judgment(_finding(KNOWN_FIGURE, run, text, remedy, False), None, is_met, is_short)
-    finding = _finding(BELOW_EXPECTED, run, text, _REMEDY, True) if is_short else None
-    return Judgment(finding, text, is_met or is_short)
+    return Judgment(run, text, "met" if is_met else "below" if is_short else "unknown", is_asked)

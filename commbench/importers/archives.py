@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from pathlib import PurePath
 from typing import IO, cast
 
+from commbench.core.errors import InputError
 from commbench.core.units import MIB
-from commbench.importers.log_text import DAMAGE_ERRORS, LogError, unpacked
+from commbench.importers.log_text import DAMAGE_ERRORS, unpacked
 
 _SUFFIXES = {".tar", ".tgz", ".txz", ".tbz2"}
 
@@ -17,7 +18,7 @@ def is_archive(path: PurePath) -> bool:
 
 
 def members(file: io.BufferedReader) -> Iterator[tuple[tarfile.TarInfo, io.BufferedReader]]:
-    """The files that are whole. If any may be missing, LogError follows them."""
+    """The files that are whole. If any may be missing, InputError follows them."""
     size_bytes, is_whole = _unpacked_size(file)
     stream, last, start, has_gap = unpacked(file), None, 0, False
     try:
@@ -42,9 +43,9 @@ def members(file: io.BufferedReader) -> Iterator[tuple[tarfile.TarInfo, io.Buffe
         is_whole = False
     if not (is_whole and size_bytes):
         unread = f"nothing after {last} was read" if last else "nothing in it was read"
-        raise LogError(f"the archive is damaged or cut short, so {unread}")
+        raise InputError(f"the archive is damaged or cut short, so {unread}")
     if has_gap:
-        raise LogError("the archive is damaged: it has zeros where a file should be")
+        raise InputError("the archive is damaged: it has zeros where a file should be")
 
 
 def _unpacked_size(file: io.BufferedReader) -> tuple[int, bool]:
@@ -58,7 +59,7 @@ def _unpacked_size(file: io.BufferedReader) -> tuple[int, bool]:
     except EOFError:
         return size_bytes, False
     except DAMAGE_ERRORS as error:
-        raise LogError(f"the archive is damaged ({error}), so nothing in it was read") from None
+        raise InputError(f"the archive is damaged ({error}), so nothing in it was read") from None
     finally:
         file.seek(0)
     return size_bytes, True

@@ -1,33 +1,34 @@
-"""Reads logs and traces, and stores their runs."""
+"""Reads logs and traces, and stores their results."""
 
 import re
 import tarfile
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from datetime import datetime
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from commbench.core.errors import UsageError
-from commbench.core.results import Run
-from commbench.importers.log_text import CUT_SHORT, LogError, NoLogError
+from commbench.core.errors import InputError, UnknownInputError, UsageError
+from commbench.core.results import Result
+from commbench.importers.importer import Importer
 from commbench.importers.logged import Hints
-from commbench.importers.runs import read_log
-from commbench.importers.sources import Source, sources
-from commbench.importers.superseding import FreshRun, ImportFolder
-from commbench.importers.traces.jobs import jobs_of
-from commbench.importers.traces.rank_trace import RankTrace, read_trace
-from commbench.importers.traces.runs import JobAnalysis
+from commbench.importers.logs import LOGS
+from commbench.importers.sources import sources
+from commbench.importers.superseding import ImportFolder
+from commbench.importers.traces import TRACES
 from commbench.text.wording import few
 
+# The first that recognizes a file reads it.
+IMPORTERS: list[Importer[Any]] = [TRACES, LOGS]
 # A file with such a name is damaged if it cannot be read, and not merely something else.
 _SURELY_INPUT = re.compile(r"\.trace\.json(\.\w+)?$")
 
 
 @dataclass
 class Imported:
-    logs: int = 0
-    traces: int = 0
-    runs: list[Run] = field(default_factory=list)
+    # How many were read, by their importer's noun.
+    files: Counter[str] = field(default_factory=Counter)
+    results: list[Result] = field(default_factory=list)
     # Of those, how many the folder had already; and how many earlier results they replace.
     known: int = 0
     replaced: int = 0
@@ -39,7 +40,7 @@ class Imported:
             raise UsageError(
                 f"{len(lines)} files or tests were not imported; see above.", "\n".join(lines)
             )
-        if lines or not self.runs:
+        if lines or not self.results:
             raise UsageError(lines[0] if lines else "Found no log with results, and no trace.")
 
 
@@ -51,53 +52,27 @@ def import_logs(
     note: Callable[[str], None],
 ) -> Imported:
     """Other files are skipped in a folder, and reported as problems if named."""
-    target = ImportFolder(folder)
-    reader = _Reader(hints, note, target)
-    done = reader.done
-    done.runs, done.known, done.replaced = target.store(list(reader.runs(paths)), label, note)
-    if reader.skipped:
-        note(f"Skipped files that are not logs or traces: {few(reader.skipped, 5)}.")
-    return done
-
-
-class _Reader:
-    def __init__(self, hints: Hints, note: Callable[[str], None], target: ImportFolder) -> None:
-        self._hints, self._note, self._target = hints, note, target
-        self._traces: dict[RankTrace, datetime] = {}
-        self.done = Imported()
-        self.skipped: list[str] = []
-
-    def runs(self, paths: Sequence[Path]) -> Iterator[FreshRun]:
-        """Traces come last, because a job can span any files."""
-        for source in sources(paths, self.done.problems.append):
-            try:
-                runs = self._read(source)
-            except (LogError, OSError, tarfile.TarError, MemoryError) as error:
-                is_expected = source.is_named or _SURELY_INPUT.search(source.name)
-                if isinstance(error, NoLogError) and not is_expected:
-                    self.skipped.append(str(source.path))
-                else:
-                    cause = getattr(error, "strerror", None) or str(error) or "out of memory"
-                    self.done.problems.append(f"{source.path}: {cause}")
-                continue
-            yield from runs
-        for job in jobs_of(self._traces, self._hints.ranks, self._note):
-            run = JobAnalysis(job).run(written_at := self._traces[job.first])
-            yield FreshRun(run, frozenset(run.source_files or ()), written_at)
-
-    def _read(self, source: Source) -> list[FreshRun]:
-        content = source.read(self._target.earlier_sizes(source.name))
-        if content.is_trace:
-            self._traces |= dict.fromkeys(read_trace(content, source.path), source.written_at)
-            self.done.traces += 1
-            return []
-        reading = read_log(content.text, source.name, source.written_at, self._hints)
-        if not content.is_whole:
-            reading.problems.append(f"{CUT_SHORT}, so only its first rows were read")
-        self.done.logs += bool(reading.runs)
-        self.done.problems += [f"{source.path}: {problem}" for problem in reading.problems]
+    target, done, skipped = ImportFolder(folder), Imported(), []
+    records: dict[Importer[Any], list[Any]] = {one: [] for one in reversed(IMPORTERS)}
+    for source in sources(paths, done.problems.append):
+        try:
+            importer, content = source.read(IMPORTERS, target.earlier_sizes(source.name))
+            reading = importer.read(content, hints)
+        except (InputError, OSError, tarfile.TarError, MemoryError) as error:
+            is_expected = source.is_named or _SURELY_INPUT.search(source.name)
+            if isinstance(error, UnknownInputError) and not is_expected:
+                skipped.append(str(source.path))
+            else:
+                cause = getattr(error, "strerror", None) or str(error) or "out of memory"
+                done.problems.append(f"{source.path}: {cause}")
+            continue
+        records[importer] += reading.records
+        done.files[importer.noun] += bool(reading.records)
+        done.problems += [f"{source.path}: {problem}" for problem in reading.problems]
         for remark in dict.fromkeys(reading.notes):
-            self._note(f"{source.path}: {remark}.")
-        files = frozenset() if reading.problems else content.starts | {content.file}
-        runs = (replace(run, source_files=(content.file,)) for run in reading.runs)
-        return [FreshRun(run, files, source.written_at) for run in runs]
+            note(f"{source.path}: {remark}.")
+    fresh = [one for importer, own in records.items() for one in importer.join(own, hints, note)]
+    done.results, done.known, done.replaced = target.store(fresh, label, note)
+    if skipped:
+        note(f"Skipped files that are not logs or traces: {few(skipped, 5)}.")
+    return done

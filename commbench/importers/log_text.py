@@ -9,10 +9,10 @@ import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
+from commbench.core.errors import InputError, UnknownInputError
 from commbench.core.units import MIB
 from commbench.text.numbers import format_bytes
 
-MAX_LOG_BYTES = 256 * MIB
 MAX_LINES = 2_000_000
 # The rest of a longer line is ignored. Far longer ones are not from a log.
 MAX_LINE_LENGTH, LINE_WINDOW_BYTES = 1000, 8 * MIB
@@ -35,32 +35,13 @@ DAMAGE_ERRORS = (OSError, zlib.error, lzma.LZMAError)
 Lines = Sequence[tuple[int, str]]
 
 
-class LogError(Exception):
-    """Why a log, or a test in it, cannot be imported."""
-
-
-class NoLogError(LogError):
-    """In a folder, such a file is skipped."""
-
-    def __init__(self, cause: str = "") -> None:
-        super().__init__(
-            cause
-            or "not an nccl-tests, rccl-tests or OSU benchmark log, nor a PyTorch profiler trace"
-        )
-
-
 def check_lines(data: bytearray) -> None:
     for end in range(LINE_WINDOW_BYTES, len(data), LINE_WINDOW_BYTES):
         if all(data.find(mark, end - LINE_WINDOW_BYTES, end) < 0 for mark in (b"\n", b"\r")):
             limit = format_bytes(LINE_WINDOW_BYTES)
-            raise NoLogError(f"it has a line longer than the limit of {limit}")
+            raise UnknownInputError(f"it has a line longer than the limit of {limit}")
     if max(data.count(b"\n"), data.count(b"\r")) > MAX_LINES:
-        raise NoLogError(f"it has more than the limit of {MAX_LINES:,} lines")
-
-
-def check_size(size_bytes: int, limit_bytes: int, noun: str) -> None:
-    if size_bytes > limit_bytes:
-        raise LogError(f"it is larger than the limit of {format_bytes(limit_bytes)} per {noun}")
+        raise UnknownInputError(f"it has more than the limit of {MAX_LINES:,} lines")
 
 
 def unpacked(source: io.BufferedReader) -> io.BufferedIOBase:
@@ -80,12 +61,12 @@ def read_past(source: io.BufferedIOBase, data: bytearray, size_bytes: int) -> bo
             data += piece
     except EOFError:
         if not data:
-            raise LogError(CUT_SHORT) from None
+            raise InputError(CUT_SHORT) from None
         return False
     except DAMAGE_ERRORS as error:
         if getattr(error, "errno", None):
             raise
-        raise LogError(f"its compression is damaged ({error})") from None
+        raise InputError(f"its compression is damaged ({error})") from None
     return True
 
 

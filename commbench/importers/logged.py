@@ -1,4 +1,4 @@
-"""One test as it was read from a log, and the interface of an importer."""
+"""One test as it was read from a log, and what each format of log defines."""
 
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -7,16 +7,15 @@ from datetime import datetime
 from functools import lru_cache
 from typing import Any, Self
 
-from commbench.benchmarks.collectives.table import NCCL_TESTS_NAMES
 from commbench.core.case import Case, Facts
-from commbench.core.errors import Failure, UsageError, check_range, choose
+from commbench.core.collectives import NCCL_TESTS_NAMES
+from commbench.core.errors import Failure, InputError, UsageError, check_range, choose
 from commbench.core.nccl_debug import DebugLine
 from commbench.core.registry import benchmark_aliases, benchmarks
 from commbench.core.results import CaseResult, Status
-from commbench.importers.log_text import LogError
+from commbench.core.world import MAX_RANKS
 from commbench.text.wording import encodable, few
 
-MAX_RANKS = 2**17
 CUT_OFF = "the log is truncated"
 # Bounded, so that no number is too large to store or to compute with.
 WHOLE = r"[0-9]{1,16}"
@@ -105,8 +104,8 @@ class LoggedTest:
 
 
 @dataclass(frozen=True)
-class Importer:
-    """Reads one tool's logs. A module in `commbench.importers.MODULES` has one as `IMPORTER`."""
+class LogFormat:
+    """Reads one tool's logs."""
 
     # A quick search that every log of the tool matches.
     marker: re.Pattern[str]
@@ -127,9 +126,9 @@ def places_of(
 ) -> tuple[tuple[str, str], ...]:
     """`listed` has the ranks that the log names. A list with gaps does not show the hosts."""
     if count is None:
-        raise LogError("it does not say how many ranks ran; give --ranks")
+        raise InputError("it does not say how many ranks ran; give --ranks")
     if count > MAX_RANKS:
-        raise LogError(f"it names more than the limit of {MAX_RANKS:,} ranks")
+        raise InputError(f"it names more than the limit of {MAX_RANKS:,} ranks")
     if len(listed) == count:
         return tuple(listed[rank] for rank in range(count))
     if listed:

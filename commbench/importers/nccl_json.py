@@ -6,11 +6,11 @@ from itertools import chain, takewhile, zip_longest
 
 import msgspec
 
-from commbench.benchmarks.collectives.table import NCCL_TESTS_NAMES
+from commbench.core.collectives import NCCL_TESTS_NAMES
+from commbench.core.errors import InputError
 from commbench.core.grouping import group_by
 from commbench.core.variables import performance_variables
-from commbench.importers.log_text import LogError
-from commbench.importers.logged import Importer
+from commbench.importers.logged import LogFormat
 from commbench.importers.nccl_table import ListedRank, NcclTable
 from commbench.importers.nccl_tests import read_test
 
@@ -94,7 +94,7 @@ def tables_in(text: str) -> Iterator[NcclTable]:
             decoder = msgspec.json.Decoder(_RcclRow, strict=False)
             yield from _rccl_tables(decoder.decode_lines(text))
     except (msgspec.MsgspecError, RecursionError) as error:
-        raise LogError(f"its JSON is cut short or damaged ({error})") from None
+        raise InputError(f"its JSON is cut short or damaged ({error})") from None
 
 
 def _cells(time: float, algbw: float, busbw: float, wrong: object) -> list[str]:
@@ -162,6 +162,4 @@ def _rccl_rows(rows: Sequence[_RcclRow], placements: Sequence[bool]) -> Iterator
             yield [*shared, *chain(*cells)]
 
 
-IMPORTER = Importer(
-    re.compile(r'\A\s*+[{\[](?=.*"bus(?:_bw|Bw)")', re.DOTALL), tables_in, read_test
-)
+FORMAT = LogFormat(re.compile(r'\A\s*+[{\[](?=.*"bus(?:_bw|Bw)")', re.DOTALL), tables_in, read_test)

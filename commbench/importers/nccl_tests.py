@@ -8,18 +8,17 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from commbench.benchmarks.collectives.case import ALGOS, BACK_TO_BACK, BLOCKING, LOGGED_MODES, MODES
-from commbench.benchmarks.collectives.table import COLLECTIVES, NCCL_TESTS_NAMES
 from commbench.core.collective import DTYPE_ALIASES
+from commbench.core.collectives import COLLECTIVES, NCCL_TESTS_NAMES
 from commbench.core.device import GPU
-from commbench.core.errors import Failure, UsageError
+from commbench.core.errors import Failure, InputError, UsageError
 from commbench.core.nccl_debug import distinct
 from commbench.core.units import link_bit_s
-from commbench.importers.log_text import LogError
 from commbench.importers.logged import (
     NUMBER,
     WHOLE,
     Hints,
-    Importer,
+    LogFormat,
     LoggedTest,
     Setup,
     logged_case,
@@ -74,12 +73,12 @@ class _Figure(NamedTuple):
 
 def read_test(table: NcclTable, hints: Hints) -> LoggedTest:
     if "cputime" in table.columns:
-        raise LogError("it gives the time of the calls on the CPU; run it again without -C")
+        raise InputError("it gives the time of the calls on the CPU; run it again without -C")
     if table.ran_alone:
         return _lone_test(table, hints)
     try:
         return _read_test(table, hints)
-    except LogError:
+    except InputError:
         # Its list of ranks may have been shortened without a mark.
         if table.is_list_cut or not table.ranks or (hints.ranks or 0) <= max(table.ranks) + 1:
             raise
@@ -114,7 +113,7 @@ def _rank_count(
     cause = (
         f"its list of ranks is cut after {least}" if least else "it does not say how many ranks ran"
     )
-    raise LogError(f"{cause}; give --ranks{_fitting_ranks(table, figures, least)}")
+    raise InputError(f"{cause}; give --ranks{_fitting_ranks(table, figures, least)}")
 
 
 def _fitting_ranks(table: NcclTable, figures: Sequence[_Figure], least: int) -> str:
@@ -151,7 +150,7 @@ def _read_test(table: NcclTable, hints: Hints) -> LoggedTest:
     )
     kind = COLLECTIVES[collective]
     if figures and not any(one.allows(collective, ranks) for one in figures[-2:]):
-        raise LogError(f"its bus bandwidths are not those of {collective} on {ranks} ranks")
+        raise InputError(f"its bus bandwidths are not those of {collective} on {ranks} ranks")
     for one in figures:
         if not one.allows(collective, ranks):
             problems.append(f"the values in line {one.line} contradict each other")
@@ -181,7 +180,7 @@ def _figures(table: NcclTable) -> tuple[list[_Figure], list[str]]:
     units = table.header.get("units", "")
     unit_s = next((scale for unit, scale in _UNITS_S.items() if unit in units), None)
     if units and table.rows and unit_s is None:
-        raise LogError(f"its times are in an unknown unit: {' '.join(units.split())}")
+        raise InputError(f"its times are in an unknown unit: {' '.join(units.split())}")
     # The first release headed its sizes "bytes", and gave milliseconds without saying so.
     unit_s = unit_s or (1e-3 if table.header.get("heading", "").startswith("bytes") else 1e-6)
     for line, words in table.rows:
@@ -269,10 +268,10 @@ def _origin(table: NcclTable) -> dict[str, str]:
     try:
         link_bit_s(origin.get("link", "native"))
     except UsageError:
-        raise LogError(f"it names an unknown link: {origin['link']}") from None
+        raise InputError(f"it names an unknown link: {origin['link']}") from None
     for name, known in (("mode", (*MODES, *LOGGED_MODES)), ("algo", ALGOS)):
         if origin.get(name, known[0]) not in known:
-            raise LogError(f"it names an unknown {name}: {origin[name]}")
+            raise InputError(f"it names an unknown {name}: {origin[name]}")
     return origin
 
 
@@ -282,7 +281,7 @@ def _named(table: NcclTable) -> str | None:
     name = program.rpartition("/")[2].partition("_perf")[0]
     if found := [ours for ours, theirs in NCCL_TESTS_NAMES.items() if theirs == name]:
         return found[0]
-    raise LogError(f"commbench has no collective like {program}")
+    raise InputError(f"commbench has no collective like {program}")
 
 
 def _collective(
@@ -296,14 +295,14 @@ def _collective(
     if hints.collective in found:
         return str(hints.collective)
     if not found:
-        raise LogError(
+        raise InputError(
             f"its results match no collective that commbench has, on {counted(ranks, 'rank')}"
         )
     could_be = f"it could be {', '.join(found[:-1])} or {found[-1]}"
     if hints.collective:
-        raise LogError(f"it does not fit --collective {hints.collective}: {could_be}")
+        raise InputError(f"it does not fit --collective {hints.collective}: {could_be}")
     failed = f"; it failed: {table.failure}" if table.failure else ""
-    raise LogError(f"it does not name its collective, and {could_be}; give --collective{failed}")
+    raise InputError(f"it does not name its collective, and {could_be}; give --collective{failed}")
 
 
 def _candidates(table: NcclTable, figures: Sequence[_Figure], ranks: int) -> Iterator[str]:
@@ -337,4 +336,4 @@ def _command(collective: str, numbers: dict[str, re.Match[str]]) -> str:
     return " ".join([f"{NCCL_TESTS_NAMES[collective]}_perf", *words])
 
 
-IMPORTER = Importer(re.compile("busbw|nThread|ccl-tests|Collective.test"), tables_in, read_test)
+FORMAT = LogFormat(re.compile("busbw|nThread|ccl-tests|Collective.test"), tables_in, read_test)

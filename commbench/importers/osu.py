@@ -8,12 +8,13 @@ from functools import partial
 from commbench.benchmarks.barrier.spec import BARRIER
 from commbench.benchmarks.collectives.case import BACK_TO_BACK, ISOLATED, ONE_WAY, PING_PONG
 from commbench.core.device import CPU, GPU
-from commbench.importers.log_text import Lines, LogError, comment_of, streams_of, without_prefix
+from commbench.core.errors import InputError
+from commbench.importers.log_text import Lines, comment_of, streams_of, without_prefix
 from commbench.importers.logged import (
     CUT_OFF,
     WHOLE,
     Hints,
-    Importer,
+    LogFormat,
     LoggedTest,
     Setup,
     failure_in,
@@ -125,7 +126,7 @@ def _cells(line: str, columns: Sequence[str]) -> dict[str, str] | None:
 def read_test(table: OsuTable, hints: Hints) -> LoggedTest:
     title, notes = table.title, list[str]()
     if title["name"] not in _COLLECTIVES:
-        raise LogError(f"commbench has no collective like that of the {title[0]}")
+        raise InputError(f"commbench has no collective like that of the {title[0]}")
     collective, program = _COLLECTIVES[title["name"]]
     if hints.collective not in (None, collective):
         notes.append(f"it shows {collective}, so --collective is not used")
@@ -172,4 +173,4 @@ def read_test(table: OsuTable, hints: Hints) -> LoggedTest:
     return test
 
 
-IMPORTER = Importer(re.compile("OSU"), tables_in, read_test)
+FORMAT = LogFormat(re.compile("OSU"), tables_in, read_test)

@@ -9,21 +9,15 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import pairwise
 from pathlib import Path, PurePath
-from typing import cast
+from typing import Any, cast
 
-from commbench.core.files import decode
-from commbench.core.results import SourceFile
+from commbench.core.errors import InputError
+from commbench.core.results import DIGEST_LENGTH, SourceFile
 from commbench.core.units import MIB
 from commbench.importers.archives import is_archive, members
-from commbench.importers.log_text import (
-    MAX_LOG_BYTES,
-    LogError,
-    check_lines,
-    check_size,
-    read_past,
-    unpacked,
-)
-from commbench.importers.traces.events import MAX_TRACE_BYTES, looks_like_trace
+from commbench.importers.importer import Content, Importer
+from commbench.importers.log_text import read_past, unpacked
+from commbench.text.numbers import format_bytes
 from commbench.text.wording import encodable
 
 STDIN = Path("-")
@@ -31,16 +25,6 @@ _OURS = {".parquet", ".journal", ".png", ".svg", ".pdf", ".html"}
 # A trace lists its devices and process groups before its events.
 SNIFFED_BYTES = 4 * MIB
 Complain = Callable[[str], None]
-
-
-@dataclass(frozen=True)
-class Content:
-    text: str
-    is_trace: bool
-    file: SourceFile
-    # What the file was at each of its earlier sizes.
-    starts: frozenset[SourceFile]
-    is_whole: bool
 
 
 @dataclass(frozen=True)
@@ -58,23 +42,24 @@ class Source:
     def name(self) -> str:
         return encodable(self.path.name)
 
-    def read(self, earlier_sizes: Iterable[int] = ()) -> Content:
-        """`earlier_sizes` are those that it may have had before it grew."""
+    def read(
+        self, importers: Iterable[Importer[Any]], earlier_sizes: Iterable[int]
+    ) -> tuple[Importer[Any], Content]:
+        """Also the first importer that recognizes it. It may have grown from `earlier_sizes`."""
         stream, data = unpacked(self.file), bytearray()
         is_misnamed = stream is self.file and self.path.suffix in (".gz", ".xz", ".bz2")
         is_whole = read_past(stream, data, SNIFFED_BYTES)
-        # A browser may unpack a download and keep its name, but then it is text.
-        if is_misnamed and (not data or "\ufffd" in decode(data[:1000])[:200]):
-            raise LogError("its compression is damaged")
-        is_trace = looks_like_trace(decode(data))
-        limit = (MAX_TRACE_BYTES, "trace") if is_trace else (MAX_LOG_BYTES, "log")
-        check_size(self.size_bytes, *limit)
-        is_whole = is_whole and read_past(stream, data, limit[0])
-        check_size(len(data), *limit)
-        if not is_trace:
-            check_lines(data)
+        importer = next(one for one in importers if one.recognizes(bytes(data)))
+        if self.size_bytes <= (limit := importer.max_bytes):
+            is_whole = is_whole and read_past(stream, data, limit)
+        if max(self.size_bytes, len(data)) > limit:
+            raise InputError(
+                f"it is larger than the limit of {format_bytes(limit)} per {importer.noun}"
+            )
         *starts, whole = _identities(data, {size for size in earlier_sizes if size < len(data)})
-        return Content(decode(data), is_trace, whole, frozenset(starts), is_whole)
+        return importer, Content(
+            self.path, self.written_at, data, whole, frozenset(starts), is_whole, is_misnamed
+        )
 
 
 def _identities(data: bytearray, sizes: set[int]) -> Iterator[SourceFile]:
@@ -82,7 +67,7 @@ def _identities(data: bytearray, sizes: set[int]) -> Iterator[SourceFile]:
     digest = hashlib.sha256()
     for start, end in pairwise([0, *sorted(sizes), len(data)]):
         digest.update(memoryview(data)[start:end])
-        yield SourceFile(end, digest.hexdigest()[:16])
+        yield SourceFile(end, digest.hexdigest()[:DIGEST_LENGTH])
 
 
 def sources(paths: Sequence[Path], complain: Complain) -> Iterator[Source]:
@@ -98,7 +83,7 @@ def sources(paths: Sequence[Path], complain: Complain) -> Iterator[Source]:
                     yield from _members(path, file)
                 else:
                     yield Source(path, is_named, file, status.st_size, _date(status.st_mtime))
-        except (OSError, LogError) as error:
+        except (OSError, InputError) as error:
             complain(f"{path}: {getattr(error, 'strerror', None) or error}")
 
 

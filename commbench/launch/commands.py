@@ -10,7 +10,8 @@ from typing import Annotated, Literal
 from pydantic import ConfigDict, Field, TypeAdapter
 
 from commbench.core.errors import Failure
-from commbench.core.plan import Inspection, Plan, World
+from commbench.core.plan import Inspection, Plan
+from commbench.core.world import World
 from commbench.host.topology import Placement
 
 FORK_FLAG = "--fork"

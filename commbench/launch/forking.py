@@ -15,7 +15,7 @@ import time
 from collections.abc import Sequence
 
 from commbench.core.backends import MPI
-from commbench.core.plan import World
+from commbench.core.world import World
 from commbench.launch.commands import FORK_FLAG, Fork, Start
 from commbench.launch.event_loop import EventLoop
 from commbench.launch.output import OutputTail

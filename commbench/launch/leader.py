@@ -9,7 +9,7 @@ from dataclasses import replace
 from pydantic import ValidationError
 
 from commbench.core.errors import RunError, UsageError
-from commbench.core.plan import World
+from commbench.core.world import World
 from commbench.host.topology import Topology, is_loopback
 from commbench.launch.alarm import WakeUpAlarm
 from commbench.launch.commands import COMMAND, Command, End, Ping, Start, Stop, StoreAddress

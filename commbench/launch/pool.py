@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from commbench.core.backends import MPI
 from commbench.core.errors import RunError
-from commbench.core.plan import World
+from commbench.core.world import World
 from commbench.host.machine import allow_many_files, allowed_cores, visible_gpus
 from commbench.host.topology import local_placements
 from commbench.launch.commands import Command, GetStatus, Start

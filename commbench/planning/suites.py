@@ -15,10 +15,10 @@ from commbench.core.device import CPU, GPU
 from commbench.core.errors import UsageError, flag_of
 from commbench.core.files import read_toml, user_path
 from commbench.core.grouping import group_by
-from commbench.core.plan import World
 from commbench.core.registry import all_options, benchmark_name, benchmarks
 from commbench.core.settings import BOOLEAN, Settings, options_of
 from commbench.core.variables import recorded_values
+from commbench.core.world import World
 from commbench.planning.requests import Request, errors_at, make_requests
 from commbench.text.wording import encodable
 

@@ -7,8 +7,8 @@ from typing import Any
 from commbench.core.backends import EXTRAS, check_extra
 from commbench.core.device import CPU, GPU, PLATFORMS, VISIBLE_GPUS
 from commbench.core.errors import UsageError, check_range
-from commbench.core.plan import World
 from commbench.core.units import MIB, NATIVE
+from commbench.core.world import World
 from commbench.host.machine import Machine
 from commbench.host.topology import Topology
 from commbench.text.numbers import format_bytes

@@ -14,9 +14,9 @@ from scipy.optimize import isotonic_regression
 
 from commbench.analysis.summary import rows_of_kind
 from commbench.benchmarks.collectives.summary import CollectiveSummary
-from commbench.benchmarks.collectives.table import COLLECTIVES
 from commbench.benchmarks.pairs.spec import LATENCY_BYTES
 from commbench.benchmarks.replay.spec import ReplayCase
+from commbench.core.collectives import COLLECTIVES
 from commbench.core.errors import UsageError
 from commbench.core.grouping import group_by
 from commbench.core.results import Floats, Run

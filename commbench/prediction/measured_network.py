@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from commbench.benchmarks.collectives.table import COLLECTIVES
+from commbench.core.collectives import COLLECTIVES
 from commbench.core.errors import UsageError
 from commbench.core.units import MIB
 from commbench.prediction.fit import Fit

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Protocol
 
-from commbench.benchmarks.collectives.table import COLLECTIVES
+from commbench.core.collectives import COLLECTIVES
 from commbench.prediction.cluster import Cluster
 
 

@@ -49,7 +49,7 @@ def _place(rank: int) -> TraceEvent:
 def _step_events(run: Run) -> Iterator[TraceEvent]:
     origin_s = 0.0
     for result in run.results:
-        is_instrumented = result.has_times and benchmarks()[result.case.kind].has_timelines
+        is_instrumented = result.has_times and benchmarks()[result.case.benchmark].has_timelines
         for ranks in step_timelines(result.timelines) if is_instrumented else ():
             for step in ranks:
                 yield from _rank_events(result, step, origin_s)

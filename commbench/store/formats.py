@@ -1,19 +1,21 @@
 """The result format's version, its migrations, and the checks on a stored run."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from commbench.core.case import Case
+from commbench.core.case import Case, case_types
 from commbench.core.errors import Failure, FailureKind
-from commbench.core.plan import Sampling, World
-from commbench.core.registry import benchmarks
-from commbench.core.results import CaseResult, RankInfo, Run
+from commbench.core.plan import Sampling
+from commbench.core.results import CaseResult, RankInfo, Result, Run
 from commbench.core.settings import settings_of, validator
+from commbench.core.world import World
 
-_CASES = [benchmark.case for benchmark in benchmarks().values()]
+_CASES = case_types().values()
 _RECORDS = (Run, World, Sampling, RankInfo, CaseResult, *_CASES, *(case.facts for case in _CASES))
 # The format that added each column. A file that is older reads as having the field's default.
 ADDED_IN = {name: one.since for record in _RECORDS for name, one in settings_of(record).items()}
@@ -26,7 +28,7 @@ def migrated(run: Run, version: int) -> Run:
         run = replace(run, results=tuple(map(_with_wire_bytes, run.results)))
     if version < 6:
         run = _with_failures(run)
-    if version < 9 and run.is_imported and not any(one.case.scope for one in run.results[:1]):
+    if version < 9 and run.is_imported:
         # Every log was dated by its file.
         run = replace(run, undated=True)
     return run
@@ -76,51 +78,50 @@ def checked_version(version: object) -> int:
     return version
 
 
-def validated_case(fields: dict[str, Any]) -> Case:
+@contextmanager
+def checking() -> Iterator[None]:
+    """Reports the checks that fail as damage."""
     try:
-        case: Case = validator(Case)(fields)
+        yield
     except ValidationError as error:
-        raise _damaged(error) from None
+        first = error.errors()[0]
+        raise UnreadableError(f"damaged ({('case', *first['loc'])[-1]}: {first['msg']})") from None
+    except ValueError as error:
+        raise UnreadableError(f"damaged ({error})") from None
+
+
+def validated_case(fields: dict[str, Any]) -> Case:
+    with checking():
+        case: Case = validator(Case)(fields)
     return case
 
 
-def _damaged(error: ValidationError) -> UnreadableError:
-    first = error.errors()[0]
-    return UnreadableError(f"damaged ({('case', *first['loc'])[-1]}: {first['msg']})")
-
-
 def validated_run(fields: dict[str, Any], version: int) -> Run:
-    try:
+    with checking():
         run = migrated(RUN.validate_python(fields), version)
-        _check_ranks(run)
-        if run.started_at.tzinfo is None:
-            raise ValueError("the start time has no time zone")
+        check_result(run, run.world.world_size)
         for result in run.results:
-            _check_result(result, len(run.ranks))
+            _check_case(result, len(run.ranks))
             case = result.case
             # A log says how large its groups were, but has one time for all.
             size = case.group_size if run.is_imported and (case.group_size or 0) > 0 else None
             if case.group_size != (len(run.groups_of(case)[0]) if case.is_grouped else size):
                 raise ValueError("the groups do not match the ranks")
-        if run.expect_bit_s is not None and run.expect_bit_s <= 0:
-            raise ValueError("the expected rate is not positive")
-    except ValidationError as error:
-        raise _damaged(error) from None
-    except ValueError as error:
-        raise UnreadableError(f"damaged ({error})") from None
     return run
 
 
-def _check_ranks(run: Run) -> None:
-    numbers, size = [rank.rank for rank in run.ranks], run.world.world_size
-    is_counted = len(numbers) == (run.stored_ranks or size) > 0
-    if not (
-        is_counted and numbers == sorted(set(numbers)) and 0 <= numbers[0] <= numbers[-1] < size
-    ):
+def check_result(result: Result, rank_count: int) -> None:
+    numbers, size = [rank.rank for rank in result.ranks], result.world.world_size
+    is_counted = len(numbers) == rank_count > 0 and numbers == sorted(set(numbers))
+    if not (is_counted and 0 <= numbers[0] <= numbers[-1] < size):
         raise ValueError("ranks are missing")
+    if result.started_at.tzinfo is None:
+        raise ValueError("the start time has no time zone")
+    if result.expect_bit_s is not None and result.expect_bit_s <= 0:
+        raise ValueError("the expected rate is not positive")
 
 
-def _check_result(result: CaseResult, ranks: int) -> None:
+def _check_case(result: CaseResult, ranks: int) -> None:
     case = result.case
     case.check_stored(ranks, result.status == "ok")
     for time_s in (result.facts.predicted_s, result.facts.reported_s):

@@ -1,7 +1,5 @@
 """Writes runs as Parquet, and reads them back. Only a large import puts several in one file."""
 
-import errno
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from itertools import islice
@@ -10,45 +8,27 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from commbench.core.case import Case
 from commbench.core.results import IMPORTED, PREDICTED, CaseResult, Run
 from commbench.store import formats, schema
 from commbench.store.formats import UnreadableError
+from commbench.store.tables import plain, write_table
 
 # These are null in the file of an imported run, and have these placeholders in memory.
 _NOT_IN_LOGS = {"pin": False, "threads": 1, "timeout_s": 0.0}
 _OF_RUN = [*schema.RUN_COLUMNS, *schema.WORLD_COLUMNS, *schema.SAMPLING_COLUMNS]
 
 
-def write_run(run: Run, path: Path) -> None:
-    write_table(table_of(run), path)
-
-
-def write_table(table: pa.Table, path: Path, replaces: bool = False) -> None:
-    """Writes atomically. Unless it `replaces` it, an existing file is an error."""
-    # In memory, because each of Arrow's many writes to a Python file would take the GIL.
-    content = pa.BufferOutputStream()
+def write_runs(runs: Sequence[Run], path: Path, replaces: bool = False) -> None:
+    table = table_of(*runs)
     # Without samples there is little to compress, and setting zstd up for each column takes long.
-    codec = "zstd" if _has_samples(table) else "snappy"
-    pq.write_table(table, content, compression=codec, write_page_checksum=True)
-    draft = path.with_name(f".{path.stem}.{os.getpid()}.tmp")
-    try:
-        with draft.open("wb") as file:
-            file.write(content.getvalue())
-            file.flush()
-            os.fsync(file.fileno())
-        try:
-            os.link(draft, path)
-        except OSError:
-            # Either the name is taken, or this file system has no hard links.
-            if path.exists() and not replaces:
-                raise
-            draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    write_table(table, path, replaces, compression="zstd" if _has_samples(table) else "snappy")
+
+
+def write_run(run: Run, path: Path) -> None:
+    write_runs([run], path)
 
 
 def _has_samples(table: pa.Table) -> bool:
@@ -88,18 +68,11 @@ def _of_run(run: Run) -> dict[str, Any]:
 
 def _columns(rows: Sequence[Mapping[str, Any]], order: Any = None) -> dict[str, pa.Array]:
     """Omits the columns that are entirely null, as most are."""
-    rows = [{key: _plain(value) for key, value in row.items() if value is not None} for row in rows]
+    rows = [{key: plain(value) for key, value in row.items() if value is not None} for row in rows]
     names = tuple(dict.fromkeys(name for row in rows for name in row))
     together = pa.array(rows, _struct_of(names))
     together = together if order is None else together.take(order)
     return dict(zip(names, together.flatten(), strict=True))
-
-
-def _plain(value: Any) -> Any:
-    """Arrow takes records as dictionaries."""
-    if isinstance(value, tuple):
-        return list(map(_plain, value))
-    return vars(value) if hasattr(value, "__dataclass_fields__") else value
 
 
 @cache
@@ -134,42 +107,26 @@ def _of_ranks(run: Run, result: CaseResult) -> Iterator[dict[str, Any]]:
         }
 
 
-def read_runs(path: Path) -> list[Run]:
-    try:
-        # Not a Python file: Arrow's threads need the GIL to release one, and doing so during
-        # interpreter shutdown aborts the process.
-        with pa.OSFile(os.fsencode(path)) as source:
-            file = pq.ParquetFile(source, page_checksum_verification=True)
-            if "commbench_format" not in file.schema_arrow.names:
-                raise formats.ForeignError
-            table = file.read()
-        if not len(table):
-            raise UnreadableError("damaged (it has no rows)")
-        version = formats.checked_version(table["commbench_format"][0].as_py())
-        for name in sorted(set(schema.SCHEMA.names) - set(table.column_names)):
-            if formats.ADDED_IN.get(name, 1) <= version:
-                raise UnreadableError(f"damaged (the column {name} is missing)")
-        return [formats.validated_run(one | {"path": path}, version) for one in _runs_in(table)]
-    except PermissionError:
-        raise UnreadableError(os.strerror(errno.EACCES)) from None
-    except (pa.ArrowException, OSError, ValueError, KeyError, TypeError, OverflowError) as error:
-        detail = str(error).strip().partition("\n")[0].partition(". ")[0][:100]
-        raise UnreadableError(f"damaged, or not Parquet ({detail})") from None
+def runs_in(table: pa.Table, path: Path) -> list[Run]:
+    version = table["commbench_format"][0].as_py()
+    for name in sorted(set(schema.SCHEMA.names) - set(table.column_names)):
+        if formats.ADDED_IN.get(name, 1) <= version:
+            raise UnreadableError(f"damaged (the column {name} is missing)")
+    return [formats.validated_run(one | {"path": path}, version) for one in _runs_in(table)]
 
 
 def _runs_in(table: pa.Table) -> Iterator[dict[str, Any]]:
     """Each column is converted once for all runs, because a file can have a thousand."""
-    table.validate(full=True)
     numbers = table["run_id"].combine_chunks().dictionary_encode().indices.to_numpy()
     if (np.diff(numbers) < 0).any():
         raise UnreadableError("damaged (the rows of several runs are mixed)")
     edges = np.r_[0, np.flatnonzero(np.diff(numbers)) + 1, len(table)].tolist()
     firsts = _plain_rows(table, _OF_RUN, edges[:-1])
-    counts = [first.get("stored_ranks") or first["world_size"] for first in firsts]
+    counts = [first["world_size"] for first in firsts]
     spans = list(zip(edges, edges[1:], counts, strict=False))
     case_ids, ranks = table["case_id"].to_numpy(), table["rank"].to_numpy()
     for start, end, count in spans:
-        _check_rows(case_ids[start:end], ranks[start:end], count)
+        check_rows(case_ids[start:end], ranks[start:end], count)
     rank_rows = [row for start, _, count in spans for row in range(start, start + count)]
     infos = iter(_plain_rows(table, list(schema.RANK_COLUMNS), rank_rows))
     results = iter(_results(table, [row for span in spans for row in range(*span)]))
@@ -196,7 +153,7 @@ def _runs_in(table: pa.Table) -> Iterator[dict[str, Any]]:
         }
 
 
-def _check_rows(case_ids: NDArray[Any], ranks: NDArray[Any], count: int) -> None:
+def check_rows(case_ids: NDArray[Any], ranks: NDArray[Any], count: int) -> None:
     # Results that have lost some of their ranks would be plausible but wrong.
     if not 0 < count <= len(ranks) or len(ranks) % count:
         raise UnreadableError("damaged (rows are missing)")

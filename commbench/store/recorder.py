@@ -73,7 +73,11 @@ class Recorder:
         shared["env"] = recordable(plan.env)
         count = len(plan.cases)
         return Run(
-            self._run_id, self._started_at, planned_cases=count, ranks=joined.ranks, **shared
+            run_id=self._run_id,
+            started_at=self._started_at,
+            planned_cases=count,
+            ranks=joined.ranks,
+            **shared,
         )
 
     def finish(self, cause: BaseException | None, elapsed_s: float) -> Run | None:

@@ -1,4 +1,4 @@
-"""The one Parquet schema, with a row for each rank of each case. docs/results.md describes it.
+"""The Parquet schema of a run, with a row for each rank of each case.
 
 Columns, their types and the format version all follow from the fields of the stored records.
 """
@@ -11,10 +11,11 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import pyarrow as pa
 
-from commbench.core.plan import Sampling, World
-from commbench.core.registry import benchmarks
+from commbench.core.case import case_types
+from commbench.core.plan import Sampling
 from commbench.core.results import CaseResult, RankInfo, Run, Span
 from commbench.core.settings import settings_of
+from commbench.core.world import World
 
 _SCALARS = {
     str: pa.string(),
@@ -25,36 +26,36 @@ _SCALARS = {
 }
 
 
-def _arrow_type(annotation: Any) -> pa.DataType:
+def arrow_type(annotation: Any) -> pa.DataType:
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin is UnionType:
-        return _arrow_type(next(kind for kind in arguments if kind is not NoneType))
+        return arrow_type(next(kind for kind in arguments if kind is not NoneType))
     if origin is tuple:
-        return pa.list_(_arrow_type(arguments[0]))
+        return pa.list_(arrow_type(arguments[0]))
     if origin is dict:
-        return pa.map_(*map(_arrow_type, arguments))
+        return pa.map_(*map(arrow_type, arguments))
     if is_dataclass(annotation):
-        return pa.struct(_columns(annotation))
+        return pa.struct(columns_of(annotation))
     return _SCALARS[str if origin is Literal else annotation]
 
 
-def _columns(*records: Any, without: Collection[str] = ()) -> dict[str, pa.DataType]:
+def columns_of(*records: Any, without: Collection[str] = ()) -> dict[str, pa.DataType]:
     return {
-        name: _arrow_type(annotation)
+        name: arrow_type(annotation)
         for record in dict.fromkeys(records)
         for name, annotation in get_type_hints(record).items()
         if name in settings_of(record) and name not in without
     }
 
 
-_CASES = [benchmark.case for benchmark in benchmarks().values()]
-RUN_COLUMNS = _columns(Run, without=("world", "sampling", "ranks", "results", "path"))
-WORLD_COLUMNS, SAMPLING_COLUMNS, RANK_COLUMNS = map(_columns, (World, Sampling, RankInfo))
-RESULT_COLUMNS = _columns(
+_CASES = case_types().values()
+RUN_COLUMNS = columns_of(Run, without=("world", "sampling", "ranks", "results", "path"))
+WORLD_COLUMNS, SAMPLING_COLUMNS, RANK_COLUMNS = map(columns_of, (World, Sampling, RankInfo))
+RESULT_COLUMNS = columns_of(
     CaseResult, without=("case", "group", "samples", "timelines", "facts", "launch_rounds")
 )
-CASE_COLUMNS = _columns(*_CASES, without=("group_index",))
-FACT_COLUMNS = _columns(*(case.facts for case in _CASES))
+CASE_COLUMNS = columns_of(*_CASES, without=("group_index",))
+FACT_COLUMNS = columns_of(*(case.facts for case in _CASES))
 SAMPLE_COLUMNS = dict.fromkeys(("time_s", "compute_s", "comm_s"), pa.list_(pa.float64()))
 
 SCHEMA = pa.schema(
@@ -74,7 +75,7 @@ SCHEMA = pa.schema(
         **SAMPLE_COLUMNS,
         # A map, so that a benchmark with other phases needs no other schema.
         "other_samples": pa.map_(pa.string(), pa.list_(pa.float64())),
-        "timeline": _arrow_type(tuple[Span, ...]),
+        "timeline": arrow_type(tuple[Span, ...]),
     }
 )
 TYPES = tuple(zip(SCHEMA.names, SCHEMA.types, strict=True))

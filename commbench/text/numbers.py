@@ -30,3 +30,7 @@ def significant(value: float, digits: int = 3) -> str:
         return "0"
     magnitude = math.floor(math.log10(abs(float(f"{value:.{digits}g}"))))
     return f"{value:.{max(digits - 1 - magnitude, 0)}f}"
+
+
+def bandwidth(gb_s: float) -> str:
+    return significant(gb_s) if gb_s >= 0.001 else f"{gb_s:.1e}"

@@ -3,7 +3,7 @@
 import contextlib
 import os
 
-from commbench.core.plan import World
+from commbench.core.world import World
 from commbench.host.cores import core_share
 from commbench.host.topology import Placement
 

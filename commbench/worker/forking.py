@@ -9,6 +9,7 @@ from importlib import import_module
 
 import psutil
 
+from commbench.core.discovery import modules_of
 from commbench.core.registry import benchmarks
 from commbench.launch.commands import Fork
 
@@ -24,7 +25,7 @@ def import_shared(fork: Fork) -> bool:
     try:
         import_module("commbench.worker.rank_runner")
         for name in fork.benchmarks:
-            next(benchmarks()[name].modules("workload"))
+            next(modules_of(benchmarks()[name].case, "workload"))
     except Exception:
         # The workers meet the same error, and report it.
         return False

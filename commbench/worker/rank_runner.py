@@ -8,11 +8,11 @@ from itertools import accumulate
 from typing import Any, TypeVar
 
 from commbench.core.case import Case
+from commbench.core.discovery import modules_of
 from commbench.core.errors import Failure
 from commbench.core.grouping import group_by
 from commbench.core.models import ModelProfile
 from commbench.core.plan import Group, Plan
-from commbench.core.registry import benchmarks
 from commbench.core.results import CaseResult, RankInfo
 from commbench.core.settings import validator
 from commbench.core.units import NATIVE
@@ -64,7 +64,7 @@ class RankRunner:
         self._deadline = self._stage_deadline = None if left_s is None else assigned_at + left_s
 
     def run_plan(self) -> None:
-        workload = next(benchmarks()[self._plan.benchmark].modules("workload"))
+        workload = next(modules_of(type(self._plan.cases[0]), "workload"))
         ranks = self.peers.gather(asdict(describe_rank(self.peers)))
         self._emit(Joined(validator(tuple[RankInfo, ...])(ranks)))
         # Leaves torch's own objects, but none of an earlier plan's, out of later collections.

@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from commbench.analysis.summary import summary_rows
 from commbench.core.case import Facts
-from commbench.render.run_tables import run_lines
+from commbench.reports.rows import summary_rows
+from commbench.reports.run_tables import run_lines
 from made_up import MIB, result, run
 
 ROUNDS = 8

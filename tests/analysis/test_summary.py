@@ -3,8 +3,9 @@ import pytest
 
 from commbench.analysis.choice import choose_best
 from commbench.analysis.overlap import timeline_overlap
-from commbench.analysis.summary import summary_rows, verdicts
 from commbench.core.results import Span
+from commbench.render.benchmark_row import verdicts
+from commbench.reports.rows import summary_rows
 from made_up import MIB, result, run, step
 
 

@@ -6,13 +6,13 @@ from hypothesis import strategies as st
 
 import made_up
 import own_models
-from commbench.analysis.summary import summary_rows
 from commbench.benchmarks.fsdp.workload import FullySharded
 from commbench.benchmarks.parameter_server.workload import in_ready_order
 from commbench.benchmarks.steps.live_memory import peak_bytes
 from commbench.benchmarks.strategies.reference import Reference
 from commbench.benchmarks.strategies.transfers import NoComm, StepTransfers
 from commbench.core.case import NO_COMM
+from commbench.reports.rows import summary_rows
 from commbench.worker.models import load_trainable
 from commbench.worker.models.layers import sharding_obstacle
 from commbench.worker.peers import Peers

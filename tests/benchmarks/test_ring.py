@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import in_order
 from commbench.benchmarks.collectives.ring import rings, run_rings
-from commbench.benchmarks.collectives.table import COLLECTIVES
 from commbench.core.collective import OPS
+from commbench.core.collectives import COLLECTIVES
 from commbench.worker.backends.backend import Handles, Operation
 
 DEADLOCK_S = 30

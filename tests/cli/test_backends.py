@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from commbench.benchmarks.collectives.table import COLLECTIVES
 from commbench.core.backends import find_mpiexec
+from commbench.core.collectives import COLLECTIVES
 from driving import COMMBENCH, QUICK, commbench, flat, in_ranks, rows_of, statuses, suite_of
 
 needs_mpi = pytest.mark.skipif(

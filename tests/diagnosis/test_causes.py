@@ -8,13 +8,14 @@ from made_up_logs import nccl_log
 from random_clusters import random_cluster
 
 from commbench import UsageError, api
-from commbench.analysis.summary import summary_rows
 from commbench.core.errors import Failure
-from commbench.diagnosis.faults import diagnose
-from commbench.diagnosis.text import diagnosis_lines
-from commbench.render.comparison import side_lines
-from commbench.render.run_tables import run_lines
-from commbench.store.parquet import read_runs, write_run
+from commbench.diagnosis.findings import diagnose
+from commbench.loading import read_results
+from commbench.reports.comparison import side_lines
+from commbench.reports.diagnosis import diagnosis_lines
+from commbench.reports.rows import summary_rows
+from commbench.reports.run_tables import run_lines
+from commbench.store.parquet import write_run
 from driving import flat
 from made_up import imported, run, step
 
@@ -77,7 +78,7 @@ def test_nccls_own_lines_name_the_cause(made, expected):
 def test_the_set_up_is_stored_shown_and_compared(tmp_path):
     secret = "NCCL_AUTH_TOKEN set by environment to hunter2"
     write_run(logged([*HEALTHY, secret, "NCCL_ALGO set by environment to Tree"]), tmp_path / "a")
-    (base,) = read_runs(tmp_path / "a")
+    (base,) = read_results(tmp_path / "a")
     assert (
         "NCCL: network IB, GPUDirect RDMA on, cards per host 2, P2P within a host, NCCL_ALGO=Tree"
     ) in flat(" ".join(run_lines(base))) and "hunter2" not in repr(base.ranks)

@@ -8,12 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from made_up_logs import SIZES, nccl_log
 
-from commbench.analysis.matching import match
 from commbench.benchmarks.pairs.spec import round_count, round_pairs
-from commbench.diagnosis.faults import diagnose
-from commbench.diagnosis.text import diagnosis_lines
+from commbench.comparing.matching import match
+from commbench.diagnosis.findings import diagnose
 from commbench.importers.logged import Hints
-from commbench.importers.runs import read_log
+from commbench.importers.logs import read_log
+from commbench.reports.diagnosis import diagnosis_lines
 from driving import flat
 from made_up import MIB, result, run
 
@@ -24,7 +24,7 @@ def logged(pair, gb_s=10.0, cut=False, day=0, change=str):
     text = change(nccl_log("sendrecv", pair, gb_s, SIZES[-3:]))
     text = text[: text.index(f" {SIZES[-1]} ", text.index("(B)"))] if cut else text
     when = datetime(2026, 1, 1, tzinfo=UTC) + timedelta(days=day)
-    return read_log(f"{when}\n{text}", "-".join(pair), when, Hints()).runs[0]
+    return read_log(f"{when}\n{text}", "-".join(pair), when, Hints()).records[0]
 
 
 def found(runs):
@@ -76,9 +76,11 @@ def test_neither_a_logs_later_cycle_nor_a_smaller_test_clears_a_pair():
     good = [logged(("n1", "n2")), logged(("n2", "n3"))]
     when, pair = good[0].started_at, ("n1", "n3")
     cycles = nccl_log("sendrecv", pair).replace("     0", "     7", 1) + nccl_log("sendrecv", pair)
-    assert found([*good, *read_log(cycles, "a", when, Hints()).runs]) == [("wrong-result", *pair)]
+    assert found([*good, *read_log(cycles, "a", when, Hints()).records]) == [
+        ("wrong-result", *pair)
+    ]
     small = read_log(nccl_log("sendrecv", pair, sizes=[32]), "b", when + timedelta(1), Hints())
-    assert found([*good, logged(pair, 2), *small.runs]) == [("slow-pair", *pair)]
+    assert found([*good, logged(pair, 2), *small.records]) == [("slow-pair", *pair)]
 
 
 def test_logs_of_pairs_are_compared_pair_by_pair():

@@ -9,17 +9,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from made_up_logs import SIZES, nccl_log, osu_log, time_us
 
-from commbench.analysis.summary import summary_rows
 from commbench.benchmarks.collectives.nccl_format import layout_lines
 from commbench.benchmarks.collectives.nccl_format import tests_of as laid_out
-from commbench.benchmarks.collectives.table import NCCL_TESTS_NAMES
-from commbench.diagnosis.faults import diagnose
-from commbench.importers.log_text import LogError
+from commbench.core.collectives import NCCL_TESTS_NAMES
+from commbench.core.errors import InputError
+from commbench.diagnosis.findings import diagnose
+from commbench.importers.importing import IMPORTERS
 from commbench.importers.logged import Hints
-from commbench.importers.runs import read_log
+from commbench.importers.logs import LOGS, read_log
 from commbench.importers.sources import Source
-from commbench.render.run_tables import run_lines
-from commbench.store.parquet import read_runs, write_run
+from commbench.loading import read_results
+from commbench.reports.rows import summary_rows
+from commbench.reports.run_tables import run_lines
+from commbench.store.parquet import write_run
 from made_up import result, run
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
@@ -29,14 +31,15 @@ CUT = SHORT[: SHORT.rindex(f"\n{SIZES[2]:12}") + 1]
 
 def reading(text, **hints):
     data = text if isinstance(text, bytes) else text.encode()
-    text = Source(Path("a.log"), True, io.BufferedReader(io.BytesIO(data)), 0, NOW).read().text
-    return read_log(text, "a.log", NOW, Hints(**hints))
+    source = Source(Path("a.log"), True, io.BufferedReader(io.BytesIO(data)), 0, NOW)
+    _, content = source.read(IMPORTERS, ())
+    return read_log(content.take_text(), "a.log", NOW, Hints(**hints))
 
 
 def rows(text, **hints):
     read = reading(text, **hints)
     assert read.problems == []
-    return [row | {"started_at": None} for row in summary_rows(read.runs)]
+    return [row | {"started_at": None} for row in summary_rows(read.records)]
 
 
 def test_both_placements_are_kept_with_our_definitions_and_nothing_invented():
@@ -62,7 +65,7 @@ def test_a_collective_is_inferred_rightly_or_asked_for(collective, ranks, layout
     # These two print the same.
     assert bool(read.problems) == (collective in ("gather", "scatter") and layout != "named")
     assert all("give --collective" in problem for problem in read.problems)
-    found = rows(text, collective=collective) if read.problems else summary_rows(read.runs)
+    found = rows(text, collective=collective) if read.problems else summary_rows(read.records)
     assert [(row["benchmark"], row["status"]) for row in found] == [(collective, "ok")] * 20
 
 
@@ -169,7 +172,7 @@ def test_two_hangs_of_one_pair_are_two_runs():
 def test_columns_go_by_their_headings():
     more = re.sub(r"(?m)^( +[0-9].*)$", r"\1 2026-01-01 10:00:00", SHORT)
     assert rows(more.replace("#wrong\n", "#wrong timestamp\n")) == rows(SHORT)
-    (amd,) = reading(SHORT.replace("# Using", "rccl-tests: Version develop:1\n# Using")).runs
+    (amd,) = reading(SHORT.replace("# Using", "rccl-tests: Version develop:1\n# Using")).records
     assert (amd.world.backend, amd.world.device) == ("rccl", "rocm")
 
 
@@ -209,15 +212,15 @@ def test_no_row_is_dropped_silently():
     )
     assert [row["status"] for row in rows(touched, ranks=2)] == ["ok", "ok", "ok", "skipped"]
     assert "line 14 is not a complete row" in rows(SHORT.replace("439.43", "4x9"))[-1]["reason"]
-    repeated = reading(SHORT + CUT + nccl_log(sizes=[64, 64])).runs
+    repeated = reading(SHORT + CUT + nccl_log(sizes=[64, 64])).records
     assert sum(one.has_times for each in repeated for one in each.results) == 6 + 4 + 4
     assert [each.outcome for each in repeated[:2]] == ["complete", "failed"]
     assert len({each.run_id for each in repeated}) == len(repeated)
 
 
 def test_a_log_is_limited_also_when_compressed(monkeypatch):
-    monkeypatch.setattr("commbench.importers.sources.MAX_LOG_BYTES", 2**20)
-    with pytest.raises(LogError, match="larger than the limit of 1 MiB"):
+    monkeypatch.setitem(vars(LOGS), "max_bytes", 2**20)
+    with pytest.raises(InputError, match="larger than the limit of 1 MiB"):
         reading(gzip.compress(bytes(2**24)))
 
 
@@ -258,13 +261,13 @@ def test_any_damage_gives_a_clear_refusal_or_runs_that_all_commands_take(
     for place, junk in edits:
         words[int(place * len(words))] = junk
     try:
-        runs = reading("".join(words), ranks=4).runs
-    except LogError:
+        runs = reading("".join(words), ranks=4).records
+    except InputError:
         return
     path = tmp_path_factory.getbasetemp() / "fuzzed.parquet"
     for one in runs:
         write_run(one, path)
-        stored = read_runs(path)[0]
+        stored = read_results(path)[0]
         path.unlink()
         assert summary_rows([stored]) == summary_rows([one]) and run_lines(stored)
     assert all(finding.message for finding in diagnose(runs).findings)
@@ -286,4 +289,4 @@ UNFINISHED = SHORT[: SHORT.index("# Out of")]
     ids=["repeated", "non-ascii", "cut off", "failed", "osu", "osu cut off"],
 )
 def test_run_ids_equal_the_released_ones_so_that_no_log_is_imported_twice(text, ids):
-    assert [one.run_id for one in reading(text, ranks=4).runs] == ids
+    assert [one.run_id for one in reading(text, ranks=4).records] == ids

@@ -21,6 +21,7 @@ from made_up_logs import SIZES, nccl_log
 from commbench import UsageError, api
 from commbench.importers import superseding
 from commbench.importers.log_times import LogTimes
+from commbench.jobs.step_times import step_times
 from commbench.render.export import as_parquet
 from driving import commbench, flat
 from made_up_traces import job, retimed, write
@@ -43,7 +44,7 @@ def write_all(folder, traces):
 
 def jobs(runs):
     """The length of each rank's second step."""
-    steps = ((run, run.results[0].samples["time_s"][:, 1]) for run in runs)
+    steps = ((run, step_times(run)["time_s"][:, 1]) for run in runs)
     found = (
         [(one.rank, round(1e3 * s)) for one, s in zip(run.ranks, own, strict=True)]
         for run, own in steps
@@ -113,8 +114,8 @@ def test_a_damaged_archive_is_whole_or_an_error(tmp_path_factory, suffix, data):
         packed[data.draw(st.sampled_from(headers if suffix == "tar" else range(len(packed))))] ^= 4
     (path := folder / f"logs.{suffix}").write_bytes(packed)
     imported = api.import_readable(path, folder / "out", None, None, None, None)
-    assert all(run.outcome == "complete" for run in imported.runs)
-    assert len(imported.runs) == 3 or "the archive is damaged" in imported.problems[0]
+    assert all(run.outcome == "complete" for run in imported.results)
+    assert len(imported.results) == 3 or "the archive is damaged" in imported.problems[0]
 
 
 def test_concatenated_archives_and_other_compressions_are_read(tmp_path):
@@ -145,7 +146,7 @@ def test_a_member_that_became_zeros_and_a_trace_cut_early_are_errors(tmp_path):
     (tmp_path / "a.tar").write_bytes(data)
     (tmp_path / "rank-0.json").write_text(json.dumps(job()[0])[:50])
     imported = api.import_readable(tmp_path, tmp_path / "out", None, None, None, None)
-    assert (len(imported.runs), len(imported.problems)) == (2, 2)
+    assert (len(imported.results), len(imported.problems)) == (2, 2)
 
 
 @pytest.mark.parametrize("value", ["NaN", "-inf", 1e300])

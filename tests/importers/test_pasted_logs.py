@@ -7,10 +7,10 @@ from datetime import UTC, datetime
 import pytest
 from made_up_logs import nccl_log, osu_log, time_us
 
-from commbench.analysis.summary import summary_rows
-from commbench.diagnosis.faults import diagnose
+from commbench.diagnosis.findings import diagnose
 from commbench.importers.logged import Hints
-from commbench.importers.runs import read_log
+from commbench.importers.logs import read_log
+from commbench.reports.rows import summary_rows
 
 SIZES = (2**24, 2**25, 2**26)
 HOSTS = [f"n{rank // 4}" for rank in range(16)]
@@ -23,7 +23,7 @@ def read(text, **hints):
 def rows(text, **hints):
     reading = read(text, **hints)
     assert reading.problems == []
-    return summary_rows(reading.runs)
+    return summary_rows(reading.records)
 
 
 def shape(found):
@@ -99,7 +99,7 @@ def test_blocking_and_later_words_about_rccl():
 
 
 def test_an_average_that_the_log_marks_as_failed_is_a_fault():
-    (fault,) = diagnose(read(log().replace(": 1.0", ": 18.5 FAILED")).runs).faults
+    (fault,) = diagnose(read(log().replace(": 1.0", ": 18.5 FAILED")).records).faults
     assert fault.kind == "below-expected" and "averages 18.5 GB/s" in fault.message
 
 
@@ -108,15 +108,15 @@ def test_processes_that_ran_alone(order):
     logs = [log(hosts=[host]).splitlines(keepends=True) for host in ("a", "b")]
     step = {"by line": 1, "by paragraph": 6, "one after the other": 100}[order]
     text = "".join("".join(one[at : at + step]) for at in range(0, 100, step) for one in logs)
-    (fault,) = diagnose(read(text).runs).faults
+    (fault,) = diagnose(read(text).records).faults
     assert (fault.kind, fault.hosts) == ("ranks-alone", ("a", "b")) and "MPI=1" in fault.remedy
 
 
 def test_one_rank_sent_nothing_and_a_hang_is_not_a_lone_rank():
-    (advice,) = diagnose(read(log(hosts=["a"])).runs).findings
+    (advice,) = diagnose(read(log(hosts=["a"])).records).findings
     assert not advice.fault and "nothing was sent" in advice.message
     hung = log(hosts="ab").partition("#        out-of")[0] + log(hosts="cd")
-    assert [one.kind for one in diagnose(read(hung).runs).faults] == ["failed-pair"]
+    assert [one.kind for one in diagnose(read(hung).records).faults] == ["failed-pair"]
 
 
 def test_osus_barrier_has_a_heading_without_a_mark():
@@ -151,7 +151,7 @@ def test_osus_point_to_point_tests(name, heading, value, mode):
 def test_osus_pairs_are_diagnosed():
     rates = {"a,b": 20000, "a,c": 5000, "b,c": 5100}
     text = "".join(osu_pair("Bandwidth", "Bandwidth (MB/s)", *pair[::-1]) for pair in rates.items())
-    assert diagnose(read(text).runs).faults[0].hosts == ("c",)
+    assert diagnose(read(text).records).faults[0].hosts == ("c",)
 
 
 def half(size, extra_us=0):
@@ -177,7 +177,7 @@ def test_the_json_of_nccl_tests_equals_its_table():
     ours, table = (
         [[row[key] for key in keys] for row in rows(t)] for t in (text, log(hosts="aabb"))
     )
-    assert ours == table and read(text).runs[0].ranks[0].environment == {"NCCL_ALGO": "Tree"}
+    assert ours == table and read(text).records[0].ranks[0].environment == {"NCCL_ALGO": "Tree"}
 
 
 def test_the_json_lines_of_rccl_tests():
@@ -189,5 +189,5 @@ def test_the_json_lines_of_rccl_tests():
         for n in (0, 1)
     ]
     for text in ("\n".join(map(json.dumps, lines)), json.dumps(lines)):
-        assert len(found := rows(text)) == 6 and len(read(text).runs) == 1
+        assert len(found := rows(text)) == 6 and len(read(text).records) == 1
         assert shape(found) == {("allreduce", 4, None, "ok")} and found[0]["backend"] == "rccl"

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from commbench.benchmarks.collectives.table import COLLECTIVES
 from commbench.core.collective import DTYPES
+from commbench.core.collectives import COLLECTIVES
 from commbench.core.errors import UsageError
 from commbench.host.machine import Machine
 from commbench.planning.planner import make_plan

@@ -12,21 +12,27 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import commbench
-from commbench.analysis.summary import summary_rows
 from commbench.core.errors import Failure, RunError, UsageError
 from commbench.core.results import CaseResult, Span
 from commbench.launch.events import Finished, Joined
-from commbench.render.run_tables import run_lines
-from commbench.store import parquet
-from commbench.store.folders import load_runs
+from commbench.loading import load_results, read_results
+from commbench.reports.rows import summary_rows
+from commbench.reports.run_tables import run_lines
 from commbench.store.formats import ADDED_IN, RUN, UnreadableError
 from commbench.store.journal import append_results, read_journal, start_journal
-from commbench.store.parquet import read_runs, write_run
+from commbench.store.parquet import write_run
 from commbench.store.recorder import Recorder
 from commbench.store.schema import SCHEMA
 from made_up import MIB, result, run, step
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
+RUN_FILES = sorted(set(FIXTURES.glob("*.parquet")) - {FIXTURES / "format-9-profile.parquet"})
+# Format 8 stored a job as cases of a run.
+COLUMNS_OF_OLD_JOBS = {
+    *("participants", "members", "calls", "traced_steps", "traced_members", "stored_ranks"),
+    *("mean_wait_s", "mean_transfer_s", "concurrent_share", "trace_gaps", "unprofiled_s"),
+    *("synced_passes", "predicted_overlap"),
+}
 
 
 def content(made):
@@ -47,7 +53,7 @@ def write_journal(made, path):
 
 def load(*paths):
     notes = []
-    return load_runs(paths, notes.append), notes
+    return load_results(paths, notes.append), notes
 
 
 @settings(max_examples=20)
@@ -56,7 +62,7 @@ def test_both_formats_keep_everything(tmp_path_factory, label):
     folder, made = tmp_path_factory.mktemp("run"), mixed_run(label=label, outcome="unfinished")
     write_run(made, folder / "a.parquet")
     write_journal(made, folder / "a.journal")
-    assert content(read_runs(folder / "a.parquet")[0]) == content(made)
+    assert content(read_results(folder / "a.parquet")[0]) == content(made)
     assert content(read_journal(folder / "a.journal")) == content(made)
 
 
@@ -65,7 +71,7 @@ def test_a_file_is_never_overwritten(tmp_path):
     write_run(first, tmp_path / "a.parquet")
     with pytest.raises(FileExistsError):
         write_run(mixed_run(), tmp_path / "a.parquet")
-    assert read_runs(tmp_path / "a.parquet")[0].run_id == first.run_id
+    assert read_results(tmp_path / "a.parquet")[0].run_id == first.run_id
     assert os.listdir(tmp_path) == ["a.parquet"]  # noqa: PTH208
 
 
@@ -77,7 +83,7 @@ def test_a_failed_save_keeps_the_journal(tmp_path, monkeypatch):
     recorder = Recorder(commbench.plan("allreduce", sizes="1M", chunks="none"), tmp_path)
     for event in (Joined(made.ranks), Finished(made.results)):
         recorder.record(event, launch=0)
-    monkeypatch.setattr(parquet.pq, "write_table", full_disk)
+    monkeypatch.setattr(pq, "write_table", full_disk)
     with pytest.raises(RunError, match="No space left"):
         recorder.finish(None, elapsed_s=1.0)
     assert content(load(tmp_path)[0][0])["results"][0]["samples"] == {
@@ -122,7 +128,7 @@ def test_a_file_with_rows_missing_is_refused(tmp_path, kept):
     write_run(mixed_run(), tmp_path / "a.parquet")
     pq.write_table(pq.read_table(tmp_path / "a.parquet").take(kept), tmp_path / "b.parquet")
     with pytest.raises(UnreadableError, match="missing"):
-        read_runs(tmp_path / "b.parquet")[0]
+        read_results(tmp_path / "b.parquet")[0]
 
 
 def test_bad_files_in_a_folder_are_named_and_passed_over(tmp_path):
@@ -177,11 +183,13 @@ def test_the_documented_query_agrees_with_the_summary(tmp_path):
     assert found == {row["run_id"]: row["time_s"] for row in summary_rows(made)}
 
 
-@pytest.mark.parametrize("path", sorted(FIXTURES.glob("*.parquet")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", RUN_FILES, ids=lambda path: path.name)
 def test_the_derived_schema_has_the_columns_and_types_that_each_format_stored(path):
     version = int(path.name.split("-")[1])
     expected = {one.name: one.type for one in SCHEMA if ADDED_IN.get(one.name, 1) <= version}
-    assert {one.name: one.type for one in pq.read_schema(path)} == expected
+    stored = {one.name: one.type for one in pq.read_schema(path)}
+    assert expected.items() <= stored.items()
+    assert stored.keys() - expected.keys() == (COLUMNS_OF_OLD_JOBS if version == 8 else set())
 
 
 def test_files_of_format_1_open_whole():
@@ -277,7 +285,7 @@ def test_an_earlier_format_gets_its_failures_from_the_reasons(tmp_path):
     table = table.drop_columns(["failure", "outcome_failure"])
     table = table.set_column(0, "commbench_format", pa.array([5] * len(table)))
     pq.write_table(table, tmp_path / "old.parquet")
-    stored = read_runs(tmp_path / "old.parquet")[0]
+    stored = read_results(tmp_path / "old.parquet")[0]
     assert stored.outcome_failure == stored.results[1].failure == Failure("other", (1,), ("vm",))
 
 
@@ -308,12 +316,12 @@ def test_files_of_formats_7_and_8_open_whole():
 
 
 def test_a_log_is_dated_only_from_format_9_on():
-    (old,), (new,) = (read_runs(FIXTURES / f"format-{n}-imported-log.parquet") for n in (8, 9))
+    (old,), (new,) = (read_results(FIXTURES / f"format-{n}-imported-log.parquet") for n in (8, 9))
     assert (old.undated, old.source_files, new.undated) == (True, None, False)
     assert (new.started_at.isoformat(), len(new.source_files)) == ("2026-03-02T10:00:00+00:00", 1)
     assert [one.facts for one in old.results] == [one.facts for one in new.results]
 
 
 def test_an_fsdp_step_from_before_it_could_accumulate_has_one_pass():
-    (row,) = summary_rows(read_runs(FIXTURES / "format-5-fsdp-step.parquet"))
+    (row,) = summary_rows(read_results(FIXTURES / "format-5-fsdp-step.parquet"))
     assert (row["accumulate"], row["compile"], row["global_batch"]) == (None, False, 2)

@@ -3,21 +3,18 @@
 import re
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from commbench.benchmarks.collectives.rank_groups import ALL, parse_groups, rank_groups
-from commbench.benchmarks.collectives.table import COLLECTIVES
 from commbench.core.backends import EXTRAS, JAX
 from commbench.core.case import Case, Facts
 from commbench.core.collective import DTYPE_ALIASES, DTYPES, OPS, Collective
+from commbench.core.collectives import COLLECTIVES
 from commbench.core.errors import UsageError
 from commbench.core.models import ModelProfile
-from commbench.core.plan import World
 from commbench.core.settings import Setting, Values, list_of, one_of
 from commbench.core.units import MIB, NATIVE, NUMBER
-
-if TYPE_CHECKING:
-    from commbench.core.results import Run
+from commbench.core.world import World
 
 RING = "ring"
 ALGOS = (NATIVE, RING)
@@ -117,21 +114,6 @@ class CollectiveCase(Case):
         count = min(max(128 * MIB // max(size_bytes, 1), 3), 20) if self.mode == BACK_TO_BACK else 1
         return replace(
             self, size_bytes=size_bytes, requested_bytes=requested_bytes, ops_per_sample=count
-        )
-
-    def settling_command(self, run: "Run", launches: int) -> str:
-        """Another tool's repeats are not pooled, so commbench must measure the log's test."""
-        if not run.is_imported:
-            return super().settling_command(run, launches)
-        sizes = [one.case.size_bytes for one in run.results if one.case.benchmark == self.benchmark]
-        sizes = sorted(filter(None, sizes))
-        sweep = (
-            f" --sizes {sizes[0]}..{sizes[-1]} --chunks none --mode back-to-back" if sizes else ""
-        )
-        backend = "mpi" if run.world.on_cpu else "nccl"
-        return (
-            f"srun --ntasks {run.world.world_size} commbench {self.benchmark}{sweep} "
-            f"--backend {backend} --launches {launches}"
         )
 
     def work_s(self, transfer_s: float, flop_s: float) -> float:

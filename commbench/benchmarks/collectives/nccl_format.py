@@ -8,8 +8,8 @@ from operator import attrgetter
 
 from commbench.analysis.summary import rows_of_kind, summarize_run
 from commbench.benchmarks.collectives.summary import CollectiveSummary
-from commbench.benchmarks.collectives.table import COLLECTIVES, NCCL_TESTS_NAMES
 from commbench.core.collective import DTYPES
+from commbench.core.collectives import COLLECTIVES, NCCL_TESTS_NAMES
 from commbench.core.errors import UsageError
 from commbench.core.grouping import group_by
 from commbench.core.results import Run

@@ -11,10 +11,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import SubFigure
 from matplotlib.lines import Line2D
 
-from commbench.analysis.summary import Summary
 from commbench.benchmarks.collectives.case import CollectiveCase
 from commbench.core.results import Run
 from commbench.core.units import format_rate
+from commbench.render.benchmark_row import BenchmarkRow
 from commbench.render.plots import scaling, style
 from commbench.render.plots.curves import (
     Curve,
@@ -73,7 +73,7 @@ def size_curves(sweeps: Iterable[Curve]) -> list[Curve]:
 def _scaling_curves(sweeps: Iterable[Curve]) -> list[Curve]:
     """For a few sizes, spread evenly from the smallest to the largest."""
 
-    def overrides(row: Summary) -> Traits:
+    def overrides(row: BenchmarkRow) -> Traits:
         # The real size depends on the number of ranks.
         size_bytes = row.case.requested_bytes
         return scaling.over_ranks(row) | {

@@ -7,12 +7,12 @@ from dataclasses import replace
 from commbench.benchmarks.collectives.case import ALGOS, RING, CollectiveCase, parse_compute
 from commbench.benchmarks.collectives.platforms import PLATFORMS
 from commbench.benchmarks.collectives.rank_groups import rank_groups
-from commbench.benchmarks.collectives.table import COLLECTIVES
 from commbench.core.backends import JAX, MPI
 from commbench.core.benchmark import Benchmark, Planner
 from commbench.core.case import Chunk
 from commbench.core.chunks import CHUNKS, check_case_count, powers_of_four
 from commbench.core.collective import DTYPES, Collective
+from commbench.core.collectives import COLLECTIVES
 from commbench.core.device import rough_speeds
 from commbench.core.errors import UsageError, check_range
 from commbench.core.settings import BOOLEAN, LIST, Setting, Values

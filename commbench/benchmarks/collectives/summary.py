@@ -7,14 +7,16 @@ from functools import cached_property
 from typing import Any, Self
 
 from commbench.analysis.choice import Choice, median_s
-from commbench.analysis.summary import Columns, Summary, typical_row
-from commbench.analysis.verdict import Verdict, ranking_sentences
+from commbench.analysis.summary import typical_row
 from commbench.benchmarks.collectives.case import RING, CollectiveCase
 from commbench.core.case import Case
 from commbench.core.grouping import group_by
 from commbench.core.metric import Metric
 from commbench.core.units import NATIVE
-from commbench.text.numbers import format_bytes, format_seconds, significant
+from commbench.render.benchmark_row import BenchmarkRow
+from commbench.render.table_row import Columns
+from commbench.render.verdict import Verdict, ranking_sentences
+from commbench.text.numbers import bandwidth, format_bytes, format_seconds, significant
 from commbench.text.table import Column
 from commbench.text.wording import capitalized, few, rank_list
 
@@ -23,11 +25,7 @@ from commbench.text.wording import capitalized, few, rank_list
 HOST_BOUND_SINGLE, HOST_BOUND_QUEUE = 0.5, 0.8
 
 
-def bandwidth(value: float) -> str:
-    return significant(value) if value >= 0.001 else f"{value:.1e}"
-
-
-class CollectiveSummary(Summary):
+class CollectiveSummary(BenchmarkRow):
     case: CollectiveCase
     baseline_name = "the whole message"
     quiet_traits = ("algo",)
@@ -79,13 +77,15 @@ class CollectiveSummary(Summary):
         wanted = {"group_index": self.case.groups, "algo": self._has_several_algos}
         if keys := list(filter(wanted.get, wanted)):
 
-            def cell(row: Summary) -> str:
+            def cell(row: BenchmarkRow) -> str:
                 return row.marked(" ".join(str(row.value(key)) for key in keys))
 
             first = Column(" ".join(keys).replace("_index", ""), first.width, cell, left=True)
         if self.case.compute:
             return first, chunk
-        size: Column[Summary] = Column("size", 9, lambda row: row.case.size_bytes, format_bytes)
+        size: Column[BenchmarkRow] = Column(
+            "size", 9, lambda row: row.case.size_bytes, format_bytes
+        )
         return (first, size, chunk) if self.case.size_bytes else (first,)
 
     def tables(self) -> Sequence[Columns]:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from commbench.benchmarks.ddp.spec import power_sgd_rank
+from commbench.tuning.buckets import power_sgd_rank
 from commbench.worker.device import device_of
 
 Reduced = torch.futures.Future[torch.Tensor]

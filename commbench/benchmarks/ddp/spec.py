@@ -1,10 +1,7 @@
 """The ddp-step command: DDP's settings, and the sweep over bucket caps."""
 
-import math
-import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from decimal import Decimal
 from functools import partial
 from typing import Self
 
@@ -21,21 +18,26 @@ from commbench.benchmarks.steps.spec import (
     StepPlanner,
 )
 from commbench.core.benchmark import Benchmark
-from commbench.core.case import Case, Chunk, Facts
-from commbench.core.chunks import CHUNKS, parse_chunks, powers_of_four
+from commbench.core.case import Chunk
+from commbench.core.chunks import powers_of_four
 from commbench.core.errors import UsageError, choose
 from commbench.core.models import ModelProfile
-from commbench.core.plan import World
-from commbench.core.settings import FLOAT_LIST, SWITCH, Setting, Values, integer, list_of, stored
-from commbench.core.units import KIB, MIB, Listed, split_list
+from commbench.core.settings import SWITCH, Setting, Values, integer, list_of, stored
+from commbench.core.units import KIB
+from commbench.core.world import World
 from commbench.host.machine import torch_source
-from commbench.text.numbers import format_bytes
 from commbench.text.wording import counted
+from commbench.tuning.buckets import POWER_SGD, BucketRule, power_sgd_rank
+from commbench.tuning.caps import (
+    BUCKET_CAP_MB,
+    CAPS,
+    DEFAULT_BUCKET_BYTES,
+    DEFAULT_FIRST_BUCKET_BYTES,
+    BucketCase,
+    cap_order,
+    given_caps,
+)
 
-DEFAULT_FIRST_BUCKET_BYTES, DEFAULT_BUCKET_BYTES = MIB, 25 * MIB
-# Gives one bucket per tensor, as 0 would; but torch 2.11 refuses 0.
-ONE_BYTE_CAP_MB = 1e-6
-POWER_SGD = "powersgd"
 COMPRESSIONS = ("none", "fp16", "bf16", POWER_SGD)
 
 _PANEL = "Other DDP settings (ddp-step sweeps a list)"
@@ -49,18 +51,6 @@ def _parse_compression(flag: str, text: str) -> str:
         raise UsageError(f"{flag}: only powersgd takes a rank, as in powersgd:4; not {text!r}.")
     count = integer().parse(f"{flag}: the rank", rank) if colon else 1
     return name if count == 1 else f"{name}:{count}"
-
-
-def _parse_caps_mb(flag: str, listed: Listed) -> list[Chunk]:
-    # A number with no unit after it, unless it is a range's factor.
-    bare = re.compile(r"(?:^|(?<=[/+])|(?<=\.\.))\s*([0-9]*\.?[0-9]+)\s*(?=$|/|:|\.\.)")
-    return parse_chunks(flag, [bare.sub(r"\1m", item) for item in split_list(flag, listed)])
-
-
-def power_sgd_rank(compress: str | None) -> int | None:
-    """The rank of PowerSGD's approximation; None for any other compression."""
-    name, _, rank = (compress or "").partition(":")
-    return int(rank or 1) if name == POWER_SGD else None
 
 
 def awaits_each_bucket(compress: str) -> bool:
@@ -81,51 +71,6 @@ class DdpFacts(StepFacts):
     @property
     def transfer_bytes(self) -> Sequence[int]:
         return self.bucket_bytes or ()
-
-
-@dataclass(frozen=True, kw_only=True)
-class BucketCase(Case):
-    """A case whose chunks are DDP's buckets."""
-
-    axis_title, axis_label = "cap", "bucket size"
-
-    @property
-    def bucket_cap_mb(self) -> float | tuple[float, ...] | None:
-        """The argument to DistributedDataParallel."""
-        if self.uneven_bytes:
-            return tuple(map(_cap_mb, self.uneven_bytes))
-        if self.chunk_bytes is not None:
-            return _cap_mb(self.chunk_bytes)
-        return None if self.chunking == "default" else float(self.size_bytes // MIB + 1)
-
-    @property
-    def nominal_chunk_bytes(self) -> int:
-        if self.uneven_bytes:
-            return max(self.uneven_bytes)
-        return DEFAULT_BUCKET_BYTES if self.chunking == "default" else super().nominal_chunk_bytes
-
-    @property
-    def is_baseline(self) -> bool:
-        return self.chunking == "default"
-
-    def transfer_key(self, facts: Facts) -> Hashable:
-        return facts.transfer_bytes
-
-    @property
-    def variant(self) -> str:
-        if self.chunk_bytes is None:
-            return "single" if self.chunking == "none" else self.chunking
-        # A cap that was given as 2.4M is shown that way, and not as its rounded bytes.
-        if self.chunk_bytes % KIB and len(text := megabytes(_cap_mb(self.chunk_bytes))) <= 5:
-            return f"{text} MiB"
-        return format_bytes(self.chunk_bytes) if self.chunk_bytes else "0"
-
-    @property
-    def variant_name(self) -> str:
-        if isinstance(caps := self.bucket_cap_mb, tuple):
-            return f"caps {'/'.join(map(megabytes, caps))} MiB"
-        names = {"default": "default buckets", "none": "single bucket"}
-        return names.get(self.chunking, f"cap {self.variant}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,10 +104,13 @@ class DdpCase(BucketCase, StepCase):
         return self.compress != "none"
 
     @property
+    def bucket_rule(self) -> BucketRule:
+        least_bytes = DEFAULT_FIRST_BUCKET_BYTES if self.compile else 0
+        return BucketRule(self.find_unused and not self.static_graph, least_bytes)
+
+    @property
     def can_run(self) -> bool:
-        """The compiler's first bucket has the default size, and no cap may be below that."""
-        caps = self.uneven_bytes or ([] if self.chunk_bytes is None else [self.chunk_bytes])
-        return not self.compile or all(cap >= DEFAULT_FIRST_BUCKET_BYTES for cap in caps)
+        return self.bucket_rule.allows(self.chunk)
 
     def least_transfer_s(self, world_size: int) -> float:
         return 0.0 if self.compressed else self.wire_s(world_size)
@@ -190,38 +138,17 @@ class DdpCase(BucketCase, StepCase):
         power_sgd_rank(self.compress)
 
 
-def _cap_mb(cap_bytes: int) -> float:
-    """A number that DDP turns back into `cap_bytes`: 0.1 for what 0.1M was rounded to."""
-    if cap_bytes % KIB == 0:
-        return cap_bytes / MIB or ONE_BYTE_CAP_MB
-    rounded = (round((cap_bytes + 0.5) / MIB, digits) for digits in range(8))
-    return next((mb for mb in rounded if int(mb * MIB) == cap_bytes), cap_bytes / MIB)
-
-
-def megabytes(cap_mb: float) -> str:
-    return f"{Decimal(repr(cap_mb)).normalize():f}"
-
-
-def cap_order(cap: Chunk) -> tuple[float, ...]:
-    """Rising sizes, then a single bucket, then uneven caps."""
-    if isinstance(cap, str):
-        return (DEFAULT_BUCKET_BYTES + 0.5,) if cap == "default" else (math.inf,)
-    return (math.inf, *cap) if isinstance(cap, tuple) else (cap,)
-
-
 class DdpPlanner(StepPlanner[DdpCase]):
     given_caps: list[Chunk]
 
     def check(self) -> None:
-        given = self.options["chunks"], self.options["bucket_cap_mb"]
-        if all(given):
-            raise UsageError("Give --chunks or --bucket-cap-mb, not both.")
-        self.given_caps = caps = given[0] or given[1] or []
+        self.given_caps = caps = given_caps(self.options)
         if any(isinstance(cap, tuple) for cap in caps) and not torch_has_uneven_caps():
             raise UsageError(
                 "--chunks: uneven caps need bucket_cap_mb_list, which this torch lacks."
             )
-        if small := [cap for cap in given[0] or () if isinstance(cap, int) and 0 < cap < KIB]:
+        in_bytes = self.options["chunks"] or ()
+        if small := [cap for cap in in_bytes if isinstance(cap, int) and 0 < cap < KIB]:
             self.notes.append(
                 f"--chunks {small[-1]} means {small[-1]} bytes. "
                 f"For bucket_cap_mb={small[-1]}, write {small[-1]}M."
@@ -267,17 +194,6 @@ class DdpPlanner(StepPlanner[DdpCase]):
         return compute_s + self.transfer_s(case)
 
 
-CAPS = Setting(
-    CHUNKS,
-    "Bucket caps, as in 0,1M..64M:x4,default. 0 is one bucket per tensor, none a single bucket, "
-    "default PyTorch's own bucketing, 1M/8M/32M uneven caps. Default: a sweep from 0 to a single "
-    "bucket.",
-)
-BUCKET_CAP_MB = Setting(
-    Values("MIB", _parse_caps_mb, FLOAT_LIST),
-    "The same as --chunks, but a bare number is in MiB, as in PyTorch: 5,25.",
-    alternative_to="chunks",
-)
 BENCHMARKS = [
     Benchmark(
         name="ddp-step",

@@ -6,20 +6,16 @@ from functools import cached_property
 from typing import Self
 
 from commbench.analysis.overlap import timeline_overlap
-from commbench.analysis.summary import Columns, case_key
-from commbench.analysis.verdict import Verdict
-from commbench.benchmarks.ddp.spec import (
-    BucketCase,
-    DdpCase,
-    DdpFacts,
-    awaits_each_bucket,
-    megabytes,
-)
+from commbench.analysis.row import case_key
+from commbench.benchmarks.ddp.spec import DdpCase, DdpFacts, awaits_each_bucket
 from commbench.benchmarks.steps.summary import StepSummary
 from commbench.core.case import Case
 from commbench.core.metric import Metric, recorded
+from commbench.render.table_row import Columns
+from commbench.render.verdict import Verdict
 from commbench.text.numbers import format_seconds
 from commbench.text.wording import joined
+from commbench.tuning.verdict import constructor_call
 
 _SWITCH_ARGUMENTS = {
     "find_unused": "find_unused_parameters",
@@ -75,9 +71,9 @@ class DdpSummary(StepSummary):
         return replace(case, **defaults) if self._sweeps_settings else case
 
     @property
-    def subheading(self) -> str | None:
+    def swept_settings(self) -> str | None:
         labels = joined(*self.case.sweep_key().labels.values()) or "the default settings"
-        return f"With {labels}:" if self._sweeps_settings else None
+        return labels if self._sweeps_settings else None
 
     def row_notes(self) -> Iterator[str]:
         yield from super().row_notes()
@@ -141,13 +137,7 @@ class DdpSummary(StepSummary):
 def ddp_call(case: Case) -> str:
     assert isinstance(case, DdpCase)
     switches = (f"{name}=True" for key, name in _SWITCH_ARGUMENTS.items() if getattr(case, key))
-    return f"DistributedDataParallel({joined('model', cap_argument(case), *switches)})"
-
-
-def cap_argument(case: BucketCase) -> str:
-    if isinstance(cap := case.bucket_cap_mb, tuple):
-        return f"bucket_cap_mb_list=[{', '.join(map(megabytes, cap))}]"
-    return f"bucket_cap_mb={megabytes(cap or 0)}"
+    return constructor_call(case, *switches)
 
 
 SUMMARY = DdpSummary

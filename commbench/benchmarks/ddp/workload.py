@@ -9,9 +9,8 @@ import torch.distributed as dist
 from torch import nn
 
 from commbench.benchmarks.ddp import hooks
-from commbench.benchmarks.ddp.buckets import Gradient, wire_messages
 from commbench.benchmarks.ddp.hooks import Reduce
-from commbench.benchmarks.ddp.spec import DdpCase, DdpFacts, power_sgd_rank
+from commbench.benchmarks.ddp.spec import DdpCase, DdpFacts
 from commbench.benchmarks.ddp.tracing import Tracer
 from commbench.benchmarks.ddp.training import Trainer
 from commbench.benchmarks.steps.live_memory import peak_bytes
@@ -19,6 +18,7 @@ from commbench.benchmarks.steps.replicas import frozen_names, replica_problem
 from commbench.benchmarks.steps.spec import Traffic
 from commbench.core.plan import Group
 from commbench.core.units import NATIVE
+from commbench.tuning.buckets import Gradient, power_sgd_rank, wire_messages
 from commbench.worker.compiling import compilation_clock, compile_apart, eager
 from commbench.worker.device import device_of
 from commbench.worker.peers import Peers

@@ -13,7 +13,6 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from commbench.benchmarks.collectives.table import COLLECTIVES
 from commbench.benchmarks.embedding.model import Dlrm, random_samples
 from commbench.benchmarks.embedding.spec import EmbeddingCase, Recommender
 from commbench.benchmarks.strategies.strategy import (
@@ -23,6 +22,7 @@ from commbench.benchmarks.strategies.strategy import (
     broadcast_weights,
 )
 from commbench.benchmarks.strategies.workload import run_strategy
+from commbench.core.collectives import COLLECTIVES
 from commbench.worker.backends.torch_backend import function_for
 from commbench.worker.models.trainable import Trainable, autocast
 from commbench.worker.peers import Peers

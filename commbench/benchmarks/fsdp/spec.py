@@ -16,8 +16,8 @@ from commbench.benchmarks.strategies.spec import (
 )
 from commbench.core.errors import NotApplicableError
 from commbench.core.models import ModelProfile, is_own_code
-from commbench.core.plan import World
 from commbench.core.settings import SWITCH, Values, integer, list_of
+from commbench.core.world import World
 from commbench.text.wording import counted
 
 

@@ -11,8 +11,8 @@ from commbench.benchmarks.collectives.spec import (
     CollectivePlanner,
     missing_flags,
 )
-from commbench.benchmarks.collectives.table import COLLECTIVES
 from commbench.core.benchmark import Benchmark
+from commbench.core.collectives import COLLECTIVES
 from commbench.core.errors import UsageError
 from commbench.core.grouping import ranks_by
 from commbench.core.settings import Setting, empty_or, one_of, stored

@@ -8,21 +8,20 @@ from typing import TYPE_CHECKING, Self, cast
 
 from commbench.benchmarks.collectives.case import CollectiveCase
 from commbench.benchmarks.collectives.spec import CollectivePlanner
-from commbench.benchmarks.collectives.table import COLLECTIVES
-from commbench.benchmarks.job_collectives.spec import JobCollectiveCase, JobCollectiveFacts
-from commbench.benchmarks.job_steps.spec import PANEL
 from commbench.core.benchmark import Benchmark
 from commbench.core.collective import DTYPES, Collective
+from commbench.core.collectives import COLLECTIVES
 from commbench.core.errors import UsageError
 from commbench.core.files import user_path
 from commbench.core.grouping import group_by
 from commbench.core.settings import Setting, Values, stored
 from commbench.core.units import NATIVE
+from commbench.jobs.running.options import PANEL
 from commbench.text.numbers import format_bytes
 from commbench.text.wording import few, note
 
 if TYPE_CHECKING:
-    from commbench.core.results import CaseResult, Run
+    from commbench.jobs.totals import CallKind, CallTotal
 
 MAX_REPLAYED = 24
 
@@ -54,6 +53,8 @@ class ReplayCase(CollectiveCase):
     in_job: InJob | None = stored(since=8)
 
     axis_title = "collective"
+    # All groups run at once, as in the job, and the slowest counts.
+    has_row_per_group = False
 
     @property
     def collective(self) -> Collective:
@@ -63,10 +64,6 @@ class ReplayCase(CollectiveCase):
         size, stride = self.group_size or len(hosts), self.group_stride or 1
         firsts = (rank for rank in range(len(hosts)) if rank % (size * stride) < stride)
         return [list(range(first, first + size * stride, stride)) for first in firsts]
-
-    def reported_parts(self, run: Run, result: CaseResult) -> list[CaseResult]:
-        """All groups run at once, as in the job, and the slowest counts."""
-        return [result]
 
     def check_stored(self, ranks: int, is_ok: bool) -> None:
         super().check_stored(ranks, is_ok)
@@ -91,35 +88,39 @@ class ReplayPlanner(CollectivePlanner):
     emulates_link = False
 
     def prepare(self) -> None:
-        from commbench.store.folders import load_runs
+        from commbench.jobs.call_totals import call_totals
+        from commbench.jobs.record import Job
+        from commbench.loading import load_results
 
         path = self.options["results"]
-        jobs = [run for run in load_runs([user_path(path)], note) if _collectives(run)]
+        found = load_results([user_path(path)], note)
+        jobs = [one for one in found if isinstance(one, Job) and call_totals(one)]
         if not jobs:
             raise UsageError(
                 f"{path} has no collectives of a training job. Record some with commbench profile "
                 "-- COMMAND, or commbench import TRACES."
             )
         self._job = job = jobs[-1]
+        self._totals = call_totals(job)
         if len(jobs) > 1:
             self.notes.append(
                 f"Of {len(jobs)} jobs, the latest is replayed: {job.path}. Name a file for another."
             )
         if self.world.world_size == 1:
             raise UsageError("replay needs 2 ranks or more: a single rank sends nothing.")
-        if (link := job.results[0].case.link) != NATIVE and not self.options["link"]:
+        if (link := job.link) != NATIVE and not self.options["link"]:
             self.notes.append(f"The job ran on an emulated link. For the same, add --link {link}.")
 
     def sweeps(self, link: str) -> Iterator[Sequence[CollectiveCase]]:
         cases, left_out = [], []
         # Groups of the same shape, such as each host's, are replayed together.
-        for (shape, size, stride), results in group_by(_collectives(self._job), _shape).items():
+        for (shape, size, stride), totals in group_by(self._totals, _shape).items():
             try:
                 case = self._case(link, shape, size, stride)
                 self.check_supported(case)
-                cases.append(replace(case, in_job=self._in_job(results, size)))
+                cases.append(replace(case, in_job=self._in_job(totals, size)))
             except UsageError as error:
-                left_out.append(f"{shape.variant_name} ({str(error).rstrip('.')})")
+                left_out.append(f"{shape.name} ({str(error).rstrip('.')})")
         if not cases:
             raise UsageError(f"No collective of the job can be replayed: {few(left_out, 4, '; ')}.")
         if left_out:
@@ -130,7 +131,7 @@ class ReplayPlanner(CollectivePlanner):
             )
         return ([case] for case in cases[:MAX_REPLAYED])
 
-    def _case(self, link: str, traced: JobCollectiveCase, size: int, stride: int) -> ReplayCase:
+    def _case(self, link: str, traced: CallKind, size: int, stride: int) -> ReplayCase:
         collective = COLLECTIVES.get(traced.operation)
         if not (collective and collective.help):
             raise UsageError("commbench has no such benchmark")
@@ -157,38 +158,34 @@ class ReplayPlanner(CollectivePlanner):
         size_bytes = max(traced.size_bytes // unit_bytes, 1) * unit_bytes
         return cast(ReplayCase, case.sized(size_bytes, traced.size_bytes))
 
-    def _in_job(self, results: Sequence[CaseResult], group_size: int) -> InJob:
-        job, facts = self._job, [cast(JobCollectiveFacts, one.facts) for one in results]
+    def _in_job(self, totals: Sequence[CallTotal], group_size: int) -> InJob:
+        job = self._job
 
         def mean(name: str) -> float | None:
-            known = [value for one in facts if (value := getattr(one, name)) is not None]
+            known = [value for one in totals if (value := getattr(one, name)) is not None]
             return sum(known) / len(known) if known else None
 
         return InJob(
             job.run_id,
             job.world.backend,
             job.ranks[0].device_model or job.world.device,
-            results[0].case.link,
+            job.link,
             job.world.world_size,
-            0 if job.stored_ranks else len(job.hosts),
+            len(job.hosts) if job.has_all_ranks else 0,
             group_size or job.world.world_size,
-            (mean("calls") or 0) / (facts[0].traced_steps or 1),
-            mean("reported_s") or 0.0,
-            mean("mean_wait_s"),
-            mean("mean_transfer_s"),
+            (mean("calls") or 0) / job.steps,
+            mean("time_s") or 0.0,
+            mean("wait_s"),
+            mean("transfer_s"),
             mean("concurrent_share") or 0.0,
         )
 
 
-def _collectives(run: Run) -> list[CaseResult]:
-    return [result for result in run.results if isinstance(result.case, JobCollectiveCase)]
-
-
-def _shape(result: CaseResult) -> tuple[JobCollectiveCase, int, int]:
+def _shape(total: CallTotal) -> tuple[CallKind, int, int]:
     """The collective in any group, that group's size, and the distance between its ranks."""
-    case = cast(JobCollectiveCase, result.case)
-    first, second, *_ = case.members if len(case.members or ()) > 1 and case.members else (0, 1)
-    return replace(case, members=None), case.participants or 0, max(second - first, 1)
+    kind = total.kind
+    first, second, *_ = kind.members if kind.members and len(kind.members) > 1 else (0, 1)
+    return replace(kind, members=None), kind.group_size or 0, max(second - first, 1)
 
 
 _OF_JOB = "takes that from the job"

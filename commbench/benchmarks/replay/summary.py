@@ -5,14 +5,15 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Self
 
-from commbench.analysis.summary import Columns, case_key, seconds
-from commbench.analysis.verdict import Verdict
+from commbench.analysis.row import case_key, seconds
 from commbench.benchmarks.collectives.summary import CollectiveSummary
 from commbench.benchmarks.replay.spec import InJob, ReplayCase
 from commbench.core.device import DEVICES
 from commbench.core.grouping import group_by
 from commbench.core.metric import Metric, recorded
 from commbench.core.units import NATIVE
+from commbench.render.table_row import Columns
+from commbench.render.verdict import Verdict
 from commbench.text.numbers import format_bytes, format_seconds
 from commbench.text.table import Column
 from commbench.text.wording import counted, listed

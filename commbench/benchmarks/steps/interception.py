@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from commbench.benchmarks.collectives.table import COLLECTIVES
+from commbench.core.collectives import COLLECTIVES
 
 SEND, RECEIVE = "send", "receive"
 _OPERATORS = {

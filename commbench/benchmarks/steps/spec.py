@@ -9,12 +9,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar, cast
 
-from commbench.benchmarks.collectives.table import COLLECTIVES
 from commbench.core.backends import EXTRAS
 from commbench.core.benchmark import Planner
 from commbench.core.case import Case, Facts
 from commbench.core.chunks import check_case_count
 from commbench.core.collective import DTYPE_ALIASES
+from commbench.core.collectives import COLLECTIVES
 from commbench.core.device import rough_speeds
 from commbench.core.errors import UsageError, check_range
 from commbench.core.models import (
@@ -28,7 +28,7 @@ from commbench.core.models import (
     known_shape,
     model_name,
 )
-from commbench.core.plan import Inspection, Sampling, World
+from commbench.core.plan import Inspection, Sampling
 from commbench.core.settings import (
     SWITCH,
     Setting,
@@ -40,6 +40,7 @@ from commbench.core.settings import (
     stored,
 )
 from commbench.core.units import NATIVE
+from commbench.core.world import World
 from commbench.host.machine import require_torch
 from commbench.text.numbers import format_bytes
 from commbench.text.wording import counted, joined

@@ -5,16 +5,18 @@ from typing import Self
 
 import numpy as np
 
-from commbench.analysis.summary import Summary, seconds, typical_row
-from commbench.analysis.verdict import Verdict, ranking_sentences
+from commbench.analysis.row import seconds
+from commbench.analysis.summary import typical_row
 from commbench.benchmarks.steps.spec import ONE_PROCESS, SHARDS, SLOW_FLOAT32, StepCase, StepFacts
 from commbench.core.case import Case
 from commbench.core.metric import Metric, recorded
+from commbench.render.benchmark_row import BenchmarkRow
+from commbench.render.verdict import Verdict, ranking_sentences
 from commbench.text.numbers import format_bytes, format_seconds, significant
 from commbench.text.wording import joined
 
 
-class StepSummary(Summary):
+class StepSummary(BenchmarkRow):
     case: StepCase
     facts: StepFacts
 

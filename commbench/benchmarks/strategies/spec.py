@@ -16,8 +16,8 @@ from commbench.benchmarks.steps.spec import (
 from commbench.core.benchmark import Benchmark
 from commbench.core.errors import NotApplicableError, UsageError
 from commbench.core.models import ModelProfile
-from commbench.core.plan import World
 from commbench.core.settings import Setting, list_of, one_of, options_of
+from commbench.core.world import World
 from commbench.host.machine import require_torch
 
 MIN_TORCH = (2, 11)

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from commbench.analysis.summary import Columns
 from commbench.benchmarks.steps.summary import StepSummary
 from commbench.benchmarks.strategies.overview import overview_lines
 from commbench.core.metric import Metric
+from commbench.render.table_row import Columns
 from commbench.text.numbers import format_bytes
 from commbench.text.table import Column
 

@@ -6,12 +6,12 @@ from functools import cached_property
 import numpy as np
 
 from commbench.analysis.statistics import Estimate, median
-from commbench.analysis.summary import Columns
 from commbench.benchmarks.strategies.summary import StrategySummary
 from commbench.benchmarks.three_d.spec import PIPELINE_PHASES, ThreeDCase
 from commbench.core.case import NO_COMM
 from commbench.core.metric import Metric
 from commbench.core.results import Floats
+from commbench.render.table_row import Columns
 from commbench.text.table import Column
 
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from commbench.analysis.overlap import slowest
 from commbench.analysis.statistics import trimmed_mean
-from commbench.benchmarks.ddp.buckets import Gradient
-from commbench.benchmarks.tune.simulation import QueuedCosts, StepCosts
 from commbench.core.results import CaseResult, Floats
+from commbench.tuning.buckets import Gradient
+from commbench.tuning.simulation import QueuedCosts, StepCosts
 
 # For a tensor this small, a hook's work is negligible compared with the call overhead.
 SMALL_TENSOR_BYTES = 16 * 1024

@@ -9,15 +9,15 @@ import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 
-from commbench.benchmarks.ddp.buckets import wire_messages
 from commbench.benchmarks.ddp.hooks import Reduce, Reduced, awaited, reduction
 from commbench.benchmarks.ddp.spec import DdpCase, awaits_each_bucket
 from commbench.benchmarks.ddp.training import Trainer
 from commbench.benchmarks.ddp.workload import Wrapped, reduce_all
 from commbench.benchmarks.tune.costs import BackwardTimes, Loaded, fit_costs
-from commbench.benchmarks.tune.simulation import QueuedCosts, StepCosts
 from commbench.core.results import TRANSFER_SPAN, Floats
 from commbench.core.units import KIB, MIB
+from commbench.tuning.buckets import wire_messages
+from commbench.tuning.simulation import QueuedCosts, StepCosts
 from commbench.worker.loop import Timing, TimingLoop
 from commbench.worker.peers import Peers
 from commbench.worker.workload import Action, Marks

@@ -2,23 +2,21 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import Any, Self, cast
 
-from commbench.benchmarks.ddp.spec import BUCKET_CAP_MB, CAPS, DdpCase, DdpFacts, DdpPlanner
+from commbench.benchmarks.ddp.spec import DdpCase, DdpFacts, DdpPlanner
 from commbench.benchmarks.steps.spec import PANEL, STEP_OPTIONS
 from commbench.core.benchmark import Benchmark
 from commbench.core.case import Chunk, Facts
 from commbench.core.errors import UsageError, flag_of
-from commbench.core.plan import Group, World
+from commbench.core.plan import Group
 from commbench.core.settings import options_of, stored
+from commbench.core.world import World
+from commbench.jobs.tune.spec import JobCapCase
 from commbench.text.numbers import format_bytes
 from commbench.text.wording import joined
+from commbench.tuning.caps import TUNE_CAPS, TUNE_PICKS
 
-if TYPE_CHECKING:
-    from commbench.core.results import Run
-
-# How many of the simulation's picks are timed in addition to the default.
-TUNE_PICKS = 3
 # The other settings that tune tries, unless the user sets them. Compression changes the gradients,
 # so it is never recommended.
 SEARCHED: dict[str, Any] = {"bucket_view": True, "static_graph": True, "compress": "bf16"}
@@ -60,8 +58,8 @@ class TuneCase(DdpCase):
     def is_candidate(self) -> bool:
         return "compress" not in self.changes
 
-    def settling_command(self, run: "Run", launches: int) -> str:
-        return f"commbench ddp-step --model {self.model} --link {self.link} --launches {launches}"
+    def repeating_command(self, command: str) -> str:
+        return f"commbench ddp-step --model {self.model} --link {self.link}"
 
     def with_settings(self, *names: str) -> Self:
         return replace(self, **{name: SEARCHED[name] for name in names})
@@ -128,7 +126,6 @@ class TunePlanner(DdpPlanner):
         return Group(tuple(cases), with_picks.budget_s, expected_s)
 
 
-_CAPS = replace(CAPS, help="Bucket caps to time in addition to tune's own picks, as in 5M,100M.")
 _SEARCHED_FLAGS = {
     name: replace(one, default=None, help=f"{one.help} By default, tune tries it.")
     for name, one in options_of(DdpCase).items()
@@ -141,7 +138,8 @@ BENCHMARKS = [
         panel=PANEL,
         case=TuneCase,
         planner=TunePlanner,
-        options=STEP_OPTIONS | {"chunks": _CAPS, "bucket_cap_mb": BUCKET_CAP_MB} | _SEARCHED_FLAGS,
+        other_cases=(JobCapCase,),
+        options=STEP_OPTIONS | TUNE_CAPS | _SEARCHED_FLAGS,
         without={
             "expect": "reports no bandwidth",
             "launches": "may pick different caps per launch",

@@ -7,18 +7,20 @@ from typing import Self
 
 from commbench.analysis.ratios import Ratios
 from commbench.analysis.statistics import Estimate
-from commbench.analysis.summary import Columns, typical_row
-from commbench.analysis.verdict import Verdict, interval, less_time
+from commbench.analysis.summary import typical_row
 from commbench.benchmarks.ddp.summary import DdpSummary, ddp_call
 from commbench.benchmarks.tune.spec import TuneCase
 from commbench.core.case import Case
 from commbench.core.metric import Metric, recorded
+from commbench.render.table_row import Columns
+from commbench.render.verdict import Verdict, less_time
 from commbench.text.numbers import format_seconds, percent
 from commbench.text.table import Column
-from commbench.text.wording import counted, joined, listed
+from commbench.text.wording import joined, listed
+from commbench.tuning.verdict import advice
 
-# An unproven gain and a prediction error of these sizes are mentioned.
-NOTABLE_GAIN, NOTABLE_ERROR = 0.03, 0.15
+# A prediction error of this size is mentioned.
+NOTABLE_ERROR = 0.15
 _SHORT_NAMES = {"bucket_view": "views", "static_graph": "static", "compress": "bf16"}
 _CONDITIONS = {
     "bucket_view": "Bucket views need zero_grad(set_to_none=False).",
@@ -52,10 +54,10 @@ class TuneSummary(DdpSummary):
     def tables(self) -> Sequence[Columns]:
         cls = type(self)
         changes: Column[TuneSummary] = Column("with", 12, _changes, left=True)
-        advice: Column[TuneSummary] = Column("", 11, _advice)
+        remark: Column[TuneSummary] = Column("", 11, _remark)
         exposed = [cls.exposed_s] if self.case.measures_exposure else []
         return (
-            (changes, cls.predicted_s, cls.time_s.titled("measured"), *exposed, advice),
+            (changes, cls.predicted_s, cls.time_s.titled("measured"), *exposed, remark),
             (changes, cls.buckets, cls.time_interval, cls.samples),
         )
 
@@ -112,34 +114,18 @@ class TuneSummary(DdpSummary):
         assert choice
         if choice.baseline is None:
             return super().verdict(rows)
-        start = f"{before.exposure('the step')} with the default."
-        if not (choice.gain and choice.beats_baseline):
-            return Verdict(f"{start} {before._why_default()}")
+        sentences = [
+            f"{before.exposure('the step')} with the default.",
+            *advice(choice, cls.name_of),
+        ]
+        if not choice.beats_baseline:
+            return Verdict(" ".join(sentences))
         after = next(row for row in rows if row.recommended)
-        sentences = [start, f"The call below takes {less_time(choice.gain, 'the default')}."]
         if after.exposed is not None:
             was, now = (format_seconds(row.exposed_s) for row in (before, after))
             sentences.append(f"Exposed communication goes from {was} to {now}.")
         sentences += (_CONDITIONS[name] for name in after.case.changes)
         return Verdict(" ".join(sentences), ddp_call(after.case))
-
-    def _why_default(self) -> str:
-        choice = self.choice
-        assert choice
-        if len(choice.candidates) == 1:
-            return "Keep it: no cap gives other buckets."
-        rounds, gain = counted(choice.rounds, "iteration"), choice.gain
-        if any(one.lo is None for one in choice.slowdowns.values()):
-            return f"Keep it for now: showing a gain needs more than {rounds}."
-        text = f"Keep it: nothing measurably beats the default in {rounds}."
-        if self.predicted_s:
-            least_s = min(filter(None, (one.facts.predicted_s for one in choice.candidates)))
-            saved = percent(1 - least_s / self.predicted_s)
-            text += f" No cap is predicted to save more than {saved}."
-        if gain and gain.value >= NOTABLE_GAIN:
-            name = self.name_of(choice.best.case)
-            text += f" Unproven: {name} looked {gain.value:.1%} faster {interval(gain)}."
-        return text
 
     def _offer(self) -> str:
         gain = self.compression
@@ -157,7 +143,7 @@ def _changes(row: TuneSummary) -> str:
     return joined(*map(_SHORT_NAMES.get, row.case.changes)).replace(", ", "+")
 
 
-def _advice(row: TuneSummary) -> str:
+def _remark(row: TuneSummary) -> str:
     if row.recommended:
         return "recommended"
     if not row.case.is_candidate:

@@ -4,17 +4,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
 
-from commbench.benchmarks.ddp.spec import DdpCase, DdpFacts, cap_order, torch_has_uneven_caps
+from commbench.benchmarks.ddp.spec import DdpCase, DdpFacts, torch_has_uneven_caps
 from commbench.benchmarks.ddp.workload import DdpWorkloads
 from commbench.benchmarks.tune.costs import typical_forward_s
 from commbench.benchmarks.tune.profiling import CostProbe
-from commbench.benchmarks.tune.search import CapSearch
-from commbench.benchmarks.tune.simulation import STEP_COSTS, StepCosts
 from commbench.benchmarks.tune.spec import TuneCase, TuneFacts
 from commbench.core.case import Case, Chunk
 from commbench.core.plan import MIN_ROUNDS, Group
 from commbench.core.results import CaseResult
 from commbench.core.units import MIB
+from commbench.tuning.caps import cap_order
+from commbench.tuning.search import CapSearch
+from commbench.tuning.simulation import STEP_COSTS, StepCosts
 from commbench.worker.link import on_link
 from commbench.worker.rank_runner import RankRunner, Ready, skipped
 
@@ -64,7 +65,7 @@ def _profile(runner: RankRunner, group: Group) -> StepCosts | str:
 
 def _pick_cases(planned: Sequence[TuneCase], costs: StepCosts, budget_s: float) -> list[TuneCase]:
     """The most promising first. All ranks have the same costs, and so pick the same cases."""
-    first, search = planned[0], CapSearch(planned[0], costs)
+    first, search = planned[0], CapSearch(costs, planned[0].bucket_rule)
     caps = search.picks([case.chunk for case in planned], torch_has_uneven_caps())
     # The simulation knows nothing of the other settings, so each is added to the best even cap.
     others, case = [], first.chunked(search.best_even_cap)
@@ -81,7 +82,8 @@ def _pick_cases(planned: Sequence[TuneCase], costs: StepCosts, budget_s: float) 
 def _with_predictions(timed: Sequence[CaseResult], costs: StepCosts) -> list[CaseResult]:
     """The timed results, and one that is only predicted for each other cap on the curve."""
     first = timed[0]
-    search = CapSearch(cast(DdpCase, first.case), costs.with_forward_s(typical_forward_s(timed)))
+    rule = cast(DdpCase, first.case).bucket_rule
+    search = CapSearch(costs.with_forward_s(typical_forward_s(timed)), rule)
     largest = [costs.largest_load_bytes]
     slowdown = costs.beside_compute.at(largest)[0] / costs.alone.at(largest)[0]
     # Small transfers mostly wait for a core, so their slowdown does not apply to large ones.

@@ -5,17 +5,17 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from commbench.analysis.choice import Choice
-from commbench.analysis.summary import Summary, summarize_sweeps
 from commbench.core.case import Case
 from commbench.core.results import Run
 from commbench.core.variables import THREAD_VARIABLES, comparable_variables, env_name
+from commbench.render.benchmark_row import BenchmarkRow, shown_sweeps
 from commbench.text.wording import counted, few, joined
 
 
 @dataclass(frozen=True)
 class Point:
     x: int
-    row: Summary
+    row: BenchmarkRow
 
     @property
     def case(self) -> Case:
@@ -79,7 +79,7 @@ def latest_of_identical(runs: Sequence[Run], note: Callable[[str], None]) -> lis
 
 def sweep_curves(runs: Iterable[Run]) -> list[Curve]:
     curves = []
-    for rows in (rows for run in runs for rows in summarize_sweeps(run)):
+    for rows in (rows for run in runs for rows in shown_sweeps(run)):
         if choice := rows[0].choice:
             points = [Point(row.case.nominal_chunk_bytes, row) for row in rows]
             measured = in_order(point for point in points if point.row.time_s)

@@ -1,9 +1,8 @@
-"""Decides which figures a set of runs gives, and writes them."""
+"""Puts panels together into figures, and writes them."""
 
 import io
 import math
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,12 +12,8 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure, SubFigure
 
-from commbench.analysis.summary import summarize_run
-from commbench.core.registry import benchmarks
-from commbench.core.results import Run
-from commbench.render.plots.curves import Curve, latest_of_identical, sweep_curves
+from commbench.render.plots.curves import Curve
 from commbench.render.plots.style import COLORS, FIGURE_WIDTH_INCHES, RC
-from commbench.render.run_header import run_problems
 
 Note = Callable[[str], None]
 # Builds named figures. It is called once the shared style is in force.
@@ -68,28 +63,6 @@ def pictures(figures: Figures, image: str, note: Note) -> list[tuple[str, bytes]
     if image != "svg" and any("missing from" in str(warning.message) for warning in caught):
         note("The font lacks some characters of a label; --image svg keeps them as text.")
     return drawn
-
-
-def build_figures(runs: Sequence[Run], note: Note) -> Iterator[tuple[str, Figure]]:
-    for run in runs:
-        for problem in run_problems(run):
-            note(f"{problem} Only its good cases are drawn.")
-    modules = dict.fromkeys(m for one in benchmarks().values() for m in one.modules("plots"))
-    panels, rest = [], list(runs)
-    # A module can also draw whole runs in its own way, and so take them out of the curves.
-    for module in (one for one in modules if hasattr(one, "run_panels")):
-        own, rest = module.run_panels(rest)
-        panels += own
-    rest = [run for run in rest if all(row.is_benchmark for row in summarize_run(run))]
-    curves = sweep_curves(latest_of_identical(rest, note))
-    for module in (one for one in modules if hasattr(one, "panels") and rest):
-        panels += module.panels(curves, note)
-    figures: dict[str, dict[Hashable, list[Panel]]] = defaultdict(lambda: defaultdict(list))
-    for panel in sorted(panels, key=lambda panel: panel.position):
-        figures[panel.figure][panel.page].append(panel)
-    for name, pages in figures.items():
-        for number, page in enumerate(pages.values(), start=1):
-            yield f"{name}-{number}" if number > 1 else name, figure_of(page)
 
 
 def figure_of(panels: Sequence[Panel]) -> Figure:

@@ -9,9 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import SubFigure
 from matplotlib.ticker import NullLocator
 
-from commbench.analysis.summary import Summary
 from commbench.core.results import Run
 from commbench.host.topology import host_family
+from commbench.render.benchmark_row import BenchmarkRow
 from commbench.render.plots.curves import Curve, Point, Traits, curve_traits, in_order
 from commbench.render.plots.style import caption, draw_times
 
@@ -28,7 +28,7 @@ def baseline_points(curves: Iterable[Curve]) -> list[Point]:
 
 
 def curves_across_runs(
-    points: Iterable[Point], x_key: str, overrides: Callable[[Summary], Traits]
+    points: Iterable[Point], x_key: str, overrides: Callable[[BenchmarkRow], Traits]
 ) -> list[Curve]:
     """Joins the points whose traits are equal once they are overridden. `x_key` is a row's key."""
     lines: dict[Hashable, dict[int, Curve]] = defaultdict(dict)
@@ -43,7 +43,7 @@ def curves_across_runs(
     ]
 
 
-def over_ranks(row: Summary) -> Traits:
+def over_ranks(row: BenchmarkRow) -> Traits:
     """The overrides for a curve over ranks. Only host names tell two clusters' logs apart."""
     patterns = {host_family(host, number="*") for host in row.run.hosts}
     is_cluster = row.run.is_imported and len(patterns) == 1

@@ -1,0 +1,1 @@
+"""`compare`: matches two sets of results, and decides whether the new one is slower."""

@@ -1,0 +1,1 @@
+"""A user's own job: running it, reading its traces, storing it, and its figures."""

@@ -1,0 +1,1 @@
+"""Starts a user's command, follows its ranks, and stops it."""

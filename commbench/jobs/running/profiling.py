@@ -1,0 +1,73 @@
+"""The profile command: traces the job, and then reads its traces as `import` does."""
+
+import gzip
+import sys
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+from commbench.core.errors import InputError, RunError
+from commbench.core.results import SourceFile
+from commbench.jobs.parquet import file_name, write_job
+from commbench.jobs.record import Job
+from commbench.jobs.running.supervisor import JobRequest, Supervisor, supervised
+from commbench.jobs.traces.job import job_of
+from commbench.jobs.traces.joining import joined_traces
+from commbench.jobs.traces.rank_trace import RankTrace, read_trace
+from commbench.text.wording import note, printable, rank_list
+
+_TRACES = "rank-*.json.gz"
+
+
+def profile(request: JobRequest, show: Callable[[Job], None]) -> Job | None:
+    """None if another commbench, which sees the same folder, reports for the job."""
+    with supervised(request, keeps_traces=True) as supervisor:
+        supervisor.follow({})
+        if not request.options["keep_running"]:
+            supervisor.stop()
+        if job := _saved_job(request, supervisor):
+            show(job)
+        return job
+
+
+def _saved_job(request: JobRequest, supervisor: Supervisor) -> Job | None:
+    folder = supervisor.trace_folder
+    ranks = [int(path.name.partition(".")[0][5:]) for path in folder.glob(_TRACES)]
+    if min(ranks, default=supervisor.ranks[0]) not in supervisor.ranks:
+        return None
+    job = replace(traced_job(folder), label=request.options["label"])
+    if not job.has_all_ranks:
+        note(
+            f"{folder} has the traces of {rank_list(ranks)} only. Copy every host's into one "
+            "folder, and give that to commbench import."
+        )
+        return job
+    with saving(path := request.out / file_name(job), f", and the traces in {folder}"):
+        return write_job(job, path)
+
+
+def traced_job(folder: Path) -> Job:
+    traces = [trace for path in sorted(folder.glob(_TRACES)) for trace in _read(path)]
+    return job_of(next(joined_traces(traces, note)), datetime.now(UTC))
+
+
+def _read(path: Path) -> list[RankTrace]:
+    try:
+        data = gzip.decompress(path.read_bytes())
+        source_file, text = SourceFile.of(data), data.decode(errors="replace")
+        del data
+        return read_trace(text, path, source_file)
+    except (InputError, OSError, EOFError, zlib.error) as error:
+        raise RunError(f"Cannot read the job's trace {path}: {error}.") from None
+
+
+@contextmanager
+def saving(path: Path, more: str = "") -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"Cannot write {path}: {error.strerror}.") from None
+    print(printable(f"Saved {path}{more}"), file=sys.stderr)

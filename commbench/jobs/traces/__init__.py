@@ -1,0 +1,1 @@
+"""Turns PyTorch profiler traces into jobs. Imported and live traces take the same path."""

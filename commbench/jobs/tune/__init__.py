@@ -1,0 +1,1 @@
+"""`tune -- COMMAND`, which times bucket caps inside a user's DDP job."""

@@ -1,0 +1,104 @@
+"""What there is to say about one result. The terminal, Markdown and the report all show this."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from commbench.core.results import Result, Run
+from commbench.diagnosis.findings import job_findings
+from commbench.diagnosis.kinds.late_rank import late_ranks
+from commbench.jobs.cap_rows import cap_rows
+from commbench.jobs.collective_rows import collective_rows
+from commbench.jobs.conclusions import bucket_sentences, step_sentences
+from commbench.jobs.rank_rows import rank_rows
+from commbench.jobs.record import PROFILE, Job
+from commbench.render.benchmark_row import shown_sweeps, verdicts
+from commbench.render.table_row import TableRow
+from commbench.render.verdict import Verdict
+from commbench.reports.footnotes import job_notes, run_notes
+from commbench.reports.pair_tables import pair_lines, pair_verdicts
+from commbench.reports.run_header import job_header, run_header, run_problems
+
+
+@dataclass(frozen=True)
+class RunView:
+    run: Run
+
+    @property
+    def leads_with_answer(self) -> bool:
+        """A benchmark prints its tables while it runs, so its answer can only come last."""
+        return any(one.case.is_in_job for one in self.run.results)
+
+    @property
+    def name(self) -> str | None:
+        return self.run.results[0].case.name if self.run.results else None
+
+    def header(self) -> list[str]:
+        return run_header(self.run)
+
+    def problems(self) -> list[str]:
+        return [*run_problems(self.run), *(one.text for one in late_ranks(self.run))]
+
+    def answers(self) -> list[Verdict]:
+        return verdicts(self.run) + pair_verdicts(self.run)
+
+    def rows(self) -> list[TableRow]:
+        return [row for sweep in shown_sweeps(self.run) for row in sweep]
+
+    def sweeps(self) -> Sequence[Sequence[TableRow]]:
+        """A log has in-place and out-of-place results side by side; here each gets a table."""
+        sweeps = shown_sweeps(self.run)
+        if not self.run.is_imported:
+            return sweeps
+        kinds = [(row.case.benchmark, row.case.unsized()) for row, *_ in sweeps]
+        firsts = {key: index for index, two in reversed(list(enumerate(kinds))) for key in two}
+        order = sorted(range(len(sweeps)), key=lambda n: [firsts[key] for key in kinds[n]])
+        return [sweeps[index] for index in order]
+
+    def last_table(self) -> list[str]:
+        """The lines that can be printed only once all sweeps have finished."""
+        return pair_lines(self.run)
+
+    def notes(self, verbose: bool) -> list[str]:
+        return run_notes(self.run, verbose)
+
+
+@dataclass(frozen=True)
+class JobView:
+    run: Job
+    leads_with_answer, name = True, PROFILE
+
+    def header(self) -> list[str]:
+        return job_header(self.run)
+
+    def problems(self) -> list[str]:
+        return []
+
+    def answers(self) -> list[Verdict]:
+        """A finding that names ranks explains the step's figures, so it comes before them."""
+        findings = job_findings(self.run)
+        texts = [one.text for one in findings if one.ranks]
+        texts += [" ".join(step_sentences(self.run)), " ".join(bucket_sentences(self.run))]
+        texts += [one.text for one in findings if not one.ranks]
+        return list(map(Verdict, filter(None, texts)))
+
+    def rows(self) -> list[TableRow]:
+        return [*rank_rows(self.run), *collective_rows(self.run), *cap_rows(self.run)]
+
+    def sweeps(self) -> Sequence[Sequence[TableRow]]:
+        return [rank_rows(self.run), collective_rows(self.run)]
+
+    def last_table(self) -> list[str]:
+        return []
+
+    def notes(self, verbose: bool) -> list[str]:
+        return job_notes(self.run, verbose)
+
+
+View = RunView | JobView
+
+
+def view_of(result: Result) -> View:
+    if isinstance(result, Job):
+        return JobView(result)
+    assert isinstance(result, Run)
+    return RunView(result)

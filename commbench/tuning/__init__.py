@@ -1,0 +1,1 @@
+"""What `tune --model` and `tune -- COMMAND` share: DDP's buckets, the search, and the verdict."""
