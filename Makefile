@@ -5,7 +5,7 @@ READY := .venv/.ready
 # The files run in the order that tests/conftest.py gives them.
 IN_PARALLEL := --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: install demo test test-versions test-oldest test-newest lint bench example
+.PHONY: install demo test test-versions test-oldest test-newest lint bench docs example
 
 install: $(READY)
 
@@ -58,6 +58,9 @@ lint: $(READY)
 
 bench: $(READY) $(if $(TRACES),.venv/hta) $(if $(filter x86_64,$(shell uname -m)),.venv/intel-mpi)
 	$(BIN)/python bench/targets.py $(PARTS)
+
+docs: $(READY)
+	$(BIN)/python docs/keys.py
 
 # Redraws the docs' figures from the runs kept in results/example.
 example: $(READY)

@@ -27,6 +27,7 @@ from peers import harness_cost, mpi_peer, ring_gain, steadiness, time_to_answer
 from predictions import PREDICTIONS
 from strategies import STRATEGIES
 from traces import real_traces, trace_speed
+
 from tuning import TUNINGS
 
 

@@ -1,9 +1,11 @@
 import re
+import runpy
 from pathlib import Path
 
 import pytest
 
 from commbench import api
+from commbench.reports.rows import summary_keys
 from driving import commbench
 
 ROOT = Path(__file__).parents[1]
@@ -36,3 +38,9 @@ def test_the_readme_shows_the_run_that_its_figure_draws():
     first_example = re.search(r"(?s)```text\n(.+?)\n```", (ROOT / "README.md").read_text())[1]
     for paragraph in first_example.split("\n\n"):
         assert paragraph in shown
+
+
+def test_the_reference_of_keys_is_current_and_complete():
+    page = runpy.run_path(ROOT / "docs/keys.py")["page"]()
+    assert page == (ROOT / "docs/keys.md").read_text(), "run make docs"
+    assert [key for key in summary_keys() if f"`{key}`" not in page] == []

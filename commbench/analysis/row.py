@@ -30,12 +30,17 @@ class Row:
     def values(self) -> dict[str, Any]:
         return {**self.settings, **{key: getattr(self, key) for key in metrics_of(type(self))}}
 
+    #: The run, its label, and its start in UTC.
     run_id = recorded("run.run_id")
     label = recorded("run.label")
-    source = recorded("run.source")
     started_at = Metric(timed=False)(lambda row: row.run.started_at.isoformat(timespec="seconds"))
+    #: `measured`, `imported`, or `predicted` for a bucket cap that was not timed.
+    source = recorded("run.source")
+    #: The file that an imported row is from.
     log = recorded("run.log")
+    #: The number of hosts.
     hosts = case_key()(lambda row: len(row.run.hosts) or None)
+    #: The platform that `--expect` named.
     expect_platform = recorded("run.expect_platform")
 
     def expected_rate(self, benchmark: str, ranks: int) -> int | None:

@@ -1,7 +1,5 @@
 """One row of results per case, derived from the raw samples."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from functools import cache, cached_property, lru_cache
 from typing import Any, TypeVar
@@ -52,43 +50,58 @@ class Summary(Row):
         return self.settings[key] if key in self.settings else dict.fromkeys(case_metrics())[key]
 
     source = Metric(timed=False)(lambda row: row.run.source_of(row.result))
+    #: `complete`, `failed`, `interrupted`, or `unfinished` for a journal.
     run_outcome = recorded("run.outcome")
+    #: The run's duration.
     elapsed_s = recorded("run.elapsed_s")
+    #: The case's name within its sweep, such as `cap 4 MiB`.
     variant = recorded("case.variant_name")
+    #: The suite's name, and the variables that it set.
     suite = recorded("run.suite")
     env = case_key()(lambda row: row.run.env or None)
+    #: `median-of-slowest-rank`, a log's `mean-over-ranks`, or a job's `mean-of-trace`.
     statistic = Metric(timed=False, names_case=True).of("run.statistic")
+    #: Whether `link` is an emulated rate.
     emulated = case_key().of("case.emulated")
+    #: `ok`, `wrong`, `skipped` or `failed`, and why.
     status = recorded("result.status")
     reason = recorded("result.reason")
+    #: The CPU time lost to a virtual machine's host, and to other processes.
     steal_share = recorded("facts.steal_share")
     busy_share = Metric(timed=False)(lambda row: max(row.facts.busy_shares or (), default=None))
+    #: How many times the run returned to this sweep.
     passes = Metric(timed=False)(lambda row: len(row.facts.pass_rounds or ()) or None)
 
+    #: The rate of `--expect`.
     @Metric(timed=False)
     def expect_bit_s(self) -> int | None:
         return self.expected_rate(self.case.benchmark, self.case.ranks_in(self.world.world_size))
 
+    #: Whether the result was checked.
     @Metric(timed=False)
     def checked(self) -> bool | None:
         if self.run.is_imported or self.case.is_in_job:
             return self.facts.checked
         return bool(self.result.samples) and not self.result.partial
 
+    #: With `--groups`, the ranks of this row's process group.
     @Metric(timed=False)
     def group_ranks(self) -> tuple[int, ...] | None:
         index = self.case.group_index
         return None if index is None else tuple(self.run.groups_of(self.case)[index])
 
+    #: Their hosts.
     @Metric(timed=False)
     def group_hosts(self) -> tuple[str, ...] | None:
         ranks = self.group_ranks or ()
         return tuple(dict.fromkeys(self.run.ranks[rank].host for rank in ranks)) or None
 
+    #: The number of launches.
     @Metric(timed=False)
     def launches(self) -> int:
         return len(self.result.launch_rounds) or int(self.result.has_times)
 
+    #: The number of rounds in all launches.
     @Metric("n", 4, lambda count: str(count or ABSENT), timed=False)
     def samples(self) -> int:
         result = self.result
@@ -98,9 +111,11 @@ class Summary(Row):
     def time(self) -> Estimate:
         return case_time(self.result)
 
+    #: The median time and its 95% interval.
     time_s = seconds("time").of("time.value")
     time_lo_s = Metric().of("time.lo")
     time_hi_s = Metric().of("time.hi")
+    #: The simulated step time.
     predicted_s = seconds("predicted", timed=False).of("facts.predicted_s")
 
     def median_of(self, name: str) -> float | None:
@@ -112,6 +127,7 @@ class Summary(Row):
         """The size and the time of its transfers alone, if they can be compared with a rate."""
         return None
 
+    #: Bus bandwidth as a fraction of `expect_bit_s`. With compute, it is that of `comm_s`.
     @Metric("expected", 8, "{:.1%}".format)
     def expect_share(self) -> float | None:
         if not (self.expect_bit_s and self.message and self.world.world_size > 1):
@@ -124,21 +140,28 @@ class Summary(Row):
     def arrival(self) -> Arrival | None:
         return arrival(self.result)
 
+    #: How far apart the ranks arrive, and the time without that wait.
     skew_s = Metric().of("arrival.skew_s")
     # With compute in the time, the rest of it is not transfer time.
     transfer_s = Metric()(
         lambda row: None if row.case.measures_overlap else row.arrival and row.arrival.transfer_s
     )
+    #: The delay of a rank that is consistently late.
     late_s = Metric().of("arrival.late_s")
 
+    #: That rank.
     @Metric()
     def late_rank(self) -> int | None:
         index = self.arrival.late_row if self.arrival else None
         return index if index is None or not self.group_ranks else int(self.group_ranks[index])
 
+    #: With NCCL, the host's time to enqueue the operation.
     enqueue_s = seconds("enqueue")(lambda row: row.median_of(ENQUEUE))
+    #: On a GPU, whether TF32 was on.
     tf32 = recorded("facts.tf32")
+    #: The work that `--overlap` ran.
     compute_flop = recorded("facts.compute_flop")
+    #: The time of compute alone, and of the transfers alone.
     compute_s = seconds("compute")(lambda row: row.median_of("compute_s"))
     comm_s = seconds("comm")(lambda row: row.median_of("comm_s"))
 
@@ -155,7 +178,8 @@ class Summary(Row):
             return None
         return exposed_time(self.result, self._timed_with)
 
-    # The only time that can be negative, so its column is wider.
+    # It can be negative, so its column is wider.
+    #: The time that communication added, its interval, and its fraction of `time_s`.
     exposed_s = seconds("exposed", width=8).of("exposed.value")
     exposed_lo_s = Metric().of("exposed.lo")
     exposed_hi_s = Metric().of("exposed.hi")
@@ -163,6 +187,7 @@ class Summary(Row):
         lambda row: row.exposed and row.exposed_s / row.time_s
     )
 
+    #: Whether the transfers are too short to matter.
     @Metric()
     def comm_negligible(self) -> bool | None:
         """The transfers alone are short, and DDP's copies or the like add nothing measurable."""
@@ -183,6 +208,7 @@ class Summary(Row):
         is_noise = self.overlap_uncertain and not all(-0.5 <= end <= 1.5 for end in ends)
         return not (self.comm_negligible or is_noise)
 
+    #: The overlap, its interval, and whether that is too wide to rely on.
     overlap = Metric("overlap", 7, "{:z.0%}".format).of("overlap_estimate.value")
     overlap_lo = Metric().of("overlap_estimate.lo")
     overlap_hi = Metric().of("overlap_estimate.hi")
@@ -200,9 +226,11 @@ class Summary(Row):
     def gain_estimate(self) -> Estimate | None:
         return self.choice.gain if self.choice and self.best else None
 
+    #: Whether it has the lowest time of its sweep, proven or not; whether it ties with that.
     best = Metric()(lambda row: row.multi_choice and row.result is row.multi_choice.best)
     ties_best = Metric()(lambda row: row.multi_choice and row.result in row.multi_choice.ties)
 
+    #: `best`, `fastest`, `tie`, `slower` or `unclear`.
     @Metric()
     def ranking(self) -> str | None:
         choice = self.multi_choice
@@ -212,9 +240,12 @@ class Summary(Row):
     def slowdown_estimate(self) -> Estimate | None:
         return self.choice.slowdowns.get(self.result) if self.choice else None
 
+    #: How much longer it takes than the `best` row, as a fraction.
     slowdown = Metric().of("slowdown_estimate.value")
     slowdown_lo = Metric().of("slowdown_estimate.lo")
     slowdown_hi = Metric().of("slowdown_estimate.hi")
+    #: On the best row, the fraction of time saved compared with the default or the whole message.
+    #: The gain is proven only if `gain_lo` is above 0.
     gain = Metric().of("gain_estimate.value")
     gain_lo = Metric().of("gain_estimate.lo")
     gain_hi = Metric().of("gain_estimate.hi")

@@ -1,7 +1,5 @@
 """One thing to measure. Each benchmark subclasses `Case` with its own settings and behavior."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import MISSING, dataclass, replace
@@ -54,9 +52,11 @@ class Facts:
 
 @dataclass(frozen=True, kw_only=True)
 class Case:
+    #: The command's name.
     benchmark: str = stored(MISSING, compared=True)
-    # Tells apart the types of case of a command that has several.
+    #: The kind of row, if it is of a user's job. Each kind has its own type of case.
     scope: str | None = stored(since=8, compared=True)
+    #: `native`, or an emulated rate such as `2.5gbit`.
     link: str = Setting(
         Values("LINKS", parse_links, LIST),
         "native, an emulated rate such as 2.5gbit, or a list. Default: native; "
@@ -64,17 +64,21 @@ class Case:
         panel=WHERE,
         across_benchmarks=True,
     ).field(NATIVE)
+    #: The real size of the message or of all gradients, and the size that was asked for.
     size_bytes: int = 0
     requested_bytes: int | None = None
+    #: The data type. A step has that of its gradients, as in `bfloat16+float32`.
     dtype: str | None = stored(compared=True, across_benchmarks=True, varies_with=("size_bytes",))
+    #: `none`, `default`, `fixed` or `uneven`; the size for `fixed`; the caps for `uneven`.
     chunking: str = "none"
     chunk_bytes: int | None = None
     uneven_bytes: tuple[int, ...] | None = stored(since=2)
+    #: How many operations one sample times.
     ops_per_sample: int = 1
+    #: With `--groups`, each process group has a row. These are its size and its number.
     group_size: int | None = stored(since=3)
-    # Set when a result is split up to report on one group of ranks.
     group_index: int | None = stored(since=3)
-    # nccl-tests times each size both ways.
+    #: Whether this is a log's in-place result.
     in_place: bool | None = stored(
         since=5,
         compared=True,

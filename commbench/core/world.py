@@ -63,7 +63,7 @@ class World(WorldShape):
         panel=WHERE,
     ).field()
     threads: int = Setting(integer(most=1024), "Compute threads per rank.", 1, WHERE).field()
-    # What started the ranks; None if commbench did.
+    #: `torchrun`, `srun`, `mpirun` or `env`. It is null if commbench started the ranks.
     launcher: str | None = stored(since=3)
 
     def check_can_send(self) -> None:

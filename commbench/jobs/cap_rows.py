@@ -27,12 +27,16 @@ class CapRow(JobRow):
 
     source = Metric()(lambda row: PREDICTED)
     variant = Metric()(lambda row: cap_name(row.cap))
-    bucket_cap_mb = case_key()(lambda row: bucket_cap_mb(row.cap, row.size_bytes))
-    in_use = Metric().of("predicted.in_use")
     recommended = Metric()(lambda row: False)
+    #: A simulated cap.
+    bucket_cap_mb = case_key()(lambda row: bucket_cap_mb(row.cap, row.size_bytes))
+    #: Whether it gives the job's own buckets.
+    in_use = Metric().of("predicted.in_use")
+    #: Its buckets, and their total size.
     bucket_bytes = Metric().of("predicted.bucket_bytes")
     buckets = Metric()(lambda row: len(row.bucket_bytes))
     size_bytes = Metric()(lambda row: sum(row.bucket_bytes))
+    #: The simulated step.
     predicted_s = Metric().of("predicted.step_s")
     predicted_overlap = Metric().of("predicted.overlap")
 

@@ -25,23 +25,29 @@ class CollectiveRow(JobRow):
     def __init__(self, job: Job, total: CallTotal, place: int) -> None:
         self.run, self.total, self.kind, self._place = job, total, total.kind, place
 
+    #: One kind of call.
     collective = case_key().of("kind.operation")
     operation = Metric().of("collective")
     variant = Metric().of("kind.name")
     dtype = Metric("type", 8).of("kind.dtype")
     size_bytes = Metric("size", 9, format_bytes).of("kind.size_bytes")
     requested_bytes = Metric().of("size_bytes")
+    #: Its process group. The ranks are null if they are all of the job's.
     group_size = Metric("ranks").of("kind.group_size")
     participants = Metric().of("group_size")
     group_ranks = Metric().of("kind.members")
     members = case_key().of("group_ranks")
+    #: The number of traced steps, and of calls per rank in them.
     steps = Metric().of("run.steps")
     calls = Metric("calls").of("total.calls")
+    #: Means per call.
     time_s = seconds("time").of("total.time_s")
     wait_s = seconds("waiting").of("total.wait_s")
     transfer_s = seconds("transfer").of("total.transfer_s")
+    #: The fraction of the transfer during which compute ran.
     timeline_overlap = Metric().of("total.concurrent_share")
 
+    #: The bandwidth of the transfer.
     @Metric("algbw", 7, bandwidth)
     def algbw_gb_s(self) -> float | None:
         is_known = self.size_bytes and self.transfer_s and self.collective in COLLECTIVES

@@ -20,9 +20,9 @@ from commbench.jobs.record import (
     Call,
     Ddp,
     Job,
-    ProcessGroup,
     RankRecord,
     Step,
+    TracedGroup,
 )
 from commbench.store.formats import FORMAT_VERSION, check_result, checking
 from commbench.store.schema import RANK_COLUMNS, arrow_type, columns_of
@@ -33,7 +33,7 @@ _OF_WORLD = columns_of(WorldShape)
 _WORK = pa.struct({"kind": pa.string(), "start_s": pa.float64(), "end_s": pa.float64()})
 _LISTS = {
     # Only the first row has the groups. A call's `group` is an index into them.
-    "job_groups": arrow_type(tuple[ProcessGroup, ...]),
+    "job_groups": arrow_type(tuple[TracedGroup, ...]),
     "job_steps": arrow_type(tuple[Step, ...]),
     "job_calls": pa.list_(pa.struct(columns_of(Call) | {"group": pa.int64()})),
     "job_ddp": arrow_type(Ddp),
@@ -98,7 +98,7 @@ def job_table(job: Job) -> pa.Table:
     return table.append_column("job_work", pa.concat_arrays(work)).cast(SCHEMA)
 
 
-def _row_of(record: RankRecord, numbers: Mapping[ProcessGroup, int]) -> dict[str, Any]:
+def _row_of(record: RankRecord, numbers: Mapping[TracedGroup, int]) -> dict[str, Any]:
     calls = [
         {name: getattr(call, name) for name in Call.__match_args__}
         | {"group": numbers.get(call.group)}
@@ -120,7 +120,9 @@ def job_in(table: pa.Table, path: Path) -> Job:
     table = table.select(SCHEMA.names).cast(pa.schema(_PLAIN | _LISTS))
     rows = table.drop_columns("job_work").to_pylist()
     with checking():
-        groups = validator(tuple[ProcessGroup, ...])(rows[0]["job_groups"])
+        if any(table[name].null_count for name in ("job_calls", "job_work")):
+            raise ValueError("a rank's calls or work are missing")
+        groups = validator(tuple[TracedGroup, ...])(rows[0]["job_groups"])
         records = {
             row["rank"]: _record_in(row, work.values, groups)
             for row, work in zip(rows, table["job_work"], strict=True)
@@ -141,16 +143,14 @@ def validated_job(rows: Sequence[Mapping[str, Any]], **fields: Any) -> Job:
     return job
 
 
-def _record_in(
-    row: Mapping[str, Any], work: pa.Array, groups: Sequence[ProcessGroup]
-) -> RankRecord:
+def _record_in(row: Mapping[str, Any], work: pa.Array, groups: Sequence[TracedGroup]) -> RankRecord:
     kinds, *times = work.flatten()
     spans, known = np.column_stack(times), dict(enumerate(groups))
     fields = {
         "origin_s": row["origin_s"],
         "steps": row["job_steps"],
         "calls": [
-            call | {"group": known.get(call["group"], ProcessGroup())} for call in row["job_calls"]
+            call | {"group": known.get(call["group"], TracedGroup())} for call in row["job_calls"]
         ],
         "work": {kind: spans[np.asarray(pc.equal(kinds, kind))] for kind in (COMPUTE, LOADER)},
         "ddp": row["job_ddp"],

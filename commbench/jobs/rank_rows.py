@@ -62,16 +62,22 @@ class RankRow(JobRow):
     def mean_of(self, name: str) -> float | None:
         return float(self.times[name].mean()) if name in self.times else None
 
+    #: The rank.
     rank = case_key().of("info.rank")
     traced_rank = case_key().of("rank")
     variant = Metric()(lambda row: f"rank {row.rank}")
     size_bytes = Metric()(lambda row: 0)
+    #: The number of traced steps.
     steps = Metric().of("run.steps")
     samples = Metric().of("run.steps")
+    #: What the traces lack.
     trace_gaps = Metric().of("run.trace_gaps")
+    #: A step's time before `profile` started the profiler.
     unprofiled_s = Metric().of("run.unprofiled_s")
+    #: DDP's buckets.
     bucket_bytes = Metric().of("run.ddp.bucket_bytes")
     buckets = Metric("buckets")(lambda row: len(row.bucket_bytes or ()) or None)
+    #: [Means per step](your-job.md#reading-the-answer).
     time_s = _per_step("step", "time_s")
     compute_s = _per_step("compute", "compute_s")
     comm_s = _per_step("comm", "comm_s")
@@ -80,10 +86,12 @@ class RankRow(JobRow):
     loader_s = _per_step("loader", "loader_s")
     idle_s = seconds("idle")(lambda row: max(row.time_s - row.compute_s - row.exposed_s, 0.0))
     exposed_share = Metric("of step", 7, "{:z.0%}".format)(lambda row: row.exposed_s / row.time_s)
+    #: Sums over all steps.
     total_compute_s = _total("total compute", "compute_s")
     total_comm_s = _total("total comm", "comm_s")
     total_exposed_s = _total("total exposed", "exposed_s")
 
+    #: 1 - `exposed_s` / `comm_s`.
     @Metric("timeline overlap", 0, "{:.0%}".format)
     def timeline_overlap(self) -> float | None:
         return float(1 - self.exposed_s / self.comm_s) if self.comm_s else None
@@ -93,6 +101,7 @@ class RankRow(JobRow):
         found = straggler_of(self.run)
         return found if found and self.rank in found.ranks else None
 
+    #: On a straggler's row: its rank, its delay per step, and the cause.
     late_rank = Metric()(lambda row: row._as_straggler and row.rank)
     late_s = Metric().of("_as_straggler.late_s")
     late_cause = Metric().of("_as_straggler.cause")

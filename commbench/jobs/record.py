@@ -39,7 +39,7 @@ Gap = Literal[
 
 
 @dataclass(frozen=True)
-class ProcessGroup:
+class TracedGroup:
     """What a trace does not say is None or empty."""
 
     name: str | None = None
@@ -70,7 +70,7 @@ class Call:
     elements: int | None = None
     # Whether `elements` is one rank's part of the full buffer.
     is_shard: bool = False
-    group: ProcessGroup = ProcessGroup()
+    group: TracedGroup = TracedGroup()
 
     @property
     def time_s(self) -> float:
@@ -135,7 +135,7 @@ class Job(Result):
     pin: bool | None = None
     threads: int | None = None
     unprofiled_s: float | None = None
-    groups: tuple[ProcessGroup, ...] = field(default=(), repr=False)
+    groups: tuple[TracedGroup, ...] = field(default=(), repr=False)
     # By rank, in order.
     records: dict[int, RankRecord] = field(default_factory=dict, repr=False)
     # A result of format 8 has these in place of groups and records.

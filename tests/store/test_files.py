@@ -31,7 +31,7 @@ RUN_FILES = sorted(set(FIXTURES.glob("*.parquet")) - {FIXTURES / "format-9-profi
 COLUMNS_OF_OLD_JOBS = {
     *("participants", "members", "calls", "traced_steps", "traced_members", "stored_ranks"),
     *("mean_wait_s", "mean_transfer_s", "concurrent_share", "trace_gaps", "unprofiled_s"),
-    *("synced_passes", "predicted_overlap"),
+    *("synced_passes", "predicted_overlap", "traced_rank"),
 }
 
 

@@ -34,22 +34,26 @@ class CollectiveSummary(BenchmarkRow):
         "from Python (enqueue_s in JSON). NCCL and the network are faster."
     )
 
+    #: The number of chunks.
     @Metric("chunks", 7, timed=False)
     def chunks(self) -> int | None:
         size_bytes = self.case.size_bytes
         return math.ceil(size_bytes / self.case.nominal_chunk_bytes) if size_bytes else None
 
+    #: Algorithm bandwidth, if timed without compute.
     @Metric("algbw", 7, bandwidth)
     def algbw_gb_s(self) -> float | None:
         # With compute in the time, size over time would not be a bandwidth.
         return None if self.case.compute else self.case.size_bytes / self.time.value / 1e9 or None
 
+    #: Bus bandwidth, likewise.
     @Metric("busbw GB/s", show=bandwidth)
     def busbw_gb_s(self) -> float | None:
         if not self.algbw_gb_s or self.world.world_size == 1:
             return None
         return float(self.algbw_gb_s * self.case.bus_factor(self.world.world_size))
 
+    #: Whether `enqueue_s` determines the time.
     @Metric()
     def host_bound(self) -> bool | None:
         if self.enqueue_s is None:

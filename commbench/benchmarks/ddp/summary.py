@@ -29,12 +29,17 @@ class DdpSummary(StepSummary):
     facts: DdpFacts
     baseline_name = "the default"
 
+    #: DDP's argument: null for its default, and a list for `bucket_cap_mb_list`.
     bucket_cap_mb = case_key().of("case.bucket_cap_mb")
+    #: The buckets that DDP used. In a predicted row, they are simulated.
     buckets = Metric("buckets", timed=False)(lambda row: len(row.facts.transfer_bytes) or None)
     bucket_bytes = recorded("facts.bucket_bytes")
+    #: What a step passes to all-reduce, after compression.
     wire_bytes = recorded("facts.wire_bytes")
+    #: The initial broadcast of the parameters.
     broadcast_s = Metric()(lambda row: row.median_of("broadcast_s"))
 
+    #: The overlap that a profiler would report.
     @Metric("timeline", 8, "{:.0%}".format)
     def timeline_overlap(self) -> float | None:
         # If the backward pass waits for each bucket, its spans only look like overlap.

@@ -33,6 +33,7 @@ class PairCase(CollectiveCase):
         since=5,
         across_benchmarks=True,
     ).field(RANKS)
+    #: The round in which the pair was timed.
     pair_round: int = stored(0, since=5, compared=True, across_benchmarks=True)
 
     collective = COLLECTIVES["sendrecv"]

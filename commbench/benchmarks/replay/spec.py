@@ -48,8 +48,9 @@ class InJob:
 @dataclass(frozen=True, kw_only=True)
 class ReplayCase(CollectiveCase):
     operation: str = stored("allreduce", since=8, compared=True)
-    # The distance between the ranks of a group.
+    #: The distance between the ranks of a process group.
     group_stride: int | None = stored(since=8, compared=True)
+
     in_job: InJob | None = stored(since=8)
 
     axis_title = "collective"

@@ -33,7 +33,9 @@ _CONCLUSIONS = {
 class ReplaySummary(CollectiveSummary):
     case: ReplayCase
 
+    #: The operation.
     collective = case_key().of("case.operation")
+    #: What was taken from the job, as an object and as separate keys.
     in_job = Metric(timed=False)(lambda row: vars(row.case.in_job))
     job_run_id = recorded("case.in_job.run_id")
     calls_per_step = recorded("case.in_job.calls_per_step")
@@ -46,6 +48,7 @@ class ReplaySummary(CollectiveSummary):
         assert self.case.in_job
         return self.case.in_job
 
+    #: How this run's setup differs from the job's.
     @Metric(timed=False)
     def differences(self) -> tuple[str, ...] | None:
         """Between the job and the ranks at hand."""
@@ -61,6 +64,7 @@ class ReplaySummary(CollectiveSummary):
         differing = ((text, *pair) for text, pair in sides.items() if pair[0] != pair[1])
         return tuple(f"{text.format(then)} (here {now})" for text, then, now in differing) or None
 
+    #: The [verdict](your-job.md#replay).
     @Metric()
     def limited_by(self) -> str | None:
         job = self._job

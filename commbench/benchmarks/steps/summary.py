@@ -20,13 +20,19 @@ class StepSummary(BenchmarkRow):
     case: StepCase
     facts: StepFacts
 
+    #: The number of parameters, including frozen ones.
     params = recorded("facts.params")
+    #: The batch size over all ranks, and the data-parallel size.
     global_batch = Metric(timed=False)(lambda row: row.case.global_batch(row.world.world_size))
     dp = Metric(timed=False)(lambda row: row.case.replicas(row.world.world_size))
+    #: The throughput of all ranks.
     samples_per_s = Metric("samples/s", 9, significant)(lambda row: row.global_batch / row.time_s)
     tokens_per_s = Metric()(lambda row: row.case.seq and row.case.seq * row.samples_per_s)
+    #: The time spent compiling.
     compile_s = recorded("facts.compile_s")
+    #: What the first step was compared with: `one-process` or `shards`.
     checked_against = recorded("facts.checked_against")
+    #: The step's phases.
     forward_s = seconds("forward")(lambda row: row.phase_s("forward_s"))
     backward_s = seconds("backward")(lambda row: row.phase_s("backward_s"))
     optimizer_s = seconds("optimizer")(lambda row: row.phase_s("optimizer_s"))
@@ -37,12 +43,15 @@ class StepSummary(BenchmarkRow):
         slowest = samples["time_s"].argmax(axis=0), np.arange(self.samples)
         return float(np.median(samples[name][slowest])) if name in samples else None
 
+    #: A step's traffic, on the rank that sends most.
     @Metric("sent", 9, format_bytes)
     def sent_bytes(self) -> int | None:
         return None if self.facts.traffic is None else sum(self.sent_by_collective.values())
 
+    #: The same by collective.
     sent_by_collective = Metric()(lambda row: row.by_collective("sent_bytes"))
     calls_by_collective = Metric()(lambda row: row.by_collective("calls"))
+    #: The maximum over the ranks.
     peak_memory_bytes = Metric("peak memory", 11, format_bytes)(
         lambda row: max(row.facts.memory_bytes or (), default=None)
     )

@@ -16,6 +16,7 @@ def _traffic(row: StepSummary) -> str | None:
 
 
 class StrategySummary(StepSummary):
+    #: The reason for each figure that the row lacks.
     absent = Metric()(lambda row: row.absence_reasons())
 
     def absence_reasons(self) -> dict[str, str]:

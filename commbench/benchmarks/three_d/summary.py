@@ -35,11 +35,13 @@ class ThreeDSummary(StrategySummary):
         busy_s, idle_s = self._busy_and_idle_s()
         return median(idle_s / busy_s)
 
+    #: A pipeline's idle time divided by its busy time: measured, and in theory.
     bubble = Metric("bubble", 7, "{:.2f}".format).of("idle_ratio.value")
     bubble_lo = Metric().of("idle_ratio.lo")
     bubble_hi = Metric().of("idle_ratio.hi")
     bubble_theory = Metric("theory", 7, "{:.2f}".format, timed=False).of("case.ideal_bubble")
 
+    #: The idle part of `compute_s`.
     @Metric()
     def bubble_s(self) -> float | None:
         """With communication off, so that no wait counts both here and in exposed_s."""

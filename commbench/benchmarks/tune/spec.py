@@ -37,8 +37,8 @@ class TuneFacts(DdpFacts):
 
 @dataclass(frozen=True, kw_only=True)
 class TuneCase(DdpCase):
-    # The settings besides the cap that tune varied. Before format 7 it had none, and did not time
-    # the step with communication off.
+    #: The settings that `tune` varied besides the cap. It is null before format 7, which did not
+    #: time the step with communication off.
     searched: tuple[str, ...] | None = stored(since=7)
 
     facts = TuneFacts

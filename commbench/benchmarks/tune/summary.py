@@ -31,9 +31,13 @@ _CONDITIONS = {
 class TuneSummary(DdpSummary):
     case: TuneCase
 
+    #: The seconds that compute loses per second of transfer. This and the next are null if the
+    #: backward pass is too short to tell.
     compute_loss = recorded("facts.compute_loss")
+    #: A large transfer's time during compute, divided by its time alone.
     transfer_slowdown = recorded("facts.transfer_slowdown")
 
+    #: Whether this is the setting to use.
     @Metric(timed=False)
     def recommended(self) -> bool:
         return self.choice is not None and self.result is self.choice.recommended
@@ -47,6 +51,7 @@ class TuneSummary(DdpSummary):
         others = (one for one in self.choice.candidates if one.case == plain)
         return Ratios(self.choice.candidates).saved(next(others, self.choice.best), self.result)
 
+    #: On the compressed row, the fraction of time saved.
     compression_gain = Metric().of("compression.value")
     compression_gain_lo = Metric().of("compression.lo")
     compression_gain_hi = Metric().of("compression.hi")

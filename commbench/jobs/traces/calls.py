@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from commbench.core.grouping import group_by
 from commbench.core.world import MAX_RANKS
-from commbench.jobs.record import UNKNOWN, Call, ProcessGroup
+from commbench.jobs.record import UNKNOWN, Call, TracedGroup
 from commbench.jobs.traces.events import Arguments, Event
 from commbench.jobs.traces.rank_events import RankEvents
 from commbench.jobs.traces.steps import Steps
@@ -26,7 +26,7 @@ _OPERATIONS = {
 }
 
 
-def calls_of(events: RankEvents, steps: Steps, groups: Mapping[str, ProcessGroup]) -> list[Call]:
+def calls_of(events: RankEvents, steps: Steps, groups: Mapping[str, TracedGroup]) -> list[Call]:
     """In the order of their starts."""
     calls = [*_of_gloo(events, steps), *_of_kernels(events, steps, groups)]
     return sorted(calls, key=lambda call: call.start_s)
@@ -41,7 +41,7 @@ def _of_gloo(events: RankEvents, steps: Steps) -> Iterator[Call]:
 
 
 def _of_kernels(
-    events: RankEvents, steps: Steps, groups: Mapping[str, ProcessGroup]
+    events: RankEvents, steps: Steps, groups: Mapping[str, TracedGroup]
 ) -> Iterator[Call]:
     by_thread = group_by(events.named("nccl:"), lambda event: event.tid)
     kernels = events.comm_kernels
@@ -79,19 +79,19 @@ def _annotated(call: Call, annotation: Event) -> Call:
     return replace(call, dtype=tensors[0].dtype, elements=sum(one.elements for one in tensors))
 
 
-def _described(call: Call, args: Arguments, groups: Mapping[str, ProcessGroup]) -> Call:
+def _described(call: Call, args: Arguments, groups: Mapping[str, TracedGroup]) -> Call:
     operation, sent = _operation(args.collective or ""), args.in_elements or 0
     elements = sent if operation == "alltoall" else max(sent, args.out_elements or 0)
     name = None if args.group_name is None else str(args.group_name)
     size = args.group_size if 0 < (args.group_size or 0) <= MAX_RANKS else None
-    listed = groups.get(name or "", ProcessGroup())
+    listed = groups.get(name or "", TracedGroup())
     members = listed.members or _members(str(args.group_ranks), size)
     return replace(
         call,
         operation=operation,
         dtype=dtype_of(args.dtype),
         elements=elements if 0 <= elements < MAX_ELEMENTS else None,
-        group=ProcessGroup(name, size, members, listed.description or args.group_description),
+        group=TracedGroup(name, size, members, listed.description or args.group_description),
     )
 
 

@@ -14,7 +14,7 @@ from commbench.core.settings import validator
 from commbench.core.units import link_bit_s
 from commbench.core.variables import recordable
 from commbench.core.world import MAX_RANKS
-from commbench.jobs.record import ProcessGroup
+from commbench.jobs.record import TracedGroup
 
 _START = re.compile(
     r'\s*(?:\{\s*"(?:schemaVersion|distributedInfo|deviceProperties|.*?traceEvents)"\s*:|\[\s*\{.*?"ph"\s*:)',
@@ -79,11 +79,11 @@ class Distributed(msgspec.Struct):
     nccl_version: str | None = None
 
     @property
-    def groups(self) -> dict[str, ProcessGroup]:
+    def groups(self) -> dict[str, TracedGroup]:
         """By name. An empty list of ranks in a trace means all of them."""
         listed = self.pg_config if isinstance(self.pg_config, list) else []
         return {
-            name: ProcessGroup(name, len(ranks) or None, ranks, one.pg_desc)
+            name: TracedGroup(name, len(ranks) or None, ranks, one.pg_desc)
             for one in listed
             for name, ranks in [(str(one.pg_name), tuple(one.ranks or ()))]
         }

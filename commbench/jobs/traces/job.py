@@ -11,7 +11,7 @@ from commbench.core.device import CPU, GPU
 from commbench.core.redaction import redacted_command, redacted_text
 from commbench.core.results import IMPORTED, RankInfo
 from commbench.core.world import WorldShape
-from commbench.jobs.record import Gap, Job, ProcessGroup
+from commbench.jobs.record import Gap, Job, TracedGroup
 from commbench.jobs.traces.rank_trace import RankTrace
 from commbench.text.wording import encodable
 
@@ -41,7 +41,7 @@ def job_of(traces: Mapping[int, RankTrace], written_at: datetime, ranks: int | N
         log=encodable(PurePath(redacted_text(common)).name) or "traces",
         source_files=tuple(dict.fromkeys(trace.source_file for trace in own)),
         trace_gaps=(),
-        groups=tuple(one for one in dict.fromkeys([*listed, *used]) if one != ProcessGroup()),
+        groups=tuple(one for one in dict.fromkeys([*listed, *used]) if one != TracedGroup()),
         records={rank: trace.record for rank, trace in traces.items()},
     )
     job = replace(job, trace_gaps=tuple(sorted(set(_gaps(job, own)))))

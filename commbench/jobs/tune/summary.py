@@ -21,10 +21,12 @@ class JobCapSummary(BenchmarkRow):
     case: JobCapCase
     facts: JobCapFacts
 
+    #: A cap that was timed in the job, and its buckets.
     bucket_cap_mb = case_key().of("case.bucket_cap_mb")
     buckets = Metric("buckets", timed=False)(lambda row: len(row.facts.transfer_bytes) or None)
     bucket_bytes = recorded("facts.bucket_bytes")
 
+    #: Whether it is proven faster than the script's own cap, which has `in_use`.
     @Metric(timed=False)
     def recommended(self) -> bool:
         return self.choice is not None and self.result is self.choice.recommended
