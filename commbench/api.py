@@ -7,6 +7,7 @@ set its CPU affinity before anything starts a thread.
 from __future__ import annotations
 
 import os
+import re
 import shlex
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -182,13 +183,15 @@ def import_logs(
     ranks: int | None = None,
     label: str | None = None,
     hosts: str | None = None,
+    comm_kernels: str | None = None,
 ) -> list[Result]:
     """Store PyTorch profiler traces, and logs of nccl-tests, rccl-tests or OSU, as runs in `out`.
 
-    `collective`, `ranks` and `hosts` are for logs that do not state them. If some logs cannot be
-    imported, this stores the others and raises UsageError.
+    `collective`, `ranks` and `hosts` are for logs that do not state them. `comm_kernels` is a
+    regular expression for further kernels that communicate. If some logs cannot be imported, this
+    stores the others and raises UsageError.
     """
-    imported = import_readable(logs, out, collective, ranks, label, hosts)
+    imported = import_readable(logs, out, collective, ranks, label, hosts, comm_kernels)
     imported.check()
     return imported.results
 
@@ -200,12 +203,15 @@ def import_readable(
     ranks: int | None,
     label: str | None,
     hosts: str | None,
+    comm_kernels: str | None,
 ) -> Imported:
     label = LABEL.parse("label", label)
     from commbench.importers import importing, logged
+    from commbench.jobs.running.options import COMM_KERNELS
 
     paths = list(map(user_path, [logs] if isinstance(logs, str | os.PathLike) else logs))
     hints = logged.Hints.parse(collective, ranks, hosts)
+    hints = replace(hints, comm_kernels=COMM_KERNELS.parse("comm_kernels", comm_kernels))
     return importing.import_logs(paths, prepare_folder(out), hints, label, note)
 
 
@@ -366,11 +372,15 @@ def plot(
     out: PathLike | None = None,
     image: str = "png",
     trace: bool = False,
+    step: str | int = "median",
 ) -> list[Path]:
     """Draw all figures for the results into `out`, by default `plots/` next to them.
 
-    With `trace`, the timelines of training steps are written there too, as Chrome traces.
+    With `trace`, the timelines of training steps are written there too, as Chrome traces. `step`
+    chooses the step in a job's timeline: "median", "slowest" or its number.
     """
+    if not re.fullmatch("median|slowest|[0-9]{1,18}", str(step)):
+        raise UsageError(f"--step takes median, slowest or a step's number, not {step!r}.")
     image = checked_image(image, out)
     items = _listed(results)
     loaded = load(items)
@@ -389,7 +399,7 @@ def plot(
     from commbench.reports.figures import build_figures
 
     with _writing_in(folder):
-        paths = write_figures(partial(build_figures, loaded, note), folder, image, note)
+        paths = write_figures(partial(build_figures, loaded, note, str(step)), folder, image, note)
     return paths + (_write_traces(runs, folder) if trace else [])
 
 

@@ -32,8 +32,12 @@ _HEADINGS = {
     "DdpSummary": "`ddp-step` and `tune`",
     "TuneSummary": "`ddp-step` and `tune`",
     "ReplaySummary": "`replay`",
+    "JobRow": "Every row of a job",
+    "CauseRow": "A job's rows with the scope `cause`",
+    "RoleRow": "A job's rows with the scope `role`",
     "RankRow": "A job's rows with the scope `rank`",
     "CollectiveRow": "A job's rows with the scope `collective`",
+    "KernelRow": "A job's rows with the scope `kernel`",
     "CapRow": "A job's rows with the scope `bucket`",
     "JobCapSummary": "Rows of `tune -- COMMAND`, with the scope `job`",
 }

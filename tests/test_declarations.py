@@ -58,8 +58,10 @@ def test_only_the_device_modules_name_cuda():
         "worker/device.py",
         "jobs/hook/commbench_hook/device.py",
     }
-    # Traces have their own names for events and for the profiler's options.
-    assert {path for path in naming if not path.startswith("jobs/traces/")} == devices
+    # Traces have their own names for events and for the profiler's options, and advice on a
+    # job names CUDA graphs.
+    of_traces = "jobs/traces/", "jobs/rank_rows.py", "diagnosis/kinds/starved_device.py"
+    assert {path for path in naming if not path.startswith(of_traces)} == devices
 
 
 def test_every_setting_has_a_column_and_a_json_key():

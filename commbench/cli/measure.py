@@ -118,8 +118,10 @@ def _run(
     if format == "table":
         print(*plan_lines(plans), sep="\n")
     else:
+        from commbench.reports.rows import summary_keys
+
         print(*plan_notes(plans), sep="\n", file=sys.stderr)
-        sys.stdout.write(exported(plan_rows(plans), format))
+        sys.stdout.write(exported([{**summary_keys(), **row} for row in plan_rows(plans)], format))
 
 
 def _measure(job: Invocation, format: str, verbose: bool, trace: bool) -> None:

@@ -24,6 +24,7 @@ from commbench.cli.command import (
 from commbench.core.errors import UsageError
 from commbench.core.plan import EXPECT, LABEL
 from commbench.core.settings import BOOLEAN, OUTPUT, Setting, Values, check_options, integer, one_of
+from commbench.jobs.running.options import COMM_KERNELS
 from commbench.prediction.options import OPTIONS as PREDICT_OPTIONS
 from commbench.render.export import Row, as_parquet, exported
 from commbench.text.wording import counted, joined, printable, wrapped
@@ -91,10 +92,16 @@ def _show(paths: list[str] | None, format: str, expect: str | None, verbose: boo
     ),
     image=IMAGE,
     trace=TRACE,
+    step=Setting(
+        Values("STEP"),
+        "The step in a job's timeline: median, slowest or a number.",
+        "median",
+        OUTPUT,
+    ),
 )
-def _plot(paths: list[str] | None, out: str | None, image: str, trace: bool) -> None:
+def _plot(paths: list[str] | None, out: str | None, image: str, trace: bool, step: str) -> None:
     """Plot overlap vs. chunk size, bandwidth vs. size and ranks, and the timelines of steps."""
-    for path in api.plot(paths or api.DEFAULT_FOLDER, out, image, trace):
+    for path in api.plot(paths or api.DEFAULT_FOLDER, out, image, trace, step):
         print(printable(str(path)))
 
 
@@ -180,6 +187,7 @@ def _diagnose(paths: list[str] | None, expect: str | None, format: str) -> None:
     ),
     ranks=Setting(integer(), "The number of ranks, which OSU does not print.", panel=_UNSTATED),
     hosts=Setting(Values("A,B"), "The two hosts of osu_bw or osu_latency.", panel=_UNSTATED),
+    comm_kernels=COMM_KERNELS,
     out=RESULT_FOLDER,
     label=LABEL,
     format=FORMAT,

@@ -15,7 +15,8 @@ from commbench.analysis.statistics import Estimate, Variance
 from commbench.analysis.summary import Summary, summarize_sweep
 from commbench.core.results import CaseResult, Floats, Result, Run, redacted_result
 from commbench.core.variables import recordable
-from commbench.jobs.collective_rows import CollectiveRow, collective_rows
+from commbench.jobs.call_totals import call_totals
+from commbench.jobs.collective_rows import CollectiveRow
 from commbench.jobs.rank_rows import RankRow, rank_rows
 from commbench.jobs.record import Job
 from commbench.text.wording import joined, rank_list
@@ -214,7 +215,8 @@ Entry = CaseEntry | JobEntry
 
 def entries_of(result: Result) -> list[Entry]:
     if isinstance(result, Job):
-        rows: list[RankRow | CollectiveRow] = [*rank_rows(result), *collective_rows(result)]
+        rows: list[RankRow | CollectiveRow] = [*rank_rows(result)]
+        rows += (CollectiveRow(result, total, 0) for total in call_totals(result))
         return [JobEntry(result, row) for row in rows]
     assert isinstance(result, Run)
     cases = (one for sweep in reported_sweeps(result) for one in sweep)

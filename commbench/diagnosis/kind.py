@@ -1,11 +1,16 @@
 """How a kind of finding is declared: its name, title, remedy and rules, all in one place."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
+from importlib import import_module
+from pkgutil import iter_modules
 
 from commbench.core.results import Result, Run
+from commbench.diagnosis import kinds
 from commbench.diagnosis.evidence import Evidence
 from commbench.jobs.record import Job
+from commbench.jobs.simulation.model import Edit
 
 
 @dataclass(frozen=True)
@@ -22,13 +27,37 @@ class Finding:
     run_ids: tuple[str, ...]
     # Empty if no rank stands out.
     ranks: tuple[int, ...]
+    # For a job: the predicted seconds per step that the remedy saves.
+    saving_s: float | None = None
 
     @property
     def text(self) -> str:
         return f"{self.message} {self.remedy}"
 
 
+@dataclass(frozen=True, eq=False)
+class Change:
+    """Something that would shorten a job's step."""
+
+    evidence: str
+    # The edit whose saving is simulated, or the saving itself. Neither if it cannot be predicted.
+    edit: Edit | None = None
+    saving_s: float | None = None
+    # The indices of the steps to average over, if not the typical ones.
+    steps: Sequence[int] | None = None
+    ranks: tuple[int, ...] = ()
+    # In place of its kind's. The code is a line to paste.
+    remedy: str | None = None
+    code: str | None = None
+    # What the remedy costs on each rank.
+    memory_bytes: int = 0
+    changes_numerics: bool = False
+    # Whether it is listed even if its saving is below the job's noise.
+    is_always_listed: bool = False
+
+
 Findings = Iterable[Finding]
+Changes = Iterable[Change]
 Rule = Callable[[Evidence], Findings]
 
 
@@ -43,8 +72,7 @@ class Kind:
     remedy: str
     fault: bool = True
     rules: list[Rule] = field(default_factory=list)
-    # `profile` and `show` print what these find too.
-    job_rules: list[Callable[[Job], Findings]] = field(default_factory=list)
+    job_rules: list[Callable[[Job], Changes]] = field(default_factory=list)
 
     def in_cluster(self, rule: Rule) -> Rule:
         self.rules.append(rule)
@@ -54,9 +82,9 @@ class Kind:
         self.in_cluster(lambda seen: (one for run in seen.runs for one in rule(run)))
         return rule
 
-    def in_jobs(self, rule: Callable[[Job], Findings]) -> Callable[[Job], Findings]:
+    def in_jobs(self, rule: Callable[[Job], Changes]) -> Callable[[Job], Changes]:
+        """`causes.py` ranks the changes of all kinds by what they save."""
         self.job_rules.append(rule)
-        self.in_cluster(lambda seen: (one for job in seen.jobs for one in rule(job)))
         return rule
 
     def finding(
@@ -78,3 +106,12 @@ class Kind:
             tuple(dict.fromkeys(one.run_id for one in results)),
             tuple(ranks),
         )
+
+
+@cache
+def all_kinds() -> dict[str, Kind]:
+    modules = (
+        import_module(f"{kinds.__name__}.{one.name}") for one in iter_modules(kinds.__path__)
+    )
+    declared = (one for module in modules for one in vars(module).values() if isinstance(one, Kind))
+    return {one.name: one for one in sorted(declared, key=lambda kind: kind.position)}

@@ -1,5 +1,7 @@
 """What an importer declares. Each reads one type of file, whether text or binary."""
 
+import codecs
+import json
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -8,6 +10,7 @@ from typing import Generic, TypeVar
 
 from commbench.core.files import decode
 from commbench.core.results import Result, SourceFile
+from commbench.core.units import MIB
 from commbench.importers.logged import Hints
 
 Record = TypeVar("Record")
@@ -31,6 +34,18 @@ class Content:
         """Frees the bytes, of which there can be gigabytes."""
         text = decode(self.data)
         self.data.clear()
+        return text
+
+    def take_utf8(self) -> bytearray:
+        """`take_text` as valid UTF-8. Going piece by piece never holds the file twice."""
+        encoding, pieces, text = json.detect_encoding(self.data), [], bytearray()
+        while self.data:
+            pieces.append(bytes(self.data[-MIB:]))
+            del self.data[-MIB:]
+        for piece in codecs.iterdecode(
+            (pieces.pop() for _ in range(len(pieces))), encoding, "replace"
+        ):
+            text += piece.encode()
         return text
 
 

@@ -40,6 +40,8 @@ class Hints:
     collective: str | None = None
     ranks: int | None = None
     hosts: tuple[str, ...] = ()
+    # For traces.
+    comm_kernels: re.Pattern[str] | None = None
 
     @classmethod
     def parse(cls, collective: str | None, ranks: int | None, hosts: str | None = None) -> Self:

@@ -70,21 +70,21 @@ def _identities(data: bytearray, sizes: set[int]) -> Iterator[SourceFile]:
         yield SourceFile(end, digest.hexdigest()[:DIGEST_LENGTH])
 
 
-def sources(paths: Sequence[Path], complain: Complain) -> Iterator[Source]:
-    for path, is_named in _files(paths, complain):
-        if path == STDIN:
-            stream = cast(io.BufferedReader, sys.stdin.buffer)
-            yield Source(PurePath("standard input"), True, stream, 0, datetime.now(UTC))
-            continue
-        try:
-            with path.open("rb") as file:
-                status = os.fstat(file.fileno())
-                if is_archive(path):
-                    yield from _members(path, file)
-                else:
-                    yield Source(path, is_named, file, status.st_size, _date(status.st_mtime))
-        except (OSError, InputError) as error:
-            complain(f"{path}: {getattr(error, 'strerror', None) or error}")
+def sources(path: Path, is_named: bool, complain: Complain) -> Iterator[Source]:
+    """An archive has several."""
+    if path == STDIN:
+        stream = cast(io.BufferedReader, sys.stdin.buffer)
+        yield Source(PurePath("standard input"), True, stream, 0, datetime.now(UTC))
+        return
+    try:
+        with path.open("rb") as file:
+            status = os.fstat(file.fileno())
+            if is_archive(path):
+                yield from _members(path, file)
+            else:
+                yield Source(path, is_named, file, status.st_size, _date(status.st_mtime))
+    except (OSError, InputError) as error:
+        complain(f"{path}: {getattr(error, 'strerror', None) or error}")
 
 
 def _members(path: Path, file: io.BufferedReader) -> Iterator[Source]:
@@ -101,7 +101,9 @@ def _is_wanted(path: PurePath) -> bool:
     return not path.name.startswith(".") and path.suffix.lower() not in _OURS
 
 
-def _files(paths: Sequence[Path], complain: Complain) -> Iterator[tuple[Path, bool]]:
+def files(paths: Sequence[Path], complain: Complain) -> Iterator[tuple[Path, bool]]:
+    """Each with whether the user named it."""
+
     def on_error(error: OSError) -> None:
         complain(f"{error.filename}: {error.strerror}")
 

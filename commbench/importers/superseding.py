@@ -8,11 +8,9 @@ from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 
-import numpy as np
-
 from commbench.core.errors import UsageError
 from commbench.core.grouping import group_by
-from commbench.core.results import SAME_MOMENT, Floats, Result, Run, SourceFile, runs_among
+from commbench.core.results import SAME_MOMENT, Result, Run, SourceFile, runs_among
 from commbench.importers.importer import FreshResult
 from commbench.jobs.parquet import file_name, job_table, write_job
 from commbench.jobs.record import Job
@@ -134,19 +132,31 @@ class _Successors:
         return {run.run_id for runs in found for run in runs} if all(found) else set()
 
     def _with_same_steps(self, old: Job) -> Iterator[list[Result]]:
-        """For each of its ranks. Steps that agree within nanoseconds are of one trace."""
-        for own in _first_steps(old):
-            yield [job for job in self._jobs if (abs(_first_steps(job) - own) < 2e-8).all(1).any()]
+        """For each of its ranks. A step's bounds may have moved since an earlier release."""
+        for place, info in enumerate(old.ranks):
+            yield [
+                job
+                for job in self._jobs
+                if info.rank in job.records and _is_same_trace(old, place, job, info.rank)
+            ]
+
+
+def _is_same_trace(old: Job, place: int, new: Job, rank: int) -> bool:
+    """Two runs of a job neither start in one second nor agree within nanoseconds."""
+    starts_s = (
+        abs(one.origin_s - old.started_at.timestamp() - 0.5) for one in new.records.values()
+    )
+    if (old.log, old.world.world_size) == (new.log, new.world.world_size) and min(starts_s) <= 0.5:
+        return True
+    before = step_times(old)["compute_s"][place]
+    after = step_times(new)["compute_s"][list(new.records).index(rank)]
+    is_equal = abs(before[:, None] - after) < 2e-8
+    return bool((is_equal & (after > 0)).any())
 
 
 def _content_id(run: Result) -> str:
     """The ids of one log differ in their last part if it was imported with different flags."""
     return run.run_id if isinstance(run, Job) else run.run_id.rpartition("-")[0]
-
-
-def _first_steps(job: Job) -> Floats:
-    firsts = (step_times(job)[name][:, 0] for name in ("time_s", "comm_s"))
-    return np.column_stack([[rank.rank for rank in job.ranks], *firsts])
 
 
 def _is_like(old: Result, new: FreshResult) -> bool:

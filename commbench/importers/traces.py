@@ -7,7 +7,7 @@ from commbench.core.units import GIB
 from commbench.importers.importer import Content, FreshResult, Importer, Reading
 from commbench.importers.logged import Hints
 from commbench.jobs.traces.events import looks_like_trace
-from commbench.jobs.traces.job import job_of
+from commbench.jobs.traces.job import jobs_of
 from commbench.jobs.traces.joining import joined_traces
 from commbench.jobs.traces.rank_trace import RankTrace, read_trace
 
@@ -15,7 +15,7 @@ DatedTrace = tuple[RankTrace, datetime]
 
 
 def _read(content: Content, hints: Hints) -> Reading[DatedTrace]:
-    traces = read_trace(content.take_text(), content.path, content.file)
+    traces = read_trace(content.take_utf8(), content.path, content.file, hints.comm_kernels)
     return Reading([(trace, content.written_at) for trace in traces])
 
 
@@ -24,8 +24,8 @@ def _join(
 ) -> Iterator[FreshResult]:
     dates = dict(traces)
     for by_rank in joined_traces(dates, note):
-        job = job_of(by_rank, written_at := dates[by_rank[min(by_rank)]], hints.ranks)
-        yield FreshResult(job, frozenset(job.source_files or ()), written_at)
+        for job in jobs_of(by_rank, written_at := dates[by_rank[min(by_rank)]], hints.ranks):
+            yield FreshResult(job, frozenset(job.source_files or ()), written_at)
 
 
 TRACES = Importer("trace", 4 * GIB, looks_like_trace, _read, _join)

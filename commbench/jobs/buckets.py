@@ -11,7 +11,7 @@ from commbench.core.case import Chunk
 from commbench.jobs.record import Call, Job
 from commbench.jobs.step_times import step_times
 from commbench.jobs.totals import PredictedCap
-from commbench.jobs.waiting import match_calls
+from commbench.jobs.waiting import splits
 from commbench.tuning.buckets import BucketRule, Layout, layout_bytes
 from commbench.tuning.caps import cap_order
 from commbench.tuning.search import CapSearch
@@ -94,8 +94,8 @@ def simulation(job: Job) -> Simulation | None:
     launch_s = float(np.median([one.launch_s for one in ddp.passes]))
     ready_s = np.median([one.ready_s for one in ddp.passes], axis=0)
     ready_s = np.maximum.accumulate(ready_s - launch_s * (launches_before + 1))
-    own = (one for one in match_calls(job).instances if rank in one.calls)
-    transfers_s = {one.calls[rank]: one.transfer_s for one in own if one.transfer_s is not None}
+    known = ((call, splits(job).get(call)) for call in record.calls)
+    transfers_s = {call: one.transfer_s for call, one in known if one and one.transfer_s}
     curve = _cost_curve(buckets, transfers_s, LEAST_LATENCY_S.get(job.world.backend, 0))
     sent_as = buckets[-1][0].dtype
     costs = StepCosts(

@@ -6,17 +6,17 @@ from commbench.analysis.row import case_key, seconds
 from commbench.core.caching import derived
 from commbench.core.collectives import COLLECTIVES
 from commbench.core.metric import Metric
-from commbench.jobs.call_totals import call_totals
+from commbench.jobs.call_totals import call_totals_by_purpose
+from commbench.jobs.matching import ROOTED
 from commbench.jobs.record import Job
 from commbench.jobs.rows import JobRow
 from commbench.jobs.totals import CallTotal
-from commbench.jobs.waiting import ROOTED
 from commbench.render.table_row import Columns
 from commbench.text.numbers import bandwidth, format_bytes
 from commbench.text.table import Column
-from commbench.text.wording import rank_list
+from commbench.text.wording import few, joined, printable, rank_list
 
-MAX_LISTED = 16
+MAX_LISTED, NOTABLE_IMBALANCE = 10, 1.05
 
 
 class CollectiveRow(JobRow):
@@ -32,6 +32,20 @@ class CollectiveRow(JobRow):
     dtype = Metric("type", 8).of("kind.dtype")
     size_bytes = Metric("size", 9, format_bytes).of("kind.size_bytes")
     requested_bytes = Metric().of("size_bytes")
+    #: Its kind of parallelism, as in the rows with the scope `role`.
+    role = Metric().of("total.purpose.role")
+    on_host = Metric().of("total.purpose.on_host")
+    #: `forward`, `backward`, `optimizer` or null.
+    phase = Metric().of("total.purpose.phase")
+    #: The script's file and line, from `profile`.
+    call_site = Metric().of("total.purpose.call_site")
+    #: The FSDP modules that make the call.
+    modules = Metric()(lambda row: row.total.modules or None)
+    #: Its kernel, unless that is NCCL's.
+    kernel = Metric().of("total.purpose.kernel")
+    #: For an all-to-all, the busiest rank's data divided by the ranks' mean, and that rank.
+    imbalance = Metric().of("total.imbalance.ratio")
+    busiest_rank = Metric().of("total.imbalance.rank")
     #: Its process group. The ranks are null if they are all of the job's.
     group_size = Metric("ranks").of("kind.group_size")
     participants = Metric().of("group_size")
@@ -85,8 +99,21 @@ class CollectiveRow(JobRow):
         return ["Time per call of each collective, the most costly first"]
 
     def row_notes(self) -> Iterator[str]:
-        if self.group_ranks:
-            yield rank_list(self.group_ranks)
+        imbalance = self.total.imbalance
+        details = joined(
+            self.role and self.role.upper(),
+            self.phase,
+            self.on_host and "Gloo on host",
+            self.kernel,
+            self.group_ranks and rank_list(self.group_ranks),
+            self.modules and few(self.modules, 2),
+            self.call_site,
+            imbalance
+            and imbalance.ratio > NOTABLE_IMBALANCE
+            and f"uneven: the busiest rank has {imbalance.ratio:.2f} times the mean",
+        )
+        if details:
+            yield printable(details)
 
     def warnings(self) -> Iterator[str]:
         if not self.is_listed:
@@ -97,10 +124,11 @@ class CollectiveRow(JobRow):
             "transfer = the shortest of the ranks' calls, or its share of that time if several ran "
             "at once in one group; waiting = the rest of a call."
         )
-        if self.collective in (*ROOTED, "sendrecv"):
-            yield "The ranks of a broadcast or a send need not end together, so it has no transfer."
+        if self.collective in ROOTED:
+            yield "The ranks of a broadcast need not end together, so it has no transfer time."
 
 
 @derived
 def collective_rows(job: Job) -> Sequence[CollectiveRow]:
-    return [CollectiveRow(job, total, place) for place, total in enumerate(call_totals(job))]
+    totals = call_totals_by_purpose(job)
+    return [CollectiveRow(job, total, place) for place, total in enumerate(totals)]

@@ -44,7 +44,8 @@ def job_with_totals(table: pa.Table, path: Path) -> Job:
         )
         if len({times.shape for times in totals.step_times.values()}) > 1:
             raise ValueError("samples are missing")
-        return validated_job(ranks, path=path, totals=totals)
+        untraced_s = list(filter(None, [first["unprofiled_s"]]))
+        return validated_job(ranks, path=path, totals=totals, untraced_s=untraced_s)
 
 
 def _call_total(row: dict[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ def as_intervals(pairs: Iterable[tuple[float, float]]) -> Floats:
 
 def union(*sets: Floats, gap_s: float = 0.0) -> Floats:
     """Sorted and disjoint. Gaps up to `gap_s` are closed."""
-    rows = np.concatenate(sets)
+    rows = np.concatenate([np.empty((0, 2)), *sets])
     if not len(rows):
         return rows
     starts, ends = rows[np.argsort(rows[:, 0], kind="stable")].T
@@ -47,3 +47,11 @@ def shares_s(windows: Floats) -> Floats:
     opened, closed = (np.searchsorted(np.sort(ends), edges[:-1], "right") for ends in windows.T)
     until_s = np.r_[0, np.cumsum(np.diff(edges) / np.maximum(opened - closed, 1))]
     return np.asarray(np.diff(np.interp(windows, edges, until_s))[:, 0])
+
+
+def is_within(times_s: Floats, merged: Floats) -> np.ndarray:
+    return np.asarray(np.searchsorted(merged.ravel(), times_s, "right") % 2 == 1)
+
+
+def within(kept: Floats, limits: Floats) -> Floats:
+    return without(kept, _complement(union(limits)))

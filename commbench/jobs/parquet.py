@@ -13,10 +13,9 @@ from commbench.core.settings import validator
 from commbench.core.units import link_bit_s
 from commbench.core.world import WorldShape
 from commbench.jobs.record import (
-    COMPUTE,
     ELEMENT_BYTES,
-    LOADER,
     PROFILE,
+    WORK_KINDS,
     Call,
     Ddp,
     Job,
@@ -53,7 +52,7 @@ _PLAIN = {
 _ENCODINGS = {
     f"{column}.list.element.{name}": "DELTA_BINARY_PACKED"
     for column in ("job_calls", "job_work")
-    for name in ("start_s", "end_s", "launch_s")
+    for name in ("start_s", "end_s", "launch_s", "ready_s")
 }
 
 
@@ -152,7 +151,7 @@ def _record_in(row: Mapping[str, Any], work: pa.Array, groups: Sequence[TracedGr
         "calls": [
             call | {"group": known.get(call["group"], TracedGroup())} for call in row["job_calls"]
         ],
-        "work": {kind: spans[np.asarray(pc.equal(kinds, kind))] for kind in (COMPUTE, LOADER)},
+        "work": {kind: spans[np.asarray(pc.equal(kinds, kind))] for kind in WORK_KINDS},
         "ddp": row["job_ddp"],
     }
     record: RankRecord = validator(RankRecord)(fields)
@@ -167,6 +166,8 @@ def _check_record(record: RankRecord) -> None:
         raise ValueError("a time is missing")
     if any(one.time_s < 0 or one.dtype not in (None, *ELEMENT_BYTES) for one in record.calls):
         raise ValueError("a call has a negative time or an unknown type")
+    if not all(0 <= one.step < len(record.steps) for one in record.calls):
+        raise ValueError("a call is in no step")
     if (ddp := record.ddp) and not all(
         one.step < len(record.steps)
         and max(one.calls) < len(record.calls)

@@ -3,9 +3,10 @@
 A rank's times are seconds since the first event of its trace, on its own clock.
 """
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self, get_args
 
 import numpy as np
 from pydantic import PlainValidator
@@ -17,9 +18,20 @@ from commbench.jobs.intervals import as_intervals
 from commbench.jobs.totals import Totals
 from commbench.tuning.buckets import Gradient, Layout
 
-PROFILE, UNKNOWN = "profile", "unknown"
+PROFILE, UNKNOWN, SENDRECV = "profile", "unknown", "sendrecv"
 # The kinds of work.
-COMPUTE, LOADER = "compute", "data loader"
+COMPUTE, LOADER, COPY, GARBAGE = "compute", "data loader", "memory copy", "garbage collection"
+# The GPU is idle although a kernel has been launched.
+QUEUED = "queued"
+# No compute runs, but the host is busy, and so it is not waiting for a call.
+HOST_BUSY = "host busy"
+Phase = Literal["forward", "backward", "optimizer"]
+PHASES: tuple[Phase, ...] = get_args(Phase)
+WORK_KINDS = (COMPUTE, LOADER, COPY, GARBAGE, QUEUED, HOST_BUSY, *PHASES)
+Role = Literal["dp", "fsdp", "tp", "pp", "ep", "cp"]
+DDP, FSDP1, FSDP2 = "DDP", "FSDP1", "FSDP2"
+# In place of a peer's rank.
+ANY_PEER = -1
 ELEMENT_BYTES = {name: one.size_bytes for name, one in DTYPES.items()}
 ELEMENT_BYTES |= {"int16": 2, "bool": 1, "float8": 1, "complex64": 8}
 # What a set of traces can lack. `rank_rows.py` has a sentence for each.
@@ -35,6 +47,8 @@ Gap = Literal[
     "bucket-order",
     "groups",
     "step-marks",
+    "graph-sizes",
+    "gpu-events-end",
 ]
 
 
@@ -54,23 +68,58 @@ class Step:
 
     start_s: float
     end_s: float
+    # The job's own under `profile`, and otherwise the profiler's or a count from 1.
+    number: int
+    # Whether a gradient scaler skipped the optimizer.
+    skipped_update: bool = False
+
+
+@dataclass(frozen=True)
+class CommKernel:
+    """A kernel that counts as communication, and why."""
+
+    name: str
+    evidence: str
+    also_computes: bool = False
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Call:
-    """One rank's part in a collective."""
+    """One rank's part in a collective, or its sends and receives that were issued together."""
 
     start_s: float
     end_s: float
-    # When the host started it, and in which step. None if that was before the trace began.
-    launch_s: float | None
-    step: int | None
+    # When the host started it, and the index of that step.
+    launch_s: float
+    step: int
+    # When the compute that was launched before it had finished. It may then queue behind calls.
+    ready_s: float
     operation: str = UNKNOWN
     dtype: str | None = None
     elements: int | None = None
     # Whether `elements` is one rank's part of the full buffer.
     is_shard: bool = False
     group: TracedGroup = TracedGroup()
+    # None for a call that Gloo ran on the host.
+    kernel: str | None = None
+    # Its number among its group's collectives, which is the same on all ranks.
+    sequence: int | None = None
+    # What the code that made the call shows. `roles.py` adds what its group shows.
+    role: Role | None = None
+    # Such as DDP or FSDP2. None for the script's own call, or where the trace does not say.
+    library: str | None = None
+    phase: Phase | None = None
+    # How many backward passes of the same optimizer step come before its own, and after.
+    passes_before: int = 0
+    passes_after: int = 0
+    module: str | None = None
+    call_site: str | None = None
+    # The peers of its sends and of its receives.
+    sends_to: tuple[int, ...] = ()
+    receives_from: tuple[int, ...] = ()
+    # The split sizes of an all-to-all, for each rank of the group.
+    sent_splits: tuple[int, ...] = ()
+    received_splits: tuple[int, ...] = ()
 
     @property
     def time_s(self) -> float:
@@ -97,13 +146,16 @@ class BackwardPass:
 
 @dataclass(frozen=True)
 class Ddp:
-    # Of the last step: the buckets' sizes if they are known, and how many passes sent them.
+    # Of the last step: the buckets of all models if their sizes are known, and how many backward
+    # passes sent gradients for one optimizer step.
     bucket_bytes: tuple[int, ...] | None
     synced_passes: int
     # These are empty unless the gradients add up to the buckets, and a step sends them once.
     gradients: tuple[Gradient, ...] = ()
     layout: Layout = ()
     passes: tuple[BackwardPass, ...] = ()
+    # The gradients of its last backward pass.
+    gradient_count: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,9 +165,19 @@ class RankRecord:
     steps: tuple[Step, ...]
     # In the order of their starts.
     calls: tuple[Call, ...]
-    # For each kind, sorted intervals. Kernels that touch or overlap are merged.
+    # For each kind, sorted intervals. Kernels that touch or overlap are merged. A phase lasts
+    # until the device has finished what the host launched in it.
     work: dict[str, Annotated[Floats, PlainValidator(np.asarray)]]
     ddp: Ddp | None
+
+    def with_calls(self, calls: Sequence[Call]) -> Self:
+        """They must include DDP's, which are known by their places."""
+        places, ddp = {call: place for place, call in enumerate(calls)}, self.ddp
+        if ddp:
+            moved = (tuple(places[self.calls[n]] for n in one.calls) for one in ddp.passes)
+            passes = (replace(one, calls=new) for one, new in zip(ddp.passes, moved, strict=True))
+            ddp = replace(ddp, passes=tuple(passes))
+        return replace(self, calls=tuple(calls), ddp=ddp)
 
     @cached_property
     def windows(self) -> Floats:
@@ -130,11 +192,20 @@ class RankRecord:
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Job(Result):
     trace_gaps: tuple[Gap, ...]
-    # Only `profile` knows these. The last is a step's time before it started the profiler.
+    # Of an inference server: prefill, decode or mixed. Each kind is a job of its own.
+    step_kind: str | None = None
+    comm_kernels: tuple[CommKernel, ...] = ()
+    # The most costly kernels that are not known to compute or to communicate.
+    unknown_kernels: tuple[str, ...] = ()
+    # Only `profile` knows these. The last are the steps before it started the profiler.
     link: str = NATIVE
     pin: bool | None = None
     threads: int | None = None
-    unprofiled_s: float | None = None
+    untraced_s: tuple[float, ...] = ()
+    # With --keep-running, the steps after the traced ones.
+    later_s: tuple[float, ...] = ()
+    # Shared by the jobs of one `profile --launches`.
+    series: str | None = None
     groups: tuple[TracedGroup, ...] = field(default=(), repr=False)
     # By rank, in order.
     records: dict[int, RankRecord] = field(default_factory=dict, repr=False)
@@ -152,9 +223,13 @@ class Job(Result):
     def has_all_ranks(self) -> bool:
         return len(self.ranks) == self.world.world_size
 
-    @cached_property
-    def has_subgroups(self) -> bool:
-        return any(0 < len(one.members) < self.world.world_size for one in self.groups)
+    @property
+    def name(self) -> str:
+        return f"the {self.step_kind} steps of {super().name}" if self.step_kind else super().name
+
+    def is_on_host(self, call: Call) -> bool:
+        """Whether it is a Gloo call of a job whose GPUs communicate in another way."""
+        return call.kernel is None and self.world.backend != "gloo"
 
     @property
     def ddp(self) -> Ddp | None:

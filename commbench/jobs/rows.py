@@ -21,6 +21,9 @@ class JobRow(TableRow):
         where = vars(job.world) | {"link": job.link, "pin": job.pin, "threads": job.threads}
         return absent_settings() | where | {"benchmark": PROFILE, "scope": self.scope}
 
+    #: For an inference server, `prefill`, `decode` or `mixed`. Each kind is a run of its own.
+    step_kind = case_key().of("run.step_kind")
+
     run_outcome = Metric()(lambda row: "complete")
     status = Metric()(lambda row: "ok")
     statistic = case_key()(lambda row: "mean-of-trace")

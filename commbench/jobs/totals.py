@@ -23,6 +23,28 @@ class CallKind:
 
 
 @dataclass(frozen=True)
+class Purpose:
+    """What tells apart calls of one kind. A result of format 8 has none of it."""
+
+    role: str | None = None
+    phase: str | None = None
+    call_site: str | None = None
+    # Set unless it is one of NCCL's, or the call ran on the host.
+    kernel: str | None = None
+    on_host: bool = False
+
+
+@dataclass(frozen=True)
+class Imbalance:
+    """Of an all-to-all: the rank that sends or receives most, and its share of all data."""
+
+    rank: int
+    share: float
+    # Its amount divided by the ranks' mean.
+    ratio: float
+
+
+@dataclass(frozen=True)
 class CallTotal:
     kind: CallKind
     # Per rank, in all steps.
@@ -33,6 +55,9 @@ class CallTotal:
     transfer_s: float | None
     # The fraction of a transfer during which compute ran.
     concurrent_share: float
+    purpose: Purpose = Purpose()
+    modules: tuple[str, ...] = ()
+    imbalance: Imbalance | None = None
 
 
 @dataclass(frozen=True)

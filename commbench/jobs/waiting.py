@@ -1,150 +1,167 @@
-"""Matches the ranks' calls, and tells each collective's transfer from the wait for its last rank.
+"""Tells each call's transfer from its wait for other ranks, and from a pipeline's bubble.
 
 The ranks of an all-reduce end together, so the shortest of their calls is nearest to the transfer.
-That needs no common clock, and it gives one: the calls' ends show how the ranks' clocks differ.
+That needs no common clock. In other calls, a rank waits until the last of its peers has started.
 """
 
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
-from statistics import mean, median
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from commbench.core.caching import derived
-from commbench.core.collectives import COLLECTIVES
 from commbench.core.grouping import group_by
 from commbench.core.results import Floats
+from commbench.jobs.clocks import clock_offsets_s
 from commbench.jobs.intervals import as_intervals, shares_s
-from commbench.jobs.record import Call, Job
+from commbench.jobs.matching import (
+    END_TOGETHER,
+    ROOTED,
+    Instance,
+    Message,
+    instances,
+    messages,
+    messages_by_time,
+)
+from commbench.jobs.record import UNKNOWN, Call, Job
+from commbench.jobs.roles import call_roles
 
-# How far aligned clocks may still differ, as a fraction of a step.
-CLOCK_ERROR_SHARE = 0.1
-# No rank can finish these before all have started them.
-END_TOGETHER = ("allreduce", "allgather", "reduce-scatter", "alltoall", "barrier")
-ROOTED = tuple(name for name, one in COLLECTIVES.items() if one.rooted)
+# How far aligned clocks may still differ: at worst, as a fraction of a step, and as a rule.
+CLOCK_ERROR_SHARE, CLOCK_ERROR_S = 0.1, 50e-6
+# Calls end together if their ends differ by less than this fraction of the shortest.
+END_SHARE = 0.2
 
 
-@dataclass(frozen=True)
-class CallGroup:
-    # None and empty where the trace does not say.
-    size: int | None
-    members: Sequence[int]
+@dataclass(slots=True)
+class Split:
+    """A call's time: first the bubble, then the rest of the wait, and then the transfer."""
 
-
-@dataclass(eq=False)
-class Instance:
-    """One collective, with the call of each rank that was traced."""
-
-    group: CallGroup
-    calls: dict[int, Call]
-    # Empty and None unless they can be told apart.
-    waits_s: dict[int, float] = field(default_factory=dict)
+    wait_s: float
+    # Gloo's record of a send lasts until the script waits for it, which can be much later.
+    end_s: float
+    bubble_s: float = 0.0
+    # None if the ranks need not take part all the time. Concurrent calls share their time.
     transfer_s: float | None = None
 
-    @property
-    def first(self) -> Call:
-        return next(iter(self.calls.values()))
-
-    @property
-    def size_bytes(self) -> int | None:
-        """The ranks of an all-to-all can send different amounts."""
-        sizes = [call.size_bytes(self.group.size) for call in self.calls.values()]
-        return None if None in sizes else round(mean(size or 0 for size in sizes))
-
 
 @dataclass(frozen=True)
-class Matched:
-    instances: list[Instance]
-    # What to subtract from a rank's times to get the first rank's. Only where it is known.
-    offsets_s: dict[int, float]
+class CallSpans:
+    """Intervals, each with a row for each call of a rank."""
+
+    bubble: Floats
+    wait: Floats
+    transfer: Floats
 
 
 @derived
-def match_calls(job: Job) -> Matched:
-    instances = _instances(job)
-    shared = [one for one in instances if len(one.calls) > 1]
-    together = [one for one in shared if one.first.operation in END_TOGETHER]
-    offsets_s = _offsets_s(job, together)
+def splits(job: Job) -> dict[Call, Split]:
+    """Only of the calls whose waiting can be told apart."""
+    found, pipeline_of = dict(_of_messages(job)), pipelines(job)
     tolerance_s = CLOCK_ERROR_SHARE * float(next(iter(job.records.values())).steps_s.mean())
-    together = [one for one in together if _gap_s(one, offsets_s) < tolerance_s]
-    for one in together:
-        least_s = min(call.time_s for call in one.calls.values())
-        one.waits_s = {rank: call.time_s - least_s for rank, call in one.calls.items()}
-    for own in group_by(together, lambda one: (one.group, *one.calls)).values():
-        _set_transfers(own)
-    for one in shared:
-        if one.first.operation in ROOTED and one.calls.keys() <= offsets_s.keys():
-            starts_s = {rank: call.start_s - offsets_s[rank] for rank, call in one.calls.items()}
-            last_s = max(starts_s.values())
-            one.waits_s = {r: min(last_s - starts_s[r], c.time_s) for r, c in one.calls.items()}
-    return Matched(instances, offsets_s)
-
-
-@derived
-def waits_and_transfers(job: Job) -> dict[int, tuple[Floats, Floats]]:
-    """For each call of each rank, the interval in which it waited for the last, and the rest."""
-    instances, found = match_calls(job).instances, {}
-    waits_s = {one.calls[rank]: one.waits_s[rank] for one in instances for rank in one.waits_s}
-    for rank, record in job.records.items():
-        calls = record.calls
-        waits = as_intervals((one.start_s, one.start_s + waits_s.get(one, 0.0)) for one in calls)
-        found[rank] = waits, np.column_stack([waits[:, 1], [call.end_s for call in calls]])
+    shared = []
+    for one in (one for one in instances(job) if len(one.calls) > 1):
+        waits_s = _waits_s(one, clock_offsets_s(job), tolerance_s)
+        # What a stage waits for another stage of its own pipeline is part of the bubble.
+        stages = group_by(waits_s.keys() & pipeline_of.keys(), lambda rank: pipeline_of[rank][0])
+        least_s = {first: min(map(waits_s.__getitem__, own)) for first, own in stages.items()}
+        for rank, wait_s in waits_s.items():
+            bubble_s = wait_s - least_s[pipeline_of[rank][0]] if rank in pipeline_of else 0.0
+            found[one.calls[rank]] = Split(wait_s - bubble_s, one.calls[rank].end_s, bubble_s)
+        if waits_s and one.first.operation not in ROOTED:
+            shared += [(rank, id(call.group), call) for rank, call in one.calls.items()]
+    for own in group_by(shared, lambda three: three[:2]).values():
+        _set_transfers([call for *_, call in own], found)
     return found
 
 
-def _gap_s(instance: Instance, offsets_s: dict[int, float]) -> float:
-    """Calls that never ran at the same time are different collectives: a trace can lose events."""
-    aligned = [(call, offsets_s[r]) for r, call in instance.calls.items() if r in offsets_s]
-    last_start_s = max((call.start_s - offset_s for call, offset_s in aligned), default=0.0)
-    return last_start_s - min((call.end_s - offset_s for call, offset_s in aligned), default=0.0)
+def _waits_s(
+    instance: Instance, offsets_s: Mapping[int, float], tolerance_s: float
+) -> dict[int, float]:
+    """Empty if they cannot be told."""
+    calls, operation = instance.calls, instance.first.operation
+    least_s = min(call.time_s for call in calls.values())
+    by_length = {rank: round(call.time_s - least_s, 10) for rank, call in calls.items()}
+    if not calls.keys() <= offsets_s.keys():
+        return by_length if operation in END_TOGETHER else {}
+    starts_s = {rank: call.start_s - offsets_s[rank] for rank, call in calls.items()}
+    ends_s = [call.end_s - offsets_s[rank] for rank, call in calls.items()]
+    # Calls that never ran at the same time are different collectives: a trace can lose events.
+    if operation not in ROOTED and max(starts_s.values()) - min(ends_s) > tolerance_s:
+        return {}
+    are_together = max(ends_s) - min(ends_s) < max(CLOCK_ERROR_S, END_SHARE * least_s)
+    if operation in END_TOGETHER or (are_together and operation not in ROOTED):
+        return by_length
+    if operation == UNKNOWN:
+        return {}
+    # A rank that has finished before another starts did not wait for that one.
+    ordered_s = np.sort(list(starts_s.values()))
+    lasts_s = ordered_s[np.searchsorted(ordered_s, ends_s, "right") - 1].tolist()
+    return {rank: last_s - starts_s[rank] for rank, last_s in zip(calls, lasts_s, strict=True)}
 
 
-def _group_of(call: Call, job: Job) -> CallGroup:
-    group, world_size = call.group, job.world.world_size
-    size = group.size or len(group.members) or (None if job.has_subgroups else world_size)
-    return CallGroup(size, range(size) if size == world_size else group.members)
-
-
-def _instances(job: Job) -> list[Instance]:
-    """The nth call of one kind in a step is the same collective on all ranks of its group."""
-    alike: dict[tuple[CallGroup, Hashable], dict[int, list[Call]]] = defaultdict(dict)
-    for rank, record in job.records.items():
-        end_s = record.steps[job.steps - 1].end_s
-        for call in (one for one in record.calls if one.start_s < end_s):
-            group = _group_of(call, job)
-            is_matched = group.members and call.step is not None
-            is_matched = is_matched and call.operation in (*END_TOGETHER, *ROOTED)
-            size = None if call.operation == "alltoall" else call.elements
-            kind = call.group.name, call.operation, call.dtype, size
-            key = group, (call.step, kind, None if is_matched else rank)
-            alike[key].setdefault(rank, []).append(call)
-    instances = []
-    for (group, _), by_rank in alike.items():
-        if len(set(map(len, by_rank.values()))) == 1:
-            rows = zip(*by_rank.values(), strict=True)
-            instances += [Instance(group, dict(zip(by_rank, row, strict=True))) for row in rows]
-        else:
-            instances += [Instance(group, {r: call}) for r, own in by_rank.items() for call in own]
-    return instances
-
-
-def _set_transfers(instances: Sequence[Instance]) -> None:
+def _set_transfers(calls: Sequence[Call], found: Mapping[Call, Split]) -> None:
     """Gloo runs two collectives of a group at once. Each gets its share of the time."""
-    rank = next(iter(instances[0].calls))
+    own = [found[call] for call in calls]
     windows = as_intervals(
-        (one.calls[rank].start_s + one.waits_s[rank], one.calls[rank].end_s) for one in instances
+        (call.start_s + one.bubble_s + one.wait_s, call.end_s)
+        for call, one in zip(calls, own, strict=True)
     )
-    for one, share_s in zip(instances, shares_s(windows), strict=True):
-        one.transfer_s = float(share_s)
+    for one, share_s in zip(own, shares_s(windows).tolist(), strict=True):
+        one.transfer_s = share_s
 
 
-def _offsets_s(job: Job, together: Sequence[Instance]) -> dict[int, float]:
-    offsets_s = {next(iter(job.records)): 0.0}
-    left = group_by(together, lambda one: frozenset(one.calls))
-    while ranks := next((ranks for ranks in left if ranks & offsets_s.keys()), None):
-        instances, known = left.pop(ranks), min(ranks & offsets_s.keys())
-        for rank in ranks - offsets_s.keys():
-            ends_s = (one.calls[rank].end_s - one.calls[known].end_s for one in instances)
-            offsets_s[rank] = offsets_s[known] + median(ends_s)
-    return offsets_s
+@derived
+def all_messages(job: Job) -> list[Message]:
+    """Those between ranks whose clocks are aligned."""
+    offsets_s = clock_offsets_s(job)
+    named = [one for one in messages(job) if {one.sender, one.receiver} <= offsets_s.keys()]
+    return named + messages_by_time(job, offsets_s, CLOCK_ERROR_S)
+
+
+def _of_messages(job: Job) -> Iterator[tuple[Call, Split]]:
+    offsets_s, roles = clock_offsets_s(job), call_roles(job)
+    # For each call, when each peer's call began and ended, on the call's own clock.
+    peers: dict[Call, list[tuple[float, float]]] = {}
+    for one in all_messages(job):
+        shift_s = offsets_s[one.sender] - offsets_s[one.receiver]
+        for call, peer, by_s in (one.send, one.receive, shift_s), (one.receive, one.send, -shift_s):
+            peers.setdefault(call, []).append((peer.start_s + by_s, peer.end_s + by_s))
+    for call, spans in peers.items():
+        if len(spans) < len(call.sends_to + call.receives_from):
+            continue
+        # A small send is buffered, and does not wait for its receive.
+        met_s = max([call.start_s, *(start_s for start_s, _ in spans if start_s < call.end_s)])
+        is_gloo_send = call.kernel is None and call.sends_to
+        end_s = max(min(call.end_s, spans[0][1]), met_s) if is_gloo_send else call.end_s
+        bubble_s = met_s - call.start_s if roles[call] == "pp" else 0.0
+        yield (
+            call,
+            Split(round(met_s - call.start_s - bubble_s, 10), end_s, bubble_s, end_s - met_s),
+        )
+
+
+@derived
+def pipelines(job: Job) -> dict[int, tuple[int, ...]]:
+    """For each rank of a pipeline, all ranks of that pipeline in order."""
+    found: dict[int, tuple[int, ...]] = {}
+    roles = call_roles(job)
+    for two in {(one.sender, one.receiver) for one in all_messages(job) if roles[one.send] == "pp"}:
+        joined = tuple(sorted({other for rank in two for other in found.get(rank, (rank,))}))
+        found |= dict.fromkeys(joined, joined)
+    return found
+
+
+@derived
+def call_spans(job: Job) -> dict[int, CallSpans]:
+    """A call whose waiting cannot be told apart is all transfer."""
+    known, found = splits(job), {}
+    for rank, record in job.records.items():
+        rows = [
+            (call.start_s, one.bubble_s, one.wait_s, one.end_s)
+            for call in record.calls
+            for one in [known.get(call) or Split(0.0, call.end_s)]
+        ]
+        edges = np.reshape(rows, (-1, 4))
+        edges[:, :3] = np.minimum(edges[:, :3].cumsum(axis=1), edges[:, 3:])
+        found[rank] = CallSpans(edges[:, :2], edges[:, 1:3], edges[:, 2:])
+    return found

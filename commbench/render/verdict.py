@@ -18,6 +18,12 @@ class Verdict:
     sentence: str
     # A line to paste.
     code: str | None = None
+    # Makes it an item of a list, with this in front.
+    label: str | None = None
+
+    @property
+    def text(self) -> str:
+        return f"{self.label}: {self.sentence}" if self.label else self.sentence
 
 
 def ranking_sentences(choice: Choice, name: Callable[[Case], str]) -> list[str]:

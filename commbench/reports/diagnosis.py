@@ -8,8 +8,8 @@ from commbench.analysis.summary import summarize_run
 from commbench.core.grouping import group_by
 from commbench.core.results import runs_among
 from commbench.diagnosis.evidence import Evidence
-from commbench.diagnosis.findings import Diagnosis, all_kinds
-from commbench.diagnosis.kind import Finding
+from commbench.diagnosis.findings import Diagnosis
+from commbench.diagnosis.kind import Finding, all_kinds
 from commbench.diagnosis.kinds.bad_pairs import FAILED_PAIR, SLOW_PAIR
 from commbench.diagnosis.kinds.suspects import SPLIT_NETWORK, SUSPECT_HOST
 from commbench.jobs.step_times import step_times

@@ -13,6 +13,7 @@ from commbench.diagnosis.kinds.hosts import busy_hosts
 from commbench.jobs.collective_rows import collective_rows
 from commbench.jobs.rank_rows import rank_rows
 from commbench.jobs.record import Job
+from commbench.jobs.role_rows import role_rows
 from commbench.jobs.rows import JobRow
 from commbench.render.benchmark_row import BenchmarkRow, shown_sweeps
 
@@ -39,7 +40,7 @@ def run_notes(run: Run, verbose: bool) -> list[str]:
 
 
 def job_notes(job: Job, verbose: bool) -> list[str]:
-    rows = *rank_rows(job), *collective_rows(job)
+    rows = *rank_rows(job), *role_rows(job), *collective_rows(job)
     warnings = (
         *_platform_warnings(job, rows),
         *(text for row in rows for text in row.warnings()),

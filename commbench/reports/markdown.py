@@ -16,7 +16,7 @@ def run_markdown(result: Result, verbose: bool) -> str:
 def _blocks(view: View, verbose: bool) -> Iterator[str]:
     yield from map(markdown_text, view.problems())
     for verdict in view.answers():
-        yield markdown_text(verdict.sentence)
+        yield markdown_text(verdict.text)
         if verdict.code:
             yield f"    {verdict.code}"
     for section in sections_of(view):

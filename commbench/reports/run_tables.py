@@ -34,8 +34,13 @@ def header_lines(view: View) -> list[str]:
 def answer_lines(view: View) -> list[str]:
     lines = [line for text in view.problems() for line in ("", *wrapped(text))]
     for verdict in view.answers():
-        lines += ["", *wrapped(verdict.sentence)]
         # The line to paste is never wrapped.
+        if verdict.label:
+            first, *rest = wrapped(_INDENT + verdict.sentence, _INDENT)
+            lines += [f"{verdict.label:>10}  {first.lstrip()}", *rest]
+            lines += [f"{_INDENT}  {verdict.code}"] if verdict.code else []
+            continue
+        lines += ["", *wrapped(verdict.sentence)]
         lines += ["", f"    {verdict.code}"] if verdict.code else []
     return lines
 

@@ -4,13 +4,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from commbench.core.results import Result, Run
-from commbench.diagnosis.findings import job_findings
+from commbench.diagnosis.cause_rows import cause_rows, cause_verdicts
 from commbench.diagnosis.kinds.late_rank import late_ranks
 from commbench.jobs.cap_rows import cap_rows
 from commbench.jobs.collective_rows import collective_rows
-from commbench.jobs.conclusions import bucket_sentences, step_sentences
+from commbench.jobs.conclusions import (
+    bucket_sentences,
+    communication_sentences,
+    length_sentences,
+    step_sentences,
+)
+from commbench.jobs.kernel_rows import kernel_rows
 from commbench.jobs.rank_rows import rank_rows
 from commbench.jobs.record import PROFILE, Job
+from commbench.jobs.role_rows import role_rows
 from commbench.render.benchmark_row import shown_sweeps, verdicts
 from commbench.render.table_row import TableRow
 from commbench.render.verdict import Verdict
@@ -74,18 +81,16 @@ class JobView:
         return []
 
     def answers(self) -> list[Verdict]:
-        """A finding that names ranks explains the step's figures, so it comes before them."""
-        findings = job_findings(self.run)
-        texts = [one.text for one in findings if one.ranks]
-        texts += [" ".join(step_sentences(self.run)), " ".join(bucket_sentences(self.run))]
-        texts += [one.text for one in findings if not one.ranks]
-        return list(map(Verdict, filter(None, texts)))
+        first = " ".join([*length_sentences(self.run), *communication_sentences(self.run)])
+        rest = " ".join(step_sentences(self.run)), " ".join(bucket_sentences(self.run))
+        return [Verdict(first), *cause_verdicts(self.run), *map(Verdict, filter(None, rest))]
 
     def rows(self) -> list[TableRow]:
-        return [*rank_rows(self.run), *collective_rows(self.run), *cap_rows(self.run)]
+        kinds = rank_rows, collective_rows, cap_rows, role_rows, kernel_rows, cause_rows
+        return [row for rows_of in kinds for row in rows_of(self.run)]
 
     def sweeps(self) -> Sequence[Sequence[TableRow]]:
-        return [rank_rows(self.run), collective_rows(self.run)]
+        return [rows(self.run) for rows in (role_rows, rank_rows, collective_rows, kernel_rows)]
 
     def last_table(self) -> list[str]:
         return []

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from dataclasses import is_dataclass
 from datetime import datetime
 from types import NoneType, UnionType
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 import pyarrow as pa
 
@@ -28,7 +28,7 @@ _SCALARS = {
 
 def arrow_type(annotation: Any) -> pa.DataType:
     origin, arguments = get_origin(annotation), get_args(annotation)
-    if origin is UnionType:
+    if origin in (UnionType, Union):
         return arrow_type(next(kind for kind in arguments if kind is not NoneType))
     if origin is tuple:
         return pa.list_(arrow_type(arguments[0]))

@@ -113,7 +113,7 @@ def test_a_damaged_archive_is_whole_or_an_error(tmp_path_factory, suffix, data):
         # A plain archive has checksums only for its headers.
         packed[data.draw(st.sampled_from(headers if suffix == "tar" else range(len(packed))))] ^= 4
     (path := folder / f"logs.{suffix}").write_bytes(packed)
-    imported = api.import_readable(path, folder / "out", None, None, None, None)
+    imported = api.import_readable(path, folder / "out", *[None] * 5)
     assert all(run.outcome == "complete" for run in imported.results)
     assert len(imported.results) == 3 or "the archive is damaged" in imported.problems[0]
 
@@ -145,7 +145,7 @@ def test_a_member_that_became_zeros_and_a_trace_cut_early_are_errors(tmp_path):
     data[start:end] = bytes(end - start)
     (tmp_path / "a.tar").write_bytes(data)
     (tmp_path / "rank-0.json").write_text(json.dumps(job()[0])[:50])
-    imported = api.import_readable(tmp_path, tmp_path / "out", None, None, None, None)
+    imported = api.import_readable(tmp_path, tmp_path / "out", *[None] * 5)
     assert (len(imported.results), len(imported.problems)) == (2, 2)
 
 

@@ -13,7 +13,7 @@ from commbench.diagnosis.findings import diagnose
 from commbench.importers.traces import TRACES
 from commbench.jobs.intervals import as_intervals, covered_s, shares_s, union
 from commbench.jobs.intervals import without as subtracted
-from commbench.jobs.step_times import timelines
+from commbench.jobs.timeline import timelines
 from commbench.reports.rows import summary_rows
 from commbench.reports.run_tables import run_lines
 from driving import flat
@@ -103,8 +103,8 @@ def test_stragglers_are_named_whatever_the_clocks_say(
     assert ms(rows(run, "collective")[0], "transfer") == [3]
     (finding,) = diagnose([run]).findings
     assert (finding.kind, finding.ranks, finding.fault) == ("late-rank", tuple(sorted(late)), True)
-    assert "straggler" in flat("\n".join(run_lines(run)[3:6]))
-    ends = [max(span.end_s for span in own) for own in timelines(run)]
+    assert "straggler" in flat("\n".join(run_lines(run)[3:14]))
+    ends = [max(span.end_s for span in own) for own in timelines(run, 1, range(4))]
     assert ends == pytest.approx([(33 + late_ms) / 1e3] * 4)
 
 

@@ -1,44 +1,67 @@
 """Settings of DDP that make a job slower than it need be."""
 
-from commbench.diagnosis.kind import Findings, Kind
+from commbench.diagnosis.kind import Change, Changes, Kind
 from commbench.jobs.buckets import best_cap, cap_in_use
-from commbench.jobs.record import Job
-from commbench.jobs.straggler import straggler_of
-from commbench.text.numbers import percent
+from commbench.jobs.record import DDP, Job
+from commbench.jobs.selection import select
+from commbench.jobs.simulation.model import Edit
+from commbench.text.numbers import format_bytes
+from commbench.text.wording import counted
 from commbench.tuning.caps import cap_setting
-from commbench.tuning.verdict import NOTABLE_GAIN
 
-ACCUMULATION_SYNCS = Kind(
-    "accumulation-syncs",
-    "Gradient accumulation without no_sync",
-    71,
-    "If that is gradient accumulation, run all passes but the last under no_sync().",
-    fault=False,
-)
 BUCKET_SIZE = Kind(
     "bucket-size",
     "Bucket sizes",
-    72,
+    81,
     "commbench tune -- COMMAND measures it inside the job.",
+    fault=False,
+)
+FIND_UNUSED = Kind(
+    "find-unused",
+    "find_unused_parameters",
+    82,
+    "Turn it off if every step uses all parameters, as the traced ones did.",
+    fault=False,
+)
+BUFFER_BROADCAST = Kind(
+    "buffer-broadcast",
+    "DDP's broadcast of buffers",
+    83,
+    "Turn that off if the buffers are constant. BatchNorm's statistics are not.",
     fault=False,
 )
 
 
-@ACCUMULATION_SYNCS.in_jobs
-def _accumulation_syncs(job: Job) -> Findings:
-    if job.ddp and (passes := job.ddp.synced_passes) > 1:
-        message = f"DDP all-reduces the gradients {passes} times per step in {job.name}."
-        yield ACCUMULATION_SYNCS.finding(message, job)
-
-
 @BUCKET_SIZE.in_jobs
-def _bucket_size(job: Job) -> Findings:
-    if not cap_in_use(job) or straggler_of(job):
-        return
-    best, gain = best_cap(job)
-    if gain >= NOTABLE_GAIN:
+def _bucket_size(job: Job) -> Changes:
+    if own := cap_in_use(job):
+        best, _ = best_cap(job)
         setting = cap_setting(best.cap, sum(best.bucket_bytes))
-        message = (
-            f"In {job.name}, a step is predicted to take {percent(gain)} less time with {setting}."
+        evidence = (
+            f"DDP sends {counted(len(own.bucket_bytes), 'bucket')} of up to "
+            f"{format_bytes(max(own.bucket_bytes))}. {len(best.bucket_bytes)} would overlap better "
+            f"with the backward pass, as with {setting}."
         )
-        yield BUCKET_SIZE.finding(message, job)
+        yield Change(evidence, saving_s=own.step_s - best.step_s)
+
+
+@FIND_UNUSED.in_jobs
+def _nothing_unused(job: Job) -> Changes:
+    """The setting makes DDP all-reduce an int32 for each parameter."""
+    maps = select(
+        job, lambda one: (one.library, one.operation, one.dtype) == (DDP, "allreduce", "int32")
+    )
+    if maps and job.ddp and all(one.elements == job.ddp.gradient_count for one in maps.calls):
+        evidence = "DDP searches for unused parameters in every step, and there are none."
+        code = "DistributedDataParallel(model, find_unused_parameters=False)"
+        yield Change(evidence, Edit(dropped=maps.calls), code=code, is_always_listed=True)
+
+
+@BUFFER_BROADCAST.in_jobs
+def _buffers(job: Job) -> Changes:
+    if found := select(job, lambda one: (one.library, one.operation) == (DDP, "broadcast")):
+        size = f"{format_bytes(found.size_bytes)} of " if found.size_bytes else ""
+        code = "DistributedDataParallel(model, broadcast_buffers=False)"
+        yield Change(
+            f"DDP broadcasts {size}buffers in every step.", Edit(dropped=found.calls), code=code
+        )

@@ -1,16 +1,17 @@
 """A rank that the others wait for, in a benchmark or in a user's job."""
 
 import statistics
-from collections.abc import Sequence
 
 from commbench.analysis.summary import summarize_run
 from commbench.core.grouping import group_by
 from commbench.core.results import Run
-from commbench.diagnosis.kind import Findings, Kind
-from commbench.jobs.rank_rows import rank_rows
+from commbench.diagnosis.kind import Change, Changes, Findings, Kind
+from commbench.diagnosis.kinds.uneven_work import expert_load
 from commbench.jobs.record import Job
+from commbench.jobs.simulation.model import step_model
+from commbench.jobs.simulation.savings import on_time
 from commbench.jobs.straggler import Cause, Straggler, straggler_of
-from commbench.text.numbers import format_seconds, percent
+from commbench.text.numbers import format_seconds
 from commbench.text.wording import capitalized, counted, few, rank_list
 
 LATE_RANK = Kind("late-rank", "Stragglers", 70, "Look for other work on its cores.")
@@ -19,6 +20,8 @@ _REMEDIES: dict[Cause, str] = {
     "from the other ranks', and for logging that only it does.",
     "data-loader": "Give its DataLoader more workers or faster storage, and balance the samples.",
     "compute": "Check that all ranks get equal work, and its device's clocks and temperature.",
+    "device": "Check whether another process uses its GPU.",
+    "memory-copies": "Check its batch sizes, its pinned memory and its GPU's PCIe link.",
 }
 
 
@@ -41,33 +44,34 @@ def late_ranks(run: Run) -> Findings:
 
 
 @LATE_RANK.in_jobs
-def _straggler(job: Job) -> Findings:
-    if found := straggler_of(job):
-        hosts = [info.host for info in job.ranks if info.host and info.rank in found.ranks]
-        message, remedy = _message(found, job, hosts), _REMEDIES[found.cause]
-        # A single step may be a transient disturbance.
-        yield LATE_RANK.finding(
-            message, job, hosts=hosts, ranks=found.ranks, remedy=remedy, fault=job.steps > 1
-        )
+def _straggler(job: Job) -> Changes:
+    if not (found := straggler_of(job)):
+        return
+    load = expert_load(job)
+    if found.cause == "compute" and load and load.rank in found.ranks:
+        return
+    places = [place for place, info in enumerate(job.ranks) if info.rank in found.ranks]
+    edit = on_time(job, model, places) if (model := step_model(job)) else None
+    remedy = _REMEDIES[found.cause]
+    yield Change(
+        _message(found, job), edit, ranks=found.ranks, remedy=remedy, is_always_listed=True
+    )
 
 
-def _message(straggler: Straggler, job: Job, hosts: Sequence[str]) -> str:
-    rows = rank_rows(job)
-    others = [row for row in rows if row.rank not in straggler.ranks]
+def _message(straggler: Straggler, job: Job) -> str:
+    hosts = [info.host for info in job.ranks if info.host and info.rank in straggler.ranks]
     who = capitalized(rank_list(straggler.ranks)) + (f" on {few(hosts)}" if hosts else "")
-    among = "" if job.has_all_ranks else f" of the {len(rows)} traced ranks"
-    where = f" in {job.log}" if job.log else ""
+    among = "" if job.has_all_ranks else f" of the {len(job.ranks)} traced ranks"
     is_one, on_cpu = len(straggler.ranks) == 1, job.world.on_cpu
     doing = {
         "host": "in host code outside operators" if on_cpu else "with the GPU waiting for the host",
         "data-loader": "waiting for the data loader",
         "compute": "in compute" if on_cpu else "in slower kernels",
+        "device": "with kernels launched that its GPU does not run",
+        "memory-copies": "in memory copies",
     }[straggler.cause]
-    waiting = sum(row.wait_s for row in others) / sum(row.comm_s for row in others)
     return (
-        f"{who} {'is the straggler' if is_one else 'are the stragglers'}{among}{where}: "
-        f"{format_seconds(straggler.late_s)} late in a step of {format_seconds(rows[0].time_s)}. "
-        f"Waiting is {percent(waiting)} of the other ranks' communication, and neither a faster "
-        f"network nor another bucket size shortens it. {'It spends' if is_one else 'They spend'} "
+        f"{who} {'is the straggler' if is_one else 'are the stragglers'}{among}, "
+        f"{format_seconds(straggler.late_s)} late. {'It spends' if is_one else 'They spend'} "
         f"{format_seconds(straggler.cause_s)} per step more than the others {doing}."
     )

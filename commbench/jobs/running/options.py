@@ -1,5 +1,6 @@
 """The flags of the commands that run a user's job."""
 
+import re
 from dataclasses import replace
 
 from commbench.core.errors import UsageError
@@ -16,6 +17,18 @@ def _one_link(flag: str, given: str) -> str:
     return link
 
 
+def _pattern(flag: str, given: str) -> re.Pattern[str] | None:
+    try:
+        return re.compile(given) if given else None
+    except re.error as error:
+        raise UsageError(f"{flag}: {given!r} is not a regular expression ({error}).") from None
+
+
+COMM_KERNELS = Setting(
+    Values("REGEX", _pattern),
+    "Also count the GPU kernels whose names contain this as communication.",
+    panel="Traces",
+)
 # The section of --help with the commands for a job.
 PANEL = "Your own job"
 JOB_OPTIONS = {
@@ -47,6 +60,7 @@ PROFILE_OPTIONS = _SHARED | {
         "Let the job run to its end, and wait for it. Signals are passed on to it.",
         False,
         SAMPLING,
-    )
+    ),
+    "comm_kernels": COMM_KERNELS,
 }
 TUNE_OPTIONS = _SHARED | TUNE_CAPS | {name: RUN_OPTIONS[name] for name in ("iters", "time")}

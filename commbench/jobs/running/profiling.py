@@ -1,16 +1,20 @@
 """The profile command: traces the job, and then reads its traces as `import` does."""
 
 import gzip
+import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from commbench.core.errors import InputError, RunError
 from commbench.core.results import SourceFile
+from commbench.host.parallel import read_in_parallel
 from commbench.jobs.parquet import file_name, write_job
 from commbench.jobs.record import Job
 from commbench.jobs.running.supervisor import JobRequest, Supervisor, supervised
@@ -38,7 +42,9 @@ def _saved_job(request: JobRequest, supervisor: Supervisor) -> Job | None:
     ranks = [int(path.name.partition(".")[0][5:]) for path in folder.glob(_TRACES)]
     if min(ranks, default=supervisor.ranks[0]) not in supervisor.ranks:
         return None
-    job = replace(traced_job(folder), label=request.options["label"])
+    job = replace(
+        traced_job(folder, request.options["comm_kernels"]), label=request.options["label"]
+    )
     if not job.has_all_ranks:
         note(
             f"{folder} has the traces of {rank_list(ranks)} only. Copy every host's into one "
@@ -49,17 +55,16 @@ def _saved_job(request: JobRequest, supervisor: Supervisor) -> Job | None:
         return write_job(job, path)
 
 
-def traced_job(folder: Path) -> Job:
-    traces = [trace for path in sorted(folder.glob(_TRACES)) for trace in _read(path)]
+def traced_job(folder: Path, comm_kernels: re.Pattern[str] | None = None) -> Job:
+    paths = sorted(folder.glob(_TRACES))
+    traces = chain.from_iterable(read_in_parallel(partial(_read, comm_kernels), paths))
     return job_of(next(joined_traces(traces, note)), datetime.now(UTC))
 
 
-def _read(path: Path) -> list[RankTrace]:
+def _read(comm_kernels: re.Pattern[str] | None, path: Path) -> list[RankTrace]:
     try:
         data = gzip.decompress(path.read_bytes())
-        source_file, text = SourceFile.of(data), data.decode(errors="replace")
-        del data
-        return read_trace(text, path, source_file)
+        return read_trace(data, path, SourceFile.of(data), comm_kernels)
     except (InputError, OSError, EOFError, zlib.error) as error:
         raise RunError(f"Cannot read the job's trace {path}: {error}.") from None
 

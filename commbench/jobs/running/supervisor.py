@@ -23,6 +23,7 @@ from commbench.core.redaction import redacted_command, redacted_text
 from commbench.core.results import new_id
 from commbench.core.units import link_bit_s
 from commbench.core.variables import RECORDED
+from commbench.core.world import MAX_RANKS
 from commbench.host.cores import core_share
 from commbench.host.machine import SO_MAX_PACING_RATE, probe_machine
 from commbench.jobs.hook.commbench_hook.channel import STOP_FILE
@@ -33,6 +34,8 @@ from commbench.jobs.running.stopping import Stopper
 from commbench.text.wording import counted, few, note, printable
 
 POLL_S = 0.05
+# The ranks of a DDP job are alike, so `tune` reads about this many traces while the job waits.
+TUNE_TRACES = 4
 Message = dict[str, Any]
 # A host and a process id.
 Sender = tuple[str, int]
@@ -83,6 +86,7 @@ class Supervisor:
             **{name: options[name] for name in ("skip", "steps", "link")},
             **{name: bool(options.get(name)) for name in ("pin", "keep_running")},
             "task": request.task,
+            "most_traces": TUNE_TRACES if request.task == "tune" else MAX_RANKS,
             "job": self._job,
             "command": redacted_command(request.command),
             "inbox": str(self._inbox.absolute()),

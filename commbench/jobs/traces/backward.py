@@ -4,12 +4,14 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from operator import attrgetter
 
 import numpy as np
 
 from commbench.core.grouping import group_by
 from commbench.core.results import Floats
-from commbench.jobs.record import BackwardPass, Call, Ddp, Gap
+from commbench.jobs.record import DDP, BackwardPass, Call, Ddp, Gap
+from commbench.jobs.traces.gpu_work import GpuWork
 from commbench.jobs.traces.rank_events import RankEvents
 from commbench.jobs.traces.steps import BACKWARD, Steps
 from commbench.jobs.traces.tensors import input_tensors
@@ -34,14 +36,19 @@ class DdpStep:
 
 
 def ddp_of(
-    events: RankEvents, steps: Steps, calls: Sequence[Call]
+    events: RankEvents, compute: GpuWork, steps: Steps, calls: Sequence[Call]
 ) -> tuple[Ddp | None, Gap | None]:
     """Also says why its buckets cannot be simulated, if more in the trace could have helped."""
-    if not (by_index := _ddp_steps(events, steps, calls)):
+    if not (by_index := _ddp_steps(events, compute, steps, calls)):
         return None, None
     *_, last = found = list(by_index.values())
     sizes = tuple(call.size_bytes(None) or 0 for call in last.buckets)
-    ddp = Ddp(sizes if sizes and all(sizes) else None, last.synced_passes)
+    reductions = [one for one in calls if one.step == max(by_index) and _is_bucket(one)]
+    if last.synced_passes > 1:
+        # Each model's buckets have sizes of their own.
+        sizes = tuple(dict.fromkeys(call.size_bytes(None) or 0 for call in reductions))
+    repeats = 1 + max((one.passes_after for one in reductions), default=0)
+    ddp = Ddp(sizes if sizes and all(sizes) else None, repeats, gradient_count=len(last.ready_s))
     if not (known := [step for step in found if step.layout and step.synced_passes == 1]):
         if any(step.synced_passes > 1 for step in found):
             return ddp, None
@@ -57,7 +64,13 @@ def ddp_of(
     return replace(ddp, gradients=gradients, layout=layout, passes=tuple(passes)), None
 
 
-def _ddp_steps(events: RankEvents, steps: Steps, calls: Sequence[Call]) -> dict[int, DdpStep]:
+def _is_bucket(call: Call) -> bool:
+    return (call.library, call.operation) == (DDP, "allreduce") and call.dtype != "int32"
+
+
+def _ddp_steps(
+    events: RankEvents, compute: GpuWork, steps: Steps, calls: Sequence[Call]
+) -> dict[int, DdpStep]:
     """By index, the steps in which DDP sent gradients."""
     forward_s = events.spans(events.named("DistributedDataParallel.forward"))[:, 0]
     # DDP's hook runs after a gradient is accumulated, within the same function of the graph.
@@ -67,30 +80,35 @@ def _ddp_steps(events: RankEvents, steps: Steps, calls: Sequence[Call]) -> dict[
         return {}
     launched = np.diff(np.searchsorted(launches[:, 0], hooks))[:, 0]
     pass_of = np.searchsorted(forward_s, hooks[:, 0])
-    step_of = np.searchsorted(steps.host_starts_s, hooks[:, 0], "right") - 1
+    step_of = steps.indices_at(hooks[:, 0])
     accumulations = events.named(_ACCUMULATE)
     accumulated_s = events.spans(accumulations)[:, 0]
-    ready_s = events.finished_s(hooks[:, 1], events.compute_kernels)
-    reductions = [call for call in calls if call.operation == "allreduce"]
+    ready_s = compute.finished_s(hooks[:, 1])
+    reductions = group_by(
+        (one for one in calls if one.operation == "allreduce"), attrgetter("step")
+    )
+    launch_s = float(np.median(np.diff(launches))) if len(launches) else 0.0
     found, known = {}, dict[Gradient, Gradient]()
-    for step, (start_s, end_s) in enumerate(steps.windows):
-        if not len(synced := np.unique(pass_of[(step_of == step) & (launched > 0)])):
+    by_step = group_by(range(len(hooks)), step_of.tolist().__getitem__)
+    for step, start_s in enumerate(steps.windows[:, 0]):
+        own = np.array(by_step.get(step, []), dtype=int)
+        if not len(synced := np.unique(pass_of[own[launched[own] > 0]])):
             continue
-        own = (pass_of == synced[-1]) & (step_of == step)
+        own = own[pass_of[own] == synced[-1]]
         first, last = np.searchsorted(accumulated_s, [hooks[own][0, 0], hooks[own][-1, 1]])
         tensors = (one for event in accumulations[first:last] for one in input_tensors(event))
         gradients = tuple(known.setdefault(one, one) for one in tensors)
-        during = [call for call in reductions if hooks[own][0, 0] <= (call.launch_s or -1) < end_s]
+        during = [call for call in reductions.get(step, ()) if hooks[own[0], 0] <= call.launch_s]
         has_shapes = bool(gradients)
-        layout = _layout(launched[own]) if len(gradients) == own.sum() else ()
+        layout = _layout(launched[own]) if len(gradients) == len(own) else ()
         if not (buckets := _with_sizes_of(layout, gradients, during)):
             gradients, layout = (), ()
             buckets = _first_calls(int(launched[own].sum()), during)
         # A host that runs ahead of its GPU has time to spare.
         host_bound_share = np.mean(ready_s[own] - hooks[own, 1] < LEAST_LEAD_S)
-        launch_s = float(np.median(np.diff(launches)) * host_bound_share)
+        delay_s = float(launch_s * host_bound_share)
         ready = tuple((ready_s[own] - start_s).tolist())
-        found[step] = DdpStep(buckets, len(synced), has_shapes, gradients, layout, ready, launch_s)
+        found[step] = DdpStep(buckets, len(synced), has_shapes, gradients, layout, ready, delay_s)
     return found
 
 

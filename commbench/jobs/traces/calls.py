@@ -1,103 +1,179 @@
 """Finds one rank's calls of collectives: what each was, and when it ran."""
 
-import re
-from bisect import bisect_right
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
 
 from commbench.core.grouping import group_by
-from commbench.core.world import MAX_RANKS
-from commbench.jobs.record import UNKNOWN, Call, TracedGroup
-from commbench.jobs.traces.events import Arguments, Event
-from commbench.jobs.traces.rank_events import RankEvents
+from commbench.core.results import Floats
+from commbench.jobs.intervals import is_within
+from commbench.jobs.record import DDP, SENDRECV, UNKNOWN, Call, CommKernel, Phase
+from commbench.jobs.traces.events import Event
+from commbench.jobs.traces.gpu_work import GpuWork
+from commbench.jobs.traces.known_kernels import NCCL, known_kernel, operation_in
+from commbench.jobs.traces.origins import (
+    GRADIENT_HOOK,
+    OF_PROFILE,
+    RECORD,
+    TELLING,
+    Fields,
+    Origins,
+    batched,
+)
+from commbench.jobs.traces.phases import passes_around
+from commbench.jobs.traces.rank_events import RankEvents, enclosing
 from commbench.jobs.traces.steps import Steps
-from commbench.jobs.traces.tensors import MAX_ELEMENTS, dtype_of, input_tensors
+from commbench.jobs.traces.tensors import input_tensors
 
-# The first that occurs in a name counts. Kernels' own names are not reliable.
-_OPERATIONS = {
-    "barrier": "barrier",
-    "allreduce": "allreduce",
-    "allgather": "allgather",
-    "reducescatter": "reduce-scatter",
-    "alltoall": "alltoall",
-    "broadcast": "broadcast",
-    **{name: name for name in ("reduce", "gather", "scatter")},
-    **dict.fromkeys(("send", "recv"), "sendrecv"),
-}
+# All that an imported trace shows of it.
+_BUFFER_BROADCAST = "broadcast", "forward", None
 
 
-def calls_of(events: RankEvents, steps: Steps, groups: Mapping[str, TracedGroup]) -> list[Call]:
-    """In the order of their starts."""
-    calls = [*_of_gloo(events, steps), *_of_kernels(events, steps, groups)]
+def calls_of(
+    events: RankEvents,
+    comm: GpuWork,
+    compute: GpuWork,
+    kernels: Mapping[str, CommKernel],
+    origins: Origins,
+    steps: Steps,
+    phases: Mapping[Phase, Floats],
+) -> list[Call]:
+    """Those that were launched in a step, in the order of their starts. `comm` has `kernels`."""
+    telling = events.matching(TELLING)
+    found = [*_of_gloo(events, telling, origins), *_of_kernels(comm, kernels, telling, origins)]
+    launched_s = np.array([one["launch_s"] for one in found])
+    ready_s = np.minimum(compute.finished_s(launched_s), [one["start_s"] for one in found])
+    before, after = passes_around(launched_s, phases, steps)
+    columns = {
+        "step": steps.indices_at(launched_s),
+        "ready_s": ready_s,
+        "passes_before": before,
+        "passes_after": after,
+    }
+    for name, values in columns.items():
+        for one, value in zip(found, values.tolist(), strict=True):
+            one[name] = value
+    for phase, spans in phases.items():
+        # A receive waits between the passes, so its phase would be arbitrary.
+        for index in np.flatnonzero(is_within(launched_s, spans)):
+            found[index]["phase"] = None if found[index]["operation"] == SENDRECV else phase
+    has_ddp = bool(events.named("DistributedDataParallel.forward"))
+    has_router = bool(events.named("aten::topk"))
+    defaults: Fields = {"group": origins.only_group}
+    calls = (
+        Call(**defaults | one | _corrected(one, has_ddp, has_router))
+        for one in found
+        if one["step"] >= 0
+    )
     return sorted(calls, key=lambda call: call.start_s)
 
 
-def _of_gloo(events: RankEvents, steps: Steps) -> Iterator[Call]:
-    annotations = events.named("gloo:")
-    for event, (start_s, end_s) in zip(
-        annotations, events.spans(annotations).tolist(), strict=True
-    ):
-        yield _annotated(Call(start_s, end_s, start_s, steps.index_at(start_s)), event)
+def _corrected(call: Fields, has_ddp: bool, has_router: bool) -> Fields:
+    """A library's usual role does not fit all of its calls."""
+    role, operation = call["role"], call["operation"]
+    if operation == "alltoall":
+        return {"role": "ep" if role == "ep" or (has_router and call.get("sent_splits")) else None}
+    if role == "fsdp" and operation == "allreduce" and call.get("phase") == "backward":
+        # HSDP reduces each shard across the replicas.
+        return {"role": "dp"}
+    is_of_buffers = (operation, call.get("phase"), call.get("call_site")) == _BUFFER_BROADCAST
+    if has_ddp and (call["library"] == GRADIENT_HOOK or is_of_buffers):
+        return {"library": DDP, "role": "dp"}
+    if call["library"] == GRADIENT_HOOK:
+        return {"library": None, "role": role if operation == "allreduce" else None}
+    return {"role": None} if role == "pp" and operation != SENDRECV else {}
+
+
+def _of_gloo(events: RankEvents, telling: Sequence[Event], origins: Origins) -> Iterator[Fields]:
+    """Gloo's threads record a call some time after the operator that issued it."""
+    if not (runs := events.named("gloo:")):
+        return
+    # The annotation of `profile` is inside the operator.
+    issuers = events.named(OF_PROFILE) or events.named("c10d::")
+    on_gpu = {
+        id(one) for stack in enclosing(events.named(RECORD, "nccl:"), issuers) for one in stack
+    }
+    issuers = [one for one in issuers if not (events.kernels and id(one) in on_gpu)]
+    stacks = dict(zip(map(id, issuers), enclosing(issuers, telling), strict=True))
+    for own in group_by(_paired(runs, issuers), lambda two: id(two[1] or two[0])).values():
+        (first, issuer), spans = own[0], events.spans(run for run, _ in own)
+        found = {"operation": UNKNOWN} | origins.fields([first, *stacks.get(id(issuer), ())])
+        times = {"start_s": float(spans[0, 0]), "end_s": float(spans[:, 1].max())}
+        yield found | times | {"launch_s": events.seconds(issuer or first)}
+
+
+def _paired(
+    runs: Sequence[Event], issuers: Sequence[Event]
+) -> Iterator[tuple[Event, Event | None]]:
+    """Gloo starts calls in order. One that issues several runs gets those that no other claims."""
+    later, waiting = deque(issuers), defaultdict[str, list[Event]](list)
+    last: dict[str, Event] = {}
+    for run in runs:
+        while later and later[0].ts <= run.ts:
+            waiting[_family(later[0].name)].append(later.popleft())
+        own = waiting[family := _family(run.name)]
+        if not own and "scatter" not in getattr(last.get(family), "name", ""):
+            last.pop(family, None)
+        elif own:
+            # Two threads can start their calls in the other order, which sizes show.
+            size = sum(one.elements for one in input_tensors(run))
+            sized = (n for n, one in enumerate(own[:4]) if size and size in _sizes(one))
+            last[family] = own.pop(-1 if "send" in family or "recv" in family else next(sized, 0))
+        yield run, last.get(family)
+
+
+def _family(name: str) -> str:
+    """Gloo runs a reduce-scatter as all-reduces."""
+    name = name.partition("&")[0]
+    operation = operation_in(name.replace("reduce_scatter", "allreduce"))
+    return ("send" if "send" in name else "recv") if operation == SENDRECV else operation
+
+
+def _sizes(issuer: Event) -> list[int]:
+    stated = issuer.name.partition("&elements=")[2].partition("&")[0]
+    return [int(stated)] if stated.isdecimal() else [one.elements for one in input_tensors(issuer)]
 
 
 def _of_kernels(
-    events: RankEvents, steps: Steps, groups: Mapping[str, TracedGroup]
-) -> Iterator[Call]:
-    by_thread = group_by(events.named("nccl:"), lambda event: event.tid)
-    kernels = events.comm_kernels
-    for kernel, (start_s, end_s) in zip(kernels, events.spans(kernels).tolist(), strict=True):
-        launch = events.launch_of(kernel)
-        launch_s = events.seconds(launch) if launch else None if events.has_launches else start_s
-        call = Call(
-            start_s, end_s, launch_s, None if launch_s is None else steps.index_at(launch_s)
-        )
-        if kernel.args.collective:
-            yield _described(call, kernel.args, groups)
-        elif launch and (annotation := _enclosing(by_thread.get(launch.tid, []), launch)):
-            yield _annotated(call, annotation)
-        else:
-            yield call
+    gpu: GpuWork, kernels: Mapping[str, CommKernel], telling: Sequence[Event], origins: Origins
+) -> Iterator[Fields]:
+    stacks = enclosing(gpu.launches, telling)
+    batches = _batches(gpu, stacks, telling)
+    rows = zip(gpu.events, stacks, gpu.spans.tolist(), gpu.launched_s.tolist(), strict=True)
+    for index, (kernel, stack, (start_s, end_s), launch_s) in enumerate(rows):
+        found = origins.fields([kernel, *stack] if kernel.args.collective else stack)
+        if found.get("operation", UNKNOWN) == UNKNOWN and index in batches:
+            found |= batched([origins.fields(one) for one in batches[index]])
+        known, name = known_kernel(kernel.name), kernels[kernel.name].name
+        if found.get("operation", UNKNOWN) == UNKNOWN:
+            # An NCCL kernel with this name can run any collective.
+            operation = (known and known.operation) or operation_in(name)
+            found["operation"] = UNKNOWN if known is NCCL and operation == SENDRECV else operation
+        found["role"] = (known and known.role) or found["role"]
+        yield found | {"start_s": start_s, "end_s": end_s, "launch_s": launch_s, "kernel": name}
 
 
-def _enclosing(annotations: list[Event], launch: Event) -> Event | None:
-    index = bisect_right(annotations, launch.ts, key=lambda event: event.ts) - 1
-    last = annotations[index] if index >= 0 else None
-    return last if last and launch.ts <= last.ts + last.dur else None
-
-
-def _operation(name: str) -> str:
-    plain = name.lower().replace("_", "")
-    return next((found for part, found in _OPERATIONS.items() if part in plain), UNKNOWN)
-
-
-def _annotated(call: Call, annotation: Event) -> Call:
-    """An annotation has the shapes of the inputs, if shapes were recorded."""
-    operation, tensors = _operation(annotation.name), input_tensors(annotation)
-    call = replace(call, operation=operation, is_shard=operation in ("allgather", "gather"))
-    if len({tensor.dtype for tensor in tensors}) != 1:
-        return call
-    return replace(call, dtype=tensors[0].dtype, elements=sum(one.elements for one in tensors))
-
-
-def _described(call: Call, args: Arguments, groups: Mapping[str, TracedGroup]) -> Call:
-    operation, sent = _operation(args.collective or ""), args.in_elements or 0
-    elements = sent if operation == "alltoall" else max(sent, args.out_elements or 0)
-    name = None if args.group_name is None else str(args.group_name)
-    size = args.group_size if 0 < (args.group_size or 0) <= MAX_RANKS else None
-    listed = groups.get(name or "", TracedGroup())
-    members = listed.members or _members(str(args.group_ranks), size)
-    return replace(
-        call,
-        operation=operation,
-        dtype=dtype_of(args.dtype),
-        elements=elements if 0 <= elements < MAX_ELEMENTS else None,
-        group=TracedGroup(name, size, members, listed.description or args.group_description),
-    )
-
-
-def _members(text: str, size: int | None) -> tuple[int, ...]:
-    """The profiler shortens a long list to [0, 8, 16, ..., 1016]."""
-    ranks = list(map(int, re.findall("[0-9]{1,6}", text)))
-    if "..." in text and len(ranks) > 2 and ranks[1] > ranks[0]:
-        ranks = list(range(ranks[0], ranks[-1] + 1, ranks[1] - ranks[0]))
-    return tuple(ranks) if len(ranks) == size else ()
+def _batches(
+    gpu: GpuWork, stacks: Sequence[Sequence[Event]], telling: Sequence[Event]
+) -> dict[int, list[list[Event]]]:
+    """By kernel, the stacks of the calls since the last launch that launched nothing themselves."""
+    launching = {id(one) for stack in stacks for one in stack}
+    records = [
+        one
+        for one in telling
+        if one.name == RECORD
+        and id(one) not in launching
+        and operation_in(one.args.collective or "") not in (UNKNOWN, "barrier")
+    ]
+    if not records:
+        return {}
+    eager = ((n, one) for n, one in enumerate(gpu.launches) if one and "Graph" not in one.name)
+    by_thread = group_by(sorted(eager, key=lambda two: two[1].ts), lambda two: two[1].tid)
+    starts = {thread: np.array([one.ts for _, one in own]) for thread, own in by_thread.items()}
+    found = defaultdict(list)
+    for record, stack in zip(records, enclosing(records, telling), strict=True):
+        own = by_thread.get(record.tid, [])
+        if own and (place := int(np.searchsorted(starts[record.tid], record.ts))) < len(own):
+            found[own[place][0]].append(stack)
+    return found

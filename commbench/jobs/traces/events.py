@@ -1,7 +1,9 @@
 """Decodes a trace file into the few fields that the analysis uses."""
 
 import re
+import sys
 from dataclasses import replace
+from functools import lru_cache
 from typing import Annotated, Any
 
 import msgspec
@@ -20,6 +22,14 @@ _START = re.compile(
     r'\s*(?:\{\s*"(?:schemaVersion|distributedInfo|deviceProperties|.*?traceEvents)"\s*:|\[\s*\{.*?"ph"\s*:)',
     re.DOTALL,
 )
+HOST, KERNEL, LAUNCH, MEMORY = "host", "kernel", "launch", "memory"
+# Annotations appear on the device too, as gpu_user_annotation. Capitals are of torch 1.x.
+CATEGORIES = {
+    **dict.fromkeys(("cpu_op", "user_annotation", "Operator"), HOST),
+    **dict.fromkeys(("kernel", "Kernel"), KERNEL),
+    **dict.fromkeys(("cuda_runtime", "cuda_driver", "Runtime"), LAUNCH),
+    **dict.fromkeys(("gpu_memcpy", "gpu_memset", "Memcpy", "Memset"), MEMORY),
+}
 _ARGUMENT_NAMES = {
     "collective": "Collective name",
     "in_elements": "In msg nelems",
@@ -28,6 +38,12 @@ _ARGUMENT_NAMES = {
     "group_name": "Process Group Name",
     "group_ranks": "Process Group Ranks",
     "group_description": "Process Group Description",
+    "sent_splits": "In split size",
+    "received_splits": "Out split size",
+    "source": "Src Rank",
+    "destination": "Dst Rank",
+    "sequence": "Seq",
+    "scalars": "Concrete Inputs",
     "dims": "Input Dims",
     "types": "Input type",
 }
@@ -38,7 +54,7 @@ class Arguments(msgspec.Struct, gc=False, frozen=True, rename=_ARGUMENT_NAMES):
     rank: int | None = None
     # Shared by a kernel and its launch.
     correlation: int | None = None
-    device: Any = None
+    device: int | str | None = None
     collective: str | None = None
     in_elements: int | None = None
     out_elements: int | None = None
@@ -47,13 +63,19 @@ class Arguments(msgspec.Struct, gc=False, frozen=True, rename=_ARGUMENT_NAMES):
     group_name: str | int | None = None
     group_ranks: str | list[int] | None = None
     group_description: str | None = None
+    sent_splits: str | list[int] = ""
+    received_splits: str | list[int] = ""
+    source: int | None = None
+    destination: int | None = None
+    sequence: int | None = None
     # Few events' shapes are needed, so these are decoded on demand.
+    scalars: msgspec.Raw = msgspec.Raw(b"[]")
     dims: msgspec.Raw = msgspec.Raw(b"[]")
     types: msgspec.Raw = msgspec.Raw(b"[]")
 
 
 class Event(msgspec.Struct, gc=False):
-    """Times are in microseconds."""
+    """Times are in microseconds. `cat` becomes one of our categories, or empty."""
 
     ph: str = ""
     cat: str = ""
@@ -63,12 +85,54 @@ class Event(msgspec.Struct, gc=False):
     ts: float = 0.0
     dur: float = 0.0
     args: Arguments = Arguments()
+    # Copied from the arguments.
+    correlation: int | None = None
+
+    def __post_init__(self) -> None:
+        """A trace has millions of events, so each keeps only what is needed, and shares that."""
+        if self.ph != "X" or self.cat not in CATEGORIES:
+            self.cat = self.name = ""
+            self.pid, self.tid, self.ts, self.dur, self.args = None, None, 0.0, 0.0, _NO_ARGUMENTS
+            return
+        args = self.args
+        self.cat, self.name = CATEGORIES[self.cat], sys.intern(self.name)
+        self.pid, self.tid, rank_and_device = _shared(self.pid, self.tid, args.rank, args.device)
+        self.correlation = args.correlation
+        if args.collective is None and (self.cat != HOST or self.name.startswith("aten::")):
+            self.args = rank_and_device
+
+
+_NO_ARGUMENTS = Arguments()
+_Id = int | str | None
+
+
+@lru_cache(maxsize=4096)
+def _shared(pid: _Id, tid: _Id, rank: int | None, device: _Id) -> tuple[_Id, _Id, Arguments]:
+    return pid, tid, Arguments(rank=rank, device=device)
 
 
 class GroupConfig(msgspec.Struct):
     pg_name: str | int = ""
     pg_desc: str | None = None
-    ranks: list[Annotated[int, msgspec.Meta(ge=0, lt=MAX_RANKS)]] | None = None
+    pg_size: int | None = None
+    # On-demand traces have the list as text.
+    ranks: list[Annotated[int, msgspec.Meta(ge=0, lt=MAX_RANKS)]] | str | None = None
+
+    @property
+    def members(self) -> tuple[int, ...]:
+        if isinstance(self.ranks, str):
+            return listed_ranks(self.ranks, self.pg_size)
+        return tuple(self.ranks or ())
+
+
+def listed_ranks(text: str, size: int | None) -> tuple[int, ...]:
+    """The profiler shortens a long list to [0, 8, 16, ..., 1016]. Empty if that is ambiguous."""
+    ranks = list(map(int, re.findall("[0-9]{1,6}", text)))
+    if "..." in text and len(ranks) > 2 and ranks[1] > ranks[0]:
+        *first, last = ranks
+        ranks = list(range(first[0], last + 1, first[1] - first[0]))
+        ranks = ranks if ranks[: len(first)] == first else []
+    return tuple(ranks) if size in (None, len(ranks)) else ()
 
 
 class Distributed(msgspec.Struct):
@@ -85,7 +149,7 @@ class Distributed(msgspec.Struct):
         return {
             name: TracedGroup(name, len(ranks) or None, ranks, one.pg_desc)
             for one in listed
-            for name, ranks in [(str(one.pg_name), tuple(one.ranks or ()))]
+            for name, ranks in [(str(one.pg_name), one.members)]
         }
 
 
@@ -104,8 +168,9 @@ class Recording(msgspec.Struct):
     threads: Annotated[int, msgspec.Meta(ge=1, le=10**6)]
     # The fields of `RankInfo`.
     rank: dict[str, Any]
-    # A step's time before the profiler started.
-    unprofiled_s: Annotated[float, msgspec.Meta(ge=0, le=1e9)] | None = None
+    # The steps before the first traced one, and the times of those that ran without the profiler.
+    skip: Annotated[int, msgspec.Meta(ge=0, le=10**9)] | None = None
+    untraced_s: tuple[Annotated[float, msgspec.Meta(gt=0, le=1e9)], ...] = ()
 
     def __post_init__(self) -> None:
         """msgspec reports a ValueError as damage."""
@@ -135,11 +200,11 @@ def looks_like_trace(start: bytes) -> bool:
     return _START.match(decode(start)) is not None
 
 
-def decode_trace(text: str) -> TraceFile:
+def decode_trace(text: bytes | bytearray) -> TraceFile:
     try:
         found = msgspec.json.decode(text, type=TraceFile | list[Event], strict=False)
     except msgspec.ValidationError as error:
         raise InputError(f"the trace is damaged ({error})") from None
-    except (msgspec.DecodeError, RecursionError) as error:
+    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
         raise InputError(f"the trace is cut short or damaged ({error})") from None
     return found if isinstance(found, TraceFile) else TraceFile(found)

@@ -29,7 +29,7 @@ def joined_traces(
 
 def _signature(trace: RankTrace) -> Hashable:
     job = trace.recording and trace.recording.job
-    return job, trace.distributed.world_size, trace.first_step, trace.backend
+    return job, trace.distributed.world_size, trace.first_step, trace.gpu is None
 
 
 def _parts(traces: Sequence[RankTrace]) -> list[list[RankTrace]]:

@@ -3,12 +3,13 @@
 import numpy as np
 
 from commbench.core.grouping import group_by
+from commbench.jobs.matching import END_TOGETHER
 from commbench.jobs.record import Call
 from commbench.jobs.traces.rank_trace import RankTrace
-from commbench.jobs.waiting import END_TOGETHER
 
 # Hosts' clocks may differ by this much. Starting a job again takes longer.
 CLOCK_SKEW_S = 2.0
+_SHARED_ENDS = (*END_TOGETHER, "alltoall")
 # The ranks of one collective end within this fraction of a step, beyond its transfer.
 END_SHARE = 0.1
 # Where clocks disagree, so many collectives must keep the same offset. They must keep it within
@@ -24,7 +25,7 @@ def doubt(one: RankTrace, other: RankTrace) -> tuple[float, ...] | None:
     if mine and theirs and mine.keys().isdisjoint(theirs) and _knows_groups(one):
         return None
     matched = [
-        (a.step or 0, a.end_s - b.end_s, min(a.time_s, b.time_s))
+        (a.step, a.end_s - b.end_s, min(a.time_s, b.time_s))
         for kind, calls in mine.items()
         if len(calls) == len(theirs.get(kind, ()))
         for a, b in zip(calls, theirs[kind], strict=True)
@@ -74,7 +75,7 @@ def _shared_calls(trace: RankTrace, other: RankTrace) -> dict[tuple[object, ...]
     """The collectives in which the other rank should take part too, by their step and kind."""
     size = trace.distributed.world_size
     has_subgroups = any(
-        (one.size or np.inf) < (size or 0) for one in trace.distributed.groups.values()
+        1 < (one.size or np.inf) < (size or 0) for one in trace.distributed.groups.values()
     )
 
     def is_shared(call: Call) -> bool:
@@ -86,5 +87,5 @@ def _shared_calls(trace: RankTrace, other: RankTrace) -> dict[tuple[object, ...]
         elements = None if call.operation == "alltoall" else call.elements
         return call.step, call.operation, call.dtype, elements
 
-    known = (one for one in trace.record.calls if one.launch_s is not None and is_shared(one))
-    return group_by((call for call in known if call.operation in END_TOGETHER), kind)
+    known = (one for one in trace.record.calls if is_shared(one))
+    return group_by((call for call in known if call.operation in _SHARED_ENDS), kind)

@@ -9,15 +9,16 @@ import os
 import threading
 import time
 import traceback
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any, Callable
 
 import torch
 
 from . import holding, profilers, recording, tuning, wrappers
+from .calls import mark
 from .channel import FileChannel
 from .device import is_capturing_graph
+from .iterations import Iterations, is_in_backward
 from .rank import JobError, Rank, Task
 
 # Writing a message at every step would slow the steps that are timed.
@@ -27,9 +28,9 @@ PROGRESS_EVERY_S = 1.0
 class Observer:
     def __init__(self, channel: FileChannel) -> None:
         self._channel, self._stops_job = channel, not channel.settings["keep_running"]
-        # With several optimizers, the first to take another step ends the job's step.
-        self._by_optimizer: Counter[int] = Counter()
-        self._most = self._counted = self._steps = self._depth = 0
+        self._iterations = Iterations()
+        self._steps = self._depth = 0
+        self._has_updated = False
         self._reported_at = -PROGRESS_EVERY_S
         self._device = torch.device("cpu")
         self._rank: Rank | None = None
@@ -43,7 +44,10 @@ class Observer:
         optimizer: Any = torch.optim.Optimizer
         annotate = optimizer.profile_hook_step
         optimizer.profile_hook_step = staticmethod(lambda step: self._observed(annotate(step)))
+        scaler: Any = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
+        scaler.step = self._observed_scaler(scaler.step)
         profilers.watch_others(self._on_other_profiler)
+        wrappers.note_models()
         if self._channel.settings["task"] == "tune":
             wrappers.watch()
         self._channel.send("imported")
@@ -53,6 +57,7 @@ class Observer:
         def observed_step(optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
             # One optimizer can wrap another.
             self._depth += 1
+            self._has_updated = True
             try:
                 result = step(optimizer, *args, **kwargs)
             finally:
@@ -62,6 +67,24 @@ class Observer:
             return result
 
         return observed_step
+
+    def _observed_scaler(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        """A gradient scaler does not call the optimizer if the gradients have overflowed."""
+
+        @functools.wraps(step)
+        def observed_step(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            self._has_updated = False
+            result = step(scaler, optimizer, *args, **kwargs)
+            if not (self._has_updated or self._depth or self._channel.is_closed):
+                torch.compiler.disable(self._after_skipped_step)(optimizer)
+            return result
+
+        return observed_step
+
+    def _after_skipped_step(self, optimizer: torch.optim.Optimizer) -> None:
+        with self._guarded(), mark("skipped update"):
+            pass
+        self._after_step(optimizer)
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -79,14 +102,13 @@ class Observer:
         with self._guarded():
             if is_capturing_graph():
                 return
-            self._by_optimizer[id(optimizer)] += 1
-            self._most = max(self._most, self._by_optimizer[id(optimizer)])
+            self._iterations.note_step(optimizer)
             if not self._task:
                 devices = (
                     one.device for group in optimizer.param_groups for one in group["params"]
                 )
                 self._device = next(devices, self._device)
-            if _is_in_backward():
+            if is_in_backward():
                 self._observe_backward()
             else:
                 self._advance()
@@ -102,9 +124,10 @@ class Observer:
         @functools.wraps(run)
         def run_and_advance(*args: Any, **kwargs: Any) -> Any:
             result = run(*args, **kwargs)
-            if self._most > self._counted and not (self._channel.is_closed or self._depth):
+            has_stepped = self._iterations.count != self._steps
+            if has_stepped and not (self._channel.is_closed or self._depth):
                 with self._guarded():
-                    if not _is_in_backward():
+                    if not is_in_backward():
                         self._advance()
             return result
 
@@ -115,8 +138,11 @@ class Observer:
         self._owner = self._owner or here
         if self._owner != here:
             return
-        ends_step, self._counted = self._most > self._counted, self._most
-        self._steps += ends_step
+        ends_step = self._iterations.count != self._steps
+        self._steps = self._iterations.count
+        was_miscounted, self._iterations.was_miscounted = self._iterations.was_miscounted, False
+        if was_miscounted and self._rank:
+            self._rank.was_miscounted = True
         if self._stops_job and self._channel.is_stopping():
             self._end("stopped")
             return
@@ -177,7 +203,3 @@ class Observer:
         else:
             holding.hold(self._channel, kind, **fields)
         self._channel.is_closed = True
-
-
-def _is_in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() != -1)

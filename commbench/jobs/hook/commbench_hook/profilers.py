@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import os
 import time
 import warnings
@@ -13,6 +14,7 @@ from weakref import WeakSet
 
 import torch
 
+from .calls import mark
 from .device import JobDevice, skip_graph_setup_while
 from .rank import JobError
 
@@ -62,7 +64,9 @@ def watch_others(before_start: Callable[[], None]) -> None:
 
 
 @contextlib.contextmanager
-def running(device: JobDevice, warmup: int, steps: int) -> Iterator[torch.profiler.profile]:
+def running(
+    device: JobDevice, warmup: int, steps: int, has_shapes: bool
+) -> Iterator[torch.profiler.profile]:
     global _ours
     if _others or torch.autograd._profiler_enabled():  # type: ignore[attr-defined]
         raise JobError(OTHER_PROFILER)
@@ -73,11 +77,32 @@ def running(device: JobDevice, warmup: int, steps: int) -> Iterator[torch.profil
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             schedule = torch.profiler.schedule(wait=0, warmup=warmup, active=steps, repeat=1)
-            _ours = _Profiler(activities=device.activities, schedule=schedule, record_shapes=True)
+            _ours = _Profiler(
+                activities=device.activities, schedule=schedule, record_shapes=has_shapes
+            )
             _ours.start()
         try:
-            yield _ours
+            with _marking_collections():
+                yield _ours
         finally:
             _ours.stop()
     finally:
         _ours = None
+
+
+@contextlib.contextmanager
+def _marking_collections() -> Iterator[None]:
+    """The profiler does not see Python's garbage collector. The youngest generation is quick."""
+    under_way = contextlib.ExitStack()
+
+    def on_collection(phase: str, info: dict[str, int]) -> None:
+        if phase == "stop":
+            under_way.close()
+        elif info["generation"]:
+            under_way.enter_context(mark("garbage collection"))
+
+    gc.callbacks.append(callback := torch.compiler.disable(on_collection))
+    try:
+        yield
+    finally:
+        gc.callbacks.remove(callback)

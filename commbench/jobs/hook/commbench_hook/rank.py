@@ -33,9 +33,8 @@ class JobError(Exception):
     """Why commbench cannot do its task in this job."""
 
 
-def next_step() -> Task:
-    while not (yield):
-        pass
+class MiscountedError(Exception):
+    """The steps so far were those of an inner loop."""
 
 
 def _load(path: str) -> Any:
@@ -51,7 +50,7 @@ class Rank:
         self.channel, self.settings, self.device = channel, channel.settings, JobDevice(device)
         # The job's Python may be unable to import commbench.
         self.redaction = _load(self.settings["redaction"])
-        self._exchanges = itertools.count()
+        self._exchanges, self.was_miscounted = itertools.count(), False
         self._store: dist.Store = dist.HashStore()
         self.number, self.world_size = 0, 1
         if dist.is_initialized():
@@ -63,6 +62,13 @@ class Rank:
         # commbench notes what is routine in this host's processes before the script goes on.
         waits = self.settings["host"] == os.uname().nodename and not self.settings["keep_running"]
         (channel.ask if waits else channel.send)("joined", rank=self.number, job=self.job)
+
+    def next_step(self) -> Task:
+        while not (yield):
+            pass
+        if self.was_miscounted:
+            self.was_miscounted = False
+            raise MiscountedError
 
     @property
     def joined(self) -> int:

@@ -2,46 +2,64 @@
 
 from __future__ import annotations
 
+import contextlib
 import gzip
 import json
 import re
-import statistics
 import tempfile
 from pathlib import Path
 from typing import Callable
 
 import torch
 
-from . import profilers
-from .rank import Rank, Task, next_step
+from . import profilers, wrappers
+from .calls import CallAnnotator
+from .rank import MiscountedError, Rank, Task
 
 _JSON_STRING = re.compile(r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"')
 _CHUNK_BYTES = 2**22
 
 
 def record(rank: Rank) -> Task:
-    """Begins after the script's first step. The last skipped step warms the profiler up."""
+    """Begins after the script's first step."""
+    while True:
+        with contextlib.suppress(MiscountedError):
+            return (yield from _record(rank))
+
+
+def _record(rank: Rank) -> Task:
+    """The last skipped step warms the profiler up."""
     skip, steps, marks = rank.settings["skip"], rank.settings["steps"], [rank.device.now()]
     for _ in range(skip - 2):
-        yield from next_step()
+        yield from rank.next_step()
         marks.append(rank.device.now())
-    times_s = [rank.device.seconds(*two) for two in zip(marks, marks[1:])]
-    unprofiled_s = statistics.median(times_s) if len(times_s) > 2 else None
-    warmup = min(skip - 1, 1)
-    with profilers.running(rank.device, warmup, steps) as profiler:
-        for _ in range(warmup + steps - 1):
-            yield from next_step()
-            profiler.step()
-        yield from next_step()
+    spans = list(zip(marks, marks[1:]))
+    warmup, annotator = min(skip - 1, 1), CallAnnotator(rank.redaction.text_redactor())
+    try:
+        # Shapes cause most of the profiler's overhead. Only DDP's gradients need them.
+        has_shapes = not annotator.install() or wrappers.is_ddp_used()
+        with profilers.running(rank.device, warmup, steps, has_shapes) as profiler:
+            for step in range(warmup + steps - 1):
+                start = rank.device.now() if step < warmup else None
+                yield from rank.next_step()
+                if start is not None:
+                    spans.append((start, rank.device.now()))
+                profiler.step()
+            yield from rank.next_step()
+    finally:
+        annotator.remove()
+    untraced_s = [rank.device.seconds(*two) for two in spans]
+    if rank.number % max(rank.world_size // rank.settings["most_traces"], 1):
+        return
     with tempfile.TemporaryDirectory() as folder:
         profiler.export_chrome_trace(f"{folder}/trace.json")
-        _save(rank, Path(folder, "trace.json"), unprofiled_s)
+        _save(rank, Path(folder, "trace.json"), untraced_s)
 
 
-def _save(rank: Rank, plain: Path, unprofiled_s: float | None) -> None:
+def _save(rank: Rank, plain: Path, untraced_s: list[float]) -> None:
     """Adds commbench's own key here, because the profiler's metadata loses backslashes."""
-    about = {name: rank.settings[name] for name in ("command", "link", "pin")}
-    about |= {"job": rank.job, "threads": torch.get_num_threads(), "unprofiled_s": unprofiled_s}
+    about = {name: rank.settings[name] for name in ("command", "link", "pin", "skip")}
+    about |= {"job": rank.job, "threads": torch.get_num_threads(), "untraced_s": untraced_s}
     folder = Path(rank.settings["traces"], rank.job)
     folder.mkdir(parents=True, exist_ok=True)
     name, redact = f"rank-{rank.number}.json.gz", rank.redaction.text_redactor()

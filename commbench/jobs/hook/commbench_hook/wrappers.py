@@ -8,7 +8,7 @@ import inspect
 import sys
 import warnings
 from typing import Any
-from weakref import WeakKeyDictionary, ref
+from weakref import WeakKeyDictionary, WeakSet, ref
 
 import torch
 import torch.distributed as dist
@@ -22,6 +22,23 @@ _PARAMETERS = inspect.signature(_construct)
 _KEPT = ("require_backward_grad_sync", "require_forward_param_sync", "_ddp_sink_clone")
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 _wrappers: WeakKeyDictionary[DistributedDataParallel, Wrapper] = WeakKeyDictionary()
+_models: WeakSet[DistributedDataParallel] = WeakSet()
+
+
+def note_models() -> None:
+    """`watch` does more, which only `tune` needs."""
+    register: Any = DistributedDataParallel._ddp_init_helper
+
+    @functools.wraps(register)
+    def noted(ddp: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
+        _models.add(ddp)
+        return register(ddp, *args, **kwargs)
+
+    DistributedDataParallel._ddp_init_helper = noted  # type: ignore[method-assign, assignment]
+
+
+def is_ddp_used() -> bool:
+    return bool(_models)
 
 
 class Wrapper:
