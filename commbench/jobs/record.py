@@ -197,7 +197,8 @@ class Job(Result):
     comm_kernels: tuple[CommKernel, ...] = ()
     # The most costly kernels that are not known to compute or to communicate.
     unknown_kernels: tuple[str, ...] = ()
-    # Only `profile` knows these. The last are the steps before it started the profiler.
+    # Only `profile` knows these. The last are the steps before the traced ones, with 0 for one that
+    # could not be timed.
     link: str = NATIVE
     pin: bool | None = None
     threads: int | None = None

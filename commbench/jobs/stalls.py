@@ -60,7 +60,7 @@ def stalls_of(job: Job) -> Stalls | None:
         del steps_s[numbers[0]]
     # The step in which the trace is saved has no time.
     before = enumerate(job.untraced_s, numbers[0] - len(job.untraced_s))
-    steps_s |= {n: time_s for n, time_s in before if n >= FIRST_STEADY_STEP}
+    steps_s |= {n: time_s for n, time_s in before if time_s and n >= FIRST_STEADY_STEP}
     steps_s |= enumerate(job.later_s, numbers[-1] + 2)
     slow = {n: time_s for n, time_s in sorted(steps_s.items()) if time_s > OUTLIER_RATIO * usual_s}
     longest = {n: time_s for n, time_s in slow.items() if time_s > RARE_RATIO * usual_s}

@@ -91,17 +91,18 @@ def typical_times(job: Job) -> dict[str, Floats]:
 
 def own_step_s(job: Job) -> float | None:
     """A step's time before `profile` started the profiler."""
-    return float(np.median(job.untraced_s)) if job.untraced_s else None
+    times_s = list(filter(None, job.untraced_s))
+    return float(np.median(times_s)) if times_s else None
 
 
 @derived
 def overhead_s(job: Job) -> float:
     """What the profiler adds to a step. It counts only if every traced step is slower."""
-    if len(job.untraced_s) < 2:
+    if len(times_s := sorted(filter(None, job.untraced_s))) < 3:
         return 0.0
     traced_s = np.median(typical_times(job)["time_s"], axis=0)
-    # The first of the untraced steps can still be warming up.
-    is_clear = traced_s.min() > max(job.untraced_s[1:])
+    # One of the untraced steps can still be warming up.
+    is_clear = traced_s.min() > times_s[-2]
     added_s = float(traced_s.mean()) - (own_step_s(job) or 0.0)
     return added_s if is_clear and added_s > LEAST_OVERHEAD_SHARE * traced_s.mean() else 0.0
 

@@ -44,9 +44,10 @@ def _bubble(job: Job) -> Changes:
     bubble_s = float(times["bubble_s"][busiest].mean(axis=1).min())
     first, roles = next(iter(job.records.values())), call_roles(job)
     sends = Counter(call.step for call in first.calls if call.sends_to and roles[call] == "pp")
+    most_sends = max(sends.values(), default=0)
     evidence = (
         f"Even the busiest stage waits {format_seconds(bubble_s)} per step while the pipeline "
-        f"fills and drains. The first stage makes {counted(max(sends.values(), default=0), 'send')}."
+        f"fills and drains. The first stage makes {counted(most_sends, 'send')} per step."
     )
     yield Change(evidence, saving_s=bubble_s / 2, changes_numerics=True)
 

@@ -51,6 +51,6 @@ def _slow_host(job: Job) -> Changes:
         evidence = (
             f"The GPU waits {format_seconds(mean_s)} per step for the host to launch kernels."
         )
-        if len(job.untraced_s) < 2:
+        if not job.untraced_s:
             evidence += " Some of that is the profiler's overhead, which a trace does not show."
         yield Change(evidence, Edit({HOST: (model.own_s[HOST] - shared_s).clip(0)}))

@@ -170,7 +170,7 @@ class Recording(msgspec.Struct):
     rank: dict[str, Any]
     # The steps before the first traced one, and the times of those that ran without the profiler.
     skip: Annotated[int, msgspec.Meta(ge=0, le=10**9)] | None = None
-    untraced_s: tuple[Annotated[float, msgspec.Meta(gt=0, le=1e9)], ...] = ()
+    untraced_s: tuple[Annotated[float, msgspec.Meta(ge=0, le=1e9)], ...] = ()
 
     def __post_init__(self) -> None:
         """msgspec reports a ValueError as damage."""

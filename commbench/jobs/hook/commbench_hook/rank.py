@@ -25,6 +25,7 @@ from .writes import LIMIT_S
 
 # Resumed after each step of an optimizer, and told whether that ended a step of the job.
 Task = Generator[None, bool, None]
+MEETING_S = 2.0
 _LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
 _LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 
@@ -74,6 +75,16 @@ class Rank:
     def joined(self) -> int:
         """How many ranks run under commbench."""
         return self._store.add("joined", 0)
+
+    def meet_others(self) -> bool:
+        """Waits a moment for the other ranks to get here too, and says whether they did."""
+        key, deadline = f"met/{next(self._exchanges)}", time.monotonic() + MEETING_S
+        self._store.add(key, 1)
+        while not (are_all_here := self._store.add(key, 0) >= self.joined):
+            if time.monotonic() > deadline:
+                break
+            time.sleep(POLL_S / 2)
+        return are_all_here
 
     def arrive(self) -> None:
         # The store ends with its host's part of the job.

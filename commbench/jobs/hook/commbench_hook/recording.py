@@ -8,11 +8,11 @@ import json
 import re
 import tempfile
 from pathlib import Path
-from typing import Callable
+from typing import Any, Callable
 
 import torch
 
-from . import profilers, wrappers
+from . import heap, profilers, wrappers
 from .calls import CallAnnotator
 from .rank import MiscountedError, Rank, Task
 
@@ -33,22 +33,26 @@ def _record(rank: Rank) -> Task:
     for _ in range(skip - 2):
         yield from rank.next_step()
         marks.append(rank.device.now())
-    spans = list(zip(marks, marks[1:]))
+    spans: list[Any] = list(zip(marks, marks[1:]))
     warmup, annotator = min(skip - 1, 1), CallAnnotator(rank.redaction.text_redactor())
     try:
         # Shapes cause most of the profiler's overhead. Only DDP's gradients need them.
         has_shapes = not annotator.install() or wrappers.is_ddp_used()
-        with profilers.running(rank.device, warmup, steps, has_shapes) as profiler:
+        with (
+            heap.reserved(warmup + steps if rank.device.kind == "cpu" else 0),
+            profilers.running(rank.device, warmup, steps, has_shapes) as profiler,
+        ):
+            # Otherwise the step would include the time that other ranks' profilers take to start.
+            start = rank.device.now() if warmup and rank.meet_others() else None
             for step in range(warmup + steps - 1):
-                start = rank.device.now() if step < warmup else None
                 yield from rank.next_step()
-                if start is not None:
-                    spans.append((start, rank.device.now()))
+                if step < warmup:
+                    spans.append(start and (start, rank.device.now()))
                 profiler.step()
             yield from rank.next_step()
     finally:
         annotator.remove()
-    untraced_s = [rank.device.seconds(*two) for two in spans]
+    untraced_s = [rank.device.seconds(*two) if two else 0.0 for two in spans]
     if rank.number % max(rank.world_size // rank.settings["most_traces"], 1):
         return
     with tempfile.TemporaryDirectory() as folder:
