@@ -27,8 +27,9 @@ _PROFILE_HELP = (
     "runs, with whatever it writes."
 )
 _TUNE_HELP = (
-    "\n\nWith -- COMMAND, it times bucket sizes in turns inside your own DDP job, and then stops "
-    "the job. It edits no file, but the script really runs for 130 steps or more, with whatever it "
+    "\n\nWith -- COMMAND, it times settings in turns inside your own job: DDP's bucket size, or "
+    "FSDP2's resharding and prefetching. Then it stops the job."
+    " It edits no file, but the script really runs for 130 steps or more, with whatever it "
     "writes: checkpoints, logs and experiment trackers. These flags then apply: "
     f"{', '.join(map(flag_of, TUNE_OPTIONS))}."
 )
@@ -37,16 +38,20 @@ _TUNE_HELP = (
 def _run(
     task: str, command: list[str], out: str, format: str, verbose: bool, **options: Any
 ) -> None:
-    is_table = format == "table"
+    is_table, shown = format == "table", dict[str, "Result"]()
 
     def show(run: Result) -> None:
-        api.print_run(run, verbose, sys.stdout if is_table else sys.stderr)
-        if not is_table:
-            export([run], format, verbose)
-        sys.stdout.flush()
+        stream = sys.stdout if is_table else sys.stderr
+        api.print_run(run, verbose, stream)
+        shown[run.run_id] = run
+        stream.flush()
 
-    # Data for a program must not be mixed with the job's own output.
-    api.run_users_job(task, command, out, options, show, output=1 if is_table else 2)
+    try:
+        # Data for a program must not be mixed with the job's own output.
+        api.run_users_job(task, command, out, options, show, output=1 if is_table else 2)
+    finally:
+        if shown and not is_table:
+            export(list(shown.values()), format, verbose)
 
 
 def _profile(command: list[str] | None, **given: Any) -> None:

@@ -149,11 +149,16 @@ def _compare(
     Exits 4 if NEW looks much slower, but more measurements are needed to prove it.
     """
     gate = api.match_and_compare(base, new, across, threshold, strict)
-    from commbench.reports.comparison import comparison_lines, conclusion_lines, side_lines
+    from commbench.reports.comparison import (
+        comparison_lines,
+        conclusion_lines,
+        job_lines,
+        side_lines,
+    )
     from commbench.reports.rows import comparison_rows
 
     lines = comparison_lines(gate.comparisons) if format == "table" else []
-    lines += [*side_lines(gate.matching), "", *conclusion_lines(gate)]
+    lines += [*job_lines(gate.matching), *side_lines(gate.matching), "", *conclusion_lines(gate)]
     print_as(lines, comparison_rows(gate.comparisons, gate.keys), format)
     if not gate.passes:
         raise typer.Exit(EXIT_FINDING if gate.fails else EXIT_UNPROVEN)

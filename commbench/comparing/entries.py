@@ -1,7 +1,7 @@
 """What `compare` matches: a case of a run, or a row of a job. Both have the same members."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -13,12 +13,14 @@ from commbench.analysis.choice import reported_sweeps
 from commbench.analysis.launches import case_time, launch_times, launch_variance, log_variance
 from commbench.analysis.statistics import Estimate, Variance
 from commbench.analysis.summary import Summary, summarize_sweep
+from commbench.core.grouping import group_by
 from commbench.core.results import CaseResult, Floats, Result, Run, redacted_result
 from commbench.core.variables import recordable
 from commbench.jobs.call_totals import call_totals
 from commbench.jobs.collective_rows import CollectiveRow
 from commbench.jobs.rank_rows import RankRow, rank_rows
 from commbench.jobs.record import Job
+from commbench.jobs.role_rows import RoleRow, role_rows
 from commbench.text.wording import joined, rank_list
 
 # A few launches are not enough to estimate the variation between launches. This relative standard
@@ -144,12 +146,24 @@ class CaseEntry(_Matched):
         )
 
 
+JobRows = RankRow | CollectiveRow | RoleRow
+
+
 @dataclass(frozen=True, eq=False)
 class JobEntry(_Matched):
     run: Job
-    row: RankRow | CollectiveRow
+    # The same row in each launch of the job. The last is that of `run`.
+    rows: Sequence[JobRows]
 
-    status, takes_launches, was_cut_short = "ok", False, False
+    status, was_cut_short = "ok", False
+
+    @property
+    def row(self) -> JobRows:
+        return self.rows[-1]
+
+    @property
+    def takes_launches(self) -> bool:
+        return not self.run.is_imported
 
     @property
     def decides(self) -> bool:
@@ -158,7 +172,7 @@ class JobEntry(_Matched):
 
     @property
     def identity(self) -> Hashable:
-        return self.run.run_id, self.row.rank if isinstance(self.row, RankRow) else self.row.kind
+        return self.run.run_id, _subject_of(self.row)
 
     def settings(self) -> dict[str, Hashable]:
         return self.row.values() | {"env": (), "chunks": "none", "size_bytes": self.size_bytes}
@@ -173,51 +187,73 @@ class JobEntry(_Matched):
 
     @property
     def names(self) -> Names:
-        if isinstance(row := self.row, RankRow):
-            return Names(f"The job's step{row.on_link}", "rank", str(row.rank), row.variant)
+        row, step = self.row, " ".join(filter(None, ["The job's", self.run.step_kind, "step"]))
+        if isinstance(row, RankRow):
+            return Names(f"{step}{row.on_link}", "rank", str(row.rank), row.variant)
+        if isinstance(row, RoleRow):
+            return Names(f"{step}{row.on_link}", "role", row.variant, row.variant)
         title = joined(f"The job's calls{row.on_link}", row.members and rank_list(row.members))
         return Names(title, "collective", row.collective, row.variant)
 
+    def figure(self, key: str) -> float | None:
+        """The median over the launches."""
+        values = [getattr(row, key) for row in self.rows]
+        return None if None in values else float(np.median(values))
+
     @property
-    def time_s(self) -> float:
-        return float(self.row.time_s)
+    def time_s(self) -> float | None:
+        return self.figure("time_s")
 
     @property
     def median_s(self) -> float:
         """A job's time is the mean of its steps, which one stalled step can distort."""
-        return float(np.median(self._steps_s))
-
-    @property
-    def _steps_s(self) -> Floats:
-        return (
-            self.row.times["time_s"] if isinstance(self.row, RankRow) else np.array([self.time_s])
-        )
+        return float(np.median(np.concatenate(list(map(_steps_s, self.rows)))))
 
     @property
     def spread(self) -> float:
         return JOB_SPREAD_ON_CPU if self.run.world.on_cpu else JOB_SPREAD_ON_GPU
 
     def launch_times(self) -> list[Estimate]:
-        return [Estimate(self.time_s)]
+        return [Estimate(row.time_s) for row in self.rows]
 
     def assumed_variance(self) -> Variance:
-        if (count := len(steps_s := self._steps_s)) == 1:
+        if (launches := len(self.rows)) > 1:
+            seen = launch_variance(self.launch_times()).variance
+            return Variance(self.spread**2 / launches + seen, math.inf)
+        if (count := len(steps_s := _steps_s(self.row))) == 1:
             return Variance(ASSUMED_SPREAD**2, math.inf)
         scatter = Variance(float(steps_s.var(ddof=1) / steps_s.mean() ** 2 / count), count - 1)
         return scatter + Variance(self.spread**2, math.inf)
 
     def settling_command(self, launches: int) -> str:
-        return f"commbench profile --steps {max(SETTLING_STEPS, 4 * self.run.steps)} -- COMMAND"
+        if self.run.is_imported:
+            return f"commbench profile --steps {max(SETTLING_STEPS, 4 * self.run.steps)} -- COMMAND"
+        launches = launches or max(LEAST_LAUNCHES, 2 * len(self.rows))
+        return f"commbench profile --launches {launches} -- COMMAND"
+
+
+def _steps_s(row: JobRows) -> Floats:
+    return row.times["time_s"] if isinstance(row, RankRow) else np.array([row.time_s])
+
+
+def _subject_of(row: JobRows) -> Hashable:
+    return row.kind if isinstance(row, CollectiveRow) else row.variant
 
 
 Entry = CaseEntry | JobEntry
 
 
-def entries_of(result: Result) -> list[Entry]:
-    if isinstance(result, Job):
-        rows: list[RankRow | CollectiveRow] = [*rank_rows(result)]
-        rows += (CollectiveRow(result, total, 0) for total in call_totals(result))
-        return [JobEntry(result, row) for row in rows]
-    assert isinstance(result, Run)
-    cases = (one for sweep in reported_sweeps(result) for one in sweep)
-    return [CaseEntry(result, one) for one in cases if not one.predicted_only]
+def entries_of(launches: Sequence[Result]) -> list[Entry]:
+    """Takes a run, or the jobs of one `profile --launches`."""
+    if isinstance(last := launches[-1], Job):
+        rows = (row for job in launches if isinstance(job, Job) for row in _job_rows(job))
+        by_subject = group_by(rows, _subject_of).values()
+        return [JobEntry(last, own) for own in by_subject if own[-1].run is last]
+    assert isinstance(last, Run)
+    cases = (one for sweep in reported_sweeps(last) for one in sweep)
+    return [CaseEntry(last, one) for one in cases if not one.predicted_only]
+
+
+def _job_rows(job: Job) -> list[JobRows]:
+    calls = (CollectiveRow(job, total, 0) for total in call_totals(job))
+    return [*rank_rows(job), *(row for row in role_rows(job) if row.time_s), *calls]

@@ -14,11 +14,13 @@ from commbench.core.results import Result, Run, runs_among
 from commbench.core.settings import settings_of
 from commbench.core.units import Listed, split_list
 from commbench.core.world import World
+from commbench.jobs.record import Job
 
 _OF_CASE = {name: one for name, one in case_settings().items() if one.compared}
 _OF_WORLD = {name: one for name, one in settings_of(World).items() if one.compared}
+_OF_JOBS = ("traced_rank", "members", "role", "on_host", "step_kind")
 # What `--across` takes.
-SETTINGS = (*_OF_CASE, *_OF_WORLD, "traced_rank", "members", "hosts", "statistic", "env", "chunks")
+SETTINGS = (*_OF_CASE, *_OF_WORLD, *_OF_JOBS, "hosts", "statistic", "env", "chunks")
 _ALIASES = {"ranks": "world_size", "chunk_bytes": "chunks", "chunking": "chunks"}
 # What changes along with a setting, and so cannot be required to match.
 _FOLLOWERS = {name: one.varies_with for name, one in (_OF_CASE | _OF_WORLD).items()} | {
@@ -99,9 +101,9 @@ def match(
 
 
 def _entries(results: Sequence[Result]) -> list[Entry]:
-    return [
-        one for result in sorted(results, key=lambda one: one.order) for one in entries_of(result)
-    ]
+    ordered = sorted(results, key=lambda one: one.order)
+    series = group_by(ordered, lambda one: (isinstance(one, Job) and one.series) or one).values()
+    return [one for own in sorted(series, key=lambda own: own[-1].order) for one in entries_of(own)]
 
 
 def _with_jobs(sides: list[list[Entry]]) -> list[list[Entry]]:

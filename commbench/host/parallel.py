@@ -10,11 +10,9 @@ from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from typing import Any, TypeVar
 
-import psutil
-
 from commbench.core.errors import RunError
 from commbench.core.units import MIB
-from commbench.host.machine import allowed_cores
+from commbench.host.machine import allowed_cores, available_bytes
 
 Result = TypeVar("Result")
 # A login node has many cores, and many users.
@@ -29,7 +27,7 @@ _task: Callable[[Path], Any]
 def read_in_parallel(read: Callable[[Path], Result], paths: Sequence[Path]) -> Iterator[Result]:
     """In order. The processes are forked, since a new one would run the caller's script again."""
     sizes = list(map(_unpacked_bytes, paths))
-    fitting = _available_bytes() // 2 // (MEMORY_FACTOR * max(sizes, default=0) + 1)
+    fitting = available_bytes() // 2 // (MEMORY_FACTOR * max(sizes, default=0) + 1)
     workers = min(len(allowed_cores()), MOST_WORKERS, fitting, sum(n > LEAST_BYTES for n in sizes))
     can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
     if workers < 2 or not can_fork or not all(path.is_file() for path in paths):
@@ -60,14 +58,3 @@ def _unpacked_bytes(path: Path) -> int:
         is_packed = path.suffix in (".gz", ".tgz", ".xz", ".bz2")
         return path.stat().st_size * (COMPRESSION if is_packed else 1)
     return 0
-
-
-def _available_bytes() -> int:
-    """A container or a Slurm job can have less than the machine."""
-    limits = [psutil.virtual_memory().available]
-    with contextlib.suppress(OSError):
-        own = Path(Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip())
-        files = (Path("/sys/fs/cgroup", one, "memory.max") for one in (own, *own.parents))
-        texts = (file.read_text().strip() for file in files if file.exists())
-        limits += [int(text) for text in texts if text.isdecimal()]
-    return int(min(limits))

@@ -33,8 +33,8 @@ class CollectiveRow(JobRow):
     size_bytes = Metric("size", 9, format_bytes).of("kind.size_bytes")
     requested_bytes = Metric().of("size_bytes")
     #: Its kind of parallelism, as in the rows with the scope `role`.
-    role = Metric().of("total.purpose.role")
-    on_host = Metric().of("total.purpose.on_host")
+    role = case_key().of("total.purpose.role")
+    on_host = case_key().of("total.purpose.on_host")
     #: `forward`, `backward`, `optimizer` or null.
     phase = Metric().of("total.purpose.phase")
     #: The script's file and line, from `profile`.

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from commbench.analysis.row import seconds
+from commbench.analysis.row import case_key, seconds
 from commbench.core.caching import derived
 from commbench.core.metric import Metric
 from commbench.jobs.record import Job
@@ -24,11 +24,13 @@ class RoleRow(JobRow):
         self.run, self.total = job, total
 
     variant = Metric()(lambda row: role_name(row.role, row.on_host))
+    size_bytes = Metric()(lambda row: 0)
+    time_s = Metric().of("comm_s")
 
     #: `dp`, `fsdp`, `tp`, `pp`, `ep` or `cp`. It is null where the evidence does not say.
-    role = Metric().of("total.role")
+    role = case_key().of("total.role")
     #: Whether these are Gloo's calls in a GPU job. They are not part of a rank's `comm_s`.
-    on_host = Metric().of("total.on_host")
+    on_host = case_key().of("total.on_host")
     #: The calls per rank and step, and the sum of their sizes.
     calls_per_step = Metric("calls", 6, lambda count: f"{round(count, 1):g}").of("total.calls")
     bytes_per_step = Metric("size", 9, format_bytes).of("total.size_bytes")

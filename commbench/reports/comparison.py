@@ -14,6 +14,9 @@ from commbench.core.results import Result, Run, runs_among
 from commbench.core.variables import comparable_variables, env_name, hidden_names, recordable
 from commbench.diagnosis.kinds.hosts import busy_hosts
 from commbench.diagnosis.nccl_setup import host_setups
+from commbench.jobs.record import Job
+from commbench.jobs.role_rows import RoleRow
+from commbench.reports.job_changes import COLUMNS, change_sentences, changed_figures
 from commbench.reports.run_header import run_problems
 from commbench.text.numbers import format_bytes, format_seconds
 from commbench.text.table import ABSENT, Column, table_lines
@@ -24,7 +27,9 @@ MAX_LISTED = 20
 
 def comparison_lines(comparisons: Sequence[Comparison]) -> list[str]:
     lines = []
-    for title, section in group_by(comparisons, _title).items():
+    # `job_lines` shows the roles.
+    listed = (one for one in comparisons if not _is_role(one.new))
+    for title, section in group_by(listed, _title).items():
         columns: list[Column[Comparison]] = [
             Column("size", 9, lambda one: one.new.size_bytes or None, format_bytes),
             Column(section[0].new.names.axis, 9, lambda one: one.new.names.cell),
@@ -35,6 +40,28 @@ def comparison_lines(comparisons: Sequence[Comparison]) -> list[str]:
             Column(" verdict", 0, _verdict, " {}".format, left=True),
         ]
         lines += [*wrapped(title, indent="  "), *table_lines(columns, section), ""]
+    return lines
+
+
+def _is_role(entry: Entry) -> bool:
+    return isinstance(entry, JobEntry) and isinstance(entry.row, RoleRow)
+
+
+def job_lines(matching: Matching) -> list[str]:
+    """For each pair of jobs, what changed."""
+    lines = []
+    sides = [
+        group_by([*(pair[side] for pair in matching.pairs), *unmatched], lambda one: one.run)
+        for side, unmatched in enumerate((matching.only_base, matching.only_new))
+    ]
+    for base, new in dict.fromkeys(
+        (old.run, now.run) for old, now in matching.pairs if now.decides
+    ):
+        if isinstance(base, Job) and isinstance(new, Job) and not (base.totals or new.totals):
+            lines += wrapped(f"From {base.name} to {new.name}")
+            lines += [*table_lines(COLUMNS, changed_figures(sides[0][base], sides[1][new])), ""]
+            changes = " ".join(change_sentences(base, new))
+            lines += [*wrapped(changes or "The calls and their sizes are the same."), ""]
     return lines
 
 
@@ -102,6 +129,7 @@ def side_lines(matching: Matching) -> list[str]:
     if hidden := [name for run in new for name in _hidden_variables(run)]:
         lines += wrapped(f"These values are not recorded, and may differ: {few(hidden, 8)}.")
     for side, entries in (("BASE", matching.only_base), ("NEW", matching.only_new)):
+        entries = [one for one in entries if not _is_role(one)]
         cases = [
             f"{subject}: {few((entry.names.short for entry in own), MAX_LISTED)}"
             for subject, own in group_by(entries, _subject).items()
@@ -202,11 +230,18 @@ def _settling_lines(gate: Gate) -> list[str]:
 
 
 def _advice(comparisons: Sequence[Comparison]) -> Iterator[str]:
-    spreads = (one.new.spread for one in comparisons if isinstance(one.new, JobEntry))
+    spreads = (
+        one.new.spread
+        for one in comparisons
+        if isinstance(one.new, JobEntry) and one.spread_assumed
+    )
+    if any(isinstance(one.new, JobEntry) and one.launches_needed for one in comparisons):
+        launches = max(one.launches_needed or 0 for one in comparisons)
+        yield f"profile --launches {launches} on both sides may give a verdict."
     if assumed := max(spreads, default=None):
         yield (
-            "~ marks an interval from the scatter of the job's steps. It assumes that runs differ "
-            f"by {assumed:.0%} beyond that, or by {ASSUMED_SPREAD:.0%} with a single step."
+            "~ marks an interval from the scatter of the job's steps or launches. It assumes that "
+            f"runs differ by {assumed:.0%} beyond that, or by {ASSUMED_SPREAD:.0%} with one step."
         )
     comparisons = [one for one in comparisons if not isinstance(one.new, JobEntry)]
     unclear = [one for one in comparisons if one.verdict == "unclear"]

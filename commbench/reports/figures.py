@@ -13,6 +13,7 @@ from commbench.jobs.record import Job
 from commbench.jobs.timeline import MEDIAN
 from commbench.render.plots.curves import latest_of_identical, sweep_curves
 from commbench.render.plots.figures import Note, Panel, figure_of
+from commbench.reports.cause_plot import cause_panels
 from commbench.reports.pair_plots import pair_panels
 from commbench.reports.run_header import run_problems
 
@@ -25,7 +26,8 @@ def build_figures(
             note(f"{problem} Only its good cases are drawn.")
     modules = dict.fromkeys(m for one in case_types().values() for m in modules_of(one, "plots"))
     panels, rest = pair_panels(runs)
-    panels += [panel for job in results if isinstance(job, Job) for panel in job_panels(job, step)]
+    for job in (one for one in results if isinstance(one, Job)):
+        panels += [*cause_panels(job), *job_panels(job, step)]
     # A module can also draw whole runs in its own way, and so take them out of the curves.
     for module in (one for one in modules if hasattr(one, "run_panels")):
         own, rest = module.run_panels(rest)

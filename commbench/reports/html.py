@@ -9,16 +9,20 @@ from typing import Any
 
 import jinja2
 
+from commbench.comparing.entries import entries_of
+from commbench.core.grouping import group_by
 from commbench.core.results import Result, Run
 from commbench.core.variables import recordable
 from commbench.core.version import __version__
 from commbench.diagnosis.findings import Diagnosis
 from commbench.diagnosis.pairs import PairSet
+from commbench.jobs.record import Job
 from commbench.render.plots.figures import pictures
 from commbench.render.table_row import Columns, TableRow
 from commbench.render.verdict import Verdict
 from commbench.reports.diagnosis import conclusion, sections
 from commbench.reports.figures import build_figures
+from commbench.reports.job_changes import change_sentences, changed_figures
 from commbench.reports.run_header import run_problems
 from commbench.reports.sections import sections_of
 from commbench.reports.views import View, view_of
@@ -59,6 +63,7 @@ def report_html(diagnosis: Diagnosis, note: Callable[[str], None]) -> str:
         sections=list(sections(diagnosis)),
         measured=_measured(views),
         answers=list(_answers(views)),
+        side_by_side=_side_by_side(runs),
         pictures=[(name, base64.b64encode(picture).decode()) for name, picture in drawn],
         pair_tables=[
             _pair_table(one)
@@ -85,6 +90,18 @@ def _answers(views: Sequence[View]) -> Iterator[tuple[str, list[Verdict]]]:
     for view in views:
         if (len(views) <= MAX_OPEN_RUNS or not view.run.is_imported) and (found := view.answers()):
             yield joined(view.name, view.run.label), found
+
+
+def _side_by_side(runs: Sequence[Result]) -> tuple[str, HtmlTable] | None:
+    """Of a report with two profiles, the earlier first."""
+    jobs = (one for one in sorted(runs, key=lambda one: one.order) if isinstance(one, Job))
+    sides = list(group_by(jobs, lambda job: job.series or job).values())
+    if len(sides) != 2 or sides[0][0].step_kind != sides[1][0].step_kind:
+        return None
+    figures = changed_figures(*map(entries_of, sides))
+    titles = ["per step", *(side[-1].label or side[-1].name for side in sides)]
+    rows = [[(text, None) for text in vars(one).values()] for one in figures]
+    return " ".join(change_sentences(sides[0][-1], sides[1][-1])), HtmlTable(titles, rows)
 
 
 def _table(rows: Sequence[dict[str, Cell | str | None]]) -> HtmlTable:

@@ -6,12 +6,14 @@ from typing import Any
 
 from commbench.analysis.summary import case_metrics
 from commbench.comparing.comparison import Comparison
+from commbench.comparing.entries import Entry, JobEntry
 from commbench.core.case import case_settings
 from commbench.core.metric import Metric, metrics_of
 from commbench.core.results import Result
 from commbench.core.settings import settings_of
 from commbench.core.world import World
 from commbench.jobs.rows import JobRow
+from commbench.reports.job_changes import ROLE_FIGURES
 from commbench.reports.views import view_of
 
 
@@ -40,6 +42,13 @@ def _naming_keys() -> list[str]:
     return [key for key in summary_keys() if key in keys]
 
 
+def _over_launches(entry: Entry) -> dict[str, Any]:
+    if not isinstance(entry, JobEntry):
+        return {}
+    keys = (key for key in ("time_s", *ROLE_FIGURES) if key in metrics_of(type(entry.row)))
+    return {key: entry.figure(key) for key in keys} | {"launches": len(entry.rows)}
+
+
 def comparison_rows(
     comparisons: Sequence[Comparison], overall: Mapping[str, object]
 ) -> list[dict[str, Any]]:
@@ -49,7 +58,8 @@ def comparison_rows(
         base, new = (summary_keys() | side.row.values() for side in (one.base, one.new))
         row = {key: new[key] for key in keys}
         row["base_settings"] = {key: base[key] for key in row if base[key] != new[key]} or None
-        for key in ("run_id", "status", "launches", "time_s", "busy_share"):
+        base, new = base | _over_launches(one.base), new | _over_launches(one.new)
+        for key in ("run_id", "status", "launches", "time_s", "busy_share", *ROLE_FIGURES):
             row |= {f"base_{key}": base[key], f"new_{key}": new[key]}
         ratio = one.ratio
         rows.append(

@@ -12,6 +12,7 @@ from commbench.core.errors import UsageError, flag_of
 from commbench.core.plan import Group
 from commbench.core.settings import options_of, stored
 from commbench.core.world import World
+from commbench.jobs.tune.fsdp.spec import JobFsdpCase
 from commbench.jobs.tune.spec import JobCapCase
 from commbench.text.numbers import format_bytes
 from commbench.text.wording import joined
@@ -138,7 +139,7 @@ BENCHMARKS = [
         panel=PANEL,
         case=TuneCase,
         planner=TunePlanner,
-        other_cases=(JobCapCase,),
+        other_cases=(JobCapCase, JobFsdpCase),
         options=STEP_OPTIONS | TUNE_CAPS | _SEARCHED_FLAGS,
         without={
             "expect": "reports no bandwidth",

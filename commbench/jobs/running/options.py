@@ -61,6 +61,11 @@ PROFILE_OPTIONS = _SHARED | {
         False,
         SAMPLING,
     ),
+    "launches": Setting(
+        integer(most=100),
+        "Start the job this many times, so that compare knows how much its runs differ.",
+        panel=SAMPLING,
+    ),
     "comm_kernels": COMM_KERNELS,
 }
 TUNE_OPTIONS = _SHARED | TUNE_CAPS | {name: RUN_OPTIONS[name] for name in ("iters", "time")}

@@ -1,9 +1,10 @@
-"""A job's step time vs. bucket size, as timed inside the job."""
+"""A job's step time for each setting, as timed inside the job."""
 
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.figure import SubFigure
 
 from commbench.analysis.summary import rows_of_kind
@@ -21,9 +22,17 @@ def run_panels(runs: Sequence[Run]) -> tuple[list[Panel], list[Run]]:
     return panels, [run for run in runs if run not in own]
 
 
+def _setting_axis(axes: Axes, rows: Sequence[JobCapSummary]) -> Sequence[float]:
+    if rows[0].case.size_bytes:
+        return cap_axis(axes, [row.case.nominal_chunk_bytes for row in rows], style.MAX_BYTE_TICKS)
+    axes.set_xticks(range(len(rows)), [row.case.variant.replace(" and ", "\nand ") for row in rows])
+    axes.set_xlim(-0.5, len(rows) - 0.5)
+    return range(len(rows))
+
+
 def _draw(panel: SubFigure, rows: Sequence[JobCapSummary]) -> None:
-    axes, sizes = panel.subplots(), [row.case.nominal_chunk_bytes for row in rows]
-    at = dict(zip(rows, cap_axis(axes, sizes, style.MAX_BYTE_TICKS), strict=True))
+    axes = panel.subplots()
+    at = dict(zip(rows, _setting_axis(axes, rows), strict=True))
     axes.plot(list(at.values()), [row.time_s for row in rows], "o", color=BLUE, label="measured")
     for row in rows:
         if row.time_lo_s:
@@ -35,5 +44,5 @@ def _draw(panel: SubFigure, rows: Sequence[JobCapSummary]) -> None:
             axes.plot(at[row], row.time_s, color=BLUE, label="recommended", **star)
     style.time_axis(axes, [row.time_s for row in rows], "Step time")
     settings = f"{job_name(rows[0].run, rows[0].case.link)}. Medians with 95% intervals."
-    style.heading(panel, "Step time vs. bucket size, inside the job", settings)
+    style.heading(panel, f"Step time vs. {rows[0].case.axis_label}, inside the job", settings)
     panel.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)

@@ -34,6 +34,15 @@ class JobCapCase(BucketCase):
     def is_baseline(self) -> bool:
         return self.in_use
 
+    @property
+    def changes_in_job(self) -> object:
+        """What the ranks get: the arguments of DDP that differ from the script's."""
+        if self.in_use:
+            return {}
+        if isinstance(cap_mb := self.bucket_cap_mb, tuple):
+            return {"bucket_cap_mb": None, "bucket_cap_mb_list": cap_mb}
+        return {"bucket_cap_mb": cap_mb}
+
     def least_transfer_s(self, world_size: int) -> float:
         """The job may compress its gradients."""
         return 0.0

@@ -48,8 +48,8 @@ class JobCapSummary(BenchmarkRow):
 
     def footnotes(self) -> Iterator[str]:
         yield (
-            "n counts turns, each the mean of a few steps. predicted comes from a simulation of "
-            "the profiled steps, and so includes the profiler's overhead."
+            "n counts turns, each the mean of a few steps. A predicted time comes from a "
+            "simulation of the profiled steps."
         )
 
     @classmethod
@@ -58,14 +58,14 @@ class JobCapSummary(BenchmarkRow):
         assert own.choice
         setting = cap_setting(own.case.chunk, own.case.size_bytes)
         text = f"A step takes {format_seconds(own.time_s)} with {setting}. "
-        text += " ".join(advice(own.choice, _name))
+        text += " ".join(advice(own.choice, setting_name))
         if not own.choice.beats_baseline:
             return [Verdict(text)]
         text += " For Hugging Face's Trainer, the argument is ddp_bucket_cap_mb."
         return [Verdict(text, constructor_call(own.choice.best.case))]
 
 
-def _name(case: Case) -> str:
+def setting_name(case: Case) -> str:
     return "the script's setting" if case.is_baseline else case.variant_name
 
 

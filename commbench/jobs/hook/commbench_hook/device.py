@@ -49,6 +49,13 @@ class JobDevice:
         end.synchronize()
         return float(start.elapsed_time(end)) / 1e3
 
+    def spare_bytes(self) -> int | None:
+        """The GPU memory that the job has never needed. None on a CPU."""
+        if not self._is_gpu:
+            return None
+        usable = torch.cuda.mem_get_info(self._index)[0] + torch.cuda.memory_reserved(self._index)
+        return int(usable - torch.cuda.max_memory_allocated(self._index))
+
     def name(self) -> str:
         if self._is_gpu:
             return torch.cuda.get_device_name(self._index)

@@ -20,6 +20,7 @@ from .channel import FileChannel
 from .device import is_capturing_graph
 from .iterations import Iterations, is_in_backward
 from .rank import JobError, Rank, Task
+from .step_log import StepLog
 
 # Writing a message at every step would slow the steps that are timed.
 PROGRESS_EVERY_S = 1.0
@@ -38,6 +39,11 @@ class Observer:
         # The process and thread of the first step. A profiler must stop where it started.
         self._owner: tuple[int, int] | None = None
         self._observes_backward = False
+        self._step_log: StepLog | None = None
+
+    @property
+    def _is_watching(self) -> bool:
+        return not self._channel.is_closed or self._step_log is not None
 
     def install(self) -> None:
         # A public post hook would run inside the profiler's annotation of the optimizer's step.
@@ -62,7 +68,7 @@ class Observer:
                 result = step(optimizer, *args, **kwargs)
             finally:
                 self._depth -= 1
-            if not (self._depth or self._channel.is_closed):
+            if self._is_watching and not self._depth:
                 torch.compiler.disable(self._after_step)(optimizer)
             return result
 
@@ -75,7 +81,7 @@ class Observer:
         def observed_step(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
             self._has_updated = False
             result = step(scaler, optimizer, *args, **kwargs)
-            if not (self._has_updated or self._depth or self._channel.is_closed):
+            if self._is_watching and not (self._has_updated or self._depth):
                 torch.compiler.disable(self._after_skipped_step)(optimizer)
             return result
 
@@ -94,6 +100,7 @@ class Observer:
         except JobError as error:
             self._end("refused", reason=str(error))
         except Exception:
+            self._step_log = None
             self._end("failed", traceback=traceback.format_exc())
         if self._channel.is_closed:
             self._close_task()
@@ -103,6 +110,10 @@ class Observer:
             if is_capturing_graph():
                 return
             self._iterations.note_step(optimizer)
+            if self._step_log:
+                self._step_log.note(self._iterations.count)
+            if self._channel.is_closed:
+                return
             if not self._task:
                 devices = (
                     one.device for group in optimizer.param_groups for one in group["params"]
@@ -169,6 +180,10 @@ class Observer:
         with rank.placed():
             yield from (tuning.tune if rank.settings["task"] == "tune" else recording.record)(rank)
         if not self._stops_job:
+            if rank.number == 0:
+                # The next step includes saving the trace.
+                folder = os.path.join(rank.settings["traces"], rank.job)
+                self._step_log = StepLog(folder, self._iterations.count + 2)
             # Whichever commbench reports for the job needs every trace, but the job must not wait.
             self._channel.send("recorded")
             rank.arrive()

@@ -38,6 +38,10 @@ class MiscountedError(Exception):
     """The steps so far were those of an inner loop."""
 
 
+def _first_of(names: tuple[str, ...], default: int) -> int:
+    return next((int(os.environ[name]) for name in names if name in os.environ), default)
+
+
 def _load(path: str) -> Any:
     spec = importlib.util.spec_from_file_location("commbench_redaction", path)
     assert spec and spec.loader
@@ -151,15 +155,16 @@ class Rank:
         by_device = dict(one.split(":") for one in dist.get_backend_config().split(","))
         return str(by_device.get(self.device.kind, "none"))
 
-    def _pin(self) -> None:
-        def first_of(names: tuple[str, ...], default: int) -> int:
-            return next((int(os.environ[name]) for name in names if name in os.environ), default)
+    @property
+    def local_size(self) -> int:
+        return _first_of(_LOCAL_SIZES, self.world_size)
 
+    def _pin(self) -> None:
         cores = self.channel.ask(
             "pinning",
             cores=sorted(os.sched_getaffinity(0)),
-            index=first_of(_LOCAL_RANKS, self.number),
-            ranks=first_of(_LOCAL_SIZES, self.world_size),
+            index=_first_of(_LOCAL_RANKS, self.number),
+            ranks=self.local_size,
             threads=torch.get_num_threads(),
         )
         for thread in Path("/proc/self/task").iterdir():

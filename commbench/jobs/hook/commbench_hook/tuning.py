@@ -1,4 +1,4 @@
-"""Times bucket caps in turns, by constructing the script's DDP wrappers again in place."""
+"""Times settings in turns: DDP's bucket caps, or FSDP's resharding and prefetching."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 from . import wrappers
 from .rank import JobError, Rank, Task
 from .recording import record
+from .sharding import ShardedModel, sharded_states
 from .wrappers import Wrapper
 
 TIMED_ITERATIONS = 3
@@ -17,16 +18,51 @@ _REFUSAL = "tune cannot change the buckets of this script"
 
 
 def tune(rank: Rank) -> Task:
-    if not wrappers.existing():
+    if not (wrappers.existing() or sharded_states()):
         raise JobError(
-            "The script does not use DistributedDataParallel, so it has no bucket size to tune. "
-            "commbench profile works for FSDP and other strategies."
+            "The script uses neither DistributedDataParallel nor fully_shard, so it has no setting "
+            "to tune. commbench profile works for FSDP1 and other strategies."
         )
     if rank.world_size == 1:
         raise JobError("tune needs 2 ranks or more: a single rank sends nothing.")
     yield from record(rank)
     if rank.joined < rank.world_size:
         raise JobError("tune must start the command of every host, because all ranks take part.")
+    yield from _tune_ddp(rank) if wrappers.existing() else _tune_fsdp(rank)
+
+
+def _tune_fsdp(rank: Rank) -> Task:
+    model = ShardedModel()
+    with model.watched():
+        yield from _steps(1)
+    spare_bytes = rank.device.spare_bytes()
+    if spare_bytes is None:
+        spare_bytes = rank.channel.ask("memory") // rank.local_size
+    about = {
+        "rank": rank.described(),
+        "extra_bytes": model.extra_bytes(),
+        "spare_bytes": spare_bytes,
+    }
+    turns = rank.ask_together("profiled", about)
+    while turns:
+        timed = []
+        for changes in turns:
+            with model.changed(changes):
+                # The allocator settles in the first step.
+                yield from _steps(1)
+                start = rank.device.now()
+                yield from _steps(TIMED_ITERATIONS)
+                time_s = rank.device.seconds(start, rank.device.now()) / TIMED_ITERATIONS
+            timed.append({"time_s": time_s})
+        turns = rank.ask_together("timed", timed)
+
+
+def _steps(count: int) -> Task:
+    while count:
+        count -= yield
+
+
+def _tune_ddp(rank: Rank) -> Task:
     models = _TrainedModels(rank)
     first, dynamo = models.wrappers[0], sys.modules.get("torch._dynamo.utils")
     about = {

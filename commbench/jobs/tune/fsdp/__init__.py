@@ -1,0 +1,1 @@
+"""The results of `tune -- COMMAND` for a job with FSDP2."""
