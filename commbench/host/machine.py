@@ -100,16 +100,3 @@ def require_torch(feature: str, least: tuple[int, int]) -> None:
     if (found := torch_release()) and found < least:
         needed, installed = (".".join(map(str, one)) for one in (least, found))
         raise UsageError(f"{feature} needs torch {needed} or later, not {installed}.")
-
-
-def available_bytes() -> int:
-    """A container or a Slurm job can have less than the machine."""
-    import psutil
-
-    limits = [psutil.virtual_memory().available]
-    with contextlib.suppress(OSError):
-        own = Path(Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip())
-        files = (Path("/sys/fs/cgroup", one, "memory.max") for one in (own, *own.parents))
-        texts = (file.read_text().strip() for file in files if file.exists())
-        limits += [int(text) for text in texts if text.isdecimal()]
-    return int(min(limits))

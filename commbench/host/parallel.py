@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 
 from commbench.core.errors import RunError
 from commbench.core.units import MIB
-from commbench.host.machine import allowed_cores, available_bytes
+from commbench.host.machine import allowed_cores
+from commbench.host.memory import available_bytes
 
 Result = TypeVar("Result")
 # A login node has many cores, and many users.

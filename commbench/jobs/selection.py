@@ -12,8 +12,6 @@ class Selection:
     # Per rank and step. The bytes are those of the full buffers.
     count: float
     size_bytes: int
-    # The part of those bytes that other ranks hold when the data is sharded.
-    unsharded_bytes: int
 
     def __bool__(self) -> bool:
         return bool(self.calls)
@@ -24,8 +22,6 @@ def select(job: Job, is_wanted: Callable[[Call], object]) -> Selection:
     calls = [
         call for one in records for call in one.calls if call.step < job.steps and is_wanted(call)
     ]
-    ranks = [call.group.size or job.world.world_size for call in calls]
-    sizes = [call.size_bytes(size) or 0 for call, size in zip(calls, ranks, strict=True)]
-    others = sum(size_bytes * (1 - 1 / n) for size_bytes, n in zip(sizes, ranks, strict=True))
-    steps = max(len(records) * job.steps, 1)
-    return Selection(calls, len(calls) / steps, round(sum(sizes) / steps), round(others / steps))
+    sizes = (call.size_bytes(call.group.size or job.world.world_size) or 0 for call in calls)
+    steps = len(records) * job.steps
+    return Selection(calls, len(calls) / max(steps, 1), round(sum(sizes) / max(steps, 1)))

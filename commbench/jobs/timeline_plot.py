@@ -34,7 +34,7 @@ _LOOKS = {
     QUEUED: ("launched, not run", "#000000"),
     LOADER: ("data loader", "#E69F00"),
     COMPUTE: ("compute", "#0072B2"),
-    BUBBLE: ("pipeline bubble", "#CCCCCC"),
+    BUBBLE: ("pipeline bubble", "#F2D9B1"),
     WAIT: ("waiting for another rank", "#D55E00"),
 }
 _ROLE_COLORS = {

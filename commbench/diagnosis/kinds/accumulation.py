@@ -56,7 +56,7 @@ def _under_fsdp(job: Job) -> Changes:
         if not (early := _early_reductions(job, library)):
             continue
         passes = 1 + max(call.passes_after for call in early.calls)
-        dropped, memory_bytes = list(early.calls), early.unsharded_bytes // (passes - 1)
+        dropped, memory_bytes = list(early.calls), early.size_bytes // (passes - 1)
         remedy, code = None, _NO_SYNC
         if library == FSDP2:
             # Without resharding after the backward pass, the next forward pass gathers nothing.
@@ -69,7 +69,7 @@ def _under_fsdp(job: Job) -> Changes:
                 ),
             )
             dropped += gathers.calls
-            memory_bytes += gathers.unsharded_bytes // (passes - 1)
+            memory_bytes += gathers.size_bytes // (passes - 1)
             remedy = "Reduce and reshard only in the last microbatch."
             code = "model.set_requires_gradient_sync(last); model.set_reshard_after_backward(last)"
         yield Change(

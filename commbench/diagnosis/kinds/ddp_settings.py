@@ -54,7 +54,7 @@ def _nothing_unused(job: Job) -> Changes:
     if maps and job.ddp and all(one.elements == job.ddp.gradient_count for one in maps.calls):
         evidence = "DDP searches for unused parameters in every step, and there are none."
         code = "DistributedDataParallel(model, find_unused_parameters=False)"
-        yield Change(evidence, Edit(dropped=maps.calls), code=code, is_always_listed=True)
+        yield Change(evidence, Edit(dropped=maps.calls), code=code)
 
 
 @BUFFER_BROADCAST.in_jobs

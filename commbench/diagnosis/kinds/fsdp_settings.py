@@ -44,7 +44,7 @@ def _second_gathers(job: Job) -> Changes:
             "FSDP gathers each layer again in the backward pass.",
             Edit(dropped=found.calls),
             code=_NO_RESHARDING[str(found.calls[0].library)],
-            memory_bytes=found.unsharded_bytes // passes,
+            memory_bytes=found.size_bytes // passes,
         )
 
 

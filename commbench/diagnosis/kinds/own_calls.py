@@ -97,4 +97,11 @@ def _blocking(job: Job) -> Changes:
             f"The script waits for {found.count:.0f} of its own calls per step, of "
             f"{format_bytes(found.size_bytes)} in all{_sites(found)}. No compute overlaps them."
         )
-        yield Change(evidence, Edit(transfers=dict.fromkeys(found.calls, left)))
+        # That is how all_gather_object and its kin send their pickles.
+        is_pickled = all(call.dtype == "uint8" for call in found.calls)
+        remedy = (
+            "Exchange Python objects less often, or send only what is needed."
+            if is_pickled
+            else None
+        )
+        yield Change(evidence, Edit(transfers=dict.fromkeys(found.calls, left)), remedy=remedy)

@@ -24,6 +24,7 @@ from commbench.core.results import new_id
 from commbench.core.units import link_bit_s
 from commbench.core.variables import RECORDED
 from commbench.core.world import MAX_RANKS
+from commbench.host import memory as host_memory
 from commbench.host.cores import core_share
 from commbench.host.machine import SO_MAX_PACING_RATE, probe_machine
 from commbench.jobs.hook.commbench_hook.channel import STOP_FILE
@@ -96,6 +97,7 @@ class Supervisor:
             "pacing_option": SO_MAX_PACING_RATE,
             "recorded": RECORDED.pattern,
             "redaction": redaction.__file__,
+            "memory": host_memory.__file__,
             "temporary_list": str(self._temporary_list),
             "host": os.uname().nodename,
         }

@@ -16,7 +16,6 @@ from commbench.core.redaction import redacted_text
 from commbench.core.results import CaseResult, RankInfo, Run, new_id
 from commbench.core.settings import validator
 from commbench.core.world import World
-from commbench.host.machine import available_bytes
 from commbench.jobs.running.profiling import saving, traced_job
 from commbench.jobs.running.supervisor import (
     EndedEarlyError,
@@ -42,8 +41,7 @@ def tune(request: JobRequest, show: Callable[[Run], None]) -> Run | None:
     with supervised(request, keeps_traces=False) as supervisor:
         tuning = _Tuning(request, supervisor, caps)
         try:
-            answers = {"profiled": tuning.begin, "timed": tuning.add_round}
-            supervisor.follow({**answers, "memory": lambda message: available_bytes()})
+            supervisor.follow({"profiled": tuning.begin, "timed": tuning.add_round})
         except EndedEarlyError:
             if not tuning.cases and 0 in supervisor.ranks:
                 raise

@@ -13,6 +13,7 @@ import sys
 import sysconfig
 import threading
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, Callable
 from urllib.parse import urlencode
 
@@ -31,6 +32,8 @@ _LIBRARIES = (
 )
 # A caller beyond these modules runs the whole model, and says nothing about one call.
 _WHOLE_PASSES = ("torch.nn.modules.module", "torch.autograd.graph")
+_PLUMBING = ("commbench_hook", "torch._", "torch.distributed.c10d_logger", "torch.utils")
+MOST_MODULES = 8
 
 
 def mark(name: str) -> Any:
@@ -81,7 +84,7 @@ class CallAnnotator:
         self._library.impl(name, torch.compiler.disable(kernel), _KEY.name, with_keyset=True)
 
     def _callers(self) -> dict[str, str]:
-        """The user's line, and the modules between it and the call."""
+        """The user's line, and the modules that made the call. A library can be a user's checkout."""
         frames = list(frames_from(sys._getframe()))
         if threading.get_ident() != self._thread:
             # A GPU's backward pass runs on a thread of its own, for the line that started it.
@@ -92,11 +95,12 @@ class CallAnnotator:
         own = next((one for one in frames if _is_users(one.f_code.co_filename)), None)
         modules: dict[str, None] = {}
         for frame in frames:
-            if frame is own or (module := frame.f_globals.get("__name__", "")) in _WHOLE_PASSES:
+            if (module := frame.f_globals.get("__name__", "")) in _WHOLE_PASSES:
                 break
             modules[module] = None
         site = own and f"{_short_path(own.f_code.co_filename)}:{own.f_lineno}"
-        return {"via": ",".join(modules), "site": self._redact(site or "")}
+        callers = (one for one in modules if not one.startswith(_PLUMBING))
+        return {"via": ",".join(islice(callers, MOST_MODULES)), "site": self._redact(site or "")}
 
 
 def _described(operator: str, arguments: dict[str, Any]) -> dict[str, Any]:

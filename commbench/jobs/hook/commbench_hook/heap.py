@@ -8,19 +8,18 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import os
 import resource
 import sys
 from collections.abc import Iterator
 
 # Smaller than what malloc maps by itself, so that it comes from the heap.
 _BLOCK_BYTES = 2**16
-# For each step, as a fraction of the process's memory, and at most of the host's free memory.
-STEP_SHARE, FREE_SHARE, MOST_BYTES = 0.1, 0.01, 2**29
+# For each step, a fraction of the process's memory. In all, at most a fraction of what is free.
+STEP_SHARE, FREE_SHARE, MOST_BYTES = 0.15, 0.1, 2**29
 
 
 @contextlib.contextmanager
-def reserved(steps: int) -> Iterator[None]:
+def reserved(steps: int, spare_bytes: int) -> Iterator[None]:
     """Leaves free memory in the heap that has already been touched."""
     library = ctypes.CDLL(None)
     if not (steps and sys.platform == "linux" and hasattr(library, "malloc_trim")):
@@ -28,8 +27,7 @@ def reserved(steps: int) -> Iterator[None]:
         return
     library.malloc.restype, library.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
     wanted = STEP_SHARE * steps * 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    spare = FREE_SHARE * os.sysconf("SC_AVPHYS_PAGES") * resource.getpagesize()
-    count = int(min(wanted, spare, MOST_BYTES)) // _BLOCK_BYTES + 1
+    count = int(min(wanted, FREE_SHARE * spare_bytes, MOST_BYTES)) // _BLOCK_BYTES + 1
     blocks = sorted(filter(None, (library.malloc(_BLOCK_BYTES) for _ in range(count))))
     for block in blocks:
         ctypes.memset(block, 0, _BLOCK_BYTES)

@@ -25,7 +25,7 @@ from .writes import LIMIT_S
 
 # Resumed after each step of an optimizer, and told whether that ended a step of the job.
 Task = Generator[None, bool, None]
-MEETING_S = 2.0
+MEETING_S = 3.0
 _LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
 _LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 
@@ -43,7 +43,7 @@ def _first_of(names: tuple[str, ...], default: int) -> int:
 
 
 def _load(path: str) -> Any:
-    spec = importlib.util.spec_from_file_location("commbench_redaction", path)
+    spec = importlib.util.spec_from_file_location(f"commbench_{Path(path).stem}", path)
     assert spec and spec.loader
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
@@ -154,6 +154,10 @@ class Rank:
             return "none"
         by_device = dict(one.split(":") for one in dist.get_backend_config().split(","))
         return str(by_device.get(self.device.kind, "none"))
+
+    def spare_host_bytes(self) -> int:
+        """This rank's share of the memory that is free on its host."""
+        return int(_load(self.settings["memory"]).available_bytes()) // self.local_size
 
     @property
     def local_size(self) -> int:

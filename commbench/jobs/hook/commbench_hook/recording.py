@@ -39,7 +39,9 @@ def _record(rank: Rank) -> Task:
         # Shapes cause most of the profiler's overhead. Only DDP's gradients need them.
         has_shapes = not annotator.install() or wrappers.is_ddp_used()
         with (
-            heap.reserved(warmup + steps if rank.device.kind == "cpu" else 0),
+            heap.reserved(
+                warmup + steps if rank.device.kind == "cpu" else 0, rank.spare_host_bytes()
+            ),
             profilers.running(rank.device, warmup, steps, has_shapes) as profiler,
         ):
             # Otherwise the step would include the time that other ranks' profilers take to start.

@@ -37,7 +37,7 @@ def _tune_fsdp(rank: Rank) -> Task:
         yield from _steps(1)
     spare_bytes = rank.device.spare_bytes()
     if spare_bytes is None:
-        spare_bytes = rank.channel.ask("memory") // rank.local_size
+        spare_bytes = rank.spare_host_bytes()
     about = {
         "rank": rank.described(),
         "extra_bytes": model.extra_bytes(),
