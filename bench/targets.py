@@ -17,6 +17,7 @@ from pathlib import Path
 
 import psutil
 from answers import ANSWERS
+from causes import CAUSES
 from clusters import faults, host_link, quick_suite
 from gate import gate, slower_job, slower_run
 from large import large_results
@@ -25,8 +26,9 @@ from observing import COMMBENCH, TIMEOUT_S, Figure, observe, steal, stored_rows
 from own_jobs import late_rank, tuned_scripts
 from peers import harness_cost, mpi_peer, ring_gain, steadiness, time_to_answer
 from predictions import PREDICTIONS
+from published_pipelines import published_pipelines
 from strategies import STRATEGIES
-from traces import real_traces, trace_speed
+from traces import many_ranks, real_traces, todays_traces, trace_speed
 
 from tuning import TUNINGS
 
@@ -98,9 +100,10 @@ def main(wanted: list[str]) -> int:
     trust = (harness_cost, mpi_peer, steadiness, time_to_answer, ring_gain, large_results, gate)
     logs = (many_logs, real_logs, planted_faults, absurd_inputs)
     others = (slower_run, slower_job, *logs, real_traces, trace_speed, late_rank, tuned_scripts)
+    of_jobs = (todays_traces, many_ranks, published_pipelines, *CAUSES)
     parts = {
         measure.__name__: measure
-        for measure in (*basics, *ANSWERS, *trust, *STRATEGIES, *others, *PREDICTIONS)
+        for measure in (*basics, *ANSWERS, *trust, *STRATEGIES, *others, *of_jobs, *PREDICTIONS)
     } | TUNINGS
     chosen = [name for name in parts if not wanted or any(word in name for word in wanted)]
     if not chosen:

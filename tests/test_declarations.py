@@ -60,7 +60,12 @@ def test_only_the_device_modules_name_cuda():
     }
     # Traces have their own names for events and for the profiler's options, and advice on a
     # job names CUDA graphs.
-    of_traces = "jobs/traces/", "jobs/rank_rows.py", "diagnosis/kinds/starved_device.py"
+    of_traces = (
+        "jobs/traces/",
+        "jobs/rank_rows.py",
+        "importers/other_formats.py",
+        "diagnosis/kinds/starved_device.py",
+    )
     assert {path for path in naming if not path.startswith(of_traces)} == devices
 
 

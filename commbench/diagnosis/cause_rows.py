@@ -5,8 +5,10 @@ from collections.abc import Iterator, Sequence
 from commbench.core.caching import derived
 from commbench.core.metric import Metric
 from commbench.core.results import PREDICTED
-from commbench.diagnosis.causes import Cause, causes_of
+from commbench.diagnosis.causes import RankedCause, causes_of
 from commbench.diagnosis.kinds.network import NETWORK
+from commbench.jobs.conclusions import suspect_kernels
+from commbench.jobs.rank_rows import lacks_communication
 from commbench.jobs.record import Job
 from commbench.jobs.rows import JobRow
 from commbench.jobs.simulation.model import step_model
@@ -19,7 +21,7 @@ class CauseRow(JobRow):
     scope = "cause"
     is_listed = False
 
-    def __init__(self, job: Job, found: Cause) -> None:
+    def __init__(self, job: Job, found: RankedCause) -> None:
         self.run, self.found = job, found
 
     source = Metric()(lambda row: PREDICTED)
@@ -44,9 +46,9 @@ def cause_rows(job: Job) -> Sequence[CauseRow]:
     return [CauseRow(job, one) for one in causes_of(job)]
 
 
-def saving_label(cause: Cause) -> str:
+def saving_label(cause: RankedCause) -> str:
     if cause.saving_s is not None:
-        return f"-{format_seconds(cause.saving_s)}"
+        return f"{'-' if cause.saving_s else ''}{format_seconds(cause.saving_s)}"
     return "?" if cause.most_saving_s is None else f"<{format_seconds(cause.most_saving_s)}"
 
 
@@ -70,6 +72,10 @@ def cause_verdicts(job: Job) -> Iterator[Verdict]:
             "< marks an upper bound, because these traces cannot tell a transfer from the wait "
             "for other ranks. Other savings assume that all ranks are alike."
         )
-    elif all(one.kind is NETWORK for one in causes) and job.steps > 1:
+    elif job.steps == 1:
+        yield Verdict("A single step does not show which delays recur. Trace more steps.")
+    elif all(one.kind is NETWORK for one in causes) and not (
+        lacks_communication(job) or suspect_kernels(job)
+    ):
         noise = format_seconds(noise_s(job))
         yield Verdict(f"The job looks healthy: no other known cause costs more than {noise}.")

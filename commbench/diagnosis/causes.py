@@ -18,7 +18,7 @@ from commbench.text.wording import capitalized
 
 
 @dataclass(frozen=True)
-class Cause:
+class RankedCause:
     kind: Kind
     change: Change
     # Per step. None if it cannot be predicted.
@@ -64,11 +64,13 @@ class Cause:
 
 
 @derived
-def causes_of(job: Job) -> Sequence[Cause]:
+def causes_of(job: Job) -> Sequence[RankedCause]:
     """The largest saving first. Nothing below the job's noise is listed."""
     rules = ((kind, rule) for kind in all_kinds().values() for rule in kind.job_rules)
     changes = {change: kind for kind, rule in rules for change in rule(job)}
-    causes = {change: Cause(kind, change, change.saving_s) for change, kind in changes.items()}
+    causes = {
+        change: RankedCause(kind, change, change.saving_s) for change, kind in changes.items()
+    }
     if model := valid_model(job):
         edits = {change: change.edit for change in changes if change.edit}
         by_step_s = savings_s(model, list(edits.values()))
@@ -76,7 +78,7 @@ def causes_of(job: Job) -> Sequence[Cause]:
             mean_s = max(round(float(saved_s[change.steps or typical_steps(job)].mean()), 9), 0.0)
             is_bound = (edit.transfers or edit.dropped) and not knows_transfers(job)
             figures = (None, mean_s) if is_bound else (mean_s, None)
-            causes[change] = Cause(changes[change], change, *figures)
+            causes[change] = RankedCause(changes[change], change, *figures)
     listed = (
         one
         for one in causes.values()

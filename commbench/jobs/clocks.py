@@ -5,9 +5,11 @@ from statistics import median
 
 from commbench.core.caching import derived
 from commbench.core.grouping import group_by
-from commbench.jobs.matching import END_TOGETHER, ROOTED, instances, messages
+from commbench.jobs.matching import END_TOGETHER, ROOTED, instances, messages, messages_by_time
 from commbench.jobs.record import Job
 
+# How far aligned clocks differ as a rule.
+CLOCK_ERROR_S = 50e-6
 # For several ranks, the times on their own clocks of what happened at one moment.
 Moment = Mapping[int, float]
 
@@ -33,6 +35,14 @@ def clock_offsets_s(job: Job) -> dict[int, float]:
         known = min(moments[0].keys() & offsets_s.keys())
         for rank in moments[0].keys() - offsets_s.keys():
             offsets_s[rank] = offsets_s[known] + median(one[rank] - one[known] for one in moments)
+    if len(offsets_s) == 1:
+        # Sends that name no peer can confirm the hosts' clocks, by ending with receives.
+        by_hosts_s = dict(_wall_clock(job, job.records))
+        receives = sum(
+            len(call.receives_from) for one in job.records.values() for call in one.calls
+        )
+        if len(messages_by_time(job, by_hosts_s, CLOCK_ERROR_S)) > receives / 2:
+            return by_hosts_s
     return offsets_s
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from commbench.analysis.summary import NEGLIGIBLE_SHARE
 from commbench.jobs.buckets import best_cap, cap_in_use
 from commbench.jobs.rank_rows import lacks_communication, skipped_steps
-from commbench.jobs.record import Job
+from commbench.jobs.record import Job, UnknownKernel
 from commbench.jobs.role_rows import role_name
 from commbench.jobs.role_totals import RoleTotal, role_totals
 from commbench.jobs.simulation.model import step_model
@@ -21,6 +21,7 @@ from commbench.jobs.step_times import (
     typical_times,
 )
 from commbench.jobs.straggler import straggler_of
+from commbench.jobs.traces.known_kernels import suspicion
 from commbench.text.numbers import format_seconds, percent
 from commbench.text.wording import counted, few, listed, printable
 from commbench.tuning.caps import cap_setting
@@ -46,7 +47,9 @@ class TypicalStep:
 def length_sentences(job: Job) -> Iterator[str]:
     step, outliers, numbers = TypicalStep(job), outlier_steps(job), step_numbers(job)
     kind = " ".join(filter(None, ["typical" if outliers else "", job.step_kind, "step"]))
-    if overhead_s(job):
+    if "partial-step" in job.trace_gaps:
+        yield f"The GPU's events end within the first step, after {format_seconds(step.time_s)}."
+    elif overhead_s(job):
         own, traced = format_seconds(own_step_s(job) or 0.0), format_seconds(step.traced_s)
         yield f"A {kind} takes {own}, and {traced} under the profiler."
     else:
@@ -75,11 +78,13 @@ def communication_sentences(job: Job) -> Iterator[str]:
         added_s = max(waited_s, 0.0) if waited_s < (1 - NOTABLE_SHARE) * exposed_s else exposed_s
     amount = f"{format_seconds(added_s)} to it ({percent(min(added_s / step.time_s, 1))})"
     if any(one.role == "pp" and one.wait_s is None for one in totals):
+        lack = "do not name each send's peer" if job.has_all_ranks else "are not of all ranks"
         yield (
-            f"Calls that block add {amount}. That includes the pipeline's bubble, which only the "
-            "traces of all stages can tell from communication."
+            f"Calls that block add {amount}. That includes the pipeline's bubble, or a part of it, "
+            f"because the traces {lack}."
         )
-    elif totals and all(one.wait_s is not None for one in totals if one.exposed_s.any()):
+        return
+    if totals and all(one.wait_s is not None for one in totals if one.exposed_s.any()):
         parts = _parts(totals, steps, added_s)
         details = f": {listed(list(parts.values()))}" if len(parts) > 1 else ""
         yield f"Communication adds {amount}{details or ''.join(f', in {one}' for one in parts)}."
@@ -125,7 +130,7 @@ def _little_communication(job: Job, comm_s: float) -> str:
         return "The job has one rank, and so no communication."
     if not job.unknown_kernels:
         return f"{found}. The ranks may communicate in a way that the trace does not show."
-    names = listed(list(map(printable, job.unknown_kernels)))
+    names = listed([printable(one.name) for one in job.unknown_kernels])
     others = "" if job.has_all_ranks else " Other ranks' traces could reveal that."
     return (
         f"{found}, but other kernels may communicate too.{others} The most costly unknown ones are "
@@ -133,9 +138,21 @@ def _little_communication(job: Job, comm_s: float) -> str:
     )
 
 
+def suspect_kernels(job: Job) -> list[UnknownKernel]:
+    return [one for one in job.unknown_kernels if suspicion(one) >= 1 and job.world.world_size > 1]
+
+
 def step_sentences(job: Job) -> Iterator[str]:
     """Idle time that no cause accounts for."""
     step = TypicalStep(job)
+    if (suspects := suspect_kernels(job)) and step.mean_of(
+        "comm_s"
+    ) >= NEGLIGIBLE_SHARE * step.time_s:
+        names = listed([f"{printable(one.name)} ({percent(one.share)})" for one in suspects])
+        yield (
+            f"Unknown kernels take much of the step, and count as compute: {names}. If one "
+            "communicates, add --comm-kernels REGEX."
+        )
     if (gloo_s := step.mean_of("host_comm_s")) > NEGLIGIBLE_SHARE * step.time_s:
         yield f"The GPU is idle for {step.share(gloo_s)} while the host waits in Gloo's calls."
     if (copy_s := step.mean_of("copy_s")) > NOTABLE_SHARE * step.time_s:

@@ -25,6 +25,8 @@ _GAPS: dict[Gap, str] = {
     "a kernel is. Add ProfilerActivity.CPU to the profiler's activities.",
     "gpu-events-end": "The trace has no GPU events after some point, and the steps from there on "
     "are left out. The profiler drops them once its buffer is full, at about 350,000 kernels.",
+    "partial-step": "The figures are of a part of a step. The profiler drops GPU events once its "
+    "buffer is full, at about 350,000 kernels.",
     "comm-kernels": "The job calls NCCL, but no NCCL kernel ran. NCCL launches none for a group of "
     "one rank, or when copy engines do the transfer.",
     "graph-sizes": "Calls inside a CUDA graph have no sizes, and so no bandwidth. A trace of a few "

@@ -49,6 +49,7 @@ Gap = Literal[
     "step-marks",
     "graph-sizes",
     "gpu-events-end",
+    "partial-step",
 ]
 
 
@@ -72,6 +73,8 @@ class Step:
     number: int
     # Whether a gradient scaler skipped the optimizer.
     skipped_update: bool = False
+    # In a GPU job, the time that the host worked and did not wait for the GPU.
+    host_s: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,13 @@ class CommKernel:
     name: str
     evidence: str
     also_computes: bool = False
+
+
+@dataclass(frozen=True)
+class UnknownKernel:
+    name: str
+    # Of the first rank's steps.
+    share: float
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -195,8 +205,8 @@ class Job(Result):
     # Of an inference server: prefill, decode or mixed. Each kind is a job of its own.
     step_kind: str | None = None
     comm_kernels: tuple[CommKernel, ...] = ()
-    # The most costly kernels that are not known to compute or to communicate.
-    unknown_kernels: tuple[str, ...] = ()
+    # The most suspect kernels that are not known to compute or to communicate.
+    unknown_kernels: tuple[UnknownKernel, ...] = ()
     # Only `profile` knows these. The last are the steps before the traced ones, with 0 for one that
     # could not be timed.
     link: str = NATIVE

@@ -49,7 +49,8 @@ def role_totals(job: Job) -> Sequence[RoleTotal]:
         )
         comm_s, exposed_s, sending_s, wait_s = np.divide(sums_s, len(job.records))
         split_s = sum(call.time_s for _, call in calls if call in splits(job))
-        is_split = split_s > sum(call.time_s for _, call in calls) / 2
+        # In a pipeline, whatever cannot be split is mostly bubble.
+        is_split = split_s > (0.95 if role == "pp" else 0.5) * sum(call.time_s for _, call in calls)
         sizes = [one.size_bytes * len(one.calls) for one in own if one.size_bytes is not None]
         count = len(job.records) * job.steps
         size_bytes = sum(sizes) / count if len(sizes) > len(own) / 2 else None

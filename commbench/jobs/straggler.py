@@ -88,6 +88,12 @@ def _among(job: Job, places: list[int], compares_compute: bool) -> Straggler | N
     if not is_late.any() or is_late.all():
         return None
 
+    # Along a ring, ranks that the delay has not reached yet wait as little as its source.
+    own_s = sum(own.values(), zero)
+    extra_s = np.median(own_s - np.median(own_s[~is_late], axis=0), axis=1)
+    most_s = extra_s[is_late].max()
+    is_late &= extra_s >= min(most_s, most_s / 2)
+
     def excess_s(times_s: Floats) -> float:
         return float(
             np.median(times_s[is_late].mean(axis=0) - np.median(times_s[~is_late], axis=0))

@@ -12,7 +12,7 @@ import numpy as np
 from commbench.core.caching import derived
 from commbench.core.grouping import group_by
 from commbench.core.results import Floats
-from commbench.jobs.clocks import clock_offsets_s
+from commbench.jobs.clocks import CLOCK_ERROR_S, clock_offsets_s
 from commbench.jobs.intervals import as_intervals, shares_s
 from commbench.jobs.matching import (
     END_TOGETHER,
@@ -26,8 +26,8 @@ from commbench.jobs.matching import (
 from commbench.jobs.record import UNKNOWN, Call, Job
 from commbench.jobs.roles import call_roles
 
-# How far aligned clocks may still differ: at worst, as a fraction of a step, and as a rule.
-CLOCK_ERROR_SHARE, CLOCK_ERROR_S = 0.1, 50e-6
+# How far aligned clocks may differ at worst, as a fraction of a step.
+CLOCK_ERROR_SHARE = 0.1
 # Calls end together if their ends differ by less than this fraction of the shortest.
 END_SHARE = 0.2
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 from commbench.comparing.entries import Entry, JobEntry
@@ -15,6 +16,7 @@ from commbench.jobs.roles import call_roles
 from commbench.text.numbers import format_bytes, format_seconds
 from commbench.text.table import ABSENT, Column
 
+STEP_FIGURES = ("time_s", "compute_s", "bubble_s", "idle_s")
 ROLE_FIGURES = ("calls_per_step", "bytes_per_step", "transfer_s", "wait_s")
 # A count or a size that changed by less than this fraction is not worth a sentence.
 NOTABLE_CHANGE = 0.02
@@ -44,8 +46,14 @@ COLUMNS: list[Column[ChangedFigure]] = [
 def changed_figures(base: Sequence[Entry], new: Sequence[Entry]) -> list[ChangedFigure]:
     """Each side has the entries of one job."""
     sides = [[one for one in side if isinstance(one, JobEntry)] for side in (base, new)]
-    steps_s = ([one.time_s or 0 for one in side if isinstance(one.row, RankRow)] for side in sides)
-    found = [ChangedFigure("step", *(format_seconds(sum(own) / len(own)) for own in steps_s))]
+    ranks = [[one for one in side if isinstance(one.row, RankRow)] for side in sides]
+    found = []
+    for key in STEP_FIGURES:
+        means_s = [fmean(one.figure(key) or 0 for one in side) for side in ranks]
+        if any(means_s):
+            found.append(
+                ChangedFigure(metrics_of(RankRow)[key].title, *map(format_seconds, means_s))
+            )
     roles = [
         {one.row.variant: one for one in side if isinstance(one.row, RoleRow)} for side in sides
     ]

@@ -89,7 +89,7 @@ def test_profile_names_a_late_rank_and_replay_clears_the_network(tmp_path):
     )
     assert b"hunter2" not in gzip.decompress(trace.read_bytes())
     assert "Already there" in commbench("import", tmp_path / "traces", "--out", tmp_path).stdout
-    (finding,) = rows_of("diagnose", result, code=1)
+    finding, *_ = rows_of("diagnose", result, code=1)
     assert (finding["kind"], finding["ranks"]) == ("late-rank", [1])
 
     (alone,) = rows_of("replay", tmp_path, *where, "--iters", 6, "--out", tmp_path)
@@ -100,7 +100,7 @@ def test_profile_names_a_late_rank_and_replay_clears_the_network(tmp_path):
     )
     assert (alone["job_time_s"], alone["limited_by"]) == (call["time_s"], "late rank")
     names = {Path(line).stem for line in commbench("plot", tmp_path).stdout.splitlines()}
-    assert names == {"job-timeline", "overlap", "replay"}
+    assert names == {"job-causes", "job-timeline", "overlap", "replay"}
 
 
 def test_hosts_leave_their_parts_and_the_losses_stay_the_same(started, losses_alone, tmp_path):
@@ -127,6 +127,53 @@ def test_one_task_reports_for_an_fsdp_job(started, tmp_path):
     (gather,) = (row for row in rows if row["collective"] == "allgather")
     assert (gather["size_bytes"], gather["calls"]) == (GRADIENT_BYTES // 4, 16)
     assert len(scoped(rows, "rank")) == 2 and not scoped(rows, "bucket")
+
+
+def test_each_call_is_known_by_what_the_script_called_and_where(started, tmp_path):
+    script = Path(__file__).with_name("jobs") / "calling.py"
+    flags = "--skip", 2, "--steps", 3, "--keep-running", "--format", "json"
+    start_ranks(
+        started,
+        lambda rank: [*COMMBENCH, "profile", *flags, "--", sys.executable, script, 12],
+        tmp_path,
+    )
+    first, second = started.ended(150)
+    assert (first.returncode, second.returncode) == (0, 0), first.stderr
+    rows, lines = json.loads(first.stdout), script.read_text().splitlines()
+    calls = {row["collective"]: row for row in scoped(rows, "collective")}
+    assert {
+        name: (row["size_bytes"], row["calls"], row["role"]) for name, row in calls.items()
+    } == {
+        "reduce-scatter": (64, 3, None),
+        "allgather": (24, 3, None),
+        "allreduce": (40, 3, "tp"),
+        "alltoall": (40, 3, None),
+        "sendrecv": (28, 3, None),
+    }
+    file, line = calls["reduce-scatter"]["call_site"].split(":")
+    assert file == "jobs/calling.py" and "reduce_scatter_tensor" in lines[int(line) - 1]
+    assert (calls["alltoall"]["imbalance"], calls["alltoall"]["busiest_rank"]) == (1.8, 1)
+    assert all(row["wait_s"] is not None for row in calls.values())
+    assert [(row["steps"], row["skipped_steps"]) for row in scoped(rows, "rank")] == [(3, [4])] * 2
+    assert "again, with 6 later steps" in flat(first.stderr)
+
+
+def test_tune_times_fsdps_settings_and_leaves_the_losses_identical(tmp_path):
+    pytest.importorskip("torch.distributed.fsdp._fully_shard")
+    job = sys.executable, SCRIPTS / "planted.py", "fsdp", "reshard", "accumulate", "tiny"
+    tune = *COMMBENCH, "tune", *SHORT, "--iters", 1, "--format", "json", "--"
+    for name, prefix in (("alone", ()), ("tuned", tune)):
+        words = [*prefix, "env", "STEPS=24", f"HISTORY={name}", *job]
+        with Started() as ranks:
+            start_ranks(ranks, lambda rank, words=words: words, tmp_path)
+            first, second = ranks.ended(150)
+        assert (first.returncode, second.returncode) == (0, 0), first.stderr
+    tuned = losses(tmp_path / "tuned")
+    assert len(tuned) >= 20 and tuned == losses(tmp_path / "alone")[: len(tuned)]
+    rows = json.loads(first.stdout)
+    assert [len(row["changes"]) for row in rows] == [0, 1, 1, 2]
+    assert rows[1]["extra_memory_bytes"] == 4 * 4 * (2 * 64 * 384 + 384 + 3 * 64)
+    assert commbench("plot", tmp_path / "results").stdout.strip().endswith("tune.png")
 
 
 @pytest.mark.skipif(not find_spec("accelerate"), reason="needs accelerate")

@@ -74,7 +74,7 @@ def test_a_jobs_collectives_never_gate(traced):
             event["dur"] /= 10
 
     judged = gate(traced([99, 99.5, 99], change=quicker), traced([99, 99, 99.5]), strict=True)
-    (call,) = (one for one in judged.comparisons if not one.decides)
+    (call,) = (one for one in judged.comparisons if one.new.row.scope == "collective")
     assert (call.verdict, call.is_regression, judged.passes) == ("slower", False, True)
 
 

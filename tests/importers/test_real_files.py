@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from logs import real_logs
-from traces import real_traces
+from traces import real_traces, todays_traces
 
 import commbench
 
@@ -19,7 +19,10 @@ def real_folder(monkeypatch, variable):
     return folder
 
 
-@pytest.mark.parametrize(("variable", "measure"), [("LOGS", real_logs), ("TRACES", real_traces)])
+@pytest.mark.parametrize(
+    ("variable", "measure"),
+    [("LOGS", real_logs), ("TRACES", real_traces), ("TRACES", todays_traces)],
+)
 def test_the_figures_are_the_published_ones(monkeypatch, tmp_path, variable, measure):
     real_folder(monkeypatch, variable)
     figures = list(measure(tmp_path))

@@ -17,29 +17,12 @@ from commbench.jobs.timeline import timelines
 from commbench.reports.rows import summary_rows
 from commbench.reports.run_tables import run_lines
 from driving import flat
+from job_rows import rows, text
 from made_up_traces import BUCKET_BYTES, job, merged, on_gloo, without, write
-
-
-@pytest.fixture
-def imported(tmp_path):
-    def run_of(traces, **flags):
-        commbench.import_logs(write(tmp_path / "traces", traces), tmp_path / "out", **flags)
-        (run,) = commbench.load(tmp_path / "out")
-        return run
-
-    return run_of
-
-
-def rows(run, scope):
-    return [row for row in summary_rows([run]) if row["scope"] == scope]
 
 
 def ms(row, *keys):
     return [round(1e3 * row[f"{key}_s"], 6) for key in keys]
-
-
-def text(run):
-    return flat("\n".join(run_lines(run, verbose=True)))
 
 
 spans = st.lists(st.tuples(st.integers(0, 30), st.integers(0, 9)).map(lambda t: (t[0], sum(t))))
@@ -61,8 +44,8 @@ def test_intervals_agree_with_sets_of_points(one, other):
 
 
 @pytest.mark.parametrize("form", ["new", "old"])
-def test_a_healthy_job(imported, form):
-    run = imported(job(ranks=4, form=form))
+def test_a_healthy_job(job_of, form):
+    run = job_of(job(ranks=4, form=form))
     for rank, row in enumerate(rows(run, "rank")):
         assert (row["rank"], row["steps"], row["world_size"], row["late_s"]) == (rank, 3, 4, None)
         assert ms(row, "time", "compute", "comm", "exposed", "idle", "loader") == [
@@ -101,14 +84,14 @@ def test_stragglers_are_named_whatever_the_clocks_say(
     }
     assert found == dict.fromkeys(late, (late_ms, cause))
     assert ms(rows(run, "collective")[0], "transfer") == [3]
-    (finding,) = diagnose([run]).findings
+    (finding,) = diagnose([run]).faults
     assert (finding.kind, finding.ranks, finding.fault) == ("late-rank", tuple(sorted(late)), True)
     assert "straggler" in flat("\n".join(run_lines(run)[3:14]))
     ends = [max(span.end_s for span in own) for own in timelines(run, 1, range(4))]
     assert ends == pytest.approx([(33 + late_ms) / 1e3] * 4)
 
 
-def test_a_late_root_is_seen_in_its_broadcast(imported):
+def test_a_late_root_is_seen_in_its_broadcast(job_of):
     traces = job()
     for rank, trace in enumerate(traces):
         for step in [one for one in trace["traceEvents"] if one["cat"] == "user_annotation"]:
@@ -122,26 +105,26 @@ def test_a_late_root_is_seen_in_its_broadcast(imported):
                 args["correlation"] = number
                 launch = step | {"cat": "cuda_runtime", "dur": 1, "args": {"correlation": number}}
                 trace["traceEvents"] += [kernel, launch]
-    run = imported(traces)
+    run = job_of(traces)
     assert [ms(row, "late") for row in rows(run, "rank") if row["late_rank"] == 0] == [[1.9]]
     (broadcast,) = (row for row in rows(run, "collective") if row["collective"] == "broadcast")
     assert broadcast["transfer_s"] is broadcast["busbw_gb_s"] is None
 
 
-def test_each_process_group_is_matched_on_its_own(imported):
+def test_each_process_group_is_matched_on_its_own(job_of):
     traces = [*job(), *job(late=[1])]
     for rank, trace in enumerate(traces):
         trace["distributedInfo"] |= {"rank": rank, "world_size": 4}
         for event in (one for one in trace["traceEvents"] if "Group size" in one["args"]):
             event["args"]["Process Group Ranks"] = "[2, 3]" if rank > 1 else "[0, 1]"
-    found = {row["group_ranks"]: row for row in rows(imported(traces), "collective")}
+    found = {row["group_ranks"]: row for row in rows(job_of(traces), "collective")}
     assert ms(found[0, 1], "wait", "transfer") == [0, 3] and found[2, 3]["wait_s"] > 0.005
     assert found[2, 3]["busbw_gb_s"] == pytest.approx(BUCKET_BYTES / 3e-3 / 1e9)
 
 
 @pytest.mark.parametrize("late", [(), (1,)])
-def test_the_simulation_gives_the_jobs_own_step_and_other_caps(imported, late):
-    caps = rows(imported(job(late=late)), "bucket")
+def test_the_simulation_gives_the_jobs_own_step_and_other_caps(job_of, late):
+    caps = rows(job_of(job(late=late)), "bucket")
     assert {(row["source"], row["time_s"]) for row in caps} == {("predicted", None)}
     (own,) = (row for row in caps if row["in_use"])
     single, extra = max(caps, key=lambda row: row["chunk_bytes"] or 0), 20 * len(late)
@@ -153,20 +136,20 @@ def test_the_simulation_gives_the_jobs_own_step_and_other_caps(imported, late):
     assert single["predicted_overlap"] == pytest.approx(0, abs=1e-9)
 
 
-def test_a_better_bucket_size_is_advice(imported):
-    (finding,) = diagnose([imported(job())]).findings
-    assert (finding.kind, finding.fault) == ("bucket-size", False) and "5% less" in finding.message
+def test_a_better_bucket_size_is_advice(job_of):
+    (finding,) = (one for one in diagnose([job_of(job())]).findings if one.kind == "bucket-size")
+    assert not finding.fault and finding.saving_s == pytest.approx(0.05 * 0.033, rel=0.1)
 
 
-def test_one_rank_cannot_tell_the_transfer_from_the_wait(imported):
-    run = imported(job(late=[1])[:1])
+def test_one_rank_cannot_tell_the_transfer_from_the_wait(job_of):
+    run = job_of(job(late=[1])[:1])
     (call,) = rows(run, "collective")
     assert call["transfer_s"] is call["wait_s"] is call["busbw_gb_s"] is None
     assert "cannot be told apart" in text(run) and "1 of 2 ranks" in text(run)
 
 
-def test_some_ranks_keep_their_numbers(imported):
-    run = imported(job(ranks=8, late=[5])[2::3])
+def test_some_ranks_keep_their_numbers(job_of):
+    run = job_of(job(ranks=8, late=[5])[2::3])
     assert [(row["rank"], row["world_size"]) for row in rows(run, "rank")] == [(2, 8), (5, 8)]
     assert diagnose([run]).faults[0].ranks == (5,) and "lower bound" in text(run)
 
@@ -180,11 +163,11 @@ def test_some_ranks_keep_their_numbers(imported):
         ("new", "ncclKernel_SendRecv(x)", "no NCCL kernel ran"),
     ],
 )
-def test_what_a_trace_lacks_is_said(imported, form, dropped, option):
+def test_what_a_trace_lacks_is_said(job_of, form, dropped, option):
     def is_dropped(event):
         return bool({event["cat"], event["name"].partition("#")[0]} & set(dropped.split()))
 
-    run = imported(without(job(form=form), is_dropped))
+    run = job_of(without(job(form=form), is_dropped))
     assert option in text(run)
     assert rows(run, "rank")[0]["total_compute_s"] == pytest.approx(0.084)
 
@@ -257,43 +240,43 @@ def test_an_odd_value_is_refused_or_still_shows(tmp_path_factory, data):
             assert text(run) and json.dumps(summary_rows([run]), allow_nan=False)
 
 
-def test_a_job_is_plotted_and_reported(imported, tmp_path):
-    run = imported(job(late=[1]), label="<b>$x$")
+def test_a_job_is_plotted_and_reported(job_of, tmp_path):
+    run = job_of(job(late=[1]), label="<b>$x$")
     paths = commbench.plot(run, image="svg")
-    assert [path.stem for path in paths] == ["job-timeline", "overlap"]
-    assert "20.0 ms late" in paths[0].read_text() and "(predicted)" in paths[1].read_text()
+    assert [path.stem for path in paths] == ["job-causes", "job-timeline", "overlap"]
+    assert "20.0 ms late" in paths[1].read_text() and "(predicted)" in paths[2].read_text()
     page = commbench.report(run).read_text()
     assert "Rank 1 is the straggler" in page and "<b>$x$" not in page
 
 
-def test_calls_that_never_met_are_not_matched(imported):
+def test_calls_that_never_met_are_not_matched(job_of):
     """Each rank's trace has lost another of the first step's two kernels."""
     traces = job()
     for rank, trace in enumerate(traces):
         kernels = [one for one in trace["traceEvents"] if one["name"].startswith("ncclKernel")]
         kernels[1 - rank]["dur"] = 1000 + 1000 * rank
         trace["traceEvents"].remove(kernels[rank])
-    (call,) = rows(imported(traces), "collective")
+    (call,) = rows(job_of(traces), "collective")
     assert ms(call, "time", "wait", "transfer") == [3, 0, 3]
 
 
-def test_a_rank_whose_profiler_started_later_is_not_a_straggler(imported):
+def test_a_rank_whose_profiler_started_later_is_not_a_straggler(job_of):
     traces = job(steps=1, late=[1])
     for event in traces[1]["traceEvents"]:
         if event["name"].startswith(("ProfilerStep", "enumerate")):
             event["ts"] += 20_000
             event["dur"] -= 20_000 if event["name"].startswith("ProfilerStep") else 0
-    run = imported(traces)
+    run = job_of(traces)
     assert not any(row["late_s"] for row in rows(run, "rank"))
     assert "Trace more steps" in text(run) and "lack of memory" not in text(run)
 
 
 @pytest.mark.parametrize(("steps", "whole_steps", "buckets"), [(3, 2, 2), (1, 1, None)])
-def test_a_call_that_the_profiler_left_unfinished(imported, steps, whole_steps, buckets):
+def test_a_call_that_the_profiler_left_unfinished(job_of, steps, whole_steps, buckets):
     traces = on_gloo(job(steps=steps))
     last = [one for one in traces[0]["traceEvents"] if one["name"] == "gloo:all_reduce"][-1]
     last |= {"dur": 0, "args": {}}
-    run = imported(traces)
+    run = job_of(traces)
     assert {(row["steps"], row["buckets"]) for row in rows(run, "rank")} == {(whole_steps, buckets)}
     assert "times per step" not in text(run)
     if buckets:

@@ -1,12 +1,15 @@
 """What tables, figures and files make of a `tune` run with chosen samples."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+import commbench
 from commbench.analysis.stopping import precision
 from commbench.core.results import Span
+from commbench.jobs.tune.candidates import FsdpCandidates
 from commbench.jobs.tune.spec import JobCapCase
 from commbench.loading import read_results
 from commbench.reports.figures import build_figures
@@ -111,3 +114,20 @@ def test_both_tuners_stop_once_the_gain_is_known(in_job, noise, expected):
         case = JobCapCase(benchmark="tune", size_bytes=MIB, in_use=cap == "default").chunked(cap)
         results.append(replace(made, samples=samples, case=case if in_job else made.case))
     assert precision(results).name == expected
+
+
+def test_an_fsdp_setting_is_tried_only_if_every_rank_has_the_memory():
+    (job,) = commbench.load(Path(__file__).parents[1] / "fixtures/format-8-profile.parquet")
+    needs = {"reshard_after_forward=False": 100, "forward prefetch": 10}
+
+    def tried(*spare_bytes):
+        reports = [{"extra_bytes": needs, "spare_bytes": one} for one in spare_bytes]
+        return [case.extra_memory_bytes for case in FsdpCandidates(job, reports, ()).cases]
+
+    assert (tried(999, 999), tried(999, 150), tried(20, 999)) == (
+        [0, 100, 10, 110],
+        [0, 100, 10],
+        [0, 10],
+    )
+    with pytest.raises(commbench.UsageError, match="too close to what is free"):
+        tried(999, 5)

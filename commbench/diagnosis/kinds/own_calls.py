@@ -14,7 +14,7 @@ from commbench.jobs.selection import Selection, select
 from commbench.jobs.simulation.model import Edit, step_model
 from commbench.jobs.stalls import backward_compute_s
 from commbench.text.numbers import format_bytes
-from commbench.text.wording import few, printable
+from commbench.text.wording import counted, few, printable
 
 SMALL_COLLECTIVES = Kind(
     "small-collectives",
@@ -71,7 +71,7 @@ def _many_small(job: Job) -> Changes:
     found = select(job, lambda call: _is_own(job, call) and _is_small(job, call))
     if found.count >= LEAST_SMALL_CALLS:
         evidence = (
-            f"The script makes {found.count:.0f} small calls per step, of "
+            f"The job makes {found.count:.0f} small calls per step, of "
             f"{format_bytes(found.size_bytes)} in all{_sites(found)}."
         )
         yield Change(evidence, Edit(dropped=_all_but_last(job, found.calls)))
@@ -94,8 +94,8 @@ def _blocking(job: Job) -> Changes:
         # They can hide behind the backward pass. Of several, the last cannot.
         left = max(1 - backward_s / per_step_s, 1 / found.count if found.count > 1 else 0)
         evidence = (
-            f"The script waits for {found.count:.0f} of its own calls per step, of "
-            f"{format_bytes(found.size_bytes)} in all{_sites(found)}. No compute overlaps them."
+            f"The job waits for {counted(max(round(found.count), 1), 'call')} per step, of "
+            f"{format_bytes(found.size_bytes)} in all{_sites(found)}. No compute runs meanwhile."
         )
         # That is how all_gather_object and its kin send their pickles.
         is_pickled = all(call.dtype == "uint8" for call in found.calls)

@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 
+from commbench.core.results import Floats
 from commbench.diagnosis.kind import Change, Changes, Kind
 from commbench.jobs.record import COMPUTE, Job
 from commbench.jobs.roles import call_roles
@@ -57,9 +58,14 @@ def _uneven_stages(job: Job) -> Changes:
     if len(stages(job)) < 2 or not (job.has_all_ranks and (model := valid_model(job))):
         return
     steps = typical_steps(job)
-    loads_s = np.array(
-        [np.median(model.own_s[COMPUTE][one][:, steps]) for one in stages(job)]
-    ).clip(1e-9)
+
+    def loads_of(kind: str) -> Floats:
+        """One slow replica does not make its stage slow."""
+        means_s = model.own_s[kind][:, steps].mean(axis=1)
+        usual_s = [np.quantile(means_s[one], 0.5, method="lower") for one in stages(job)]
+        return np.asarray(np.maximum(usual_s, 1e-9))
+
+    loads_s = loads_of(COMPUTE)
     most, least = int(loads_s.argmax()), int(loads_s.argmin())
     ratio = loads_s[most] / loads_s[least]
     if ratio > (UNEVEN_ON_CPU if job.world.on_cpu else UNEVEN_ON_GPU):
@@ -67,10 +73,11 @@ def _uneven_stages(job: Job) -> Changes:
         work_s = {
             kind: model.own_s[kind].copy() for kind in (COMPUTE, HOST)[: 1 + job.world.on_cpu]
         }
-        for own_s in work_s.values():
-            mean_s = own_s[:, steps].mean()
-            for places in stages(job):
-                own_s[places] *= mean_s / max(own_s[places][:, steps].mean(), 1e-9)
+        for kind, own_s in work_s.items():
+            for places, factor in zip(
+                stages(job), loads_of(kind).mean() / loads_of(kind), strict=True
+            ):
+                own_s[places] *= factor
         evidence = f"Stage {most} has {ratio:.1f} times the compute of stage {least}."
         ranks = tuple(job.ranks[place].rank for place in stages(job)[most])
         yield Change(evidence, Edit(work_s), ranks=ranks)

@@ -19,14 +19,14 @@ DATA_LOADER = Kind(
 )
 HOST_BOUND = Kind(
     "host-bound",
-    "A host that cannot keep the GPU busy",
+    "A host that cannot keep the device busy",
     78,
     "Launch fewer kernels with torch.compile or CUDA graphs, use larger batches, and avoid calls "
     "that wait for the GPU, such as .item().",
     fault=False,
 )
-# Every job leaves its GPU idle for a small fraction of the step.
-HOST_BOUND_SHARE = 0.1
+# Every job spends up to this fraction of a step in host code.
+USUAL_ON_GPU, USUAL_ON_CPU = 0.1, 0.35
 
 
 @DATA_LOADER.in_jobs
@@ -44,13 +44,16 @@ def _slow_loader(job: Job) -> Changes:
 
 @HOST_BOUND.in_jobs
 def _slow_host(job: Job) -> Changes:
-    if job.world.on_cpu or not (model := step_model(job)):
+    if not (model := step_model(job)):
         return
     steps, shared_s = typical_steps(job), (usual_s(job, model, HOST) - overhead_s(job)).clip(0)
-    if (mean_s := shared_s[:, steps].mean()) > HOST_BOUND_SHARE * model.recorded_s[steps].mean():
-        evidence = (
-            f"The GPU waits {format_seconds(mean_s)} per step for the host to launch kernels."
-        )
+    mean_s, edit = shared_s[:, steps].mean(), Edit({HOST: (model.own_s[HOST] - shared_s).clip(0)})
+    share, amount = mean_s / model.recorded_s[steps].mean(), format_seconds(mean_s)
+    if job.world.on_cpu and share > USUAL_ON_CPU:
+        evidence = f"The ranks spend {amount} per step in Python, outside of any operator."
+        yield Change(evidence, edit, remedy="Look for data loading, logging or I/O in the loop.")
+    elif not job.world.on_cpu and share > USUAL_ON_GPU:
+        evidence = f"The GPU waits {amount} per step for the host to launch kernels."
         if not job.untraced_s:
             evidence += " Some of that is the profiler's overhead, which a trace does not show."
-        yield Change(evidence, Edit({HOST: (model.own_s[HOST] - shared_s).clip(0)}))
+        yield Change(evidence, edit)

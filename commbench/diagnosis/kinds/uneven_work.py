@@ -11,7 +11,7 @@ from commbench.jobs.simulation.model import Edit, step_model
 from commbench.jobs.simulation.rank_order import HOST
 from commbench.jobs.simulation.savings import noise_s, stages, usual_s
 from commbench.jobs.stalls import backward_compute_s, is_work_varying, stalls_of
-from commbench.jobs.step_times import step_numbers
+from commbench.jobs.step_times import step_numbers, step_times
 from commbench.jobs.straggler import straggler_of
 from commbench.jobs.totals import Imbalance
 from commbench.text.numbers import format_seconds, percent
@@ -52,10 +52,16 @@ UNEVEN_ON_CPU = 0.4
 
 
 def expert_load(job: Job) -> Imbalance | None:
-    """Of the most costly all-to-all of experts, if that is uneven."""
-    loads = (one.imbalance for one in call_totals_by_purpose(job) if one.purpose.role == "ep")
-    found = next(filter(None, loads), None)
-    return found if found and found.ratio > NOTABLE_IMBALANCE else None
+    """Of the most costly all-to-all of experts, if that is uneven.
+
+    One with no role counts if the rank that gets most data also computes most.
+    """
+    slowest = job.ranks[int(step_times(job)["compute_s"].sum(axis=1).argmax())].rank
+    for total in call_totals_by_purpose(job):
+        found, role = total.imbalance, total.purpose.role
+        if found and (role == "ep" or (not role and job.has_all_ranks and found.rank == slowest)):
+            return found if found.ratio > NOTABLE_IMBALANCE else None
+    return None
 
 
 @EXPERT_IMBALANCE.in_jobs
@@ -65,7 +71,9 @@ def _busy_experts(job: Job) -> Changes:
             f"{percent(load.share)} of the tokens go to the experts of one rank, mostly rank "
             f"{load.rank}. That is {load.ratio:.1f} times the mean."
         )
-        exchanges = select(job, lambda one: one.sent_splits and call_roles(job)[one] == "ep")
+        exchanges = select(
+            job, lambda one: one.sent_splits and call_roles(job)[one] in ("ep", None)
+        )
         transfers = dict.fromkeys(exchanges.calls, 1 / load.ratio)
         # One rank's trace shows the routing, but not what the others compute.
         edit = Edit(transfers=transfers, balanced=stages(job)) if job.has_all_ranks else None
@@ -111,7 +119,18 @@ def _late_in_turn(job: Job) -> Changes:
             f"The ranks are late in turn: the last of a step spends {format_seconds(gap_s(kind))} "
             f"longer in {where} than the others."
         )
-        yield Change(evidence, Edit(work_s, balanced=stages(job)), steps=steps)
+        remedy = None
+        slowest = np.bincount(own_s[kind][:, steps].argmax(axis=0))
+        if slowest.max() == len(steps) and gap_s(kind) >= noise_s(job):
+            evidence = f"Rank {job.ranks[int(slowest.argmax())].rank} spends "
+            evidence += f"{format_seconds(gap_s(kind))} per step longer in {where} than the others."
+            remedy = "Check that all ranks get equal work, and that its device is as fast."
+        elif gap_s(kind) < noise_s(job):
+            evidence = (
+                "The ranks compute equally much, but another is the slowest before each call."
+            )
+            remedy = "Balance each layer's work, such as the tokens that go to each rank's experts."
+        yield Change(evidence, Edit(work_s, balanced=stages(job)), steps=steps, remedy=remedy)
 
 
 @GARBAGE_COLLECTION.in_jobs

@@ -14,12 +14,12 @@ import numpy as np
 from commbench.core.caching import derived
 from commbench.core.grouping import group_by
 from commbench.core.results import Floats
-from commbench.jobs.clocks import clock_offsets_s
+from commbench.jobs.clocks import CLOCK_ERROR_S, clock_offsets_s
 from commbench.jobs.matching import END_TOGETHER, instances
-from commbench.jobs.record import COMPUTE, SENDRECV, Call, Job
+from commbench.jobs.record import COMPUTE, GARBAGE, LOADER, SENDRECV, Call, Job
 from commbench.jobs.simulation.graph import EventGraph
-from commbench.jobs.simulation.rank_order import OWN_KINDS, RankOrder, rank_order
-from commbench.jobs.waiting import CLOCK_ERROR_S, all_messages, splits
+from commbench.jobs.simulation.rank_order import HOST, OWN_KINDS, RankOrder, rank_order
+from commbench.jobs.waiting import all_messages, splits
 
 # A simulation that misses the recorded step by more than this predicts nothing.
 MOST_ERROR = 0.05
@@ -165,24 +165,34 @@ class StepModel:
             delays_s = np.column_stack(list(map(self._delays_s, edits[start : start + batch])))
             starts_s, ends_s = self._graph.times_s(delays_s)[edges].max(axis=0).transpose(1, 2, 0)
             rows += list(ends_s - starts_s)
-        return np.reshape(rows, (len(edits), self._job.steps))
+        shape = len(edits), self._job.steps
+        limits_s = np.reshape(list(map(self._host_limits_s, edits)), shape)
+        return np.asarray(np.maximum(np.reshape(rows, shape), limits_s))
+
+    def _host_limits_s(self, edit: Edit) -> Floats:
+        """A host that runs ahead of its GPU becomes the limit if the GPU gets faster."""
+        records, steps = self._job.records.values(), self._job.steps
+        hosts_s = np.array([[step.host_s for step in one.steps[:steps]] for one in records])
+        for kind in edit.work_s.keys() & {HOST, LOADER, GARBAGE}:
+            hosts_s += edit.work_s[kind] - self.own_s[kind]
+        return np.asarray(np.minimum(hosts_s.max(axis=0), self.recorded_s))
 
     def _delays_s(self, edit: Edit) -> Floats:
         factors = np.ones((len(self._orders), self._job.steps + 1, len(OWN_KINDS)))
         for kind, new_s in edit.work_s.items():
             factors[:, :-1, OWN_KINDS.index(kind)] = new_s / np.maximum(self.own_s[kind], 1e-12)
-        own_s = []
-        for order, of_rank, start_s in zip(
-            self._orders, factors, self._windows[:, 0, 0], strict=True
-        ):
-            own_s.append(delays_s := (order.own_s * of_rank[order.steps]).sum(axis=1))
-            # Its first event can be a launch before its first step.
-            delays_s[0] = start_s - order.own_s[1 : order.step_edges[0, 0] + 1].sum()
+        parts_s = [order.own_s.copy() for order in self._orders]
         for places in edit.balanced:
-            for place, change_s in zip(
-                places, _balancing_s([self._orders[n] for n in places]), strict=False
-            ):
-                own_s[place] += change_s
+            changes_s = _balancing_s([self._orders[place] for place in places])
+            for place, change_s in zip(places, changes_s, strict=False):
+                parts_s[place][:, OWN_KINDS.index(COMPUTE)] += change_s
+        own_s = []
+        for place, order in enumerate(self._orders):
+            own_s.append(delays_s := (parts_s[place] * factors[place, order.steps]).sum(axis=1))
+            # Its first event can be a launch before its first step.
+            delays_s[0] = (
+                self._windows[place, 0, 0] - order.own_s[1 : order.step_edges[0, 0] + 1].sum()
+            )
         alone_s = self._transfers_s.copy()
         alone_s[list(map(self._numbers.__getitem__, edit.transfers))] *= list(
             edit.transfers.values()

@@ -1,5 +1,6 @@
 """Finds one rank's calls of collectives: what each was, and when it ran."""
 
+import re
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -26,6 +27,7 @@ from commbench.jobs.traces.rank_events import RankEvents, enclosing
 from commbench.jobs.traces.steps import Steps
 from commbench.jobs.traces.tensors import input_tensors
 
+_OF_EXPERTS = re.compile("(?i)topk|moe|expert|grouped_?(?:ge)?mm")
 # All that an imported trace shows of it.
 _BUFFER_BROADCAST = "broadcast", "forward", None
 
@@ -59,7 +61,7 @@ def calls_of(
         for index in np.flatnonzero(is_within(launched_s, spans)):
             found[index]["phase"] = None if found[index]["operation"] == SENDRECV else phase
     has_ddp = bool(events.named("DistributedDataParallel.forward"))
-    has_router = bool(events.named("aten::topk"))
+    has_router = bool(events.matching(_OF_EXPERTS))
     defaults: Fields = {"group": origins.only_group}
     calls = (
         Call(**defaults | one | _corrected(one, has_ddp, has_router))

@@ -16,6 +16,7 @@ from commbench.jobs.traces.known_kernels import (
 )
 from commbench.jobs.traces.rank_events import RankEvents, enclosing
 
+GIVEN = "it matches --comm-kernels"
 # An operator such as vllm::all_reduce. FSDP's annotations and copies have such names too.
 COMM_OPERATOR = re.compile(
     rf"(?i)^nccl:|^(?!fsdp::|aten::|autograd::)\w+::\w*(?:{COLLECTIVE_WORD})(?!\w*(?:mm|matmul|copy))"
@@ -34,7 +35,7 @@ def comm_kernels(
         elif first.args.collective and not only_computes(name):
             evidence[name] = "the profiler gives it a collective"
         elif given and given.search(name):
-            evidence[name] = "it matches --comm-kernels"
+            evidence[name] = GIVEN
     if operators := events.matching(COMM_OPERATOR):
         # An operator that launches a known kernel does its communication with that one.
         known_launches = [launch for name in evidence for _, launch in launches[name]]

@@ -16,8 +16,8 @@ from commbench.core.results import IMPORTED, RankInfo
 from commbench.core.world import WorldShape
 from commbench.jobs.intervals import within
 from commbench.jobs.matching import has_subgroups
-from commbench.jobs.record import CommKernel, Gap, Job, RankRecord, TracedGroup
-from commbench.jobs.traces.known_kernels import also_computes
+from commbench.jobs.record import CommKernel, Gap, Job, RankRecord, TracedGroup, UnknownKernel
+from commbench.jobs.traces.known_kernels import also_computes, suspicion
 from commbench.jobs.traces.lockstep import EVIDENCE, in_lockstep, with_calls_of
 from commbench.jobs.traces.rank_trace import RankTrace
 from commbench.jobs.traces.steps import MIXED
@@ -66,8 +66,6 @@ def job_of(traces: Mapping[int, RankTrace], written_at: datetime, ranks: int | N
     records = {r: with_calls_of(found, one.open_kernels, one.record) for r, one in traces.items()}
     kernels = [*(kernel for trace in own for kernel in trace.comm_kernels)]
     kernels += (CommKernel(name, EVIDENCE, also_computes(name)) for name in found)
-    times_s = {name: np.diff(runs[:, :2]).sum() for name, runs in first.open_kernels.runs.items()}
-    unknown = sorted(times_s.keys() - found, key=times_s.__getitem__, reverse=True)
     used = dict.fromkeys(call.group for record in records.values() for call in record.calls)
     listed = (group for trace in own for group in trace.distributed.groups.values())
     stated = first.distributed.world_size or ranks or max((g.size or 0 for g in used), default=0)
@@ -92,7 +90,7 @@ def job_of(traces: Mapping[int, RankTrace], written_at: datetime, ranks: int | N
         groups=tuple(one for one in dict.fromkeys([*listed, *used]) if one != TracedGroup()),
         records=records,
         comm_kernels=tuple({one.name: one for one in kernels}.values()),
-        unknown_kernels=tuple(unknown[:MOST_UNKNOWN_KERNELS]),
+        unknown_kernels=_unknown_kernels(first, found),
     )
     job = replace(job, trace_gaps=tuple(sorted(set(_gaps(job, own)))))
     if not (recording := first.recording):
@@ -100,6 +98,16 @@ def job_of(traces: Mapping[int, RankTrace], written_at: datetime, ranks: int | N
     known = {name: getattr(recording, name) for name in ("link", "pin", "threads", "untraced_s")}
     command = redacted_command(recording.command.split() or [""])
     return replace(job, command=command, source=Job.source, log=None, **known)
+
+
+def _unknown_kernels(trace: RankTrace, recognized: Sequence[str]) -> tuple[UnknownKernel, ...]:
+    total_s, runs = trace.record.steps_s.sum(), trace.open_kernels.runs
+    found = (
+        UnknownKernel(name, float(np.diff(own[:, :2]).sum() / total_s))
+        for name, own in runs.items()
+        if name not in recognized
+    )
+    return tuple(sorted(found, key=suspicion, reverse=True)[:MOST_UNKNOWN_KERNELS])
 
 
 def _gaps(job: Job, traces: list[RankTrace]) -> Iterator[Gap]:

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from functools import lru_cache
 
-from commbench.jobs.record import UNKNOWN, Role
+from commbench.jobs.record import UNKNOWN, Role, UnknownKernel
 
 # The first that occurs in a name counts.
 _OPERATIONS = {
@@ -45,7 +45,10 @@ KNOWN_KERNELS = (
     ),
     KnownKernel(r"(?:deep_?ep|dpsk::ep)::.*barrier", "an expert-parallel library", "barrier", "ep"),
     KnownKernel(
-        r"moe_?a2a.*(?:dispatch|combine)|moe_?all_?to_?all", "an MoE exchange", "alltoall", "ep"
+        r"a2a.*(?:dispatch|combine)|moe_?all_?to_?all|^(?:dispatch|combine)Kernel$",
+        "an MoE exchange",
+        "alltoall",
+        "ep",
     ),
     KnownKernel(
         r"cross_device_reduce|quick_?reduce|\bar_fusion", "a custom all-reduce", "allreduce", "tp"
@@ -55,14 +58,22 @@ KNOWN_KERNELS = (
     KnownKernel(r"userbuffers_(?:\w*sum|push|pull)", "Transformer Engine", UNKNOWN, "tp"),
     KnownKernel(r"nvshmem|rocshmem|barrier_on_stream_kernel", "NVSHMEM"),
     KnownKernel(r"symmetric_memory::.*(?:barrier|signal)", "symmetric memory", "barrier"),
+    KnownKernel(r"mscclpp", "MSCCL++"),
     KnownKernel(r"^Memcpy PtoP", "a copy to another GPU", UNKNOWN),
     KnownKernel(COLLECTIVE_WORD, "a collective"),
 )
 # These only compute, even with a collective in their names, as after Inductor's fusion.
 _COMPUTES = re.compile(
     r"^triton_(?:poi|red|per|tem|for|spl|unk)?_?(?:fused|\d|$)|^at::|cub::|rocprim::|thrust::|^Mem"
-    r"|^(?:cudnn|cublas|nvjet|Cijk|sm\d+_|ampere_|volta_|turing_|flash|pytorch_flash|fmha)"
+    r"|^(?:cudnn|cublas|nvjet|Cijk|sm\d+_|ampere_|volta_|turing_|flash(?!infer)|pytorch_flash|fmha)"
     r"|copy_(?:in|out)|dispatch_layout|^(?:gemm|sgemm|cutlass)(?!.*(?:scatter|gather))",
+    re.IGNORECASE,
+)
+_SUGGESTS_COMMUNICATION = re.compile(
+    "dispatch|combine|exchange|comm|p2p|peer|send|recv|barrier|signal|lamport|shot", re.IGNORECASE
+)
+_SUGGESTS_COMPUTE = re.compile(
+    "gemm|mma|matmul|bmm|attention|attn|norm|conv|softmax|embedding|adam|quant|fprop|grad",
     re.IGNORECASE,
 )
 _ALSO_COMPUTES = re.compile("fus(?:ed|ion)|norm|gemm|matmul|quant", re.IGNORECASE)
@@ -71,8 +82,18 @@ _ALSO_COMPUTES = re.compile("fus(?:ed|ion)|norm|gemm|matmul|quant", re.IGNORECAS
 @lru_cache(maxsize=2**14)
 def short_name(name: str) -> str:
     """Without the return type, the template's arguments and the function's."""
-    plain = name.replace("(anonymous namespace)::", "").removeprefix("void ")
-    return re.split(r"\s*[<(]", plain)[0][:200] or name[:200]
+    plain = name.replace("(anonymous namespace)::", "")[:4000]
+    while (shorter := re.sub("<[^<>]*>", "", plain)) != plain:
+        plain = shorter
+    plain = re.sub(r"^(?:void|\S*::type) ", "", re.split(r"\s*[<(]", plain)[0])
+    return plain[:200] or name[:200]
+
+
+def suspicion(kernel: UnknownKernel) -> float:
+    """From 1, the user should hear of it: at a fifth of the step, or less with a telling name."""
+    if _SUGGESTS_COMMUNICATION.search(kernel.name):
+        return kernel.share / 0.02
+    return kernel.share / (2 if _SUGGESTS_COMPUTE.search(kernel.name) else 0.2)
 
 
 def only_computes(name: str) -> bool:

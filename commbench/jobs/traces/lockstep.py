@@ -84,7 +84,7 @@ def _ends_together(mine: Floats, theirs: Floats, clock_offset_s: float) -> bool:
         return False
     # A constant gap could also be compute that starts together and is slower on one rank.
     varying_s = typical_s(starts_s - np.median(starts_s))
-    varies = len(mine) > 2 * LEAST_CALLS and varying_s > max(least_gap_s, error_s / END_SHARE)
+    varies = len(mine) > 2 * LEAST_CALLS and varying_s > max(LEAST_GAP_S / 2, error_s / END_SHARE)
     return bool(varies or abs(offset_s - clock_offset_s) < END_SHARE * gap_s)
 
 

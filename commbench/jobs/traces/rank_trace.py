@@ -24,7 +24,7 @@ from commbench.jobs.traces.phases import host_phases
 from commbench.jobs.traces.rank_events import RankEvents, by_rank
 from commbench.jobs.traces.steps import Steps, find_steps, of_whole_steps
 from commbench.jobs.traces.tensors import input_tensors
-from commbench.jobs.traces.work import work_of
+from commbench.jobs.traces.work import host_work_s, work_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,7 +98,7 @@ def _reduce(
     on_device = {name: union(gpu.finished_s(spans)) for name, spans in phases.items()}
     record = RankRecord(
         origin_s=file.base_time_nanoseconds / 1e9 + events.origin_us / 1e6,
-        steps=tuple(_numbered(steps, events, file.commbench)),
+        steps=tuple(_numbered(steps, events, gpu, file.commbench)),
         calls=tuple(calls),
         work=dict.fromkeys(WORK_KINDS, union()) | work_of(events, comm, compute, steps) | on_device,
         ddp=ddp,
@@ -124,12 +124,15 @@ def _reduce(
     )
 
 
-def _numbered(steps: Steps, events: RankEvents, recording: Recording | None) -> Iterator[Step]:
+def _numbered(
+    steps: Steps, events: RankEvents, gpu: GpuWork, recording: Recording | None
+) -> Iterator[Step]:
     first = 1 if steps.first_number is None else steps.first_number
     first = recording.skip + 1 if recording and recording.skip else first
     skipped = steps.indices_at(events.spans(events.named("commbench::skipped update"))[:, 0])
+    hosts_s = host_work_s(events, gpu, steps).tolist()
     for index, (start_s, end_s) in enumerate(steps.windows.tolist()):
-        yield Step(start_s, end_s, first + index, index in skipped)
+        yield Step(start_s, end_s, first + index, index in skipped, hosts_s[index])
 
 
 def _gpu_name(file: TraceFile, events: RankEvents) -> str | None:

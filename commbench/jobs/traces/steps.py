@@ -100,7 +100,7 @@ def find_steps(events: RankEvents, gpu: GpuWork) -> Steps:
         gaps.append("steps")
     edges_s = np.r_[spans[:, 0], end_s]
     if (whole := _steps_with_gpu_events(events, gpu, edges_s)) is not None:
-        gaps.append("gpu-events-end")
+        gaps.append("gpu-events-end" if whole else "partial-step")
         spans, edges_s = spans[: max(whole, 1)], edges_s[: max(whole, 1) + 1]
     # Without marks, or with a step that was cut off, only the GPU shows the trace's extent.
     margin_share = MARGIN_SHARE if marks and whole != 0 else 1.0

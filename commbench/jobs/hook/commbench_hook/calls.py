@@ -84,7 +84,7 @@ class CallAnnotator:
         self._library.impl(name, torch.compiler.disable(kernel), _KEY.name, with_keyset=True)
 
     def _callers(self) -> dict[str, str]:
-        """The user's line, and the modules that made the call. A library can be a user's checkout."""
+        """The user's line, and the modules that made the call, installed or not."""
         frames = list(frames_from(sys._getframe()))
         if threading.get_ident() != self._thread:
             # A GPU's backward pass runs on a thread of its own, for the line that started it.

@@ -19,6 +19,11 @@ def is_capturing_graph() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
+def gradient_scaler() -> Any:
+    """The class, which was only for GPUs before torch 2.3."""
+    return getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
+
+
 def skip_graph_setup_while(is_profiling: Callable[[], bool]) -> None:
     """The setup starts and stops a profiler only to initialize CUPTI, as a running one has."""
     utilities: Any = torch.profiler._utils

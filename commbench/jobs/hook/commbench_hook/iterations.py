@@ -27,7 +27,7 @@ class Iterations:
     def __init__(self) -> None:
         self.count = 0
         # Set when the steps that were counted so far turn out to be those of an inner loop.
-        self.was_miscounted = False
+        self.was_miscounted = self._has_inner_loop = False
         self._steps: Counter[Hashable] = Counter()
         self._inner_steps: Counter[Hashable] = Counter()
         # The optimizer that ended the last iteration, and the loops around its call.
@@ -38,14 +38,14 @@ class Iterations:
         # DeepSpeed's ZeRO steps one optimizer several times, each time with other parameters.
         firsts = (id(group["params"][0]) for group in optimizer.param_groups if group["params"])
         key, loops = (id(optimizer), *firsts), _enclosing_loops()
-        is_new = key not in self._steps and 1 < self.count <= MOST_INNER_STEPS
-        if key != self._leader and _is_inside(loops, self._loops):
+        is_behind = self._steps[key] + 1 < self.count <= MOST_INNER_STEPS
+        if self._has_inner_loop and key != self._leader and _is_inside(loops, self._loops):
             self._inner_steps[key] += 1
             if self._inner_steps[key] <= MOST_INNER_STEPS:
                 return
             self._steps[key] = self.count
-        elif is_new and _is_inside(self._loops, loops):
-            self.count, self.was_miscounted = 0, True
+        elif is_behind and key != self._leader and _is_inside(self._loops, loops):
+            self.count, self.was_miscounted, self._has_inner_loop = 0, True, True
             self._steps.clear()
         self._steps[key] += 1
         if self._steps[key] > self.count:

@@ -17,7 +17,7 @@ import torch
 from . import holding, profilers, recording, tuning, wrappers
 from .calls import mark
 from .channel import FileChannel
-from .device import is_capturing_graph
+from .device import gradient_scaler, is_capturing_graph
 from .iterations import Iterations, is_in_backward
 from .rank import JobError, Rank, Task
 from .step_log import StepLog
@@ -50,7 +50,7 @@ class Observer:
         optimizer: Any = torch.optim.Optimizer
         annotate = optimizer.profile_hook_step
         optimizer.profile_hook_step = staticmethod(lambda step: self._observed(annotate(step)))
-        scaler: Any = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
+        scaler: Any = gradient_scaler()
         scaler.step = self._observed_scaler(scaler.step)
         profilers.watch_others(self._on_other_profiler)
         wrappers.note_models()
