@@ -7,8 +7,7 @@ from commbench.core.metric import Metric
 from commbench.core.results import PREDICTED
 from commbench.diagnosis.causes import RankedCause, causes_of
 from commbench.diagnosis.kinds.network import NETWORK
-from commbench.jobs.conclusions import suspect_kernels
-from commbench.jobs.rank_rows import lacks_communication
+from commbench.jobs.conclusions import may_lack_communication
 from commbench.jobs.record import Job
 from commbench.jobs.rows import JobRow
 from commbench.jobs.simulation.model import step_model
@@ -74,8 +73,6 @@ def cause_verdicts(job: Job) -> Iterator[Verdict]:
         )
     elif job.steps == 1:
         yield Verdict("A single step does not show which delays recur. Trace more steps.")
-    elif all(one.kind is NETWORK for one in causes) and not (
-        lacks_communication(job) or suspect_kernels(job)
-    ):
+    elif all(one.kind is NETWORK for one in causes) and not may_lack_communication(job):
         noise = format_seconds(noise_s(job))
         yield Verdict(f"The job looks healthy: no other known cause costs more than {noise}.")

@@ -16,6 +16,8 @@ from commbench.jobs.simulation.savings import (
 from commbench.text.numbers import format_bytes, format_seconds
 from commbench.text.wording import capitalized
 
+_HOST_LIMIT = "The hosts' own work then limits the saving."
+
 
 @dataclass(frozen=True)
 class RankedCause:
@@ -75,10 +77,15 @@ def causes_of(job: Job) -> Sequence[RankedCause]:
         edits = {change: change.edit for change in changes if change.edit}
         by_step_s = savings_s(model, list(edits.values()))
         for (change, edit), saved_s in zip(edits.items(), by_step_s, strict=True):
-            mean_s = max(round(float(saved_s[change.steps or typical_steps(job)].mean()), 9), 0.0)
+            steps = change.steps or typical_steps(job)
+            most_s = model.unchanged_s[steps].mean() - model.host_limit_s(edit, steps)
+            mean_s = max(round(float(min(saved_s[steps].mean(), most_s)), 9), 0.0)
             is_bound = (edit.transfers or edit.dropped) and not knows_transfers(job)
             figures = (None, mean_s) if is_bound else (mean_s, None)
-            causes[change] = RankedCause(changes[change], change, *figures)
+            shown = change
+            if saved_s[steps].mean() - mean_s > noise_s(job):
+                shown = replace(change, evidence=f"{change.evidence} {_HOST_LIMIT}")
+            causes[change] = RankedCause(changes[change], shown, *figures)
     listed = (
         one
         for one in causes.values()

@@ -71,9 +71,12 @@ def cap_in_use(job: Job) -> PredictedCap | None:
 
 
 def best_cap(job: Job) -> tuple[PredictedCap, float]:
-    """Also the fraction of the step that it saves. The job must have predictions."""
-    best = min(predicted_caps(job), key=lambda one: one.step_s)
-    return best, 1 - best.step_s / (cap_in_use(job) or best).step_s
+    """Also the largest fraction of the step that a cap saves. The job must have predictions."""
+    # Each bucket costs more than the simulation knows, so of nearly equal caps the fewest win.
+    least_s = min(one.step_s for one in predicted_caps(job))
+    equal = (one for one in predicted_caps(job) if one.step_s <= 1.01 * least_s)
+    best = min(equal, key=lambda one: (len(one.bucket_bytes), one.step_s))
+    return best, 1 - least_s / (cap_in_use(job) or best).step_s
 
 
 @derived

@@ -125,7 +125,7 @@ class CollectiveRow(JobRow):
             "at once in one group; waiting = the rest of a call."
         )
         if self.collective in ROOTED:
-            yield "The ranks of a broadcast need not end together, so it has no transfer time."
+            yield "The ranks of a call with a root need not end together, so it has no transfer."
 
 
 @derived

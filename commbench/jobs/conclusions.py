@@ -72,7 +72,7 @@ def communication_sentences(job: Job) -> Iterator[str]:
         yield _little_communication(job, step.mean_of("comm_s"))
         return
     added_s, totals = exposed_s, [one for one in role_totals(job) if not one.on_host]
-    if model := step_model(job):
+    if not job.world.on_cpu and (model := step_model(job)):
         own_s = sum(float(one[:, steps].mean()) for one in model.own_s.values())
         waited_s = step.mean_of("time_s") - own_s - bubble_s - step.mean_of("host_comm_s")
         added_s = max(waited_s, 0.0) if waited_s < (1 - NOTABLE_SHARE) * exposed_s else exposed_s
@@ -120,6 +120,8 @@ def _parts(totals: Sequence[RoleTotal], steps: Sequence[int], added_s: float) ->
 
 def _little_communication(job: Job, comm_s: float) -> str:
     """On GPUs, having recognized little communication does not show that there is little."""
+    if "other-threads" in job.trace_gaps:
+        return f"The main thread's calls take {format_seconds(comm_s)}. Another's are not traced."
     if job.world.on_cpu or (comm_s and not (job.unknown_kernels or job.totals)):
         amount = f"Communication is negligible: {format_seconds(comm_s)} per step."
         return amount if comm_s else "The trace shows no calls of torch.distributed."
@@ -140,6 +142,12 @@ def _little_communication(job: Job, comm_s: float) -> str:
 
 def suspect_kernels(job: Job) -> list[UnknownKernel]:
     return [one for one in job.unknown_kernels if suspicion(one) >= 1 and job.world.world_size > 1]
+
+
+def may_lack_communication(job: Job) -> bool:
+    return (
+        lacks_communication(job) or bool(suspect_kernels(job)) or "other-threads" in job.trace_gaps
+    )
 
 
 def step_sentences(job: Job) -> Iterator[str]:

@@ -27,6 +27,8 @@ _GAPS: dict[Gap, str] = {
     "are left out. The profiler drops them once its buffer is full, at about 350,000 kernels.",
     "partial-step": "The figures are of a part of a step. The profiler drops GPU events once its "
     "buffer is full, at about 350,000 kernels.",
+    "other-threads": "Another thread of the script makes calls, which the profiler does not see. "
+    "Any wait for them counts as idle time.",
     "comm-kernels": "The job calls NCCL, but no NCCL kernel ran. NCCL launches none for a group of "
     "one rank, or when copy engines do the transfer.",
     "graph-sizes": "Calls inside a CUDA graph have no sizes, and so no bandwidth. A trace of a few "

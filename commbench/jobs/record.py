@@ -50,6 +50,7 @@ Gap = Literal[
     "graph-sizes",
     "gpu-events-end",
     "partial-step",
+    "other-threads",
 ]
 
 

@@ -67,6 +67,9 @@ def stalls_of(job: Job) -> Stalls | None:
     is_regular = len(slow) >= RECURRING_COUNT and np.ptp(np.diff(list(slow))) <= 1
     if not (found := slow if is_regular else longest):
         return None
+    if len(found) == 1 and min(found) < numbers[0]:
+        # It may be the end of the warm-up.
+        return None
     period = float(np.diff(list(found)).mean()) if len(found) > 1 else 0.0
     # Stalls that came close together, and never again, are not that frequent.
     period = period if period * (len(found) + 1) >= len(steps_s) else len(steps_s) / len(found)

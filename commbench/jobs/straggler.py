@@ -29,6 +29,8 @@ _FIGURES: dict[Cause, str] = {
 }
 # A straggler is late by this fraction of a step. CPU cores differ more by themselves than GPUs do.
 LATE_SHARE, SLOW_CPU_SHARE = 0.04, 0.15
+# On a CPU, a rank with slow compute also needs this fraction more time than the others.
+SLOW_CORE_SHARE = 0.5
 # It is late by half of that in this fraction of the steps.
 CONSISTENT_SHARE = 0.75
 # Ranks that are late by this fraction of the latest rank's delay are named with it.
@@ -106,6 +108,12 @@ def _among(job: Job, places: list[int], compares_compute: bool) -> Straggler | N
     if delay_s < least_share * step_s or causes[cause] < delay_s / (4 if job.steps > 1 else 2):
         return None
     if cause == "compute" and is_work_varying(job):
+        return None
+    if (
+        cause == "compute"
+        and job.world.on_cpu
+        and excess_s(own_s) < SLOW_CORE_SHARE * np.median(own_s[~is_late])
+    ):
         return None
     if job.world.on_cpu and cause != "compute":
         # The cores' speed varies from step to step, which blurs the delay but not its cause.

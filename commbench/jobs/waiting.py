@@ -13,7 +13,7 @@ from commbench.core.caching import derived
 from commbench.core.grouping import group_by
 from commbench.core.results import Floats
 from commbench.jobs.clocks import CLOCK_ERROR_S, clock_offsets_s
-from commbench.jobs.intervals import as_intervals, shares_s
+from commbench.jobs.intervals import as_intervals, covered_s, shares_s
 from commbench.jobs.matching import (
     END_TOGETHER,
     ROOTED,
@@ -23,7 +23,7 @@ from commbench.jobs.matching import (
     messages,
     messages_by_time,
 )
-from commbench.jobs.record import UNKNOWN, Call, Job
+from commbench.jobs.record import COMPUTE, UNKNOWN, Call, Job
 from commbench.jobs.roles import call_roles
 
 # How far aligned clocks may differ at worst, as a fraction of a step.
@@ -37,7 +37,7 @@ class Split:
     """A call's time: first the bubble, then the rest of the wait, and then the transfer."""
 
     wait_s: float
-    # Gloo's record of a send lasts until the script waits for it, which can be much later.
+    # Earlier than the call's own for some of Gloo's sends and receives.
     end_s: float
     bubble_s: float = 0.0
     # None if the ranks need not take part all the time. Concurrent calls share their time.
@@ -120,24 +120,44 @@ def all_messages(job: Job) -> list[Message]:
 
 def _of_messages(job: Job) -> Iterator[tuple[Call, Split]]:
     offsets_s, roles = clock_offsets_s(job), call_roles(job)
-    # For each call, when each peer's call began and ended, on the call's own clock.
-    peers: dict[Call, list[tuple[float, float]]] = {}
+    # For each call, when each peer's call began, on the call's own clock.
+    peers: dict[Call, list[float]] = {}
+    ends_s = _gloo_ends_s(job)
     for one in all_messages(job):
         shift_s = offsets_s[one.sender] - offsets_s[one.receiver]
         for call, peer, by_s in (one.send, one.receive, shift_s), (one.receive, one.send, -shift_s):
-            peers.setdefault(call, []).append((peer.start_s + by_s, peer.end_s + by_s))
-    for call, spans in peers.items():
-        if len(spans) < len(call.sends_to + call.receives_from):
+            peers.setdefault(call, []).append(peer.start_s + by_s)
+    for call, starts_s in peers.items():
+        if len(starts_s) < len(call.sends_to + call.receives_from):
             continue
         # A small send is buffered, and does not wait for its receive.
-        met_s = max([call.start_s, *(start_s for start_s, _ in spans if start_s < call.end_s)])
-        is_gloo_send = call.kernel is None and call.sends_to
-        end_s = max(min(call.end_s, spans[0][1]), met_s) if is_gloo_send else call.end_s
+        met_s = max([call.start_s, *(start_s for start_s in starts_s if start_s < call.end_s)])
+        end_s = max(ends_s.get(call, call.end_s), met_s)
         bubble_s = met_s - call.start_s if roles[call] == "pp" else 0.0
         yield (
             call,
             Split(round(met_s - call.start_s - bubble_s, 10), end_s, bubble_s, end_s - met_s),
         )
+
+
+def _gloo_ends_s(job: Job) -> dict[Call, float]:
+    """Gloo records a send or a receive until the script waits for it, which can be much later.
+
+    So a message shows its time only if its receiver was idle. Others get the time of such ones.
+    """
+    offsets_s, found = clock_offsets_s(job), dict[Call, float]()
+    of_gloo = (one for one in all_messages(job) if one.send.kernel is None)
+    for own in group_by(of_gloo, lambda one: (one.receiver, one.send.elements)).values():
+        shifts_s = np.array([offsets_s[one.sender] - offsets_s[one.receiver] for one in own])
+        spans = as_intervals((one.receive.start_s, one.receive.end_s) for one in own)
+        spans[:, 0] = np.clip([one.send.start_s for one in own] - shifts_s, *spans.T)
+        times_s = np.diff(spans)[:, 0]
+        is_idle = covered_s(job.records[own[0].receiver].work[COMPUTE], spans) <= times_s / 10
+        usual_s = np.median(times_s[is_idle]) if is_idle.any() else times_s.min()
+        ends_s = spans[:, 0] + np.where(is_idle, times_s, np.minimum(times_s, usual_s))
+        for one, end_s, shift_s in zip(own, ends_s.tolist(), shifts_s.tolist(), strict=True):
+            found |= {one.receive: end_s, one.send: min(one.send.end_s, end_s + shift_s)}
+    return found
 
 
 @derived

@@ -16,6 +16,7 @@ from commbench.diagnosis.kinds.hosts import busy_hosts
 from commbench.diagnosis.nccl_setup import host_setups
 from commbench.jobs.record import Job
 from commbench.jobs.role_rows import RoleRow
+from commbench.jobs.step_times import overhead_s
 from commbench.reports.job_changes import COLUMNS, change_sentences, changed_figures
 from commbench.reports.run_header import run_problems
 from commbench.text.numbers import format_bytes, format_seconds
@@ -60,8 +61,11 @@ def job_lines(matching: Matching) -> list[str]:
         if isinstance(base, Job) and isinstance(new, Job) and not (base.totals or new.totals):
             lines += wrapped(f"From {base.name} to {new.name}")
             lines += [*table_lines(COLUMNS, changed_figures(sides[0][base], sides[1][new])), ""]
-            changes = " ".join(change_sentences(base, new))
-            lines += [*wrapped(changes or "The calls and their sizes are the same."), ""]
+            changes = " ".join(change_sentences(base, new)) or "The calls are the same."
+            for side, job in (("BASE", base), ("NEW", new)):
+                if added_s := overhead_s(job):
+                    changes += f" The profiler added {format_seconds(added_s)} to {side}'s step."
+            lines += [*wrapped(changes), ""]
     return lines
 
 

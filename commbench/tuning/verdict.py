@@ -25,11 +25,11 @@ def advice(choice: Choice, name: Callable[[Case], str]) -> Iterator[str]:
     if gain and choice.beats_baseline:
         yield f"The call below takes {less_time(gain, in_use)}."
     elif len(choice.candidates) == 1:
-        yield "Keep it: no cap gives other buckets."
+        yield "Keep that setting: no cap gives other buckets."
     elif any(one.lo is None for one in choice.slowdowns.values()):
-        yield f"Keep it for now: showing a gain needs more than {rounds}."
+        yield f"Keep that setting for now: showing a gain needs more than {rounds}."
     else:
-        yield f"Keep it: nothing measurably beats {in_use} in {rounds}."
+        yield f"Keep that setting: nothing measurably beats {in_use} in {rounds}."
         if predicted_s := choice.baseline.facts.predicted_s:
             least_s = min(filter(None, (one.facts.predicted_s for one in choice.candidates)))
             yield f"No cap is predicted to save more than {percent(1 - least_s / predicted_s)}."

@@ -124,8 +124,12 @@ def test_one_task_reports_for_an_fsdp_job(started, tmp_path):
     first, second = started.ended(150)
     assert (first.returncode, second.returncode, second.stdout) == (0, 0, ""), first.stderr
     rows = json.loads(first.stdout)
-    (gather,) = (row for row in rows if row["collective"] == "allgather")
-    assert (gather["size_bytes"], gather["calls"]) == (GRADIENT_BYTES // 4, 16)
+    calls = (row for row in scoped(rows, "collective") if row["size_bytes"] == GRADIENT_BYTES // 4)
+    assert {(row["collective"], row["phase"], row["role"], row["calls"]) for row in calls} == {
+        ("allgather", "forward", "fsdp", 8),
+        ("allgather", "backward", "fsdp", 8),
+        ("reduce-scatter", "backward", "fsdp", 8),
+    }
     assert len(scoped(rows, "rank")) == 2 and not scoped(rows, "bucket")
 
 
@@ -225,7 +229,7 @@ optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1)
             "after 3 steps, and tracing needs 10",
         ),
         ("profile", 2, "import torch\nwith torch.profiler.profile(): pass", "its own profiler"),
-        ("tune", 2, TRAINING + "optimizer.step()", "does not use DistributedDataParallel"),
+        ("tune", 2, TRAINING + "optimizer.step()", "uses neither DistributedDataParallel"),
     ],
     ids=range(6),
 )

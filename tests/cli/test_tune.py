@@ -25,7 +25,7 @@ def test_each_link_has_one_recommended_row_and_it_was_measured(tuned):
         assert row["gain_lo"] > 0 if row["bucket_cap_mb"] else row["chunking"] == "default"
     changed = sum(row["chunking"] != "default" for row in chosen)
     assert done.stdout.count("    DistributedDataParallel(model, bucket_cap_mb") == changed
-    assert flat(done.stdout).count("Keep it: nothing measurably") == 2 - changed
+    assert flat(done.stdout).count("Keep that setting: nothing measurably") == 2 - changed
     assert max(len(line) for line in done.stdout.splitlines() if "Distrib" not in line) <= 80
 
 

@@ -248,12 +248,17 @@ def test_the_launches_of_a_profile_are_pooled(job_of):
 
 
 def test_a_host_that_runs_ahead_limits_what_a_faster_network_saves(job_of):
-    traces = traces_of(lambda *_: ddp(), 2)
+    traces = traces_of(lambda *_: [*ddp(), Compute(1)], 2)
     for events in (trace["traceEvents"] for trace in traces):
-        marks = [one for one in events if one["name"].startswith("ProfilerStep")]
-        # The loader prefetches for 37 of the step's 38 ms, while the GPU works.
-        events += [mark | {"name": LOADER, "dur": 37_000, "tid": 2} for mark in marks]
-    assert savings_ms(job_of(traces))["network"] == pytest.approx(1, abs=0.02)
+        for mark in [one for one in events if one["name"].startswith("ProfilerStep")]:
+            # The host launches the whole step at once, and then loads data until it is nearly over.
+            own = (one for one in events if 0 <= one["ts"] - mark["ts"] < mark["dur"])
+            for event in (one for one in own if one["cat"] in ("cpu_op", "cuda_runtime")):
+                event["ts"] = mark["ts"] + (event["ts"] - mark["ts"]) // 500
+            events.append(mark | {"name": LOADER, "dur": 38_500})
+    job = job_of(traces)
+    assert savings_ms(job)["network"] == pytest.approx(0.5, abs=0.02)
+    assert "The hosts' own work then limits the saving" in text(job)
 
 
 def test_one_slow_replica_is_no_stage_imbalance(job_of):
@@ -263,3 +268,20 @@ def test_one_slow_replica_is_no_stage_imbalance(job_of):
 
     found = savings_ms(job_of(traces_of(program, 4)))
     assert "late-rank" in found and "stage-imbalance" not in found
+
+
+def test_passes_inside_an_optimizers_closure_are_still_passes(job_of):
+    traces = traces_of(lambda *_: [*ddp_pass(), *ddp_pass(), Compute(2, "aten::add_")], 2)
+    for events in (trace["traceEvents"] for trace in traces):
+        marks = [one for one in events if one["name"].startswith("ProfilerStep")]
+        events += [mark | {"name": OPTIMIZER} for mark in marks]
+    job = job_of(traces)
+    assert savings_ms(job)["accumulation-syncs"] == 6
+    assert [row["phase"] for row in rows(job, "collective")] == ["backward"]
+
+
+def test_gradients_that_are_zeroed_between_passes_are_not_accumulated(job_of):
+    zeroing = Host(0.1, "Optimizer.zero_grad#SAM.zero_grad")
+    assert list(savings_ms(job_of(traces_of(lambda *_: [*ddp_pass(), zeroing, *ddp()], 2)))) == [
+        "network"
+    ]

@@ -59,3 +59,11 @@ def test_a_step_before_the_loop_does_not_stop_the_count():
     for _ in range(6):
         counter.note_step(real)
     assert counter.count == 6
+
+
+def test_an_optimizer_that_is_made_anew_goes_on_counting():
+    counter, groups = Iterations(), optimizer().param_groups
+    kept = [SimpleNamespace(param_groups=groups) for _ in range(6)]
+    for one in kept:
+        counter.note_step(one)
+    assert counter.count == 6

@@ -147,3 +147,31 @@ def test_the_timeline_names_roles_and_phases_and_shows_any_step(job_of, tmp_path
     assert "Step 3" in drawn(3)
     with pytest.raises(commbench.UsageError, match="has steps 0 to 3, not 9"):
         drawn(9)
+
+
+def test_a_gloo_receive_that_is_awaited_late_is_no_long_transfer(job_of):
+    """Rank 1 posts its second receive at once, and computes for 30 ms before it waits for it."""
+    spans = {
+        0: [("aten::mm", 0, 5), ("send", 5, 40), ("send", 7, 40), ("aten::mm", 7, 8)],
+        1: [("recv", 0, 6), ("recv", 6, 37), ("aten::mm", 7, 37)],
+    }
+
+    def trace(rank):
+        named = (
+            (f"gloo:{name}" if "::" not in name else name, *times) for name, *times in spans[rank]
+        )
+        events = [
+            {
+                "ph": "X",
+                "cat": "cpu_op",
+                "name": name,
+                "ts": 1e3 * start,
+                "dur": 1e3 * (end - start),
+            }
+            for name, start, end in (("ProfilerStep#1", 0, 40), *named)
+        ]
+        about = {"rank": rank, "world_size": 2, "pg_config": [{"pg_name": "0", "ranks": BOTH}]}
+        return {"distributedInfo": about, "host_name": "a", "traceEvents": events}
+
+    (call,) = rows(job_of([trace(0), trace(1)]), "collective")
+    assert ms(call, "transfer") == [1]

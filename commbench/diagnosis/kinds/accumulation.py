@@ -9,7 +9,7 @@ ACCUMULATION_SYNCS = Kind(
     "accumulation-syncs",
     "Gradient accumulation that synchronizes every microbatch",
     71,
-    "Run all microbatches but the last under no_sync().",
+    "If those are microbatches, run all but the last under no_sync().",
     fault=False,
 )
 _NO_SYNC = "with contextlib.nullcontext() if is_last else model.no_sync():"

@@ -165,17 +165,17 @@ class StepModel:
             delays_s = np.column_stack(list(map(self._delays_s, edits[start : start + batch])))
             starts_s, ends_s = self._graph.times_s(delays_s)[edges].max(axis=0).transpose(1, 2, 0)
             rows += list(ends_s - starts_s)
-        shape = len(edits), self._job.steps
-        limits_s = np.reshape(list(map(self._host_limits_s, edits)), shape)
-        return np.asarray(np.maximum(np.reshape(rows, shape), limits_s))
+        return np.reshape(rows, (len(edits), self._job.steps))
 
-    def _host_limits_s(self, edit: Edit) -> Floats:
-        """A host that runs ahead of its GPU becomes the limit if the GPU gets faster."""
-        records, steps = self._job.records.values(), self._job.steps
-        hosts_s = np.array([[step.host_s for step in one.steps[:steps]] for one in records])
+    def host_limit_s(self, edit: Edit, steps: Sequence[int]) -> float:
+        """The least mean of those steps. A host that runs ahead of its GPU can become the limit."""
+        hosts_s = np.array(
+            [[one.steps[n].host_s for n in steps] for one in self._job.records.values()]
+        )
         for kind in edit.work_s.keys() & {HOST, LOADER, GARBAGE}:
-            hosts_s += edit.work_s[kind] - self.own_s[kind]
-        return np.asarray(np.minimum(hosts_s.max(axis=0), self.recorded_s))
+            hosts_s += (edit.work_s[kind] - self.own_s[kind])[:, steps]
+        # The profiler slows some hosts more than others, so the slowest would say too little.
+        return float(np.median(hosts_s.mean(axis=1)))
 
     def _delays_s(self, edit: Edit) -> Floats:
         factors = np.ones((len(self._orders), self._job.steps + 1, len(OWN_KINDS)))

@@ -46,7 +46,7 @@ def calls_of(
     found = [*_of_gloo(events, telling, origins), *_of_kernels(comm, kernels, telling, origins)]
     launched_s = np.array([one["launch_s"] for one in found])
     ready_s = np.minimum(compute.finished_s(launched_s), [one["start_s"] for one in found])
-    before, after = passes_around(launched_s, phases, steps)
+    before, after = passes_around(events, launched_s, phases, steps)
     columns = {
         "step": steps.indices_at(launched_s),
         "ready_s": ready_s,
@@ -93,6 +93,7 @@ def _of_gloo(events: RankEvents, telling: Sequence[Event], origins: Origins) -> 
         return
     # The annotation of `profile` is inside the operator.
     issuers = events.named(OF_PROFILE) or events.named("c10d::")
+    issuers = [one for one in issuers if "monitored" not in one.name]
     on_gpu = {
         id(one) for stack in enclosing(events.named(RECORD, "nccl:"), issuers) for one in stack
     }

@@ -171,6 +171,8 @@ class Recording(msgspec.Struct):
     # The steps before the first traced one, and the times of those that ran without the profiler.
     skip: Annotated[int, msgspec.Meta(ge=0, le=10**9)] | None = None
     untraced_s: tuple[Annotated[float, msgspec.Meta(ge=0, le=1e9)], ...] = ()
+    # Whether threads that the profiler does not follow made calls.
+    has_other_callers: bool = False
 
     def __post_init__(self) -> None:
         """msgspec reports a ValueError as damage."""

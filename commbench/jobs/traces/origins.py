@@ -206,7 +206,7 @@ def _size_of(event: Event, operation: str) -> Fields:
     """Some operators take an output of their input's size too."""
     tensors = input_tensors(event)
     tensors = tensors[:1] if "::" in event.name else tensors
-    if len({tensor.dtype for tensor in tensors}) != 1:
+    if len({tensor.dtype for tensor in tensors}) != 1 or "sparse" in event.name:
         return {}
     elements = sum(one.elements for one in tensors)
     is_shard = operation in ("allgather", "gather")

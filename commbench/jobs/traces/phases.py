@@ -16,6 +16,7 @@ _OF_FORWARD = re.compile(
     r"^aten::(?:linear|matmul|mm|addmm|bmm|conv\dd|embedding)$|^Torch-Compiled Region"
     r"|^FSDP::(?:root_)?pre_forward|DataParallel\.forward$|^Forward \d"
 )
+_ZEROING = "Optimizer.zero_grad#"
 # FSDP waits for its last reduction after the last function of the graph.
 _OF_BACKWARD = (BACKWARD, "FSDP::root_post_backward_callback")
 
@@ -26,6 +27,9 @@ def host_phases(events: RankEvents, steps: Steps) -> dict[Phase, Floats]:
         return {"forward": np.column_stack([edges_s[:-1], edges_s[1:]])}
     functions = union(events.spans(events.named(*_OF_BACKWARD)))
     optimizer = union(events.spans(events.named(OPTIMIZER)))
+    # With a closure, as in Lightning, the passes run inside the optimizer's step.
+    last_s = np.r_[-np.inf, functions[:, 1]][np.searchsorted(functions[:, 1], optimizer[:, 1])]
+    optimizer[:, 0] = np.maximum(optimizer[:, 0], last_s)
     forward_s = events.spans(events.matching(_OF_FORWARD))[:, 0]
     forward_s = forward_s[~is_within(forward_s, union(functions, optimizer))]
     # A backward pass goes on from function to function until something else begins.
@@ -42,15 +46,16 @@ def host_phases(events: RankEvents, steps: Steps) -> dict[Phase, Floats]:
 
 
 def passes_around(
-    host_s: Floats, phases: Mapping[Phase, Floats], steps: Steps
+    events: RankEvents, host_s: Floats, phases: Mapping[Phase, Floats], steps: Steps
 ) -> tuple[np.ndarray, np.ndarray]:
     """For each time, the backward passes of its optimizer step before its own pass, and after."""
     ends_s = phases.get("backward", union())[:, 1]
-    updates_s = np.sort(
-        np.r_[-np.inf, phases.get("optimizer", union())[:, 0], steps.host_edges_s, np.inf]
-    )
+    # Gradients that are zeroed between two passes, as in SAM, are not accumulated.
+    updates = union(phases.get("optimizer", union()), events.spans(events.named(_ZEROING)))
+    updates_s = np.sort(np.r_[-np.inf, updates[:, 0], steps.host_edges_s, np.inf])
     later = np.searchsorted(updates_s, host_s, "right").clip(1, len(updates_s) - 1)
     first, own, last = (
-        np.searchsorted(ends_s, one) for one in (updates_s[later - 1], host_s, updates_s[later])
+        np.searchsorted(ends_s, one, "right")
+        for one in (updates_s[later - 1], host_s, updates_s[later])
     )
     return own - first, np.maximum(last - own - 1, 0)

@@ -156,6 +156,8 @@ def _gaps(
     if not (events.has_host_events or has_graphs):
         yield "host-events"
     yield from (gap for gap in steps.gaps if events.has_host_events or gap != "steps")
+    if file.commbench and file.commbench.has_other_callers and not events.kernels:
+        yield "other-threads"
     if events.named("nccl:") and not comm.events:
         yield "comm-kernels"
     unsized = [call for call in calls if call.elements is None and call.operation != "barrier"]

@@ -14,7 +14,7 @@ from commbench.jobs.traces.steps import Steps
 # Every kernel waits about this long after its launch, or after the kernel before it.
 LAUNCH_LATENCY_S = 20e-6
 # A longer call of CUDA's API was blocked. In a longer gap between launches, the host may have been.
-BLOCKED_CALL_S, PYTHON_GAP_S = 200e-6, 2e-3
+BLOCKED_CALL_S, PYTHON_GAP_S = 20e-6, 2e-3
 _WAITS_FOR_GPU = re.compile("Synchronize|Memcpy|Free")
 
 

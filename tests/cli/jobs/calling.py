@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 
 import torch
 import torch.distributed as dist
@@ -30,5 +31,6 @@ for step in range(1, int(sys.argv[1]) + 1):
     scaler.step(of_generator)
     scaler.update()
     of_generator.zero_grad()
+    time.sleep(0.25 * (step == 11))
 dist.barrier()
 os._exit(0)

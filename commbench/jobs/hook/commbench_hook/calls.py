@@ -45,7 +45,7 @@ class CallAnnotator:
     def __init__(self, redact: Callable[[str], str]) -> None:
         self._redact, self._thread = redact, threading.get_ident()
         self._library: Any = None
-        self._is_annotating = self._has_other_callers = False
+        self._is_annotating = self.has_other_callers = False
 
     def install(self) -> bool:
         """False if this release of torch does not allow it."""
@@ -63,12 +63,12 @@ class CallAnnotator:
     def remove(self) -> None:
         """Another thread might be entering a kernel. Then they stay, and only pass calls on."""
         self._is_annotating = False
-        if self._library and not self._has_other_callers:
+        if self._library and not self.has_other_callers:
             self._library._destroy()
 
     def _register(self, operator: Any) -> None:
         name, names = operator._opname, [one.name for one in operator._schema.arguments]
-        if "process_group" not in names:
+        if "process_group" not in names or name == "monitored_barrier_":
             return
 
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
@@ -91,7 +91,7 @@ class CallAnnotator:
             if is_in_backward():
                 frames += frames_from(sys._current_frames()[self._thread])
             else:
-                self._has_other_callers = True
+                self.has_other_callers = True
         own = next((one for one in frames if _is_users(one.f_code.co_filename)), None)
         modules: dict[str, None] = {}
         for frame in frames:
@@ -111,7 +111,7 @@ def _described(operator: str, arguments: dict[str, Any]) -> dict[str, Any]:
     fields: dict[str, Any] = {"op": operator, "group": group.group_name}
     if any(one.is_meta for one in tensors):
         raise ValueError("a compiler is tracing the call")
-    if len({one.dtype for one in tensors}) == 1:
+    if len({one.dtype for one in tensors}) == 1 and not tensors[0].is_sparse:
         fields["dtype"] = str(tensors[0].dtype).removeprefix("torch.")
         fields["elements"] = sum(one.numel() for one in tensors)
     for key, name in (("sent", "input_split_sizes"), ("received", "output_split_sizes")):

@@ -35,9 +35,10 @@ class Iterations:
         self._loops: Loops = ()
 
     def note_step(self, optimizer: torch.optim.Optimizer) -> None:
-        # DeepSpeed's ZeRO steps one optimizer several times, each time with other parameters.
+        # An optimizer is known by its parameters. A script may make it anew for each step, and
+        # DeepSpeed's ZeRO steps one several times, each time with other parameters.
         firsts = (id(group["params"][0]) for group in optimizer.param_groups if group["params"])
-        key, loops = (id(optimizer), *firsts), _enclosing_loops()
+        key, loops = tuple(firsts), _enclosing_loops()
         is_behind = self._steps[key] + 1 < self.count <= MOST_INNER_STEPS
         if self._has_inner_loop and key != self._leader and _is_inside(loops, self._loops):
             self._inner_steps[key] += 1
@@ -47,6 +48,9 @@ class Iterations:
         elif is_behind and key != self._leader and _is_inside(self._loops, loops):
             self.count, self.was_miscounted, self._has_inner_loop = 0, True, True
             self._steps.clear()
+        elif key not in self._steps:
+            # It may take another's place.
+            self._steps[key] = max(self.count - 1, 0)
         self._steps[key] += 1
         if self._steps[key] > self.count:
             self.count, self._leader, self._loops = self._steps[key], key, loops

@@ -57,15 +57,16 @@ def _record(rank: Rank) -> Task:
     untraced_s = [rank.device.seconds(*two) if two else 0.0 for two in spans]
     if rank.number % max(rank.world_size // rank.settings["most_traces"], 1):
         return
+    found = {"untraced_s": untraced_s, "has_other_callers": annotator.has_other_callers}
     with tempfile.TemporaryDirectory() as folder:
         profiler.export_chrome_trace(f"{folder}/trace.json")
-        _save(rank, Path(folder, "trace.json"), untraced_s)
+        _save(rank, Path(folder, "trace.json"), found)
 
 
-def _save(rank: Rank, plain: Path, untraced_s: list[float]) -> None:
+def _save(rank: Rank, plain: Path, found: dict[str, Any]) -> None:
     """Adds commbench's own key here, because the profiler's metadata loses backslashes."""
     about = {name: rank.settings[name] for name in ("command", "link", "pin", "skip")}
-    about |= {"job": rank.job, "threads": torch.get_num_threads(), "untraced_s": untraced_s}
+    about |= {"job": rank.job, "threads": torch.get_num_threads(), **found}
     folder = Path(rank.settings["traces"], rank.job)
     folder.mkdir(parents=True, exist_ok=True)
     name, redact = f"rank-{rank.number}.json.gz", rank.redaction.text_redactor()

@@ -8,7 +8,7 @@ import os
 import time
 
 FILE_NAME = ".later-steps"
-WRITE_EVERY_S, MOST_STEPS = 1.0, 10**6
+WRITE_EVERY_S, MOST_STEPS = 0.2, 10**6
 
 
 class StepLog:
