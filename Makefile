@@ -57,6 +57,7 @@ lint: $(READY)
 	$@/bin/pip install --quiet HolisticTraceAnalysis==0.5.0 "pandas<3"
 
 bench: $(READY) $(if $(TRACES),.venv/hta) $(if $(filter x86_64,$(shell uname -m)),.venv/intel-mpi)
+	$(BIN)/python -m compileall -q commbench
 	$(BIN)/python bench/targets.py $(PARTS)
 
 docs: $(READY)

@@ -58,9 +58,11 @@ _HTA = _TIMED.format(
     "TraceAnalysis(trace_dir=sys.argv[1]).get_comm_comp_overlap(visualize=False)",
 )
 _OURS = _TIMED.format(
-    "import commbench.analysis.summary, commbench.importers.importing, pandas",
+    "import commbench.reports.rows, commbench.importers.importing, pandas, pyarrow.dataset; "
+    "commbench.reports.rows.summary_keys(); commbench.diagnosis.kind.all_kinds()",
     "commbench.summarize(commbench.import_logs(*sys.argv[1:]))",
 )
+_IMPORTING = _TIMED.format("import commbench", "commbench.import_logs(*sys.argv[1:])")
 
 
 def _root(part: str) -> Path | None:
@@ -138,11 +140,9 @@ def many_ranks(folder: Path) -> Iterator[Figure]:
         for rank in range(number, 512, 8):
             own = gzip.compress(f'{start}"rank": {rank}'.encode())
             (traces / f"rank-{rank}.json.gz").write_bytes(own + packed)
-    started = time.monotonic()
-    (job,) = commbench.import_logs(traces, folder / "of-many")
-    reading_s = time.monotonic() - started
+    reading_s = _timed(sys.executable, _IMPORTING, traces, folder / "of-many")[0]
     analysis_s = observe("show of-many", folder).seconds
-    remark = f"{analysis_s:.1f} s vs. {reading_s:.1f} s for {len(job.ranks)} ranks"
+    remark = f"{analysis_s:.1f} s vs. {reading_s:.1f} s"
     yield Figure(
         "512 ranks: analysis over reading", analysis_s / reading_s, "x", most=1, remark=remark
     )
@@ -227,7 +227,7 @@ def trace_speed(folder: Path) -> Iterator[Figure]:
     large = observe(f"import {_made(root, folder / 'ranks', 10, 1)} --out more-ranks", folder)
     yield Figure("10 times the ranks: time", large.seconds / small.seconds, "x", most=12)
     yield Figure("  memory of the largest process", large.peak_gb / small.peak_gb, "x", most=1.15)
-    files = (_made(root, folder / f"steps-{n}", 1, n, ranks=1) / "rank-0.json.gz" for n in (3, 30))
+    files = (_made(root, folder / f"steps-{n}", 1, n, ranks=1) / "rank-0.json.gz" for n in (7, 70))
     small, large = (
         observe(f"import {(last := one)} --out {one.parent}-out", folder) for one in files
     )

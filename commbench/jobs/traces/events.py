@@ -98,12 +98,18 @@ class Event(msgspec.Struct, gc=False):
         self.cat, self.name = CATEGORIES[self.cat], sys.intern(self.name)
         self.pid, self.tid, rank_and_device = _shared(self.pid, self.tid, args.rank, args.device)
         self.correlation = args.correlation
-        if args.collective is None and (self.cat != HOST or self.name.startswith("aten::")):
+        if args.collective is None and not (self.cat == HOST and _needs_arguments(self.name)):
             self.args = rank_and_device
 
 
 _NO_ARGUMENTS = Arguments()
 _Id = int | str | None
+
+
+@lru_cache(maxsize=2**14)
+def _needs_arguments(name: str) -> bool:
+    """Those of communication operators, and the gradients' shapes."""
+    return ":" in name and not name.startswith(("aten::", "autograd::engine::"))
 
 
 @lru_cache(maxsize=4096)
