@@ -141,7 +141,7 @@ def experts(model: nn.Sequential) -> Step:
 
 class Batches(IterableDataset[torch.Tensor]):
     def __iter__(self) -> Iterator[torch.Tensor]:
-        lengths = random.Random(0 if has("fixed") else RANK)
+        lengths = random.Random(os.getppid() + (0 if has("fixed") else RANK))
         while True:
             time.sleep(0.15 if has("slow-loader") else 0)
             length = lengths.choice([16, 64, 256]) if has("uneven-lengths") else LENGTH
