@@ -59,16 +59,16 @@ class _Outcome:
 
 
 def _read(source: Source, hints: Hints, target: ImportFolder) -> _Outcome:
-    other = None
+    start = b""
     try:
-        other = other_format(source.name, source.file.peek())
+        start = source.file.peek()
         importer, content = source.read(IMPORTERS, target.earlier_sizes(source.name))
-        other = other or other_format(source.name, bytes(content.data[:SEARCHED_BYTES]))
+        start = bytes(content.data[:SEARCHED_BYTES])
         reading = importer.read(content, hints)
     except (InputError, OSError, tarfile.TarError, MemoryError) as error:
         is_expected = source.is_named or _SURELY_INPUT.search(source.name)
         cause = getattr(error, "strerror", None) or str(error) or "out of memory"
-        if other:
+        if other := other_format(source.name, start):
             cause = f"it is {other}, which commbench does not read; {_USE_PROFILER}"
         if (other or isinstance(error, UnknownInputError)) and not is_expected:
             return _Outcome(Reading(), skipped=f"{source.path}{f' ({other})' if other else ''}")

@@ -145,12 +145,11 @@ def validated_job(rows: Sequence[Mapping[str, Any]], **fields: Any) -> Job:
 def _record_in(row: Mapping[str, Any], work: pa.Array, groups: Sequence[TracedGroup]) -> RankRecord:
     kinds, *times = work.flatten()
     spans, known = np.column_stack(times), dict(enumerate(groups))
+    unnamed = TracedGroup()
     fields = {
         "origin_s": row["origin_s"],
         "steps": row["job_steps"],
-        "calls": [
-            call | {"group": known.get(call["group"], TracedGroup())} for call in row["job_calls"]
-        ],
+        "calls": [call | {"group": known.get(call["group"], unnamed)} for call in row["job_calls"]],
         "work": {kind: spans[np.asarray(pc.equal(kinds, kind))] for kind in WORK_KINDS},
         "ddp": row["job_ddp"],
     }

@@ -1,5 +1,6 @@
 """Finds the ranks that the others wait for, and what they do meanwhile."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -27,12 +28,13 @@ _FIGURES: dict[Cause, str] = {
     "device": "queued_s",
     "memory-copies": "copy_s",
 }
-# A straggler is late by this fraction of a step. CPU cores differ more by themselves than GPUs do.
-LATE_SHARE, SLOW_CPU_SHARE = 0.04, 0.15
-# On a CPU, a rank with slow compute also needs this fraction more time than the others.
-SLOW_CORE_SHARE = 0.5
+# A straggler is late by this fraction of a step.
+LATE_SHARE = 0.04
 # It is late by half of that in this fraction of the steps.
 CONSISTENT_SHARE = 0.75
+# CPU cores differ by themselves. There, slow compute must cost this fraction of a step, and the
+# rank must need this fraction more time than the others.
+SLOW_CPU_SHARE, SLOW_CORE_SHARE = 0.15, 0.5
 # Ranks that are late by this fraction of the latest rank's delay are named with it.
 ALSO_LATE_SHARE = 0.7
 
@@ -73,52 +75,60 @@ def _delays_the_step(job: Job, straggler: Straggler) -> bool:
     return bool(saved_s[typical_steps(job)].mean() >= least_s)
 
 
-def _among(job: Job, places: list[int], compares_compute: bool) -> Straggler | None:
-    times = {name: one[places] for name, one in step_times(job).items()}
+def _own_times_s(times: Mapping[str, Floats]) -> dict[Cause, Floats]:
+    """By cause, the time in which a rank waits for no call. Garbage collection has its own rule."""
     zero = np.zeros_like(times["time_s"])
     own = {cause: times.get(name, zero) for cause, name in _FIGURES.items()}
-    blocked_s = times["exposed_s"] + times.get("bubble_s", zero) + times.get("host_comm_s", zero)
-    # Garbage collection is a cause of its own.
-    own["host"] = times["time_s"] - blocked_s - sum(own.values()) - times.get("garbage_s", zero)
-    step_s, delays_s = float(np.median(times["time_s"])), times["delay_s"]
-    if not compares_compute:
-        delays_s = blocked_s + own.pop("compute")
-    by_step_s = np.quantile(delays_s, 0.75, axis=0, method="higher") - delays_s
-    late_s = np.median(by_step_s, axis=1)
-    is_consistent = (by_step_s >= LATE_SHARE / 2 * step_s).mean(axis=1) >= CONSISTENT_SHARE
-    is_late = is_consistent & (late_s >= max(LATE_SHARE * step_s, ALSO_LATE_SHARE * late_s.max()))
+    own["host"] = (
+        times["time_s"] - _blocked_s(times) - sum(own.values()) - times.get("garbage_s", 0)
+    )
+    return own
+
+
+def _blocked_s(times: Mapping[str, Floats]) -> Floats:
+    return times["exposed_s"] + times.get("bubble_s", 0) + times.get("host_comm_s", 0)
+
+
+def _late_places(lateness_s: Floats, own_s: Floats, step_s: float) -> np.ndarray:
+    """A mask of the ranks that are late in most steps."""
+    usual_s = np.median(lateness_s, axis=1)
+    is_late = (lateness_s >= LATE_SHARE / 2 * step_s).mean(axis=1) >= CONSISTENT_SHARE
+    is_late &= usual_s >= max(LATE_SHARE * step_s, ALSO_LATE_SHARE * usual_s.max())
+    if is_late.any() and not is_late.all():
+        # Along a ring, ranks that the delay has not reached yet wait as little as its source.
+        extra_s = np.median(own_s - np.median(own_s[~is_late], axis=0), axis=1)
+        most_s = extra_s[is_late].max()
+        is_late &= extra_s >= min(most_s, most_s / 2)
+    return np.asarray(is_late)
+
+
+def _among(job: Job, places: list[int], compares_compute: bool) -> Straggler | None:
+    times = {name: one[places] for name, one in step_times(job).items()}
+    own, step_s = _own_times_s(times), float(np.median(times["time_s"]))
+    delays_s = times["delay_s"] if compares_compute else _blocked_s(times) + own.pop("compute")
+    own_s = np.sum(list(own.values()), axis=0)
+    lateness_s = np.quantile(delays_s, 0.75, axis=0, method="higher") - delays_s
+    is_late = _late_places(lateness_s, own_s, step_s)
     if not is_late.any() or is_late.all():
         return None
 
-    # Along a ring, ranks that the delay has not reached yet wait as little as its source.
-    own_s = sum(own.values(), zero)
-    extra_s = np.median(own_s - np.median(own_s[~is_late], axis=0), axis=1)
-    most_s = extra_s[is_late].max()
-    is_late &= extra_s >= min(most_s, most_s / 2)
-
     def excess_s(times_s: Floats) -> float:
-        return float(
-            np.median(times_s[is_late].mean(axis=0) - np.median(times_s[~is_late], axis=0))
-        )
+        others_s = np.median(times_s[~is_late], axis=0)
+        return float(np.median(times_s[is_late].mean(axis=0) - others_s))
 
     causes = {cause: excess_s(times_s) for cause, times_s in own.items()}
     cause, delay_s = max(causes, key=causes.__getitem__), -excess_s(delays_s)
-    least_share = SLOW_CPU_SHARE if job.world.on_cpu and cause == "compute" else LATE_SHARE
     # Without a cause in the trace, a rank only began later, as when its profiler started slowly.
-    if delay_s < least_share * step_s or causes[cause] < delay_s / (4 if job.steps > 1 else 2):
+    if delay_s < LATE_SHARE * step_s or causes[cause] < delay_s / (4 if job.steps > 1 else 2):
         return None
-    if cause == "compute" and is_work_varying(job):
-        return None
-    if (
-        cause == "compute"
-        and job.world.on_cpu
-        and excess_s(own_s) < SLOW_CORE_SHARE * np.median(own_s[~is_late])
-    ):
-        return None
-    if job.world.on_cpu and cause != "compute":
+    if cause == "compute":
+        is_slight = excess_s(own_s) < SLOW_CORE_SHARE * np.median(own_s[~is_late])
+        is_core_noise = job.world.on_cpu and (is_slight or delay_s < SLOW_CPU_SHARE * step_s)
+        if is_core_noise or is_work_varying(job):
+            return None
+    elif job.world.on_cpu:
         # The cores' speed varies from step to step, which blurs the delay but not its cause.
-        outside_s = excess_s(own["host"] + own["data-loader"])
-        seen_s = by_step_s[is_late]
+        outside_s, seen_s = excess_s(own["host"] + own["data-loader"]), lateness_s[is_late]
         delay_s = float(np.clip(outside_s, seen_s.min(), seen_s.max()))
     late = tuple(job.ranks[place].rank for place in np.array(places)[is_late])
     return Straggler(late, delay_s, cause, causes[cause])

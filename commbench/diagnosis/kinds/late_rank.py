@@ -6,7 +6,7 @@ from commbench.analysis.summary import summarize_run
 from commbench.core.grouping import group_by
 from commbench.core.results import Run
 from commbench.diagnosis.kind import Change, Changes, Findings, Kind
-from commbench.diagnosis.kinds.uneven_work import expert_load
+from commbench.diagnosis.kinds.experts import expert_load
 from commbench.jobs.record import Job
 from commbench.jobs.simulation.model import step_model
 from commbench.jobs.simulation.savings import on_time

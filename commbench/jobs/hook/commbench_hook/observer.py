@@ -53,9 +53,10 @@ class Observer:
         scaler: Any = gradient_scaler()
         scaler.step = self._observed_scaler(scaler.step)
         profilers.watch_others(self._on_other_profiler)
-        wrappers.note_models()
         if self._channel.settings["task"] == "tune":
             wrappers.watch()
+        else:
+            wrappers.note_models()
         self._channel.send("imported")
 
     def _observed(self, step: Callable[..., Any]) -> Callable[..., Any]:

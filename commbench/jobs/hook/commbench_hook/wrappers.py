@@ -27,18 +27,18 @@ _models: WeakSet[DistributedDataParallel] = WeakSet()
 
 def note_models() -> None:
     """`watch` does more, which only `tune` needs."""
-    register: Any = DistributedDataParallel._ddp_init_helper
 
-    @functools.wraps(register)
-    def noted(ddp: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
+    @functools.wraps(_construct)
+    def construct(ddp: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
+        _construct(ddp, *args, **kwargs)
         _models.add(ddp)
-        return register(ddp, *args, **kwargs)
 
-    DistributedDataParallel._ddp_init_helper = noted  # type: ignore[method-assign, assignment]
+    kind: Any = DistributedDataParallel
+    kind.__init__ = construct
 
 
 def is_ddp_used() -> bool:
-    return bool(_models)
+    return bool(_models or _wrappers)
 
 
 class Wrapper:
