@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -15,6 +16,8 @@ from observing import COMMBENCH, TIMEOUT_S, Figure
 
 SCRIPTS = Path(__file__).with_name("scripts")
 RUNS = int(os.environ.get("RUNS", 10))
+# A pattern for the scripts to run.
+ONLY = os.environ.get("ONLY", "")
 # The planted cause, its script, and the script with the fix.
 PLANTED = (
     ("late-rank", "ddp late", "ddp"),
@@ -95,7 +98,7 @@ def step_clock(folder: Path) -> Iterator[Figure]:
     frameworks = [f"frameworks.py {name}" for name in ("deepspeed", "lightning") if find_spec(name)]
     for script in ("ddp", "fsdp reshard", "tp-fsdp", "pipeline", *frameworks, "trainer.py"):
         runs = (_run(folder, script, "--skip", "14", "--steps", "10") for _ in range(3))
-        ratios = [one.step_s / statistics.fmean(one.clock_s[2:12]) for one in runs]
+        ratios = [one.step_s / statistics.fmean(one.clock_s[1:11]) for one in runs]
         remark = ", ".join(f"{one - 1:+.1%}" for one in ratios)
         yield Figure(
             f"{script}: step's error", 100 * (statistics.median(ratios) - 1), "%", -5, 5, remark
@@ -103,12 +106,12 @@ def step_clock(folder: Path) -> Iterator[Figure]:
 
 
 def planted_causes(folder: Path) -> Iterator[Figure]:
-    for cause, broken, fixed in PLANTED:
+    for cause, broken, fixed in (one for one in PLANTED if re.search(ONLY, one[1])):
         firsts, real = [], []
         for turn in range(RUNS):
             found = _run(folder, broken)
             firsts += [row | {"share": row["saving_s"] / found.step_s} for row in found.causes[:1]]
-            if turn % 3 == 0:
+            if turn < 3 or turn % 3 == 0:
                 real.append(1 - _long_step_s(folder, fixed) / _long_step_s(folder, broken))
         shares = [row["share"] for row in firsts if row["cause"] == cause]
         others = ", ".join(row["cause"] for row in firsts if row["cause"] != cause)

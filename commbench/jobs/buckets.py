@@ -119,13 +119,13 @@ def simulation(job: Job) -> Simulation | None:
 def _cost_curve(
     steps: Sequence[Sequence[Call]], transfers_s: Mapping[Call, float], least_latency_s: float
 ) -> QueuedCosts:
-    """Fits latency + size / bandwidth, and keeps the total of the job's own buckets."""
+    """Estimates latency + size / bandwidth, and keeps the total of the job's own buckets."""
     sizes = np.array([call.size_bytes(None) or 0 for call in steps[0]], dtype=float)
     by_step = [[transfers_s.get(call, call.time_s) for call in step] for step in steps]
     times_s = np.median(by_step, axis=0)
-    latency_s = least_latency_s
-    if sizes.max() > 2 * sizes.min():
-        latency_s = max(latency_s, float(np.polyfit(sizes, times_s, 1)[1]))
+    # A fitted line would take one delayed bucket for a high latency, and advise fewer buckets.
+    at_best_rate_s = sizes * (times_s / sizes.clip(1)).min()
+    latency_s = max(least_latency_s, float(np.median(times_s - at_best_rate_s)))
     # Buckets that are all small cannot show the bandwidth.
     latency_s = min(latency_s, 0.9 * float(times_s.mean()))
     total_bytes = max(int(sizes.sum()), 2)

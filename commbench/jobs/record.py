@@ -131,6 +131,8 @@ class Call:
     # The split sizes of an all-to-all, for each rank of the group.
     sent_splits: tuple[int, ...] = ()
     received_splits: tuple[int, ...] = ()
+    # On a CPU, the compute that only copies its data into its buffer, or out of it.
+    packing_s: float = 0.0
 
     @property
     def time_s(self) -> float:

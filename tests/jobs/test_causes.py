@@ -7,6 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import commbench
+from commbench.jobs.buckets import _cost_curve
+from commbench.jobs.record import Call
 from commbench.jobs.simulation.model import step_model
 from job_rows import ms, rows, savings_ms, text
 from made_up_programs import (
@@ -285,3 +287,19 @@ def test_gradients_that_are_zeroed_between_passes_are_not_accumulated(job_of):
     assert list(savings_ms(job_of(traces_of(lambda *_: [*ddp_pass(), zeroing, *ddp()], 2)))) == [
         "network"
     ]
+
+
+def test_a_call_that_is_dropped_takes_its_copies_with_it(job_of):
+    job = job_of(traces_of(lambda rank, step: fsdp_layer(BOTH, reshard=True), 2))
+    records = {
+        rank: replace(one, calls=tuple(replace(call, packing_s=1e-3) for call in one.calls))
+        for rank, one in job.records.items()
+    }
+    saving_ms = savings_ms(replace(job, records=records))["resharding"]
+    assert saving_ms == pytest.approx(savings_ms(job)["resharding"] + 1, abs=0.02)
+
+
+def test_one_delayed_bucket_is_not_a_high_latency():
+    times_s = {2**17: 0.0104, 3 * 2**17: 0.015, 3 * 2**17 + 1: 0.015, 2**19: 0.02}
+    calls = [Call(0, time_s, 0, 0, 0, "allreduce", "float32", n) for n, time_s in times_s.items()]
+    assert _cost_curve([calls], {}, 1e-4).times_s[0] == pytest.approx(1e-4)

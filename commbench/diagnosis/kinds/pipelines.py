@@ -36,7 +36,7 @@ UNEVEN_ON_GPU, UNEVEN_ON_CPU = 1.05, 1.4
 
 @PIPELINE_BUBBLE.in_jobs
 def _bubble(job: Job) -> Changes:
-    if len(stages(job)) < 2 or not (job.has_all_ranks and valid_model(job)):
+    if len(stages(job)) < 2 or not (job.has_all_ranks and (model := valid_model(job))):
         return
     # The busiest stage waits only while the pipeline fills and drains. Halving a microbatch
     # halves that.
@@ -50,7 +50,11 @@ def _bubble(job: Job) -> Changes:
         f"Even the busiest stage waits {format_seconds(bubble_s)} per step while the pipeline "
         f"fills and drains. The first stage makes {counted(most_sends, 'send')} per step."
     )
-    yield Change(evidence, saving_s=bubble_s / 2, changes_numerics=True)
+    # The host's work is the same for a microbatch of any size, so it doubles.
+    steps = typical_steps(job)
+    saving_s = bubble_s / 2 - model.own_s[HOST][busiest][:, steps].mean()
+    most_s = model.unchanged_s[steps].mean() - 2 * model.host_limit_s(Edit(), steps)
+    yield Change(evidence, saving_s=float(min(saving_s, most_s)), changes_numerics=True)
 
 
 @STAGE_IMBALANCE.in_jobs

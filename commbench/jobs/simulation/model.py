@@ -35,7 +35,7 @@ class Edit:
     work_s: Mapping[str, Floats] = field(default_factory=dict)
     # Factors for the transfers of calls.
     transfers: Mapping[Call, float] = field(default_factory=dict)
-    # These neither transfer nor wait for other ranks.
+    # These neither transfer nor wait for other ranks, and their buffers are not filled.
     dropped: Collection[Call] = ()
     # Sets of ranks, by their places, that share their compute equally between any two calls.
     balanced: Sequence[Sequence[int]] = ()
@@ -186,8 +186,13 @@ class StepModel:
             changes_s = _balancing_s([self._orders[place] for place in places])
             for place, change_s in zip(places, changes_s, strict=False):
                 parts_s[place][:, OWN_KINDS.index(COMPUTE)] += change_s
-        own_s = []
+        own_s, is_dropped = [], set(edit.dropped).__contains__
         for place, order in enumerate(self._orders):
+            if packed := [call for call in order.calls if call.packing_s and is_dropped(call)]:
+                steps, times_s = zip(*((call.step, call.packing_s) for call in packed), strict=True)
+                saved_s = np.bincount(steps, times_s, self._job.steps)
+                left = 1 - saved_s / self.own_s[COMPUTE][place].clip(1e-12)
+                factors[place, :-1, OWN_KINDS.index(COMPUTE)] *= left.clip(0)
             own_s.append(delays_s := (parts_s[place] * factors[place, order.steps]).sum(axis=1))
             # Its first event can be a launch before its first step.
             delays_s[0] = (

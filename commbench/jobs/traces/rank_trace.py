@@ -20,6 +20,7 @@ from commbench.jobs.traces.gpu_work import GpuWork, gpu_work
 from commbench.jobs.traces.known_kernels import known_kernel
 from commbench.jobs.traces.lockstep import OpenKernels, open_kernels
 from commbench.jobs.traces.origins import Origins
+from commbench.jobs.traces.packing import with_packing
 from commbench.jobs.traces.phases import host_phases
 from commbench.jobs.traces.rank_events import RankEvents, by_rank
 from commbench.jobs.traces.steps import Steps, find_steps, of_whole_steps
@@ -93,7 +94,7 @@ def _reduce(
     steps, kernels = find_steps(events, gpu), comm_kernels(events, gpu, given)
     comm, compute = gpu.split_by(kernels)
     phases, origins = host_phases(events, steps), Origins(file.distributed_info, rank or 0)
-    calls = calls_of(events, comm, compute, kernels, origins, steps, phases)
+    calls = with_packing(calls_of(events, comm, compute, kernels, origins, steps, phases), events)
     ddp, ddp_gap = ddp_of(events, compute, steps, calls)
     on_device = {name: union(gpu.finished_s(spans)) for name, spans in phases.items()}
     record = RankRecord(

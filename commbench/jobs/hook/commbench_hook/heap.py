@@ -15,7 +15,7 @@ from collections.abc import Iterator
 # Smaller than what malloc maps by itself, so that it comes from the heap.
 _BLOCK_BYTES = 2**16
 # For each step, a fraction of the process's memory. In all, at most a fraction of what is free.
-STEP_SHARE, FREE_SHARE, MOST_BYTES = 0.15, 0.1, 2**29
+STEP_SHARE, FREE_SHARE, MOST_BYTES = 0.3, 0.1, 2**30
 
 
 @contextlib.contextmanager
