@@ -166,8 +166,8 @@ def run_users_job(
     from commbench.jobs.running.supervisor import JobRequest
     from commbench.jobs.tune import rounds
 
-    request = JobRequest(task, words, parsed, prepare_folder(out), output)
-    return (rounds.tune if task == "tune" else profiling.profile)(request, show)
+    request = JobRequest(task, words, parsed, prepare_folder(out), output, show)
+    return (rounds.tune if task == "tune" else profiling.profile)(request)
 
 
 def print_run(run: Result, verbose: bool = False, stream: TextIO | None = None) -> None:

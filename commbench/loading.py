@@ -6,6 +6,7 @@ from pathlib import Path
 from commbench.core.errors import UsageError
 from commbench.core.results import Result, Run
 from commbench.jobs.format_8 import has_totals, job_with_totals
+from commbench.jobs.hangs.parquet import is_snapshot, snapshot_in
 from commbench.jobs.parquet import job_in
 from commbench.jobs.record import Job
 from commbench.store.formats import ForeignError, UnreadableError
@@ -18,6 +19,8 @@ Note = Callable[[str], None]
 
 def read_results(path: Path) -> list[Result]:
     with reading_table(path) as table:
+        if is_snapshot(table):
+            return [snapshot_in(table, path)]
         if "job_calls" in table.column_names:
             return [job_in(table, path)]
         return [job_with_totals(table, path)] if has_totals(table) else [*runs_in(table, path)]

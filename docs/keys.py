@@ -39,6 +39,7 @@ _HEADINGS = {
     "CollectiveRow": "A job's rows with the scope `collective`",
     "KernelRow": "A job's rows with the scope `kernel`",
     "CapRow": "A job's rows with the scope `bucket`",
+    "StateRow": "Rows of a snapshot, with the scope `state`",
     "JobCapSummary": "Rows of `tune -- COMMAND`, with the scope `job`",
 }
 

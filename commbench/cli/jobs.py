@@ -24,7 +24,7 @@ _COMMAND = Argument(
 _PROFILE_HELP = (
     "Trace a few steps of your own training job, and say what limits them.\n\n"
     "It runs the command, traces every rank after warm-up, and stops the job. The script really "
-    "runs, with whatever it writes."
+    "runs, with whatever it writes. If the job hangs or fails, it names the ranks at fault."
 )
 _TUNE_HELP = (
     "\n\nWith -- COMMAND, it times settings in turns inside your own job: DDP's bucket size, or "
@@ -50,8 +50,10 @@ def _run(
         # Data for a program must not be mixed with the job's own output.
         api.run_users_job(task, command, out, options, show, output=1 if is_table else 2)
     finally:
-        if shown and not is_table:
-            export(list(shown.values()), format, verbose)
+        # The report of a stall is removed if the job goes on.
+        kept = [one for one in shown.values() if one.path is None or one.path.exists()]
+        if kept and not is_table:
+            export(kept, format, verbose)
 
 
 def _profile(command: list[str] | None, **given: Any) -> None:

@@ -182,7 +182,8 @@ def _diagnose(paths: list[str] | None, expect: str | None, format: str) -> None:
     {
         "logs": Argument(
             "FILE...",
-            "Traces or logs, plain or gzipped, or folders or tar archives of them; - or nothing "
+            "Traces, logs or dumps, plain or gzipped, or folders or tar archives of them; - or "
+            "nothing "
             "reads standard input.",
             list[str],
         )
@@ -198,17 +199,16 @@ def _diagnose(paths: list[str] | None, expect: str | None, format: str) -> None:
     format=FORMAT,
 )
 def _import(logs: list[str] | None, out: str, format: str, **hints: Any) -> None:
-    """Turn PyTorch profiler traces, or logs of nccl-tests, rccl-tests or OSU, into results."""
+    """Turn profiler traces, flight recorder dumps, and logs of jobs or benchmarks into results."""
     if "-" in (logs := logs or ["-"]) and (sys.stdin is None or sys.stdin.isatty()):
         raise UsageError("Name a log, a trace or a folder of them, or pipe one in.")
     imported = api.import_readable(logs, out, **hints)
-    from commbench.core.results import runs_among
-    from commbench.jobs.record import Job
+    from commbench.core.results import Run, runs_among
 
     if results := imported.results:
         api.note_problems(results)
         runs = runs_among(results)
-        for job in (one for one in results if isinstance(one, Job) and format == "table"):
+        for job in (one for one in results if not isinstance(one, Run) and format == "table"):
             api.print_run(job, False, sys.stdout)
             print()
         rows = sum(result.facts.reported_s is not None for run in runs for result in run.results)

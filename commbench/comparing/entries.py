@@ -249,7 +249,8 @@ def entries_of(launches: Sequence[Result]) -> list[Entry]:
         rows = (row for job in launches if isinstance(job, Job) for row in _job_rows(job))
         by_subject = group_by(rows, _subject_of).values()
         return [JobEntry(last, own) for own in by_subject if own[-1].run is last]
-    assert isinstance(last, Run)
+    if not isinstance(last, Run):
+        return []
     cases = (one for sweep in reported_sweeps(last) for one in sweep)
     return [CaseEntry(last, one) for one in cases if not one.predicted_only]
 

@@ -104,7 +104,8 @@ class UnknownInputError(InputError):
     def __init__(self, cause: str = "") -> None:
         super().__init__(
             cause
-            or "not an nccl-tests, rccl-tests or OSU benchmark log, nor a PyTorch profiler trace"
+            or "not an nccl-tests, rccl-tests or OSU benchmark log, a PyTorch profiler trace, a "
+            "flight recorder's dump, or a job's log with lines of NCCL or its watchdog"
         )
 
 

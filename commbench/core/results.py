@@ -4,7 +4,7 @@ import hashlib
 import re
 import secrets
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -130,7 +130,7 @@ class SourceFile:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Result:
-    """What the commands read: a benchmark's `Run`, or a user's traced `Job`."""
+    """What the commands read: a benchmark's `Run`, or a `Job` or `Snapshot` of a user's job."""
 
     run_id: str
     started_at: datetime
@@ -158,6 +158,10 @@ class Result:
     def hosts(self) -> list[str]:
         """Empty where a log does not name them."""
         return list(dict.fromkeys(rank.host for rank in self.ranks if rank.host))
+
+    @property
+    def debug_lines(self) -> Sequence[DebugLine]:
+        return [line for rank in self.ranks for line in rank.nccl_lines or ()]
 
     @property
     def is_imported(self) -> bool:

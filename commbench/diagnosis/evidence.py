@@ -7,6 +7,7 @@ from commbench.core.grouping import group_by
 from commbench.core.results import Result, Run, runs_among
 from commbench.diagnosis.expectations import judgments
 from commbench.diagnosis.pairs import Ends, Pair, Share, pair_sets, pairs_of, repeats_all_of
+from commbench.jobs.hangs.record import Snapshot
 from commbench.jobs.record import Job
 
 DISAGREEING = "The tests disagree, and the logs do not say which is later."
@@ -16,6 +17,12 @@ class Evidence:
     def __init__(self, results: Sequence[Result]) -> None:
         self.results, runs = results, runs_among(results)
         self.jobs = [one for one in results if isinstance(one, Job)]
+        # A later profile of the same command shows that the job no longer hangs.
+        self.snapshots = [
+            one
+            for one in results
+            if isinstance(one, Snapshot) and not any(_is_rerun(job, one) for job in self.jobs)
+        ]
         self.sets = pair_sets(runs)
         self.pairs = pairs = [pair for one in self.sets for pair in one.pairs]
         # The runs of a pair that was tested again are outdated.
@@ -37,6 +44,14 @@ class Evidence:
         }
         # Advice on a bad pair's runs would only repeat that it is bad.
         self.healthy_runs = [run for run in self.runs if run not in explained]
+
+
+def _is_rerun(job: Job, snapshot: Snapshot) -> bool:
+    """It must have got as far as the step in which the job hung."""
+    steps = len(job.untraced_s) + job.steps + len(job.later_s) + 1
+    reached = max((one.step or 0 for one in snapshot.states), default=0)
+    is_same = job.command == snapshot.command and job.world == snapshot.world
+    return is_same and job.is_known_after(snapshot) and steps > reached
 
 
 def _failed_alone(pair: Pair) -> bool:

@@ -56,7 +56,7 @@ def judgments(run: Run) -> Iterator[Judgment]:
         yield from filter(None, (_by_platform(run, one, is_asked=False) for one in alike))
 
 
-def _largest(run: Run) -> dict[str, CollectiveSummary]:
+def largest_rows(run: Run) -> dict[str, CollectiveSummary]:
     """For each collective, the fastest row of its largest size."""
     rows = (row for row in rows_of_kind(run, CollectiveSummary) if row.busbw_gb_s)
     whole_job = (row for row in rows if not (row.case.group_size or row.emulated or row.host_bound))
@@ -74,7 +74,9 @@ def _reached(row: CollectiveSummary) -> str:
 
 
 def _by_rate(run: Run, expected_gb_s: float) -> Iterator[Judgment]:
-    for row in (one for one in _largest(run).values() if one.case.size_bytes >= LEAST_JUDGED_BYTES):
+    for row in (
+        one for one in largest_rows(run).values() if one.case.size_bytes >= LEAST_JUDGED_BYTES
+    ):
         share = row.busbw_gb_s / expected_gb_s
         text = f"{_reached(row)}: {share:.0%} of the {significant(expected_gb_s)} GB/s expected."
         has_many_cards = 1 < len(run.hosts) < run.world.world_size and not run.world.on_cpu
@@ -97,7 +99,7 @@ def _is_like(run: Run, platform: Platform) -> bool:
 
 
 def _by_platform(run: Run, platform: Platform, is_asked: bool) -> Judgment | None:
-    row = _largest(run).get(platform.collective)
+    row = largest_rows(run).get(platform.collective)
     if row is None or not platform.has_layout(len(run.hosts), run.world.world_size):
         return None
     share = row.busbw_gb_s / platform.busbw_gb_s

@@ -71,6 +71,9 @@ class Kind:
     position: int
     remedy: str
     fault: bool = True
+    # A fault that explains a result's failure replaces the mere report of it, and all advice.
+    explains_failure: bool = False
+    only_reports_failure: bool = False
     rules: list[Rule] = field(default_factory=list)
     job_rules: list[Callable[[Job], Changes]] = field(default_factory=list)
 

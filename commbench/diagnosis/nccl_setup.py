@@ -48,6 +48,14 @@ class HostSetup:
         return any(name.endswith("GDRDMA") for name in channels)
 
     @property
+    def sends_without_gpudirect(self) -> list[DebugLine]:
+        """Where its other sends have it. NCCL can use it for receives alone."""
+        sends = [(one.fact[1], one) for one in self.lines if one.fact and one.sends]
+        if not any(name.endswith("GDRDMA") for name, _ in sends):
+            return []
+        return [one for name, one in sends if name.startswith(NETWORK) and "GDRDMA" not in name]
+
+    @property
     def properties(self) -> dict[str, str | None]:
         """As `compare` lists them."""
         local = (name for name in (PEER_TO_PEER, SHARED_MEMORY) if self.channels(name))
@@ -62,7 +70,7 @@ class HostSetup:
 
 
 def host_setups(run: Result) -> list[HostSetup]:
-    lines = (line for rank in run.ranks for line in rank.nccl_lines or ())
+    lines = (line for line in run.debug_lines if line.host and line.fact)
     return [HostSetup(*item) for item in group_by(lines, lambda line: line.host).items()]
 
 
@@ -83,3 +91,8 @@ def setup_line(run: Result) -> str | None:
     ]
     settings = few((f"{name}={text}" for one in hosts for name, text in one.settings.items()), 4)
     return f"NCCL: {joined(*parts, settings)}" if parts or settings else None
+
+
+def crosses_hosts(run: Result) -> bool:
+    hosts = host_setups(run)
+    return len(run.hosts) > 1 or len(hosts) > 1 or any(one.channels(NETWORK) for one in hosts)

@@ -65,6 +65,9 @@ class FreshResult:
     # Its files, and what they were before they grew. Empty if a part could not be read.
     files: frozenset[SourceFile]
     written_at: datetime
+    # Its hosts and process ids, by which it gets the files of NCCL_DEBUG_FILE, and its own folder.
+    processes: frozenset[tuple[str, str]] = frozenset()
+    folder: PurePath | None = None
 
 
 @dataclass(frozen=True)
@@ -75,4 +78,5 @@ class Importer(Generic[Record]):
     recognizes: Callable[[bytes], bool]
     read: Callable[[Content, Hints], Reading[Record]]
     # Takes the records of all files, since a result can span several, and a function for notes.
+    # Importers that share it have their records joined together.
     join: Callable[[Sequence[Record], Hints, Callable[[str], None]], Iterable[FreshResult]]

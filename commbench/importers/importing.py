@@ -1,4 +1,4 @@
-"""Reads logs and traces, and stores their results."""
+"""Reads logs, traces and dumps, and stores their results."""
 
 import re
 import tarfile
@@ -14,7 +14,7 @@ from commbench.core.results import Result
 from commbench.host.parallel import read_in_parallel
 from commbench.importers.importer import Importer, Reading
 from commbench.importers.logged import Hints
-from commbench.importers.logs import LOGS
+from commbench.importers.logs import DUMPS, LOGS
 from commbench.importers.other_formats import SEARCHED_BYTES, other_format
 from commbench.importers.sources import Source, files, sources
 from commbench.importers.superseding import ImportFolder
@@ -22,7 +22,7 @@ from commbench.importers.traces import TRACES
 from commbench.text.wording import few
 
 # The first that recognizes a file reads it.
-IMPORTERS: list[Importer[Any]] = [TRACES, LOGS]
+IMPORTERS: list[Importer[Any]] = [DUMPS, TRACES, LOGS]
 # A file with such a name is damaged if it cannot be read, and not merely something else.
 _SURELY_INPUT = re.compile(r"\.trace\.json(\.\w+)?$")
 _USE_PROFILER = "record the job with commbench profile or torch.profiler"
@@ -45,7 +45,9 @@ class Imported:
                 f"{len(lines)} files or tests were not imported; see above.", "\n".join(lines)
             )
         if lines or not self.results:
-            raise UsageError(lines[0] if lines else "Found no log with results, and no trace.")
+            raise UsageError(
+                lines[0] if lines else "Found no log with results, and no trace or dump."
+            )
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,7 @@ def import_logs(
 ) -> Imported:
     """Other files are skipped in a folder, and reported as problems if named."""
     target, done, skipped = ImportFolder(folder), Imported(), list[str]()
-    records: dict[Importer[Any], list[Any]] = {one: [] for one in reversed(IMPORTERS)}
+    records: dict[Callable[..., Any], list[Any]] = {one.join: [] for one in reversed(IMPORTERS)}
     named = dict(files(paths, done.problems.append))
 
     def read(path: Path) -> list[_Outcome]:
@@ -97,14 +99,17 @@ def import_logs(
 
     for one in chain.from_iterable(read_in_parallel(read, list(named))):
         if one.importer is not None:
-            records[importer := IMPORTERS[one.importer]] += one.reading.records
+            records[(importer := IMPORTERS[one.importer]).join] += one.reading.records
             done.files[importer.noun] += bool(one.reading.records)
         done.problems += one.reading.problems
         skipped += filter(None, [one.skipped])
         for remark in one.reading.notes:
             note(remark)
-    fresh = [one for importer, own in records.items() for one in importer.join(own, hints, note)]
+    fresh = [one for join, own in records.items() for one in join(own, hints, note)]
     done.results, done.known, done.replaced = target.store(fresh, label, note)
     if skipped:
-        note(f"Skipped files that are not logs or traces that commbench reads: {few(skipped, 5)}.")
+        note(
+            f"Skipped files that are not logs, traces or dumps that commbench reads: "
+            f"{few(skipped, 5)}."
+        )
     return done

@@ -75,11 +75,14 @@ def numbered_lines(text: str) -> Lines:
     return [(number, line[:MAX_LINE_LENGTH]) for number, line in numbered if line]
 
 
+def plain_lines(text: str) -> Lines:
+    text = _COLOR.sub("", text).replace("\ufeff", "").replace("\xa0", " ")
+    return numbered_lines(_MPI_TAG.sub("", text) if "<std" in text else text)
+
+
 def streams_of(text: str) -> list[Lines]:
     """Numbered lines. If a tool like pdsh mixed several programs' output, one list per program."""
-    text = _COLOR.sub("", text).replace("\ufeff", "").replace("\xa0", " ")
-    text = _MPI_TAG.sub("", text) if "<std" in text else text
-    lines = numbered_lines(text)
+    lines = plain_lines(text)
     comments = [found for _, line in lines if (found := comment_of(line))]
     openers = {prefix for prefix, words in comments if _OPENING.match(words)}
     # Timestamps differ from line to line, so they are not mistaken for programs' prefixes.

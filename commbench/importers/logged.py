@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, Self
@@ -10,9 +10,10 @@ from typing import Any, Self
 from commbench.core.case import Case, Facts
 from commbench.core.collectives import NCCL_TESTS_NAMES
 from commbench.core.errors import Failure, InputError, UsageError, check_range, choose
-from commbench.core.nccl_debug import DebugLine
+from commbench.core.grouping import group_by
+from commbench.core.nccl_debug import DebugLine, distinct
 from commbench.core.registry import benchmark_aliases, benchmarks
-from commbench.core.results import CaseResult, Status
+from commbench.core.results import CaseResult, RankInfo, Status
 from commbench.core.world import MAX_RANKS
 from commbench.text.wording import encodable, few
 
@@ -144,3 +145,17 @@ def rank_count(listed: Collection[int], hints: Hints, notes: list[str]) -> int |
     if hints.ranks not in (None, count):
         notes.append(f"it lists {count} ranks, so --ranks is not used")
     return count
+
+
+def with_debug_lines(infos: Sequence[RankInfo], lines: Iterable[DebugLine]) -> tuple[RankInfo, ...]:
+    ranks = list(infos)
+    by_host = group_by(lines, lambda line: line.host)
+    # NCCL logs a host's name without its domain.
+    firsts = {one.host.partition(".")[0]: one for one in reversed(ranks if by_host else ())}
+    for name, of_host in by_host.items():
+        # A line can directly follow a cell of the table, whose digits then start its host's name.
+        first = firsts.get(name.partition(".")[0]) or firsts.get(name.lstrip("0123456789."))
+        own = (replace(line, host=first.host) if first else line for line in of_host)
+        rank = ranks[first.rank if first else 0]
+        ranks[rank.rank] = replace(rank, nccl_lines=distinct([*(rank.nccl_lines or ()), *own]))
+    return tuple(ranks)

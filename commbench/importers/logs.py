@@ -1,25 +1,27 @@
-"""The importer of benchmarks' logs, which converts their tests into runs."""
+"""The importers of logs and dumps. A benchmark's tests become runs, and other logs are a job's."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
 from functools import partial
+from typing import Any
 
 from commbench.core.case import Case
 from commbench.core.errors import InputError, UnknownInputError
-from commbench.core.grouping import group_by
-from commbench.core.nccl_debug import distinct
 from commbench.core.plan import Sampling
 from commbench.core.results import IMPORTED, CaseResult, RankInfo, Run, redacted_run
 from commbench.core.units import MIB
 from commbench.core.world import World
 from commbench.importers import nccl_json, nccl_tests, osu
+from commbench.importers.dumps import looks_like_dump, read_dump_file
 from commbench.importers.importer import Content, FreshResult, Importer, Reading
+from commbench.importers.job_logs import read_job_log
 from commbench.importers.log_text import CUT_SHORT, check_lines
 from commbench.importers.log_times import LogTimes
-from commbench.importers.logged import Hints, LoggedTest, Setup
+from commbench.importers.logged import Hints, LoggedTest, Setup, with_debug_lines
 from commbench.importers.run_ids import run_id
+from commbench.importers.snapshots import joined_files
 from commbench.text.wording import encodable
 
 _FORMATS = (nccl_tests.FORMAT, nccl_json.FORMAT, osu.FORMAT)
@@ -28,26 +30,41 @@ MAX_ROWS, MAX_LOG_RANKS = 5_000_000, 250_000
 Part = tuple[LoggedTest, CaseResult]
 
 
-def _read(content: Content, hints: Hints) -> Reading[FreshResult]:
+def _read(content: Content, hints: Hints) -> Reading[Any]:
     check_lines(content.data)
     text, written_at = content.take_text(), content.written_at
     # A browser may unpack a download and keep its name, but then it is text.
     if content.is_misnamed and (not text or "\ufffd" in text[:200]):
         raise InputError("its compression is damaged")
-    reading = read_log(text, encodable(content.path.name), written_at, hints)
-    problems = reading.problems
-    if not content.is_whole:
-        problems.append(f"{CUT_SHORT}, so only its first rows were read")
+    cut = [] if content.is_whole else [f"{CUT_SHORT}, so only its first rows were read"]
+    processes: dict[str, frozenset[tuple[str, str]]] = {}
+    try:
+        reading = read_log(text, encodable(content.path.name), written_at, hints, processes)
+    except UnknownInputError:
+        return replace(read_job_log(text, content), problems=cut)
+    problems = reading.problems + cut
     files = frozenset() if problems else content.starts | {content.file}
     runs = (replace(run, source_files=(content.file,)) for run in reading.records)
-    return Reading([FreshResult(run, files, written_at) for run in runs], reading.notes, problems)
+    fresh = [
+        FreshResult(run, files, written_at, processes[run.run_id], content.path.parent)
+        for run in runs
+    ]
+    return Reading(fresh, reading.notes, problems)
 
 
 # A table can begin anywhere in a job's output, so any file may be a log.
-LOGS = Importer("log", 256 * MIB, lambda start: True, _read, lambda runs, hints, note: runs)
+LOGS = Importer[Any]("log", 256 * MIB, lambda start: True, _read, joined_files)
+DUMPS = Importer[Any]("dump", 256 * MIB, looks_like_dump, read_dump_file, joined_files)
 
 
-def read_log(text: str, name: str, written_at: datetime, hints: Hints) -> Reading[Run]:
+def read_log(
+    text: str,
+    name: str,
+    written_at: datetime,
+    hints: Hints,
+    processes: dict[str, frozenset[tuple[str, str]]] | None = None,
+) -> Reading[Run]:
+    """`processes` gets the hosts and process ids of each run, by its id."""
     readers = list(_readers(text, hints))
     if not readers:
         raise UnknownInputError
@@ -75,7 +92,13 @@ def read_log(text: str, name: str, written_at: datetime, hints: Hints) -> Readin
     if sum(len(test.results) * len(test.setup.places) for test in tests) > MAX_ROWS:
         raise InputError(f"its ranks times its results exceed the limit of {MAX_ROWS:,}; split it")
     for (setup, repeat), parts in _by_run(tests).items():
-        reading.records.append(_run(setup, repeat, parts, name, written_at))
+        reading.records.append(run := _run(setup, repeat, parts, name, written_at))
+        if processes is not None:
+            hosts = [host.partition(".")[0] for host, _ in setup.places]
+            tested = {test.pids for test, _ in parts}
+            processes[run.run_id] = frozenset(
+                (host, str(pid)) for pids in tested for host, pid in zip(hosts, pids, strict=False)
+            )
     return reading
 
 
@@ -140,13 +163,4 @@ def _ranks(setup: Setup, tests: Sequence[LoggedTest]) -> tuple[RankInfo, ...]:
     # Rank 0 prints these.
     environment = {name: value for test in tests for name, value in test.environment.items()}
     ranks[0] = replace(ranks[0], versions=dict(setup.versions), environment=environment)
-    by_host = group_by((line for test in tests for line in test.debug), lambda line: line.host)
-    # NCCL logs a host's name without its domain.
-    firsts = {one.host.partition(".")[0]: one for one in reversed(ranks if by_host else ())}
-    for name, lines in by_host.items():
-        # A line can directly follow a cell of the table, whose digits then start its host's name.
-        first = firsts.get(name.partition(".")[0]) or firsts.get(name.lstrip("0123456789."))
-        own = (replace(line, host=first.host) if first else line for line in lines)
-        rank = ranks[first.rank if first else 0]
-        ranks[rank.rank] = replace(rank, nccl_lines=distinct([*(rank.nccl_lines or ()), *own]))
-    return tuple(ranks)
+    return with_debug_lines(ranks, [line for test in tests for line in test.debug])

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from commbench.core.nccl_debug import DebugLine, debug_line
+from commbench.core.nccl_debug import PrintedLine, printed_lines
 from commbench.importers.log_text import Lines, comment_of, streams_of, without_prefix
 from commbench.importers.logged import CUT_OFF, NUMBER, WHOLE, failure_in
 
@@ -65,7 +65,7 @@ class NcclTable:
     rows: list[tuple[int, list[str]]] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
     is_finished: bool = False
-    debug: list[DebugLine] = field(default_factory=list)
+    debug: list[PrintedLine] = field(default_factory=list)
     environment: dict[str, str] = field(default_factory=dict)
     # Whether `ranks` has processes that each ran a test of their own, at the same time.
     ran_alone: bool = False
@@ -135,7 +135,7 @@ def _tables_in(lines: Lines) -> Iterator[NcclTable]:
                 table.header |= fields or {}
         current = table if table and not table.is_finished else coming
         if "CCL" in line or "rccl-tests" in line:
-            _take_library_line(current, line)
+            _take_library_line(current, number, line)
         if table is None:
             continue
         if stage < _PLACEMENTS and table.ranks and _OMISSION.match(line):
@@ -161,12 +161,12 @@ def _opening(comment: str) -> tuple[int | None, dict[str, str] | None]:
     return (_PLACEMENTS - 1 if _RANK.match(comment) else None), None
 
 
-def _take_library_line(table: NcclTable, line: str) -> None:
+def _take_library_line(table: NcclTable, number: int, line: str) -> None:
     if found := _LIBRARY.search(line):
         table.header[found["name"].lower()] = found["version"]
     if "rccl-tests: Version" in line:
         table.header["tool"] = "rccl-tests"
-    table.debug += filter(None, [debug_line(line)])
+    table.debug += printed_lines(line, number)
 
 
 def _listed(found: re.Match[str]) -> ListedRank:

@@ -26,6 +26,7 @@ from commbench.importers.logged import (
     rank_count,
 )
 from commbench.importers.nccl_table import NcclTable, tables_in
+from commbench.importers.torn_lines import with_whole_hosts
 from commbench.text.wording import counted
 
 STATISTIC = "mean-over-ranks"
@@ -113,19 +114,29 @@ def _rank_count(
     cause = (
         f"its list of ranks is cut after {least}" if least else "it does not say how many ranks ran"
     )
-    raise InputError(f"{cause}; give --ranks{_fitting_ranks(table, figures, least)}")
+    fits = _fitting_ranks(table, figures, least)
+    spans = (" to ".join(map(str, dict.fromkeys((own[0], own[-1])))) for own in fits.values())
+    named = " or ".join(f"{name} on {span} ranks" for name, span in zip(fits, spans, strict=True))
+    ratio = sum(max(figures, key=lambda one: one.size_bytes).factors) / 2
+    reason = f"busbw / algbw = {ratio:.3g} fits"
+    if len(counts := [count for own in fits.values() for count in own]) == 1:
+        notes.append(f"{cause}, but {reason} only {named}")
+        return counts[0]
+    raise InputError(f"{cause}; give --ranks" + (named and f" ({reason} {named})"))
 
 
-def _fitting_ranks(table: NcclTable, figures: Sequence[_Figure], least: int) -> str:
-    largest, fits = max(figures, key=lambda one: one.size_bytes), []
+def _fitting_ranks(
+    table: NcclTable, figures: Sequence[_Figure], least: int
+) -> dict[str, list[int]]:
+    """For each collective. Empty if one of them fits any number."""
+    largest, fits = max(figures, key=lambda one: one.size_bytes), {}
     for name in (one for one in NCCL_TESTS_NAMES if _named(table) in (None, one)):
         counts = [n for n in range(max(least, 2), MAX_GUESSED_RANKS) if largest.allows(name, n)]
-        is_telling = counts and counts[-1] < MAX_GUESSED_RANKS - 1
-        if is_telling and name in _candidates(table, figures, counts[0]):
-            span = " to ".join(map(str, dict.fromkeys((counts[0], counts[-1]))))
-            fits.append(f"{name} on {span} ranks")
-    ratio = sum(largest.factors) / 2
-    return f" (busbw / algbw = {ratio:.3g} fits {' or '.join(fits)})" if fits else ""
+        if counts and name in _candidates(table, figures, counts[0]):
+            if counts[-1] == MAX_GUESSED_RANKS - 1:
+                return {}
+            fits[name] = counts
+    return fits
 
 
 def _read_test(table: NcclTable, hints: Hints) -> LoggedTest:
@@ -138,7 +149,7 @@ def _read_test(table: NcclTable, hints: Hints) -> LoggedTest:
     numbers = {found[1]: found for found in _SETTING.finditer(table.header.get("settings", ""))}
     test = LoggedTest(setup, _command(collective, numbers), notes=notes)
     test.pids = tuple(rank.pid for rank in table.ranks.values())
-    test.debug, test.environment = distinct(table.debug), table.environment
+    test.debug, test.environment = distinct(with_whole_hosts(table.debug)), table.environment
     origin = _origin(table)
     case = partial(
         logged_case,
@@ -298,6 +309,9 @@ def _collective(
         raise InputError(
             f"its results match no collective that commbench has, on {counted(ranks, 'rank')}"
         )
+    if table.failure and not (figures or hints.collective):
+        notes.append("it failed before it showed its collective, and is stored as allreduce")
+        return "allreduce"
     could_be = f"it could be {', '.join(found[:-1])} or {found[-1]}"
     if hints.collective:
         raise InputError(f"it does not fit --collective {hints.collective}: {could_be}")

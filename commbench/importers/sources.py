@@ -11,7 +11,7 @@ from itertools import pairwise
 from pathlib import Path, PurePath
 from typing import Any, cast
 
-from commbench.core.errors import InputError
+from commbench.core.errors import InputError, UnknownInputError
 from commbench.core.results import DIGEST_LENGTH, SourceFile
 from commbench.core.units import MIB
 from commbench.importers.archives import is_archive, members
@@ -53,7 +53,9 @@ class Source:
         if self.size_bytes <= (limit := importer.max_bytes):
             is_whole = is_whole and read_past(stream, data, limit)
         if max(self.size_bytes, len(data)) > limit:
-            raise InputError(
+            # The folder of a job's dumps can hold its models too.
+            is_binary = b"\0" * 8 in data[:4096]
+            raise (UnknownInputError if is_binary else InputError)(
                 f"it is larger than the limit of {format_bytes(limit)} per {importer.noun}"
             )
         *starts, whole = _identities(data, {size for size in earlier_sizes if size < len(data)})

@@ -12,6 +12,9 @@ from commbench.core.errors import UsageError
 from commbench.core.grouping import group_by
 from commbench.core.results import SAME_MOMENT, Result, Run, SourceFile, runs_among
 from commbench.importers.importer import FreshResult
+from commbench.importers.logged import with_debug_lines
+from commbench.jobs.hangs.parquet import snapshot_file_name, snapshot_table, write_snapshot
+from commbench.jobs.hangs.record import Snapshot
 from commbench.jobs.parquet import file_name, job_table, write_job
 from commbench.jobs.record import Job
 from commbench.jobs.step_times import step_times
@@ -21,7 +24,12 @@ from commbench.store.parquet import table_of, write_runs
 
 # A file takes longer to write and read than a log's rows do, so a large import shares files.
 MAX_SINGLE_FILES, BATCH_ROWS, _BATCH = 256, 100_000, "imports"
-_PATTERNS = ("import-*.parquet", f"{_BATCH}-*.parquet", "profile-trace-*.parquet")
+_PATTERNS = (
+    "import-*.parquet",
+    f"{_BATCH}-*.parquet",
+    "profile-trace-*.parquet",
+    "snapshot-job-*.parquet",
+)
 # Two logs with so many equal times are one.
 LEAST_EQUAL_TIMES = 3
 
@@ -79,7 +87,8 @@ class ImportFolder:
         if len(runs) > MAX_SINGLE_FILES:
             batches = dict(_batches(runs))
         jobs = {file_name(job): job for job in results if isinstance(job, Job)}
-        for path in (self._folder / name for name in (*batches, *jobs)):
+        snapshots = {snapshot_file_name(one): one for one in results if isinstance(one, Snapshot)}
+        for path in (self._folder / name for name in (*batches, *jobs, *snapshots)):
             if path in self._newer:
                 raise UsageError(f"Cannot replace {path}: {self._newer[path]}.")
         for name, batch in batches.items():
@@ -87,6 +96,8 @@ class ImportFolder:
             yield from (replace(run, path=self._folder / name) for run in batch)
         for name, job in jobs.items():
             yield write_job(job, self._folder / name, replaces=True)
+        for name, snapshot in snapshots.items():
+            yield write_snapshot(snapshot, self._folder / name, replaces=True)
 
     def _remove(self, outdated: set[Result], overwritten: set[Path | None]) -> None:
         for path, runs in group_by(self._earlier, lambda run: run.path).items():
@@ -156,7 +167,7 @@ def _is_same_trace(old: Job, place: int, new: Job, rank: int) -> bool:
 
 def _content_id(run: Result) -> str:
     """The ids of one log differ in their last part if it was imported with different flags."""
-    return run.run_id if isinstance(run, Job) else run.run_id.rpartition("-")[0]
+    return run.run_id.rpartition("-")[0] if isinstance(run, Run) else run.run_id
 
 
 def _is_like(old: Result, new: FreshResult) -> bool:
@@ -179,6 +190,9 @@ def _continuing(run: Result, earlier: Sequence[Result]) -> Result:
     run = replace(run, label=next((one.label for one in earlier if one.label), None))
     if old.run_id != run.run_id:
         return run
+    if old.debug_lines and not run.debug_lines:
+        # They came from the files of NCCL_DEBUG_FILE.
+        run = replace(run, ranks=with_debug_lines(run.ranks, old.debug_lines))
     return replace(run, log=old.log, started_at=old.started_at if run.undated else run.started_at)
 
 
@@ -191,4 +205,6 @@ def _adds_nothing(run: Result, files: frozenset[SourceFile], old: Result) -> boo
         run = replace(run, source_files=old.source_files)
     if isinstance(run, Job) and isinstance(old, Job):
         return not old.totals and bool(job_table(run).equals(job_table(old)))
+    if isinstance(run, Snapshot) and isinstance(old, Snapshot):
+        return bool(snapshot_table(run).equals(snapshot_table(old)))
     return isinstance(run, Run) and isinstance(old, Run) and table_of(run).equals(table_of(old))

@@ -31,7 +31,7 @@ def call_roles(job: Job) -> dict[Call, Role | None]:
     calls = [(call, record) for record in job.records.values() for call in record.calls]
     found: dict[Call, Role | None] = {}
     for own in group_by(calls, lambda two: (two[0].group.name, two[0].group.size)).values():
-        described = _described_role(own[0][0].group.description or "")
+        described = described_role(own[0][0].group.description or "")
         collectives = [call for call, _ in own if call.operation != SENDRECV]
         usual = _usual_role(collectives)
         # DeviceMesh's "dp" is often FSDP's.
@@ -43,7 +43,7 @@ def call_roles(job: Job) -> dict[Call, Role | None]:
     return found
 
 
-def _described_role(description: str) -> Role | None:
+def described_role(description: str) -> Role | None:
     """A group for several kinds at once, such as TENSOR_AND_DATA_PARALLEL_GROUP, has none."""
     texts = description.lower(), description.lower().replace("_", " ")
     matching = (

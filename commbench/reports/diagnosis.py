@@ -8,10 +8,12 @@ from commbench.analysis.summary import summarize_run
 from commbench.core.grouping import group_by
 from commbench.core.results import runs_among
 from commbench.diagnosis.evidence import Evidence
-from commbench.diagnosis.findings import Diagnosis
+from commbench.diagnosis.findings import Diagnosis, explained_ids
 from commbench.diagnosis.kind import Finding, all_kinds
 from commbench.diagnosis.kinds.bad_pairs import FAILED_PAIR, SLOW_PAIR
+from commbench.diagnosis.kinds.slow_hosts import compared_hosts
 from commbench.diagnosis.kinds.suspects import SPLIT_NETWORK, SUSPECT_HOST
+from commbench.jobs.hangs.record import Snapshot
 from commbench.jobs.step_times import step_times
 from commbench.text.wording import counted, few, listed, wrapped
 
@@ -71,8 +73,15 @@ def conclusion(diagnosis: Diagnosis) -> str:
     tested = {pair.ends: pair for one in evidence.sets for pair in one.pairs if pair.largest}
     compared = {pair.ends for one in evidence.sets for pair in one.shares}
     is_judged = compared or any(one.outcome == "met" or one.is_fault for one in evidence.judgments)
+    is_judged = is_judged or bool(compared_hosts(evidence))
     where = counted(len(runs), "run") + (f" on {counted(hosts, 'host')}" if hosts else "")
     sentences = [f"{counted(faults, 'fault') if faults else 'No fault'} found in {where}."]
+    # More measurements would add nothing to a known cause, or to a job's log.
+    settled = explained_ids(diagnosis.findings) | {
+        one.run_id for one in runs if isinstance(one, Snapshot)
+    }
+    if settled.issuperset(run.run_id for run in runs):
+        return sentences[0]
     if not (faults or is_judged):
         sentences = [f"There is no baseline to judge the speed of {where}.", _checked(evidence)]
     if not faults and (
@@ -96,7 +105,7 @@ def conclusion(diagnosis: Diagnosis) -> str:
             "on 3 hosts or more, or logs of several pairs of hosts."
         )
     on_gpus = [run for run in runs if run.world.backend in ("nccl", "rccl") and run.log]
-    if on_gpus and not any(rank.nccl_lines for run in on_gpus for rank in run.ranks):
+    if on_gpus and not any(run.debug_lines for run in on_gpus):
         sentences.append("A log with NCCL_DEBUG=INFO would also show which paths NCCL uses.")
     kinds = {one.kind for one in diagnosis.faults}
     if len(compared) > 1 and kinds & _BAD_PAIRS and not kinds & _CAUSES:
@@ -116,7 +125,7 @@ def _checked(evidence: Evidence) -> str:
         "stragglers": shows_waiting or any(row.skew_s is not None for row in rows),
         "busy hosts": any(row.busy_share is not None for row in rows),
         "differences between hosts": any(len(run.hosts) > 1 for run in runs),
-        "NCCL's paths": any(rank.nccl_lines for run in runs for rank in run.ranks),
+        "NCCL's paths": any(run.debug_lines for run in runs),
     }
     return f"The results were checked for {listed(list(filter(checks.get, checks)))}."
 

@@ -12,13 +12,16 @@ from commbench.core.metric import Metric, metrics_of
 from commbench.core.results import Result
 from commbench.core.settings import settings_of
 from commbench.core.world import World
+from commbench.jobs.hangs.rows import StateRow
 from commbench.jobs.rows import JobRow
 from commbench.reports.job_changes import ROLE_FIGURES
 from commbench.reports.views import view_of
 
 
 def _all_metrics() -> dict[str, Metric]:
-    of_jobs = (item for row in JobRow.__subclasses__() for item in metrics_of(row).items())
+    of_jobs = (
+        item for row in [*JobRow.__subclasses__(), StateRow] for item in metrics_of(row).items()
+    )
     return case_metrics() | {key: one for key, one in of_jobs if key not in case_metrics()}
 
 

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from commbench.core.results import Result, Run
 from commbench.core.variables import env_name
 from commbench.diagnosis.nccl_setup import setup_line
+from commbench.jobs.hangs.record import Snapshot
 from commbench.jobs.record import Job
-from commbench.text.wording import counted, few, joined
+from commbench.text.wording import capitalized, counted, few, joined
 
 
 def run_header(run: Run) -> list[str]:
@@ -26,6 +27,26 @@ def run_header(run: Run) -> list[str]:
 
 def job_header(job: Job) -> list[str]:
     return _header(job, bool(job.pin), job.threads) if job.threads else _imported_header(job)
+
+
+def snapshot_header(snapshot: Snapshot) -> list[str]:
+    size, hosts, stalled_s = snapshot.world.world_size, snapshot.hosts, snapshot.stalled_s
+    origin = (
+        f"imported from {snapshot.log}"
+        if snapshot.log
+        else f"{snapshot.started_at:%Y-%m-%d %H:%M} UTC"
+    )
+    where = joined(
+        size and counted(size, "rank"),
+        hosts and f"{counted(len(hosts), 'host')} ({few(hosts)})",
+        f"backend {snapshot.world.backend}",
+        stalled_s and f"no progress for {stalled_s:.0f} s",
+    )
+    return [
+        joined(_title(snapshot), origin),
+        capitalized(where),
+        *filter(None, [setup_line(snapshot)]),
+    ]
 
 
 def _imported_header(run: Result) -> list[str]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from commbench.core.results import Result, Run
 from commbench.diagnosis.cause_rows import cause_rows, cause_verdicts
+from commbench.diagnosis.findings import diagnose
 from commbench.diagnosis.kinds.late_rank import late_ranks
 from commbench.jobs.cap_rows import cap_rows
 from commbench.jobs.collective_rows import collective_rows
@@ -14,6 +15,8 @@ from commbench.jobs.conclusions import (
     length_sentences,
     step_sentences,
 )
+from commbench.jobs.hangs.record import SNAPSHOT, Snapshot
+from commbench.jobs.hangs.rows import state_rows
 from commbench.jobs.kernel_rows import kernel_rows
 from commbench.jobs.rank_rows import rank_rows
 from commbench.jobs.record import PROFILE, Job
@@ -23,7 +26,7 @@ from commbench.render.table_row import TableRow
 from commbench.render.verdict import Verdict
 from commbench.reports.footnotes import job_notes, run_notes
 from commbench.reports.pair_tables import pair_lines, pair_verdicts
-from commbench.reports.run_header import job_header, run_header, run_problems
+from commbench.reports.run_header import job_header, run_header, run_problems, snapshot_header
 
 
 @dataclass(frozen=True)
@@ -99,11 +102,46 @@ class JobView:
         return job_notes(self.run, verbose)
 
 
-View = RunView | JobView
+@dataclass(frozen=True)
+class SnapshotView:
+    run: Snapshot
+    leads_with_answer, name = True, SNAPSHOT
+
+    def header(self) -> list[str]:
+        return snapshot_header(self.run)
+
+    def problems(self) -> list[str]:
+        return []
+
+    def answers(self) -> list[Verdict]:
+        found = [Verdict(one.text) for one in diagnose([self.run]).findings]
+        if found or not self.run.states:
+            return found or [
+                Verdict("The log shows no timeout, and no error of NCCL or of a rank.")
+            ]
+        return [Verdict("No rank has a call pending, so nothing here shows a hang.")]
+
+    def rows(self) -> list[TableRow]:
+        return [*state_rows(self.run)]
+
+    def sweeps(self) -> Sequence[Sequence[TableRow]]:
+        return [self.rows()]
+
+    def last_table(self) -> list[str]:
+        left = sum(not row.is_listed for row in self.rows())
+        return [f"And {left:,} more, which --format json lists."] if left else []
+
+    def notes(self, verbose: bool) -> list[str]:
+        return []
+
+
+View = RunView | JobView | SnapshotView
 
 
 def view_of(result: Result) -> View:
     if isinstance(result, Job):
         return JobView(result)
+    if isinstance(result, Snapshot):
+        return SnapshotView(result)
     assert isinstance(result, Run)
     return RunView(result)

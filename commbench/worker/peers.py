@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from commbench.core.backends import EXTRAS, MPI
-from commbench.core.nccl_debug import DebugLine, debug_line, distinct
+from commbench.core.nccl_debug import DebugLine, distinct, printed_lines
 from commbench.host.topology import Placement
 from commbench.launch.commands import Start
 from commbench.launch.launcher import LOOPBACK
@@ -108,7 +108,8 @@ def join(start: Start) -> Peers:
         finally:
             for name in debug:
                 del os.environ[name]
-        found = filter(None, map(debug_line, log.read().decode(errors="replace").splitlines()))
+        lines = enumerate(log.read().decode(errors="replace").splitlines())
+        found = [one.line for number, line in lines for one in printed_lines(line, number)]
     return replace(
         peers, nccl_lines=distinct(replace(one, host=start.placement.host) for one in found)
     )

@@ -12,6 +12,7 @@ FAILED_PAIR = Kind(
     50,
     "Test each again, with NCCL_DEBUG=INFO where NCCL is used, and read both hosts' kernel logs "
     "for link and device errors. A log is also truncated when its job runs out of time.",
+    only_reports_failure=True,
 )
 SLOW_PAIR = Kind(
     "slow-pair",

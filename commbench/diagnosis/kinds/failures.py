@@ -28,6 +28,7 @@ FAILED_RUN = Kind(
     "Failed runs",
     51,
     "If a host or a link may be the cause, run commbench pairs on the same hosts.",
+    only_reports_failure=True,
 )
 
 

@@ -5,10 +5,12 @@ from collections.abc import Mapping, Sequence
 from datetime import timedelta
 
 from commbench.core.device import GPU
+from commbench.core.grouping import group_by
 from commbench.core.results import Result, Run
 from commbench.core.variables import comparable_variables
 from commbench.diagnosis.evidence import Evidence, latest
 from commbench.diagnosis.kind import Finding, Findings, Kind
+from commbench.diagnosis.nccl_setup import host_setups
 from commbench.diagnosis.pairs import clusters
 from commbench.host.topology import differences, differing
 from commbench.text.wording import few, rank_list
@@ -74,6 +76,19 @@ def _differing_ranks(evidence: Evidence) -> Findings:
         for name, by_value in differing(_rank_settings(run)).items():
             hosts = {value: [run.ranks[n].host for n in ranks] for value, ranks in by_value.items()}
             yield _mismatch(name, hosts, f"in {run.name}", run)
+
+
+@MISMATCH.in_cluster
+def _differing_libraries(evidence: Evidence) -> Findings:
+    """A host that shows several versions ran several jobs."""
+    for run in (one for one in [*evidence.runs, *evidence.snapshots] if one.is_imported):
+        told = [(one.host, list(one.facts("version"))) for one in host_setups(run)]
+        by_version = group_by(
+            ((host, own[0]) for host, own in told if len(own) == 1), lambda two: two[1]
+        )
+        if len(by_version) > 1:
+            hosts = {version: [host for host, _ in own] for version, own in by_version.items()}
+            yield _mismatch("nccl", hosts, f"in {run.name}", run)
 
 
 @MISMATCH.in_cluster

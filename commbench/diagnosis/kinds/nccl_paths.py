@@ -8,10 +8,10 @@ from functools import partial
 from commbench.core.caching import derived
 from commbench.core.grouping import group_by
 from commbench.core.nccl_debug import NETWORK, PEER_TO_PEER, SHARED_MEMORY, DebugLine
-from commbench.core.results import Run
+from commbench.core.results import Result, Run
 from commbench.diagnosis.evidence import Evidence
 from commbench.diagnosis.kind import Findings, Kind
-from commbench.diagnosis.nccl_setup import HostSetup, host_setups
+from commbench.diagnosis.nccl_setup import HostSetup, crosses_hosts, host_setups
 from commbench.text.wording import counted, few
 
 # GPUs that are sold with NVLink or its like, and with GPUDirect RDMA.
@@ -59,14 +59,14 @@ class Problem:
 @dataclass(frozen=True)
 class Cause:
     kind: Kind
-    run: Run
+    run: Result
     problem: Problem
     fault: bool
     # Whether it can explain why its run is slower than others.
     explains: bool
 
 
-Check = Callable[[Run, Sequence[HostSetup]], Problem | None]
+Check = Callable[[Result, Sequence[HostSetup]], Problem | None]
 _CHECKS: dict[Kind, Check] = {}
 
 
@@ -77,12 +77,12 @@ def _check(kind: Kind) -> Callable[[Check], None]:
 
 @derived
 def _causes(evidence: Evidence) -> list[Cause]:
-    def problems(run: Run) -> list[tuple[Kind, Problem]]:
+    def problems(run: Result) -> list[tuple[Kind, Problem]]:
         hosts = host_setups(run)
         checks = sorted(_CHECKS.items(), key=lambda item: item[0].position) if hosts else []
         return [(kind, found) for kind, check in checks if (found := check(run, hosts))]
 
-    by_run = {run: problems(run) for run in evidence.runs}
+    by_run = {run: problems(run) for run in [*evidence.runs, *evidence.snapshots]}
     shares = [item for one in evidence.sets for item in one.shares.items()]
     slow = {pair.run for pair, share in shares if share.is_slow}
     below = {one.run for one in evidence.judgments if one.is_fault}
@@ -116,9 +116,9 @@ def _findings(kind: Kind, evidence: Evidence) -> Findings:
 
 
 @derived
-def setup_remedies(evidence: Evidence) -> dict[Run | str, str]:
+def setup_remedies(evidence: Evidence) -> dict[Result | str, str]:
     """For the slow runs and hosts that NCCL's setup explains. Checking cables would not help."""
-    remedies: dict[Run | str, str] = {}
+    remedies: dict[Result | str, str] = {}
     for one in (one for one in _causes(evidence) if one.explains):
         hosts = [setup.host for setup in one.problem.hosts if one.fault]
         remedy = f"Fix NCCL's setup first ({one.kind.name}), and measure again."
@@ -137,15 +137,15 @@ def _set(hosts: Sequence[HostSetup], pattern: str) -> str:
     return named and f", with {named}"
 
 
-def _is_for_training(run: Run) -> bool:
-    return _TRAINING_GPU.match(run.ranks[0].device_model) is not None
+def _is_for_training(run: Result) -> bool:
+    return any(_TRAINING_GPU.match(rank.device_model) for rank in run.ranks[:1])
 
 
 @_check(SOCKET_FALLBACK)
-def _socket_fallback(run: Run, hosts: Sequence[HostSetup]) -> Problem | None:
+def _socket_fallback(run: Result, hosts: Sequence[HostSetup]) -> Problem | None:
     on_tcp = {line: one for one in hosts if (line := one.tcp_line)}
-    has_network = len(run.hosts) > 1 or len(hosts) > 1 or hosts[0].channels(NETWORK)
-    if not (on_tcp and has_network and (run.world.launcher or run.is_imported)):
+    is_local = isinstance(run, Run) and not (run.world.launcher or run.is_imported)
+    if is_local or not (on_tcp and crosses_hosts(run)):
         return None
     line, first = next(iter(on_tcp.items()))
     slow = list(on_tcp.values())
@@ -163,9 +163,9 @@ def _socket_fallback(run: Run, hosts: Sequence[HostSetup]) -> Problem | None:
 
 
 @_check(GPUDIRECT_OFF)
-def _gpudirect_off(run: Run, hosts: Sequence[HostSetup]) -> Problem | None:
+def _gpudirect_off(run: Result, hosts: Sequence[HostSetup]) -> Problem | None:
     if not (off := [one for one in hosts if one.has_gpudirect is False]):
-        return None
+        return _gpudirect_partly_off(hosts)
     line, chosen = next(iter(off[0].channels(NETWORK).values())), _set(off, r"NCCL_NET_GDR_LEVEL")
     return Problem(
         off,
@@ -175,8 +175,22 @@ def _gpudirect_off(run: Run, hosts: Sequence[HostSetup]) -> Problem | None:
     )
 
 
+def _gpudirect_partly_off(hosts: Sequence[HostSetup]) -> Problem | None:
+    if not (lines := [line for one in hosts for line in one.sends_without_gpudirect]):
+        return None
+    gpus = few((f"GPU {line.device} of {line.host}" for line in lines), 8)
+    return Problem(
+        [one for one in hosts if one.sends_without_gpudirect],
+        f"some channels of {gpus} send without GPUDirect RDMA: {lines[0].quoted} lacks /GDRDMA",
+        is_certain=False,
+        remedy=(
+            "See in nvidia-smi topo -m whether that GPU shares a PCIe switch with a working card."
+        ),
+    )
+
+
 @_check(P2P_OFF)
-def _p2p_off(run: Run, hosts: Sequence[HostSetup]) -> Problem | None:
+def _p2p_off(run: Result, hosts: Sequence[HostSetup]) -> Problem | None:
     def evidence(host: HostSetup) -> DebugLine | None:
         disabled = host.facts("setting").get("NCCL_P2P_DISABLE set by environment to 1")
         # Hosts with several PCIe roots normally use both.
@@ -198,7 +212,7 @@ def _p2p_off(run: Run, hosts: Sequence[HostSetup]) -> Problem | None:
 
 
 @_check(MISSING_NICS)
-def _missing_nics(run: Run, hosts: Sequence[HostSetup]) -> Problem | None:
+def _missing_nics(run: Result, hosts: Sequence[HostSetup]) -> Problem | None:
     most = max(hosts, key=lambda one: len(one.cards))
     if not (short := [one for one in hosts if 0 < len(one.cards) < len(most.cards)]):
         return None

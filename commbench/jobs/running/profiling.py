@@ -4,7 +4,7 @@ import gzip
 import re
 import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -27,21 +27,21 @@ from commbench.text.wording import counted, note, printable, rank_list
 _TRACES = "rank-*.json.gz"
 
 
-def profile(request: JobRequest, show: Callable[[Job], None]) -> Job | None:
+def profile(request: JobRequest) -> Job | None:
     """None if another commbench, which sees the same folder, reports for the job.
 
-    Of several launches, it returns the last. `show` gets a job again once it has more to it.
+    Of several launches, it returns the last.
     """
     launches = request.options["launches"] or 1
     series = new_id(datetime.now(UTC)) if launches > 1 else None
     for launch in range(1, launches + 1):
         if series:
             print(f"Launch {launch} of {launches}", file=sys.stderr)
-        job = _launch(request, series, show)
+        job = _launch(request, series)
     return job
 
 
-def _launch(request: JobRequest, series: str | None, show: Callable[[Job], None]) -> Job | None:
+def _launch(request: JobRequest, series: str | None) -> Job | None:
     job = None
     try:
         with supervised(request, keeps_traces=True) as supervisor:
@@ -49,12 +49,12 @@ def _launch(request: JobRequest, series: str | None, show: Callable[[Job], None]
             if not request.options["keep_running"]:
                 supervisor.stop()
             if job := _saved_job(request, supervisor, series):
-                show(job)
+                request.show(job)
     finally:
         if job and job.path and (later_s := _later_steps_s(supervisor.trace_folder)):
             with saving(job.path, f" again, with {counted(len(later_s), 'later step')}"):
                 job = write_job(replace(job, later_s=later_s), job.path, replaces=True)
-            show(job)
+            request.show(job)
     return job
 
 

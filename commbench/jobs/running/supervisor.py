@@ -20,7 +20,7 @@ import psutil
 from commbench.core import redaction
 from commbench.core.errors import RunError, UsageError
 from commbench.core.redaction import redacted_command, redacted_text
-from commbench.core.results import new_id
+from commbench.core.results import Result, new_id
 from commbench.core.units import link_bit_s
 from commbench.core.variables import RECORDED
 from commbench.core.world import MAX_RANKS
@@ -29,6 +29,8 @@ from commbench.host.cores import core_share
 from commbench.host.machine import SO_MAX_PACING_RATE, probe_machine
 from commbench.jobs.hook.commbench_hook.channel import STOP_FILE
 from commbench.jobs.hook.commbench_hook.writes import LIMIT_S, ROUTINE_S
+from commbench.jobs.running.asking import FOLDER_PREFIX
+from commbench.jobs.running.hang_watch import HangWatch
 from commbench.jobs.running.leftovers import remove_leftovers, shared_memory
 from commbench.jobs.running.process import JobProcess, is_alive
 from commbench.jobs.running.stopping import Stopper
@@ -52,6 +54,8 @@ class JobRequest:
     out: Path
     # The descriptor for the job's standard output.
     output: int
+    # It gets a result again once that has more to it.
+    show: Callable[[Result], None]
 
 
 class EndedEarlyError(RunError):
@@ -60,8 +64,9 @@ class EndedEarlyError(RunError):
 
 class Supervisor:
     def __init__(
-        self, request: JobRequest, inbox: Path, traces: Path, temporary_list: Path
+        self, request: JobRequest, inbox: Path, traces: Path, temporary_list: Path, watch: HangWatch
     ) -> None:
+        self.watch = watch
         self._request, self._inbox, self._traces = request, inbox, traces
         self._temporary_list, self._began_at = temporary_list, temporary_list.stat().st_ctime
         # The ranks that this command started.
@@ -99,6 +104,8 @@ class Supervisor:
             "redaction": redaction.__file__,
             "memory": host_memory.__file__,
             "temporary_list": str(self._temporary_list),
+            "watch": str(self.watch.folder.absolute()),
+            "local": str(self._temporary_list.parent),
             "host": os.uname().nodename,
         }
 
@@ -140,8 +147,14 @@ class Supervisor:
             if not is_running:
                 raise self._ending(self.process.exit_code() or 0)
             if is_silent:
-                raise RunError(self._silence(timeout_s))
-            time.sleep(POLL_S)
+                raise self.watch.explained(RunError(self._silence(timeout_s)), is_timeout=True)
+            self._pause()
+
+    def _pause(self) -> None:
+        # The ranks of `tune` wait for commbench between their turns.
+        if self._request.task != "tune":
+            self.watch.poll()
+        time.sleep(POLL_S)
 
     def _have_all_sent(self, kind: str) -> bool:
         return bool(self._ranks) and self._senders[kind] >= self._ranks.keys()
@@ -164,6 +177,8 @@ class Supervisor:
                 print(f"The job is training; {self._plan()}", file=sys.stderr)
                 self._stopper.record_routine()
             self._ranks[sender], self._job = message["rank"], message["job"]
+        elif kind == "finished":
+            self.watch.withdraw()
         elif kind == "stepped":
             self.steps = max(self.steps, message["steps"])
         elif kind == "has-profiler":
@@ -185,15 +200,18 @@ class Supervisor:
         return f"tracing steps {skip + 1} to {skip + steps}"
 
     def _crash(self, message: Message, rank: int | str | None) -> RunError:
-        lines = message["traceback"].strip().splitlines()
-        if gone := [one for process, one in self.process.ranks.items() if not is_alive(process)]:
-            cause = f"Rank {gone[0]} of the job ended {self._when}, and so rank {rank} failed"
-            return RunError(f"{cause}: {lines[-1]}")
         if message["kind"] == "failed":
             return RunError(
                 f"commbench failed inside rank {rank} of the job.", message["traceback"]
             )
-        return RunError(f"The script crashed on rank {rank}; see above.", message["traceback"])
+        error = RunError(f"The script crashed on rank {rank}; see above.", message["traceback"])
+        return self.watch.explained(error)
+
+    def failure(self, when: str = "") -> RunError:
+        """Of a job that has ended with an exit code other than 0."""
+        ending = ending_of(self.process.exit_code() or 0)
+        error = RunError(f"The job {ending}{when}. Its own output is above.")
+        return error if self.process.was_told_to_end else self.watch.explained(error)
 
     @property
     def _when(self) -> str:
@@ -201,7 +219,8 @@ class Supervisor:
 
     def _ending(self, code: int) -> RunError | UsageError:
         if code:
-            return RunError(f"The job {ending_of(code)} {self._when}. Its own output is above.")
+            return self.failure(f" {self._when}")
+        self.watch.withdraw()
         if not self._senders["imported"]:
             return RunError(
                 "The command ended, and no Python process of it imported torch. commbench needs "
@@ -232,10 +251,12 @@ class Supervisor:
         )
 
     def await_end(self) -> None:
-        """Without its folder, the hook switches itself off."""
+        """Without its inbox, the hook only watches for a hang."""
         self._remove_inbox()
         while self.process.is_running():
-            time.sleep(POLL_S)
+            self._pause()
+        if not self.process.exit_code():
+            self.watch.withdraw()
 
     def _remove_inbox(self) -> None:
         # Renaming it first keeps the job from adding a message meanwhile.
@@ -312,6 +333,9 @@ def supervised(request: JobRequest, keeps_traces: bool) -> Iterator[Supervisor]:
         tempfile.TemporaryDirectory(
             prefix=".job-", dir=request.out, ignore_cleanup_errors=True
         ) as inbox,
+        tempfile.TemporaryDirectory(
+            prefix=FOLDER_PREFIX, dir=request.out, ignore_cleanup_errors=True
+        ) as watched,
         tempfile.TemporaryDirectory(prefix="commbench-", ignore_cleanup_errors=True) as local,
     ):
         traces = request.out / "traces" if keeps_traces else Path(inbox)
@@ -319,7 +343,9 @@ def supervised(request: JobRequest, keeps_traces: bool) -> Iterator[Supervisor]:
             f"Starting {printable(redacted_command(request.command))}", file=sys.stderr, flush=True
         )
         (temporary_list := Path(local, "temporary-paths")).touch()
-        supervisor = Supervisor(request, Path(inbox), traces, temporary_list)
+        command = redacted_command(request.command)
+        watch = HangWatch(Path(watched), Path(local), command, options["label"], request.show)
+        supervisor = Supervisor(request, Path(inbox), traces, temporary_list, watch)
         with (_left_running if options.get("keep_running") else _stopped)(supervisor):
             yield supervisor
 
@@ -349,11 +375,14 @@ def _left_running(supervisor: Supervisor) -> Iterator[None]:
         except Exception as error:
             if job.is_running():
                 with contextlib.suppress(OSError):
-                    note(f"{str(error).rstrip('.')}. The job goes on without commbench.")
+                    note(
+                        f"{str(error).rstrip('.')}. The job goes on, and is only watched for a "
+                        f"hang."
+                    )
             raise
         finally:
             supervisor.await_end()
             if job.was_told_to_end:
                 raise KeyboardInterrupt
-    if code := job.exit_code():
-        raise RunError(f"The job {ending_of(code)}. Its own output is above.")
+    if job.exit_code():
+        raise supervisor.failure()

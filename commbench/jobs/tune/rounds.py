@@ -2,7 +2,6 @@
 
 import sys
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -35,7 +34,7 @@ DEFAULT_BUDGET_S, MAX_ROUNDS = 180.0, 200
 STEPS_PER_TURN = 5
 
 
-def tune(request: JobRequest, show: Callable[[Run], None]) -> Run | None:
+def tune(request: JobRequest) -> Run | None:
     """None unless this command started rank 0."""
     caps = given_caps(request.options)
     with supervised(request, keeps_traces=False) as supervisor:
@@ -50,7 +49,7 @@ def tune(request: JobRequest, show: Callable[[Run], None]) -> Run | None:
             tuning.save(error)
             raise
         if run := tuning.save(None):
-            show(run)
+            request.show(run)
         return run
 
 

@@ -16,23 +16,21 @@ from types import ModuleType
 from typing import Any, Callable
 
 from . import temporary
-from .channel import SETTINGS_VARIABLE, FileChannel
-
-# Set by a launcher's rank, so that the programs that it starts know that they are not ranks.
-_RANK_VARIABLE = "COMMBENCH_JOB_RANK_PID"
+from .channel import RANK_VARIABLE, SETTINGS_VARIABLE, FileChannel
 
 
 def install() -> None:
     if SETTINGS_VARIABLE not in os.environ:
         return
     channel, pid = FileChannel(), str(os.getpid())
+    is_rank = "LOCAL_RANK" in os.environ and os.environ.setdefault(RANK_VARIABLE, pid) == pid
     _after_import("torch", lambda: _observe(channel))
     if channel.settings["keep_running"]:
         return
     _after_import("tempfile", lambda: temporary.list_paths_in(channel.settings["temporary_list"]))
     # Python's helper removes a stopped job's shared memory, and would blame the script for it.
     warnings.filterwarnings("ignore", "resource_tracker: There appear to be")
-    if "LOCAL_RANK" in os.environ and os.environ.setdefault(_RANK_VARIABLE, pid) == pid:
+    if is_rank:
         _report_crashes(channel)
 
 

@@ -8,6 +8,8 @@ import time
 from typing import Any
 
 SETTINGS_VARIABLE = "COMMBENCH_JOB"
+# Set by a launcher's rank, so that the programs that it starts know that they are not ranks.
+RANK_VARIABLE = "COMMBENCH_JOB_RANK_PID"
 # commbench creates this file in the folder to have the ranks hold after their current step.
 STOP_FILE = "stop"
 POLL_S = 0.01

@@ -12,8 +12,8 @@ from types import FrameType
 
 import torch
 
-# The file and line of each loop around a call, from the outermost.
-Loops = tuple[tuple[str, int], ...]
+# The file, and the first and last line, of each loop around a call, from the outermost.
+Loops = tuple[tuple[str, int, int], ...]
 # An optimizer that has not stepped while others took so many steps no longer counts.
 MOST_INNER_STEPS = 32
 
@@ -38,7 +38,7 @@ class Iterations:
         # An optimizer is known by its parameters. A script may make it anew for each step, and
         # DeepSpeed's ZeRO steps one several times, each time with other parameters.
         firsts = (id(group["params"][0]) for group in optimizer.param_groups if group["params"])
-        key, loops = tuple(firsts), _enclosing_loops()
+        key, loops = tuple(firsts), enclosing_loops()
         is_behind = self._steps[key] + 1 < self.count <= MOST_INNER_STEPS
         if self._has_inner_loop and key != self._leader and _is_inside(loops, self._loops):
             self._inner_steps[key] += 1
@@ -61,10 +61,10 @@ def _is_inside(inner: Loops, outer: Loops) -> bool:
     return len(inner) > len(outer) > 0 and inner[0] == outer[0]
 
 
-def _enclosing_loops() -> Loops:
+def enclosing_loops() -> Loops:
     places = [(one.f_code.co_filename, one.f_lineno) for one in frames_from(sys._getframe())]
     return tuple(
-        (file, first)
+        (file, first, last)
         for file, line in reversed(places)
         for first, last in _loops_in(file)
         if first <= (line or 0) <= last

@@ -21,6 +21,7 @@ from .device import gradient_scaler, is_capturing_graph
 from .iterations import Iterations, is_in_backward
 from .rank import JobError, Rank, Task
 from .step_log import StepLog
+from .watching import Watcher
 
 # Writing a message at every step would slow the steps that are timed.
 PROGRESS_EVERY_S = 1.0
@@ -40,10 +41,7 @@ class Observer:
         self._owner: tuple[int, int] | None = None
         self._observes_backward = False
         self._step_log: StepLog | None = None
-
-    @property
-    def _is_watching(self) -> bool:
-        return not self._channel.is_closed or self._step_log is not None
+        self._watcher, self._is_counting = Watcher(channel.settings), True
 
     def install(self) -> None:
         # A public post hook would run inside the profiler's annotation of the optimizer's step.
@@ -57,6 +55,7 @@ class Observer:
             wrappers.watch()
         else:
             wrappers.note_models()
+        self._watcher.install()
         self._channel.send("imported")
 
     def _observed(self, step: Callable[..., Any]) -> Callable[..., Any]:
@@ -69,7 +68,7 @@ class Observer:
                 result = step(optimizer, *args, **kwargs)
             finally:
                 self._depth -= 1
-            if self._is_watching and not self._depth:
+            if self._is_counting and not self._depth:
                 torch.compiler.disable(self._after_step)(optimizer)
             return result
 
@@ -82,7 +81,7 @@ class Observer:
         def observed_step(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
             self._has_updated = False
             result = step(scaler, optimizer, *args, **kwargs)
-            if self._is_watching and not (self._has_updated or self._depth):
+            if self._is_counting and not (self._has_updated or self._depth):
                 torch.compiler.disable(self._after_skipped_step)(optimizer)
             return result
 
@@ -101,7 +100,7 @@ class Observer:
         except JobError as error:
             self._end("refused", reason=str(error))
         except Exception:
-            self._step_log = None
+            self._is_counting = False
             self._end("failed", traceback=traceback.format_exc())
         if self._channel.is_closed:
             self._close_task()
@@ -111,6 +110,7 @@ class Observer:
             if is_capturing_graph():
                 return
             self._iterations.note_step(optimizer)
+            self._watcher.note_step(self._iterations.count)
             if self._step_log:
                 self._step_log.note(self._iterations.count)
             if self._channel.is_closed:
@@ -177,7 +177,7 @@ class Observer:
         atexit.register(self._close_task)
         if self._stops_job:
             holding.record_routine()
-        self._rank = rank = Rank(self._channel, self._device)
+        self._rank = rank = Rank(self._channel, self._device, self._watcher)
         with rank.placed():
             yield from (tuning.tune if rank.settings["task"] == "tune" else recording.record)(rank)
         if not self._stops_job:

@@ -21,6 +21,7 @@ import torch.distributed as dist
 
 from .channel import POLL_S, FileChannel
 from .device import JobDevice
+from .watching import Watcher
 from .writes import LIMIT_S
 
 # Resumed after each step of an optimizer, and told whether that ended a step of the job.
@@ -51,7 +52,8 @@ def _load(path: str) -> Any:
 
 
 class Rank:
-    def __init__(self, channel: FileChannel, device: torch.device) -> None:
+    def __init__(self, channel: FileChannel, device: torch.device, watcher: Watcher) -> None:
+        self.watcher = watcher
         self.channel, self.settings, self.device = channel, channel.settings, JobDevice(device)
         # The job's Python may be unable to import commbench.
         self.redaction = _load(self.settings["redaction"])

@@ -38,12 +38,13 @@ def _record(rank: Rank) -> Task:
     try:
         # Shapes cause most of the profiler's overhead. Only DDP's gradients need them.
         has_shapes = not annotator.install() or wrappers.is_ddp_used()
-        with (
-            heap.reserved(
-                warmup + steps if rank.device.kind == "cpu" else 0, rank.spare_host_bytes()
-            ),
-            profilers.running(rank.device, warmup, steps, has_shapes) as profiler,
-        ):
+        with contextlib.ExitStack() as tracing:
+            with rank.watcher.busy():
+                reserved_steps = warmup + steps if rank.device.kind == "cpu" else 0
+                tracing.enter_context(heap.reserved(reserved_steps, rank.spare_host_bytes()))
+                profiler = tracing.enter_context(
+                    profilers.running(rank.device, warmup, steps, has_shapes)
+                )
             # Otherwise the step would include the time that other ranks' profilers take to start.
             start = rank.device.now() if warmup and rank.meet_others() else None
             for step in range(warmup + steps - 1):
@@ -52,13 +53,15 @@ def _record(rank: Rank) -> Task:
                     spans.append(start and (start, rank.device.now()))
                 profiler.step()
             yield from rank.next_step()
+            with rank.watcher.busy():
+                tracing.close()
     finally:
         annotator.remove()
     untraced_s = [rank.device.seconds(*two) if two else 0.0 for two in spans]
     if rank.number % max(rank.world_size // rank.settings["most_traces"], 1):
         return
     found = {"untraced_s": untraced_s, "has_other_callers": annotator.has_other_callers}
-    with tempfile.TemporaryDirectory() as folder:
+    with rank.watcher.busy(), tempfile.TemporaryDirectory() as folder:
         profiler.export_chrome_trace(f"{folder}/trace.json")
         _save(rank, Path(folder, "trace.json"), found)
 

@@ -1,0 +1,209 @@
+"""Reads a training job's output: NCCL's lines, PyTorch's watchdog, and the ranks' errors."""
+
+import re
+import signal
+from pathlib import PurePath
+
+from commbench.core.errors import UnknownInputError
+from commbench.core.nccl_debug import MAX_QUOTED, DebugLine, PrintedLine, distinct, printed_lines
+from commbench.core.redaction import redacted_text
+from commbench.core.world import MAX_RANKS
+from commbench.importers.importer import Content, Reading
+from commbench.importers.job_files import JobLog, Process, Timeout
+from commbench.importers.log_text import plain_lines
+from commbench.importers.torn_lines import whole_hosts, with_whole_hosts
+from commbench.jobs.hangs.cause import is_consequence
+from commbench.jobs.hangs.flight_recorder import is_users_file
+from commbench.jobs.hangs.record import Frame, RankState
+
+_MARKER = re.compile(
+    r"NCCL (?:INFO|WARN|ATTN)|ProcessGroupNCCL|WorkNCCL|\[rank[0-9]+\]:|Root Cause|Last error:"
+    r"|gloo/"
+    r"|Test \w+ failure|Error 802|uncorrectable"
+)
+_NUMBER = "-?[0-9]{1,18}"
+# Only this prefix has the rank among all of the job's.
+_RANK = re.compile(r"\[rank([0-9]{1,6})\]:")
+_GROUP = re.compile(
+    r"\[(?:PG (?:ID [0-9]+ PG GUID (?P<name>[^\s(]{1,80})|(?P<number>[^\s(]{1,80}))"
+    r" ?(?:\((?P<description>.{0,200}?)\))? )?Rank (?P<place>[0-9]{1,6})\]"
+)
+_TIMEOUT = re.compile(
+    rf"operation timeout: WorkNCCL\(SeqNum=(?P<sequence>{_NUMBER}), OpType=(?P<operation>\w+),"
+    rf"(?: NumelIn=(?P<sent>{_NUMBER}), NumelOut=(?P<received>{_NUMBER}),)?.*?Timeout\(ms\)="
+    rf"(?P<ms>{_NUMBER})\)"
+)
+_COUNTERS = re.compile(
+    rf"(?i)(?:(?:work|sequence id): (?P<sequence>{_NUMBER})(?:,| PG status:) )?last enqueued "
+    rf"(?:NCCL )?work: "
+    rf"(?P<enqueued>{_NUMBER}),(?: last started [^,]*,)* last completed (?:NCCL )?work: "
+    rf"(?P<completed>{_NUMBER})(?:[., ]|$)"
+)
+_CLOCK = re.compile(r"\[[EWF]([0-9]{1,2})([0-9]{2}) ([0-9]{2}):([0-9]{2}):([0-9]{2})")
+_EXCEPTION = re.compile(r" ?((?:[a-z_][\w.]*\.)?[A-Z]\w*(?:Error|Exception)(?:: .*|$))")
+_OF_WATCHDOG = re.compile(
+    r"terminated with exception: (?!.*WorkNCCL)(.*)|(watchdog got stuck for [0-9]+ seconds)"
+)
+# nccl-tests can fail before it prints anything else.
+_OF_TEST = re.compile(r"(?:(?P<host>[\w.-]{1,100}): )?(?P<text>Test (?:CUDA|NCCL) failure .*)")
+_OF_CUDA = re.compile("Error 802: system not yet|uncorrectable (?:ECC|NVLink) error")
+_FRAME = re.compile(r' +File "(.{1,400})", line ([0-9]{1,9}), in (\S{1,200})')
+_COMMUNICATOR = re.compile(
+    r"comm 0x\w+ rank ([0-9]{1,6}) n[rR]anks ([0-9]{1,6}) (?:.*commId (0x\w{8,}) )?"
+)
+# torchrun's summary.
+_SUMMARY = re.compile(
+    r"(?P<is_first>Root Cause .*\n.*\n.*\n)?.*host +: (?P<host>\S{1,100})\s*\n.*rank +: "
+    r"(?P<rank>[0-9]{1,6}) .*\n"
+    r".*exitcode +: (?P<code>-?[0-9]{1,3}) "
+)
+# The watchdog ends a rank that waited with SIGABRT, and launchers use SIGTERM.
+_FATAL = {
+    -one: one.name
+    for one in (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
+}
+
+
+def read_job_log(text: str, content: Content) -> Reading[JobLog]:
+    if not _MARKER.search(text):
+        raise UnknownInputError
+    reader = _Reader(JobLog(*JobLog.fields_of(content)))
+    for number, line in plain_lines(text):
+        reader.take(number, line)
+    log = reader.finished()
+    if not (log.lines or log.timeouts or log.failures or log.places or log.processes):
+        raise UnknownInputError
+    notes = ["it shows several failures, and only the first is read"] if reader.is_over else []
+    return Reading([log], notes)
+
+
+class _Reader:
+    def __init__(self, log: JobLog) -> None:
+        self._log, self._printed = log, list[PrintedLine]()
+        self._places: set[tuple[int, int, str, str]] = set()
+        self._frames: dict[int, Frame] = {}
+        self._timeouts: dict[tuple[int, int | None], Timeout] = {}
+        # The ranks whose next line is NCCL's last warning.
+        self._quoting: set[int | None] = set()
+        self._recent: list[str] = []
+        # The job was started again, and has failed again.
+        self.is_over = False
+
+    def take(self, number: int, line: str) -> None:
+        *_, prefix = None, *_RANK.finditer(line)
+        rank = int(prefix[1]) if prefix and int(prefix[1]) < MAX_RANKS else None
+        rest = line[prefix.end() :] if prefix else line
+        if rank is not None:
+            self._log.ranks.setdefault(rank, "")
+        self._recent = [*self._recent[-5:], line]
+        if "NCCL " in line and self._take_nccls(number, line):
+            return
+        if "Rank " in rest and not self.is_over:
+            self._take_watchdogs(rank, rest)
+        if "exitcode" in line:
+            self._take_summary()
+        # Whatever fails after a timeout follows from it.
+        if not self._has_timed_out:
+            self._take_error(number, rank, rest)
+
+    @property
+    def _has_timed_out(self) -> bool:
+        return bool(self._log.timeout_s)
+
+    def _take_nccls(self, number: int, line: str) -> bool:
+        found = list(printed_lines(line, number))
+        for one in found:
+            if not (one.line.is_warning and self._has_timed_out):
+                self._printed.append(one)
+            if (place := _COMMUNICATOR.search(one.line.text)) and int(place[2]) <= MAX_RANKS:
+                self._places.add((int(place[2]), int(place[1]), one.line.host, one.pid or ""))
+                self._log.communicators.update(filter(None, [place[3]]))
+        return bool(found)
+
+    def _take_watchdogs(self, rank: int | None, line: str) -> None:
+        timeout, counters = _TIMEOUT.search(line), _COUNTERS.search(line)
+        if not ((found := timeout or counters) and (groups := list(_GROUP.finditer(line)))):
+            return
+        group, place = groups[0], int(groups[0]["place"])
+        # Old releases print no other rank. Newer ones repeat the line without theirs.
+        if place >= MAX_RANKS or (rank is None and ("what():" in line and self._timeouts)):
+            return
+        rank, sequence = place if rank is None else rank, int(found["sequence"] or 0) or None
+        if timeout and self._is_later_failure(line, int(timeout["ms"]) / 1e3):
+            return
+        known = self._timeouts.get((rank, sequence), Timeout(rank, place, sequence=sequence))
+        if name := group["name"] or group["number"]:
+            description = group["description"] and redacted_text(group["description"])
+            is_shared = bool(group["name"] or description)
+            known = known._replace(group=name, is_shared_name=is_shared, description=description)
+        if timeout:
+            sizes = [int(size) for size in timeout.group("sent", "received") if size]
+            known = known._replace(
+                operation=timeout["operation"], elements=max(sizes, default=None)
+            )
+        else:
+            known = known._replace(
+                enqueued=int(found["enqueued"]), completed=int(found["completed"])
+            )
+        self._timeouts[rank, sequence] = known
+        self._log.ranks.setdefault(rank, "")
+
+    def _is_later_failure(self, line: str, timeout_s: float) -> bool:
+        log = self._log
+        log.timeout_s = max(log.timeout_s, timeout_s, 1e-3)
+        if clock := _CLOCK.search(line):
+            month, day, hour, minute, second = map(int, clock.groups())
+            now = (((month * 31 + day) * 24 + hour) * 60 + minute) * 60 + second
+            log.timed_out_at = log.timed_out_at or now
+            self.is_over = now > log.timed_out_at + log.timeout_s
+        return self.is_over
+
+    def _take_error(self, number: int, rank: int | None, line: str) -> None:
+        if rank in self._quoting and line.strip():
+            self._quoting.discard(rank)
+            if not re.search(
+                r"^\W*(?:Exception raised|frame #|\[?[EWI][0-9]{3,4} )|Traceback", line
+            ):
+                self._quote(number, rank, line)
+        elif line.rstrip().endswith("Last error:"):
+            self._quoting.add(rank)
+        elif found := _OF_TEST.search(line):
+            self._quote(number, rank, found["text"], found["host"] or "")
+        elif rank is None:
+            if ("gloo/" in line and is_consequence(line)) or _OF_CUDA.search(line):
+                self._quote(number, None, line[max(line.find("RuntimeError"), 0) :])
+        elif frame := _FRAME.match(line):
+            if is_users_file(frame[1]):
+                file = redacted_text(PurePath(frame[1]).name)
+                self._frames[rank] = Frame(frame[3], file, int(frame[2]), is_users=True)
+        elif found := _EXCEPTION.match(line) or _OF_WATCHDOG.search(line):
+            error = redacted_text(found[found.lastindex or 0].strip())[: 2 * MAX_QUOTED]
+            stack = tuple(filter(None, [self._frames.pop(rank, None)]))
+            state = RankState(rank, "crashed", stack=stack, error=error, failed_at=number)
+            self._log.failures.setdefault(rank, state)
+
+    def _quote(self, number: int, rank: int | None, text: str, host: str = "") -> None:
+        self._printed.append(
+            PrintedLine(DebugLine(host, text.strip(), number=number, rank=rank), None)
+        )
+
+    def _take_summary(self) -> None:
+        if (found := _SUMMARY.search("\n".join(self._recent))) and int(found["rank"]) < MAX_RANKS:
+            rank = int(found["rank"])
+            self._log.ranks[rank] = "" if found["host"] == "localhost" else found["host"]
+            name = _FATAL.get(int(found["code"]))
+            if name and found["is_first"] and not self._has_timed_out:
+                self._log.failures.setdefault(rank, RankState(rank, "died", error=f"it got {name}"))
+
+    def finished(self) -> JobLog:
+        log, hosts = self._log, whole_hosts(self._printed)
+        log.lines = list(distinct(with_whole_hosts(self._printed)))
+        log.processes = {
+            Process(hosts[line.host], pid) for line, pid in self._printed if line.host and pid
+        }
+        log.places = {
+            (size, rank, Process(hosts.get(host, host), pid))
+            for size, rank, host, pid in self._places
+        }
+        log.timeouts = list(self._timeouts.values())
+        return log
