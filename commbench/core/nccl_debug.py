@@ -25,7 +25,7 @@ _FACTS = {
     "interfaces": re.compile(r"NET/Socket ?: Using ((?:\[[0-9]+\]\S+ ?)+)"),
     "provider": re.compile(r"NET/OFI Selected [Pp]rovider is (\w+)"),
     "plugin": re.compile(r"NET/Plugin ?: Loaded net plugin (.+?)(?: \(v[0-9]+\))?$"),
-    "cards": re.compile(r"NET/IB ?: Using ((?:\[[0-9]+\]\S+ ?)+).*OOB"),
+    "cards": re.compile(r"NET/IB ?: Using ((?:\[[0-9]+\]\S+ ?)+).*(?:OOB|\[RO\])"),
     "no cards": re.compile(r"(NET/IB ?: No device found|Failed to open libibverbs)"),
     "channel": re.compile(
         r"(?:Channel|Ring) [0-9/]+ ?: .* via ((?:P2P|SHM)(?:/.*?)?|direct shared memory"
