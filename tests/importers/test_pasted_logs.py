@@ -48,7 +48,7 @@ def test_a_shortened_list_of_ranks(ranks, mark):
     if 15 in ranks:
         assert f"lists {len(ranks)} of 16 ranks" in read(text).notes[0]
     elif mark:
-        assert "give --ranks (busbw / algbw = 1.87 fits allreduce on 16" in read(text).problems[0]
+        assert "busbw / algbw = 1.87 fits only allreduce on 16" in read(text).notes[0]
 
 
 def test_a_cut_list_is_not_taken_for_the_whole_where_any_number_of_ranks_fits():
@@ -65,10 +65,13 @@ def test_a_paste_that_starts_at_its_last_rank_is_a_test_of_its_own():
     assert shape(rows(text)) == {("broadcast", 2, 2, "ok"), ("broadcast", 16, None, "ok")}
 
 
-def test_a_table_alone_says_what_its_bandwidths_fit():
-    text = log(hosts="abcd")
-    (problem,) = read(text[text.index("#        out-of") :]).problems
-    assert problem.endswith("give --ranks (busbw / algbw = 1.5 fits allreduce on 4 ranks)")
+def test_a_table_alone_has_the_only_number_of_ranks_that_fits():
+    few, many = (
+        text[text.index("#        out-of") :] for text in (log(hosts="abcd"), log(hosts="a" * 64))
+    )
+    assert shape(rows(few)) == {("allreduce", 4, None, "ok")}
+    assert read(few).notes[0].endswith("busbw / algbw = 1.5 fits only allreduce on 4 ranks")
+    assert re.search(r"give --ranks .* fits allreduce on \d+ to \d+ ranks", read(many).problems[0])
 
 
 @pytest.mark.parametrize("text", [log(), osu_log()])

@@ -26,7 +26,10 @@ from commbench.store.schema import SCHEMA
 from made_up import MIB, result, run, step
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-RUN_FILES = sorted(set(FIXTURES.glob("*.parquet")) - {FIXTURES / "format-9-profile.parquet"})
+RUN_FILES = sorted(
+    set(FIXTURES.glob("*.parquet"))
+    - {FIXTURES / f"format-9-{name}.parquet" for name in ("profile", "snapshot")}
+)
 # Format 8 stored a job as cases of a run.
 COLUMNS_OF_OLD_JOBS = {
     *("participants", "members", "calls", "traced_steps", "traced_members", "stored_ranks"),
@@ -188,6 +191,12 @@ def test_the_derived_schema_has_the_columns_and_types_that_each_format_stored(pa
     version = int(path.name.split("-")[1])
     expected = {one.name: one.type for one in SCHEMA if ADDED_IN.get(one.name, 1) <= version}
     stored = {one.name: one.type for one in pq.read_schema(path)}
+    if version == 8:
+        # Format 9 has added fields to each line.
+        assert (
+            list(stored.pop("nccl_lines").value_type)
+            == list(expected.pop("nccl_lines").value_type)[:2]
+        )
     assert expected.items() <= stored.items()
     assert stored.keys() - expected.keys() == (COLUMNS_OF_OLD_JOBS if version == 8 else set())
 

@@ -120,8 +120,11 @@ def read_dump(data: bytes | bytearray, members: Mapping[str, Sequence[int]] = {}
     dump = _decoded(data)
     entries, groups = dump.entries, _groups(dump, members)
     pending, kinds = _pending(entries), _kinds(entries)
+    unusual = _with_new_sizes(entries, pending)
     calls = tuple(
-        _call(entries[n], groups[entries[n].group], pending[n], _is_unusual(kinds, n))
+        _call(
+            entries[n], groups[entries[n].group], pending[n], n in unusual or _is_unusual(kinds, n)
+        )
         for n in _kept(entries, pending)
     )
     return Recorded(
@@ -209,6 +212,19 @@ def _is_unusual(kinds: str, index: int) -> bool:
     while length and not (length < index and kinds[index - length : index] in kinds[: index - 1]):
         length //= 2
     return bool(length) and kinds[index - length : index + 1] not in kinds[:index]
+
+
+def _with_new_sizes(entries: Sequence[_Entry], pending: Sequence[bool]) -> set[int]:
+    """The first pending call, if calls like it had a few sizes and types, and it has another."""
+    if True not in pending:
+        return set()
+    first = entries[index := pending.index(True)]
+    *earlier, own = (
+        (str(one.input_sizes), *one.input_dtypes)
+        for one in entries[: index + 1]
+        if (one.profiling_name, one.group) == (first.profiling_name, first.group)
+    )
+    return {index} if 0 < len(set(earlier)) <= len(earlier) / 3 and own not in earlier else set()
 
 
 def _call(entry: _Entry, group: TracedGroup, is_pending: bool, is_unusual: bool) -> RecentCall:

@@ -49,7 +49,7 @@ class RecentCall:
     # Set only if all ranks must pass the same.
     elements: int | None = None
     dtype: str | None = None
-    # Whether the rank went on in another way whenever it had made the calls before this one.
+    # Whether it departs from the rank's earlier pattern of calls, or from their sizes.
     is_unusual: bool = False
     site: Frame | None = None
 

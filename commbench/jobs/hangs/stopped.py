@@ -139,6 +139,9 @@ def left_no_record(snapshot: Snapshot) -> HangCause | None:
     (rank,) = common
     is_covered = snapshot.world.world_size or any(one.rank == rank for one in snapshot.ranks)
     has_waited = (state := snapshot.state_of.get(rank)) and only_waited(state)
+    # The missing rank may be waiting in the call that should have been made.
+    if all(call.is_unusual for call in min(found, key=lambda one: len(one.calls)).calls.values()):
+        return None
     if snapshot.evidence == "log" and (has_waited or not is_covered):
         return None
     lack = "left no dump" if snapshot.evidence == "dumps" else "logged no timeout"
