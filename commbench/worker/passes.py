@@ -96,8 +96,10 @@ class Passes:
             is_open = self.sampling.iters is None
             has_enough = is_open and len(series.pass_rounds) >= MIN_ROUNDS
             steady = [steady_comm(one, results) if is_open else None for one in results]
-            verdict = round_s, precision(results) if has_enough else Precision.ROUGH, steady
-        series.round_s, level, steady = self.peers.all_gather(verdict)[0]
+            verdict = precision(results) if has_enough else Precision.ROUGH, steady
+        # The longest counts, because a rank that is idle does not wait for the last round.
+        rounds_s, verdicts = zip(*self.peers.all_gather((round_s, verdict)), strict=True)
+        series.round_s, (level, steady) = max(rounds_s), verdicts[0]
         series.precision = Precision(level)
         for measured, index in zip(series.measured, steady, strict=True):
             measured.steady_comm = index if measured.steady_comm is None else measured.steady_comm
@@ -113,7 +115,7 @@ class Passes:
             round_started = time.monotonic()
             self._discard_round(series)
             round_s = time.monotonic() - round_started
-        series.round_s = self.peers.all_gather(round_s)[0]
+        series.round_s = max(filter(None, self.peers.all_gather(round_s)), default=None)
 
     def _discard_round(self, series: Series) -> None:
         self.loop.round(series.workloads, [Measured() for _ in series.workloads])
