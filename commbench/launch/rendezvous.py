@@ -21,11 +21,13 @@ from commbench.launch.event_loop import Channel, EventLoop
 from commbench.launch.events import EVENT, Hello, Signaled
 from commbench.launch.launcher import LOOPBACK, Launcher
 from commbench.launch.pool import TICK_S
-from commbench.text.wording import rank_list
+from commbench.text.wording import few, rank_list
 
 ACCEPT_EVERY_S = 0.02
 # A client that sends more than this before its Hello is not a rank.
 MAX_HELLO_BYTES = 1 << 24
+# Control messages travel in small packets, so that they pass a link with a wrong MTU.
+SEGMENT_BYTES = 1024
 
 
 def listen(launcher: Launcher, port: int) -> socket.socket:
@@ -33,10 +35,15 @@ def listen(launcher: Launcher, port: int) -> socket.socket:
     backlog = max(launcher.size, 128)
     if launcher.loopback_only:
         return socket.create_server((LOOPBACK, port), backlog=backlog)
-    if socket.has_dualstack_ipv6():
-        family = socket.AF_INET6
-        return socket.create_server(("", port), family=family, backlog=backlog, dualstack_ipv6=True)
-    return socket.create_server(("", port), backlog=backlog)
+    is_dual = socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if is_dual else socket.AF_INET
+    server = socket.create_server(
+        ("", port), family=family, backlog=backlog, dualstack_ipv6=is_dual
+    )
+    # Both ends of each connection then keep to it.
+    with contextlib.suppress(OSError):
+        server.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, SEGMENT_BYTES)
+    return server
 
 
 @dataclass
@@ -141,6 +148,9 @@ class Rendezvous:
             f"{socket.gethostname()} at {launcher.addresses[0]}, port {launcher.port} "
             f"({launcher.setting('MASTER_ADDR')} sets the address)."
         )
+        if self.hellos:
+            joined = few((self.hellos[rank].member.host for rank in sorted(self.hellos)), 8)
+            advice += f" Ranks on {joined} did reach it."
         if self.unreadable:
             advice = f"{self.unreadable} connected with a different commbench. Install the same."
         return RunError(
