@@ -145,5 +145,5 @@ def _parts(run: Run, result: CaseResult) -> list[CaseResult]:
             case=replace(result.case, group_index=index),
             samples={name: samples[ranks] for name, samples in result.samples.items()},
         )
-        for index, ranks in enumerate(run.groups_of(result.case))
+        for index, ranks in run.groups_in(result).items()
     ]

@@ -23,7 +23,7 @@ _NORMAL_95 = 1.96
 
 def pooled(results: Iterable[CaseResult]) -> list[CaseResult]:
     """One result per case. A failed launch stays separate, so that it does not hide the others."""
-    by_case = group_by(results, lambda result: (result.case, result.status == "failed"))
+    by_case = group_by(results, lambda one: (one.case, one.status == "failed", one.broken_pair))
     return list(map(_pool, by_case.values()))
 
 

@@ -23,8 +23,13 @@ FailureKind = Literal[
     "hang",
     "wrong-result",
     "ranks-alone",
+    "no-connection",
+    "large-messages-lost",
     "other",
 ]
+# Failures of the link between two ranks.
+NO_CONNECTION: FailureKind = "no-connection"
+LARGE_LOST: FailureKind = "large-messages-lost"
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime, timedelta
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 from pydantic import PlainSerializer, PlainValidator, ValidationInfo
 
 from commbench.core.case import Case, Facts
-from commbench.core.errors import Failure
+from commbench.core.errors import LARGE_LOST, NO_CONNECTION, Failure
 from commbench.core.nccl_debug import DebugLine
 from commbench.core.plan import Sampling
 from commbench.core.redaction import text_redactor
@@ -77,7 +78,7 @@ class CaseResult:
     launch: int = stored(0, since=3)
     # Set after pooling: the number of rounds from each launch, in order.
     launch_rounds: tuple[int, ...] = ()
-    # Set if the status is wrong or failed.
+    # Set if the status is wrong or failed, or if a pair was skipped because of its link.
     failure: Failure | None = stored(since=6)
     # It has only the rounds up to an interruption, and has not been checked.
     partial: bool = stored(False, since=7)
@@ -86,6 +87,12 @@ class CaseResult:
         # A case that was skipped or failed still has its benchmark's facts, all unknown.
         if type(self.facts) is Facts and self.case.facts is not Facts:
             object.__setattr__(self, "facts", self.case.facts(**vars(self.facts)))
+
+    @property
+    def broken_pair(self) -> tuple[int, ...]:
+        """The two ranks whose link failed, if it is only about them. The others have their own."""
+        failure = self.failure
+        return failure.ranks if failure and failure.kind in (NO_CONNECTION, LARGE_LOST) else ()
 
     @property
     def predicted_only(self) -> bool:
@@ -211,10 +218,22 @@ class Run(Result):
     def finished_cases(self) -> set[Case]:
         """Those that finished in every launch."""
         counts = Counter(r.case for r in self.results if r.status != "failed" and not r.partial)
-        return {case for case, count in counts.items() if count >= self.sampling.launches}
+        ended = {case for case, count in counts.items() if count >= self.sampling.launches}
+        return ended - {one.case for one in self.results if one.broken_pair}
 
     def groups_of(self, case: Case) -> list[list[int]]:
         return case.rank_groups([rank.host for rank in self.ranks])
+
+    def groups_in(self, result: CaseResult) -> dict[int, list[int]]:
+        """By index, the groups that a result is about. A broken pair is idle beside the others."""
+        groups = enumerate(self.groups_of(result.case))
+        if result.broken_pair:
+            return {index: own for index, own in groups if tuple(own) == result.broken_pair}
+        return {index: own for index, own in groups if (result.case, *own) not in self._broken}
+
+    @cached_property
+    def _broken(self) -> set[tuple[object, ...]]:
+        return {(one.case, *one.broken_pair) for one in self.results if one.broken_pair}
 
     def source_of(self, result: CaseResult) -> str:
         return PREDICTED if result.predicted_only else self.source

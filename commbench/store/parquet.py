@@ -95,8 +95,8 @@ def _of_result(run: Run, case_id: int, result: CaseResult) -> dict[str, Any]:
 
 
 def _of_ranks(run: Run, result: CaseResult) -> Iterator[dict[str, Any]]:
-    groups = run.groups_of(result.case) if result.case.is_grouped else []
-    group_of = {rank: index for index, members in enumerate(groups) for rank in members}
+    groups = run.groups_in(result) if result.case.is_grouped else {}
+    group_of = {rank: index for index, members in groups.items() for rank in members}
     for rank in range(len(run.ranks)):
         others = {name: values[rank] for name, values in result.samples.items()}
         yield {
