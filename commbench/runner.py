@@ -28,7 +28,7 @@ from commbench.launch.launcher import find_launcher
 from commbench.planning.planner import make_plan
 from commbench.planning.requests import Request, errors_at
 from commbench.planning.reuse import batches
-from commbench.text.wording import note, printable
+from commbench.text.wording import counted, note, printable
 
 if TYPE_CHECKING:
     from commbench.core.results import Run
@@ -83,7 +83,18 @@ def run_job(job: Invocation, tables: TextIO | None, verbose: bool) -> list[Run] 
             from commbench.reports.run_tables import overview_lines
 
             tables.writelines(f"{line}\n" for line in overview_lines(runs))
+        _check_links(runs)
         return runs
+
+
+def _check_links(runs: Sequence[Run]) -> None:
+    """A broken pair does not end its run, but the command fails on every rank."""
+    if broken := [one for run in runs for one in run.results if one.broken_pair]:
+        count = counted(len({one.broken_pair for one in broken}), "pair")
+        message = f"{count} could not be measured. {broken[0].reason}."
+        error = RunError(message, path=runs[-1].path, failure=broken[0].failure)
+        error.earlier = list(runs[:-1])
+        raise error
 
 
 @contextmanager

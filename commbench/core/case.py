@@ -95,6 +95,8 @@ class Case:
     picks_cases: ClassVar[bool] = False
     # Whether it is timed inside a user's job, and not by commbench's own ranks.
     is_in_job: ClassVar[bool] = False
+    # Whether it can go on if some ranks cannot reach each other.
+    survives_broken_links: ClassVar[bool] = False
     # Samples that are not taken once per round.
     extra_samples: ClassVar[tuple[str, ...]] = ()
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from commbench.core.backends import EXTRAS
 from commbench.core.case import Case
 from commbench.core.errors import check_label, check_range
 from commbench.core.models import Adaptation, ModelProfile
@@ -131,6 +132,12 @@ class Plan:
     @property
     def benchmark(self) -> str:
         return self.groups[0].cases[0].benchmark
+
+    @property
+    def probes_links(self) -> bool:
+        """Whether the ranks test their links before they join. MPI and JAX connect all ranks."""
+        can_survive = self.cases[0].survives_broken_links and self.world.backend not in EXTRAS
+        return can_survive and self.world.launcher is not None
 
     def memory_bytes(self, cases: Sequence[Case]) -> int:
         return cases[0].memory_bytes(cases, self.world, self.model)

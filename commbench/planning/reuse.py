@@ -18,7 +18,10 @@ def batches(plans: Sequence[Plan]) -> list[list[Plan]]:
 
 
 def _can_follow(plan: Plan, last: Plan) -> bool:
-    settings = [(one.world, one.env, one.sampling.timeout_s, one.is_retry) for one in (plan, last)]
+    settings = [
+        (one.world, one.env, one.sampling.timeout_s, one.is_retry, one.probes_links)
+        for one in (plan, last)
+    ]
     # A socket that was rate-limited keeps part of that state.
     stays_paced = last.cases[-1].emulated and not all(case.emulated for case in plan.cases)
     launched_once = plan.sampling.launches == last.sampling.launches == 1

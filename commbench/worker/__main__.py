@@ -129,13 +129,15 @@ def main() -> None:
     task = parent.tasks.get()
     try:
         from commbench.worker.inspection import inspect_model
+        from commbench.worker.pairwise import join_after_probing
         from commbench.worker.peers import join
         from commbench.worker.rank_runner import RankRunner
 
         gc.enable()
         if start.rank == 0:
             parent.emit(Progress(JOINING, 0.0))
-        peers = join(start)
+        probes_links = isinstance(task, Plan) and task.probes_links
+        peers = join_after_probing(start) if probes_links else join(start)
         while task is not None:
             parent.is_idle = False
             if isinstance(task, Inspection):

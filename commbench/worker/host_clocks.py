@@ -32,7 +32,7 @@ class HostClocks:
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
         _, *others = ranks_by(peers.hosts).items()
-        self._speakers = {host: ranks[0] for host, ranks in others}
+        self._speakers = {host: ranks[0] for host, ranks in others if peers.is_fully_connected}
         self._readings: dict[str, list[_Reading]] = {host: [] for host in self._speakers}
 
     def compare(self) -> None:

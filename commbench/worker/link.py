@@ -21,7 +21,7 @@ def on_link(link: str, peers: Peers) -> Iterator[None]:
     # Under a launcher this includes the connection to torch's store, which is not timed.
     open_now = psutil.Process().net_connections("tcp")
     descriptors = [one.fd for one in open_now if one.status == psutil.CONN_ESTABLISHED]
-    if len(descriptors) < peers.size - 1:
+    if peers.is_fully_connected and len(descriptors) < peers.size - 1:
         raise RuntimeError(
             f"cannot emulate {link}: found {len(descriptors)} TCP connections "
             f"to {peers.size - 1} other ranks"

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -25,6 +25,7 @@ from commbench.worker.position import count_calls_of, mark_sync_point
 TIMEOUT_MARGIN_S = 10
 # Importing torch can take arbitrarily long. The watchdog ends a wait that has no progress.
 _IMPORT_WAIT = timedelta(days=1)
+_stores: list[dist.Store] = []
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,9 @@ class Peers:
     # What NCCL logged while it connected.
     nccl_lines: tuple[DebugLine, ...] = ()
     _groups: dict[Hashable, ProcessGroup] = field(default_factory=dict)
+
+    # Whether every rank has a connection to every other.
+    is_fully_connected: ClassVar[bool] = True
 
     def barrier(self) -> None:
         """The barrier before a sample."""
@@ -115,17 +119,24 @@ def join(start: Start) -> Peers:
     )
 
 
+def meet(start: Start) -> dist.Store:
+    """Waits until all ranks have reached rank 0's store. A later call returns the same store."""
+    if not _stores:
+        mark_sync_point()
+        _stores.append(store := _store(start, _IMPORT_WAIT))
+        if store.add("commbench/ready", 1) == start.world.world_size:
+            store.set("commbench/all-ready", "")
+        store.wait(["commbench/all-ready"])
+        store.set_timeout(timedelta(seconds=start.timeout_s + TIMEOUT_MARGIN_S))
+    return _stores[0]
+
+
 def _connect(start: Start) -> Peers:
     world = start.world
     torch.set_num_threads(world.threads)
     device = select_device(world.device, start.placement.gpu_index)
     timeout = timedelta(seconds=start.timeout_s + TIMEOUT_MARGIN_S)
-    mark_sync_point()
-    store = _store(start, _IMPORT_WAIT)
-    if store.add("commbench/ready", 1) == world.world_size:
-        store.set("commbench/all-ready", "")
-    store.wait(["commbench/all-ready"])
-    store.set_timeout(timeout)
+    store = meet(start)
     mark_sync_point()
     size, on_nccl = world.world_size, world.backend == "nccl"
     backend = "nccl" if on_nccl else "gloo"

@@ -39,6 +39,7 @@ class PairCase(CollectiveCase):
     collective = COLLECTIVES["sendrecv"]
     is_grouped = True
     groups_name = None
+    survives_broken_links = True
 
     def rank_groups(self, hosts: Sequence[str]) -> list[list[int]]:
         return round_pairs(self.between, self.pair_round, hosts)
