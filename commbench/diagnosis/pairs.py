@@ -19,7 +19,7 @@ from commbench.core.caching import derived
 from commbench.core.case import Case
 from commbench.core.collectives import COLLECTIVES
 from commbench.core.grouping import group_by
-from commbench.core.results import SAME_MOMENT, Run
+from commbench.core.results import SAME_MOMENT, CaseResult, Run
 from commbench.core.units import KIB
 from commbench.host.topology import host_family
 
@@ -79,6 +79,11 @@ class Pair:
     @property
     def failure(self) -> str | None:
         return next((row.reason for row in self.rows if row.result.status == "failed"), None)
+
+    @property
+    def broken(self) -> CaseResult | None:
+        """The result that says that its own link failed a probe."""
+        return next((row.result for row in self.rows if row.result.broken_pair), None)
 
     @property
     def is_wrong(self) -> bool:

@@ -3,15 +3,17 @@
 import statistics
 
 from commbench.benchmarks.pairs.spec import RANKS
+from commbench.core.errors import LARGE_LOST, NO_CONNECTION
 from commbench.core.results import Run
 from commbench.diagnosis.pairs import Pair, PairSet, is_pairs_run, pair_sets, shares_cores
 from commbench.render.benchmark_row import BenchmarkRow
 from commbench.render.verdict import Verdict
 from commbench.text.numbers import format_bytes, format_seconds, significant
 from commbench.text.table import Column, table_lines
-from commbench.text.wording import counted, printable, wrapped
+from commbench.text.wording import capitalized, counted, printable, wrapped
 
 MAX_LISTED = 28
+_CAUSES = {NO_CONNECTION: "no TCP connection", LARGE_LOST: "large packets lost"}
 
 
 def pair_lines(run: Run) -> list[str]:
@@ -27,15 +29,18 @@ def pair_verdicts(run: Run) -> list[Verdict]:
 def _set_lines(found: PairSet) -> list[str]:
     first, pairs = found.first, list(found.pairs)
     title = f"pairs of {pairs[0].between} on the {first.case.link_name}, both sending at once"
-    if latency := pairs[0].latency:
+    timed = next((pair for pair in pairs if not pair.broken), pairs[0])
+    if latency := timed.latency:
         title += f"; latency at {format_bytes(latency.case.size_bytes)}"
-    if sizes := dict.fromkeys(format_bytes(row.case.size_bytes) for row in pairs[0].largest):
+    if sizes := dict.fromkeys(format_bytes(row.case.size_bytes) for row in timed.largest):
         title += f"; bandwidth per direction at {', '.join(sizes)}"
     if len(pairs) > MAX_LISTED:
         title += f". The slowest {MAX_LISTED} of {len(pairs)}; --format csv has all"
         pairs = sorted(pairs, key=lambda pair: pair.busbw_gb_s or 0)[:MAX_LISTED]
 
     def remark(pair: Pair) -> str:
+        if (broken := pair.broken) and broken.failure:
+            return f" {_CAUSES[broken.failure.kind]}"
         statuses = dict.fromkeys(row.status_name for row in pair.rows if row.status != "ok")
         return " ".join(["", *statuses, "slow" if pair in found.shortfalls else ""])
 
@@ -70,8 +75,12 @@ def _conclusion(found: PairSet) -> str:
         sentences.append(
             f"On the {found.first.case.link_name}, the median pair reaches {median} GB/s."
         )
-    if slow := len(found.shortfalls):
-        sentences.append(f"Slow: {counted(slow, 'pair')}; commbench diagnose says more.")
+    counts = {
+        "not measured": sum(bool(p.broken) for p in found.pairs),
+        "slow": len(found.shortfalls),
+    }
+    if bad := [f"{name}: {counted(count, 'pair')}" for name, count in counts.items() if count]:
+        sentences.append(f"{capitalized('; '.join(bad))}; commbench diagnose says more.")
     if len(found.pairs) > 1 and any(map(shares_cores, found.pairs)):
         sentences.append("Ranks that share cores are not compared with each other.")
     return " ".join(sentences)

@@ -1,5 +1,7 @@
 """Pairs of hosts or ranks that failed, are slow, or have tests that disagree."""
 
+from commbench.benchmarks.pairs.spec import RANKS
+from commbench.core.errors import LARGE_LOST, NO_CONNECTION
 from commbench.diagnosis.evidence import DISAGREEING, Evidence
 from commbench.diagnosis.kind import Findings, Kind
 from commbench.diagnosis.kinds.nccl_paths import setup_remedies
@@ -28,14 +30,38 @@ CHANGED_PAIR = Kind(
     "If nothing was repaired between them, the link is intermittent.",
     fault=False,
 )
+_LINK_REMEDIES = {
+    NO_CONNECTION: "Check the routes in both directions (ip route get ADDRESS), and the firewalls "
+    "of both hosts and between them. The ranks listen on random TCP ports.",
+    LARGE_LOST: "Check that both hosts (ip link) and every switch port between them have the same "
+    "MTU. ping -M do -s SIZE finds the largest packet that passes.",
+}
+_OTHER_INTERFACE = "If NCCL uses another interface, set GLOO_SOCKET_IFNAME to it and test again."
 
 
 @FAILED_PAIR.in_cluster
 def _failed_pairs(evidence: Evidence) -> Findings:
-    for pair in evidence.failed.values():
+    for pair in (one for one in evidence.failed.values() if not one.broken):
         test, reason = pair.rows[0].case.benchmark, str(pair.failure).rstrip(".")
         message = f"{pair.name} failed in {test}: {reason} ({pair.run.name})."
         yield FAILED_PAIR.finding(message, pair.run, hosts=pair.hosts)
+
+
+@FAILED_PAIR.in_cluster
+def _broken_pairs(evidence: Evidence) -> Findings:
+    for pair in evidence.pairs:
+        if not ((result := pair.broken) and (failure := result.failure)):
+            continue
+        ranks = f", {pair.name}" if pair.between == RANKS else ""
+        is_fault = result.status == "failed"
+        yield FAILED_PAIR.finding(
+            f"In {pair.run.name}{ranks}: {result.reason}.",
+            pair.run,
+            hosts=pair.hosts,
+            ranks=failure.ranks,
+            remedy=_LINK_REMEDIES[failure.kind] + ("" if is_fault else f" {_OTHER_INTERFACE}"),
+            fault=is_fault,
+        )
 
 
 @SLOW_PAIR.in_cluster
