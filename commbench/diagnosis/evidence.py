@@ -56,7 +56,7 @@ def _is_rerun(job: Job, snapshot: Snapshot) -> bool:
 
 def _failed_alone(pair: Pair) -> bool:
     """When a round of `pairs` fails, all its pairs end, whichever was the cause."""
-    return not pair.between or len(pair.run.hosts) == len(pair.hosts) == 2
+    return not pair.between or bool(pair.broken) or len(pair.run.hosts) == len(pair.hosts) == 2
 
 
 def repeats(runs: Sequence[Run]) -> Iterable[list[Run]]:
