@@ -67,7 +67,10 @@ def _likely_causes(evidence: Evidence) -> Findings:
         yield _split(groups, [host for host in hosts if host in undecided])
     with_others = [link for link in links if not alone.issuperset(link[:2])]
     counts = Counter((host, link[2]) for link in with_others for host in link[:2])
-    suspects = [one for one in hosts if counts[one, True] >= LEAST_OF_HOST and one in alone]
+    # Many pairs of ranks share the link between two hosts, which implicates neither of them.
+    bad_links = {frozenset(link[:2]) for link in with_others if link[2]}
+    partners = Counter(host for link in bad_links for host in link)
+    suspects = [one for one in hosts if partners[one] >= LEAST_OF_HOST and one in alone]
     suspects = [one for one in suspects if one not in undecided]
     remedy = SUSPECT_HOST.remedy
     if any((one, group_of[other]) not in met for one, other in combinations(suspects, 2)):
