@@ -49,7 +49,7 @@ def _failed_pairs(evidence: Evidence) -> Findings:
 
 @FAILED_PAIR.in_cluster
 def _broken_pairs(evidence: Evidence) -> Findings:
-    for pair in evidence.pairs:
+    for pair in {one.ends: one for one in evidence.pairs if one.broken}.values():
         if not ((result := pair.broken) and (failure := result.failure)):
             continue
         ranks = f", {pair.name}" if pair.between == RANKS else ""
