@@ -13,7 +13,9 @@ def test_a_clock_that_is_off_and_drifts_makes_no_rank_late(monkeypatch):
     slow = [_Reading(0.5, 0.0, 0.0)] * (EXCHANGES - 1)
     readings = iter(one for at in (0, 10) for one in (*slow, _Reading(1e-4, theirs(at), at)))
     monkeypatch.setattr(HostClocks, "_read", lambda self, speaker: next(readings))
-    clocks = HostClocks(SimpleNamespace(rank=0, hosts=["a", "b", "b"], control=None))
+    clocks = HostClocks(
+        SimpleNamespace(rank=0, hosts=["a", "b", "b"], control=None, is_fully_connected=True)
+    )
     clocks.compare()
     clocks.compare()
     ours = np.array([1.0, 5.0, 9.0])
