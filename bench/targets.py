@@ -20,6 +20,7 @@ from answers import ANSWERS
 from causes import CAUSES
 from clusters import faults, host_link, quick_suite
 from gate import gate, slower_job, slower_run
+from hangs import HANG_TARGETS
 from large import large_results
 from logs import absurd_inputs, many_logs, planted_faults, real_logs
 from observing import COMMBENCH, TIMEOUT_S, Figure, observe, steal, stored_rows
@@ -100,7 +101,7 @@ def main(wanted: list[str]) -> int:
     trust = (harness_cost, mpi_peer, steadiness, time_to_answer, ring_gain, large_results, gate)
     logs = (many_logs, real_logs, planted_faults, absurd_inputs)
     others = (slower_run, slower_job, *logs, real_traces, trace_speed, late_rank, tuned_scripts)
-    of_jobs = (todays_traces, many_ranks, published_pipelines, *CAUSES)
+    of_jobs = (todays_traces, many_ranks, published_pipelines, *CAUSES, *HANG_TARGETS)
     parts = {
         measure.__name__: measure
         for measure in (*basics, *ANSWERS, *trust, *STRATEGIES, *others, *of_jobs, *PREDICTIONS)

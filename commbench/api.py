@@ -385,9 +385,11 @@ def plot(
     items = _listed(results)
     loaded = load(items)
     from commbench.core.results import runs_among
+    from commbench.jobs.record import Job
 
     runs = runs_among(loaded)
-    if runs == loaded and not any(result.has_times for one in runs for result in one.results):
+    has_times = any(result.has_times for one in runs for result in one.results)
+    if not (has_times or any(isinstance(one, Job) for one in loaded)):
         note_problems(runs)
         raise UsageError(
             "Nothing to draw: no case in these results finished with a correct result."

@@ -25,7 +25,7 @@ _FACTS = {
     "interfaces": re.compile(r"NET/Socket ?: Using ((?:\[[0-9]+\]\S+ ?)+)"),
     "provider": re.compile(r"NET/OFI Selected [Pp]rovider is (\w+)"),
     "plugin": re.compile(r"NET/Plugin ?: Loaded net plugin (.+?)(?: \(v[0-9]+\))?$"),
-    "cards": re.compile(r"NET/IB ?: Using ((?:\[[0-9]+\]\S+ ?)+).*(?:OOB|\[RO\])"),
+    "cards": re.compile(r"NET/IB ?: Using ((?:\[[0-9]+\]\S+ ?)+)(?:\[RO\](?:;|$)|; OOB)"),
     "no cards": re.compile(r"(NET/IB ?: No device found|Failed to open libibverbs)"),
     "channel": re.compile(
         r"(?:Channel|Ring) [0-9/]+ ?: .* via ((?:P2P|SHM)(?:/.*?)?|direct shared memory"
@@ -75,6 +75,8 @@ class DebugLine:
 class PrintedLine(NamedTuple):
     line: DebugLine
     pid: str | None
+    # What stands before it on its line.
+    lead: str = ""
 
 
 def _transport(text: str) -> str:
@@ -104,11 +106,9 @@ def printed_lines(line: str, number: int) -> Iterator[PrintedLine]:
         )
         if not prefix[0].endswith("INFO "):
             source = "/".join((prefix["source"] or prefix["bare"] or "").split("/")[-2:])
-            yield PrintedLine(
-                replace(found, number=number, source=source, time=prefix["time"]), prefix["pid"]
-            )
-        elif not is_cut:
-            yield PrintedLine(found, prefix["pid"])
+            found = replace(found, number=number, source=source, time=prefix["time"])
+        if found.is_warning or not is_cut:
+            yield PrintedLine(found, prefix["pid"], line[: prefix.start()][-80:])
 
 
 def _key(line: DebugLine) -> object:

@@ -199,7 +199,7 @@ class _Reader:
         log, hosts = self._log, whole_hosts(self._printed)
         log.lines = list(distinct(with_whole_hosts(self._printed)))
         log.processes = {
-            Process(hosts[line.host], pid) for line, pid in self._printed if line.host and pid
+            Process(hosts[line.host], pid) for line, pid, _ in self._printed if line.host and pid
         }
         log.places = {
             (size, rank, Process(hosts.get(host, host), pid))

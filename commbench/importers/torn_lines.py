@@ -1,7 +1,8 @@
 """Repairs the hosts' names in NCCL's lines, where other output has run into them or cut them."""
 
+import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from commbench.core.grouping import group_by
@@ -11,23 +12,35 @@ from commbench.core.nccl_debug import DebugLine, PrintedLine
 RARE = 2
 
 
-def whole_hosts(printed: Iterable[PrintedLine]) -> dict[str, str]:
-    """For each name, the name that it probably is."""
-    by_process = Counter((one.line.host, one.pid) for one in printed if one.line.host)
-    counts = Counter[str]()
-    for (host, _), count in by_process.items():
-        counts[host] += count
+def whole_hosts(printed: Sequence[PrintedLine]) -> dict[str, str]:
+    """For each name, the name that it probably is. That is empty if it cannot be told."""
+    named = [one for one in printed if one.line.host]
+    counts = Counter(one.line.host for one in named)
     found = {host: host for host in counts}
-    rare = {host for host, count in counts.items() if count <= RARE}
-    for own in group_by(by_process, lambda two: two[1]).values():
-        # Ranks in containers have the same ids on all hosts, so only a rare name is suspect.
-        for host in rare.intersection(host for host, _ in own):
-            alike = (one for one, _ in own if one.endswith(host) or host.endswith(one))
-            found[host] = max(alike, key=lambda one: (counts[one], -len(one)))
-    for host in (one for one in rare if found[one] == one):
-        ends = (host[n:] for n in range(1, len(host)) if counts[host[n:]] > RARE)
-        found[host] = next(ends, host)
+    if not (rare := [one for one in named if counts[one.line.host] <= RARE]):
+        return found
+    by_pid = group_by({(one.pid, one.line.host) for one in named}, lambda two: two[0])
+    usual = {(one.line.host, one.lead) for one in named if counts[one.line.host] > RARE}
+    usual_leads = {"", *(_shape(*two) for two in usual)}
+    for one in rare:
+        # Ranks in containers have the same ids on all hosts.
+        host, others = one.line.host, [name for _, name in by_pid[one.pid]]
+        alike = [name for name in others if name.endswith(host) or host.endswith(name)]
+        alike += [host[n:] for n in range(1, len(host)) if counts[host[n:]] > RARE]
+        best = max(alike, key=lambda name: (counts[name], -len(name)))
+        is_unclear = sum(counts[name] > RARE and name.endswith(host) for name in alike) > 1
+        is_run_into = _shape(host, one.lead) not in usual_leads
+        if is_unclear or (
+            best == host and is_run_into and max(map(counts.__getitem__, others)) > RARE
+        ):
+            best = ""
+        found[host] = best
     return found
+
+
+def _shape(host: str, lead: str) -> str:
+    """What a launcher puts before each line is the same but for its numbers."""
+    return re.sub(r"[0-9\s]+", " ", lead.replace(host, "")).strip()
 
 
 def with_whole_hosts(printed: Sequence[PrintedLine]) -> list[DebugLine]:

@@ -72,6 +72,7 @@ class RankStatus:
 
     position: tuple[int, int] = (0, 0)
     stopped: bool = False
+    nccl_log: str = ""
     kind: Literal["status"] = "status"
 
 

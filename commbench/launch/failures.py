@@ -81,7 +81,10 @@ def hang(
     else:
         cause = advice
     message = f"Timed out: no progress for {timeout_s:g} s while {phase}. {cause}"
-    return RunError(message, failure=Failure.of("hang", ranks, hosts))
+    logs = [one.nccl_log for one in statuses if one]
+    details = next((log for log in logs if "NCCL WARN" in log), "")
+    details = details or next(iter(logs if phase == JOINING else ()), "")
+    return RunError(message, details, failure=Failure.of("hang", ranks, hosts))
 
 
 def _subject(ranks: Sequence[int], name: Name, singular: str, plural: str) -> str:

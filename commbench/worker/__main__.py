@@ -59,13 +59,14 @@ class _Parent:
     def listen(self) -> NoReturn:
         """The connection closes when the parent ends, however it ends."""
         from commbench.launch.events import RankStatus
+        from commbench.worker.nccl_log import shown_lines
 
         with contextlib.suppress(OSError, ValueError):
             for line in self._lines:
                 if isinstance(command := COMMAND.validate_json(line), Assign):
                     self.tasks.put(command.task)
                 else:
-                    self.emit(RankStatus(position()))
+                    self.emit(RankStatus(position(), nccl_log=shown_lines()))
         if self.is_idle:
             self.tasks.put(None)
             time.sleep(FINISH_WAIT_S)

@@ -8,6 +8,7 @@ from pathlib import Path
 from commbench.core.errors import UsageError
 from commbench.launch.events import CrashCause, Crashed
 from commbench.text.wording import encodable
+from commbench.worker import nccl_log
 
 _OURS = str(Path(__file__).parents[1]) + "/"
 _LIBRARIES = tuple(sysconfig.get_path(name) + "/" for name in ("stdlib", "purelib", "platlib"))
@@ -57,4 +58,9 @@ def explain(error: BaseException, only_model_ran: bool) -> Crashed:
         cause = "out-of-memory"
     if _LOST_PEER.search(str(error)):
         cause = "lost-peer"
-    return Crashed(encodable(next(advice, line)), encodable("".join(report.format())), cause)
+    details = "".join(report.format())
+    if "NCCL" in str(error):
+        details += nccl_log.shown_lines()
+        if warning := nccl_log.first_warning():
+            line = f"{name}: {warning}"
+    return Crashed(encodable(next(advice, line)), encodable(details), cause)

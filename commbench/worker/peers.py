@@ -1,8 +1,6 @@
 """Joins the other ranks, and exchanges small values with them as JSON, never as pickles."""
 
 import json
-import os
-import tempfile
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
@@ -12,10 +10,11 @@ import torch
 import torch.distributed as dist
 
 from commbench.core.backends import EXTRAS, MPI
-from commbench.core.nccl_debug import DebugLine, distinct, printed_lines
+from commbench.core.nccl_debug import DebugLine
 from commbench.host.topology import Placement
 from commbench.launch.commands import Start
 from commbench.launch.launcher import LOOPBACK
+from commbench.worker import nccl_log
 from commbench.worker.backends.backend import Backend, ProcessGroup
 from commbench.worker.backends.torch_backend import TorchBackend
 from commbench.worker.device import select_device
@@ -101,22 +100,12 @@ class Peers:
 
 
 def join(start: Start) -> Peers:
-    if start.world.backend != "nccl" or any(name.startswith("NCCL_DEBUG") for name in os.environ):
+    if start.world.backend != "nccl":
         return _connect(start)
-    # NCCL reads these once. At this level it logs only while it connects, never per call.
-    with tempfile.NamedTemporaryFile() as log:
-        debug = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,ENV", "NCCL_DEBUG_FILE": log.name}
-        os.environ.update(debug)
-        try:
-            peers = _connect(start)
-        finally:
-            for name in debug:
-                del os.environ[name]
-        lines = enumerate(log.read().decode(errors="replace").splitlines())
-        found = [one.line for number, line in lines for one in printed_lines(line, number)]
-    return replace(
-        peers, nccl_lines=distinct(replace(one, host=start.placement.host) for one in found)
-    )
+    with nccl_log.recording():
+        peers = _connect(start)
+    own = (replace(one, host=start.placement.host) for one in nccl_log.debug_lines())
+    return replace(peers, nccl_lines=tuple(own))
 
 
 def meet(start: Start) -> dist.Store:

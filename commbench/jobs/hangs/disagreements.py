@@ -215,6 +215,11 @@ def deadlock(snapshot: Snapshot) -> HangCause | None:
         f"{rank_list(one.awaited)} in {meeting_name(one)}"
         for one in inside
     )
+    detail = f"{capitalized(few(waits, 3, '; '))}."
+    states = map(snapshot.state_of.__getitem__, sorted(cycle))
+    sides = list(group_by(states, lambda one: one.loop_depth).values())
+    if len(sides) > 1 and _left_loop(sides):
+        return _mismatch(snapshot, sides, lambda one: -(one.loop_depth or 0), None, detail)
     ranks = _out_of_order(snapshot, cycle, inside)
     who = (
         f"{ranks_on_hosts(snapshot, ranks)} skipped a call, or made calls in another order than "
@@ -224,7 +229,7 @@ def deadlock(snapshot: Snapshot) -> HangCause | None:
         "collective-mismatch",
         ranks,
         "The ranks wait for each other." if not ranks or ranks == cycle else who,
-        f"{capitalized(few(waits, 3, '; '))}.",
+        detail,
         remedy=_SAME_CALLS,
     )
 
