@@ -1,4 +1,4 @@
-"""The targets of explaining a hang: the right ranks, the time that it takes, and the watch's cost."""
+"""The targets of explaining a hang: the right ranks, the time it takes, and the watch's cost."""
 
 import json
 import os

@@ -16,7 +16,8 @@ import torch.distributed as dist
 history, steps, *hangs = sys.argv[1:]
 dist.init_process_group("gloo")
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64))
-optimizer, ends = torch.optim.SGD(model.parameters(), lr=1e-3), []
+optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+ends: list[float] = []
 for _ in range(int(steps)):
     until_s = time.thread_time() + 0.2
     while time.thread_time() < until_s:
