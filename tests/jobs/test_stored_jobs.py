@@ -91,3 +91,12 @@ def test_a_tuned_job_of_format_8_opens_whole():
     rows = summary_rows([old])
     assert [(row["scope"], row["samples"]) for row in rows] == [("job", 6)] * 4
     assert "A step takes 24.8 ms with PyTorch's default" in flat("\n".join(run_lines(old)))
+
+
+def test_a_job_and_a_snapshot_of_format_9_show_what_their_release_printed():
+    (profiled,) = commbench.load(FIXTURES / "format-9-profile.parquet")
+    ranks = [row for row in summary_rows([profiled]) if row["scope"] == "rank"]
+    assert [ms(row, "time", "comm") for row in ranks[:2]] == [[46.4, 29.5], [47.8, 31.0]]
+    (finding,) = commbench.diagnose(FIXTURES / "format-9-snapshot.parquet").to_dict("records")
+    assert (finding["kind"], finding["ranks"]) == ("stuck-rank", (3,))
+    assert "stopped in step 8, in `fetch_batch` (train.py:24)" in finding["message"]
