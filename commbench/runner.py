@@ -257,7 +257,9 @@ class _Runner:
         try:
             for launch in range(plan.sampling.launches):
                 if launch or not reuses_ranks:
-                    self.pool.restart(plan.world, plan.env, plan.sampling.timeout_s)
+                    self.pool.restart(
+                        plan.world, plan.env, plan.sampling.timeout_s, plan.has_private_network
+                    )
                 run_task(self.pool, self._with_time_left(plan, launch), partial(handle, launch))
         except (KeyboardInterrupt, Exception) as error:
             has_lost_rank = isinstance(error, RunError) and error.failure.kind == "died"

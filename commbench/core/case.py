@@ -193,6 +193,10 @@ class Case:
     def bus_factor(self, world_size: int) -> float:
         return self.collective.bus_factor(self.ranks_in(world_size))
 
+    def has_one_peer(self, world_size: int) -> bool:
+        """Whether, on Gloo, a rank sends to one rank and receives from one at a time."""
+        return self.ranks_in(world_size) <= 2
+
     def wire_s(self, world_size: int) -> float:
         """The least time that `size_bytes` takes on an emulated link; 0 on the native one."""
         rate_bit_s = link_bit_s(self.link)

@@ -26,6 +26,8 @@ class Collective:
     # Whether it is made of sends and receives.
     point_to_point: bool = False
     has_ring: bool = False
+    # Whether Gloo's own algorithm passes the data around a ring.
+    is_ring_on_gloo: bool = False
     # Its function in torch.distributed, newest name first, because the older ones warn.
     torch: tuple[str, ...] = ()
     # Its method in mpi4py, its function in jax.lax for each reduction, and its nccl-tests program.

@@ -120,6 +120,8 @@ class Plan:
     is_retry: bool = False
     # This launch's part of --time.
     time_left_s: float | None = None
+    # Why the ranks cannot have a private network, if some case needs one.
+    link_obstacle: str | None = None
 
     @property
     def cases(self) -> list[Case]:
@@ -138,6 +140,22 @@ class Plan:
         """Whether the ranks test their links before they join. MPI and JAX connect all ranks."""
         can_survive = self.cases[0].survives_broken_links and self.world.backend not in EXTRAS
         return can_survive and self.world.launcher is not None
+
+    def need_private_network(self, cases: Sequence[Case]) -> bool:
+        """Only there can a rank's connections share one emulated link."""
+        return any(one.emulated and not one.has_one_peer(self.world.world_size) for one in cases)
+
+    @property
+    def has_private_network(self) -> bool:
+        return self.need_private_network(self.cases) and not self.link_obstacle
+
+    def link_problem(self, cases: Sequence[Case]) -> str | None:
+        if not (self.link_obstacle and self.need_private_network(cases)):
+            return None
+        return (
+            "a rank exchanges data with several others at once, and its connections cannot share "
+            f"one emulated link: {self.link_obstacle}"
+        )
 
     def memory_bytes(self, cases: Sequence[Case]) -> int:
         return cases[0].memory_bytes(cases, self.world, self.model)

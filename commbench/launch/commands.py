@@ -22,6 +22,7 @@ class Fork:
     """The argument of FORK_FLAG: import these benchmarks, then fork a worker for each socket."""
 
     benchmarks: tuple[str, ...]
+    has_private_network: bool
     # Receives the workers' process ids.
     pid_fd: int
     socket_fds: tuple[int, ...]

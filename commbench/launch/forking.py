@@ -44,7 +44,12 @@ class Forker:
     """The process that imports and forks."""
 
     def __init__(
-        self, starts: Sequence[Start], benchmarks: Sequence[str], loop: EventLoop, verbose: bool
+        self,
+        starts: Sequence[Start],
+        benchmarks: Sequence[str],
+        has_private_network: bool,
+        loop: EventLoop,
+        verbose: bool,
     ) -> None:
         with contextlib.ExitStack() as theirs:
             self._pid_file = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `close`)
@@ -53,6 +58,7 @@ class Forker:
             pairs = [socket.socketpair() for _ in starts]
             fork = Fork(
                 tuple(benchmarks),
+                has_private_network,
                 self._pid_file.fileno(),
                 tuple(theirs.enter_context(end).fileno() for _, end in pairs),
                 tuple(output.fileno() for output in outputs if output),

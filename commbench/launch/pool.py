@@ -52,6 +52,7 @@ class WorkerPool:
         self.benchmarks: Sequence[str] = ()
         self._workers: dict[int, Worker] = {}
         self._forker: Forker | None = None
+        self._has_private_network = False
         # Resources that must last as long as the workers.
         self._held = ExitStack()
         self._queued: list[RankEvent] = []
@@ -75,8 +76,10 @@ class WorkerPool:
         ]
         if world.backend == MPI:
             self._workers = dict(enumerate(spawn_mpi_workers(starts, self._loop, self._verbose)))
-        elif can_fork(world):
-            self._forker = Forker(starts, self.benchmarks, self._loop, self._verbose)
+        elif can_fork(world) or self._has_private_network:
+            self._forker = Forker(
+                starts, self.benchmarks, self._has_private_network, self._loop, self._verbose
+            )
             self._held.callback(self._forker.close)
             self._workers = dict(enumerate(self._forker.workers))
         else:
@@ -136,9 +139,12 @@ class WorkerPool:
         self._held.close()
         self._forker = None
 
-    def restart(self, world: World, env: dict[str, str], timeout_s: float) -> None:
+    def restart(
+        self, world: World, env: dict[str, str], timeout_s: float, has_private_network: bool = False
+    ) -> None:
         """Replaces any running workers with new ones. The caller must stop them when it is done."""
         self.stop_workers()
+        self._has_private_network = has_private_network
         try:
             self._start(world, env, timeout_s)
         except OSError as error:

@@ -14,7 +14,13 @@ from commbench.core.settings import parse_options, settings_of
 from commbench.host.machine import Machine
 from commbench.host.topology import Topology
 from commbench.planning.requests import Request
-from commbench.planning.world import Resources, resolve_links, resolve_world, world_notes
+from commbench.planning.world import (
+    Resources,
+    private_network_obstacle,
+    resolve_links,
+    resolve_world,
+    world_notes,
+)
 from commbench.text.numbers import format_bytes, format_seconds
 
 MAX_RUN_HOURS = 24
@@ -50,6 +56,11 @@ def make_plan(
     plan = Plan(world, planner.sampling, tuple(groups), options["label"], request.command, ())
     env = {name: text for name, text in planner.env.items() if name not in os.environ} | request.env
     plan = replace(plan, model=planner.model, env=env, **vars(options["expect"] or Expectation()))
+
+    if plan.need_private_network(plan.cases):
+        plan = replace(plan, link_obstacle=private_network_obstacle(world))
+    if problem := plan.link_problem(plan.cases):
+        notes.append(f"Some cases will be skipped, because {problem}.")
 
     # The ranks decide what fits. Cases that clearly cannot are reported now, and take no time.
     limit_bytes = resources.memory_share_bytes(world)

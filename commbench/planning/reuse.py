@@ -19,7 +19,14 @@ def batches(plans: Sequence[Plan]) -> list[list[Plan]]:
 
 def _can_follow(plan: Plan, last: Plan) -> bool:
     settings = [
-        (one.world, one.env, one.sampling.timeout_s, one.is_retry, one.probes_links)
+        (
+            one.world,
+            one.env,
+            one.sampling.timeout_s,
+            one.is_retry,
+            one.probes_links,
+            one.has_private_network,
+        )
         for one in (plan, last)
     ]
     # A socket that was rate-limited keeps part of that state.

@@ -9,6 +9,7 @@ from commbench.core.device import CPU, GPU, PLATFORMS, VISIBLE_GPUS
 from commbench.core.errors import UsageError, check_range
 from commbench.core.units import MIB, NATIVE
 from commbench.core.world import World
+from commbench.host import private_network
 from commbench.host.machine import Machine
 from commbench.host.topology import Topology
 from commbench.text.numbers import format_bytes
@@ -152,6 +153,12 @@ def _pacing_obstacle(world: World, resources: Resources) -> str | None:
     if world.world_size == 1:
         return "a single rank has no connection to limit"
     return None
+
+
+def private_network_obstacle(world: World) -> str | None:
+    if world.launcher:
+        return "that needs ranks that commbench starts itself, without a launcher"
+    return private_network.obstacle()
 
 
 def world_notes(world: World, resources: Resources) -> list[str]:

@@ -164,7 +164,7 @@ def _legend(row: BenchmarkRow) -> Iterator[str]:
 
 def _details(row: BenchmarkRow) -> Iterator[str]:
     if row.emulated:
-        yield "* marks an emulated link: real TCP traffic, limited to that rate per connection."
+        yield "* marks an emulated link: real TCP traffic, limited to that rate per rank."
     if row.ranking:
         yield (
             f"tie = shown to be within {TIE_SHARE:.0%} of the fastest; a percentage = shown to be "
@@ -186,8 +186,7 @@ def _emulation_warnings(row: BenchmarkRow, sent_bytes: int, time_s: float) -> It
     is_one_message = case.nominal_chunk_bytes >= case.size_bytes
     if ratio > RATE_EXCESS:
         yield (
-            f"Some transfers ran faster than {case.link}: the smallest messages are not limited, "
-            "and each connection has its own limit."
+            f"Some transfers ran faster than {case.link}: the first 100 KB of a burst are not limited."
         )
     elif ratio < RATE_SHORTFALL and is_one_message and sent_bytes >= MIB:
         yield (

@@ -16,6 +16,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
 from commbench.core.plan import Inspection, Plan
+from commbench.host import private_network
 from commbench.host.machine import allow_many_files
 from commbench.launch.commands import COMMAND, FORK_FLAG, Assign, Start
 from commbench.worker.affinity import place_rank
@@ -97,11 +98,15 @@ def _die_with_parent() -> None:
 
 def _import_and_fork(argument: str) -> str:
     """Returns in each worker, with its address."""
-    from commbench.launch.events import EVENT, Importing
     from commbench.worker.forking import fork_workers, import_shared, read_fork
 
+    # Before an import starts a thread.
+    if (fork := read_fork(argument)).has_private_network:
+        private_network.enter()
+    from commbench.launch.events import EVENT, Importing
+
     _die_with_parent()
-    fork, line = read_fork(argument), EVENT.dump_json(Importing()) + b"\n"
+    line = EVENT.dump_json(Importing()) + b"\n"
     sys.meta_path.insert(0, watcher := _ImportWatcher(lambda: os.write(fork.socket_fds[0], line)))
     shares_imports = import_shared(fork)
     sys.meta_path.remove(watcher)

@@ -3,6 +3,7 @@
 import gc
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, replace
 from itertools import accumulate
 from typing import Any, TypeVar
@@ -166,7 +167,9 @@ class RankRunner:
         return self._plan.memory_bytes(cases) + more(self._plan.model) <= self._free_bytes()
 
     def allocate(self, build: Build[Built], cases: Sequence[Case]) -> Built | str:
-        """What `build` makes, or on every rank the reason why one rank has no memory for it."""
+        """What `build` makes, or on every rank the reason why it cannot be measured."""
+        if reason := self._plan.link_problem(cases):
+            return reason
         self.setting_up(0.0)
         if (needed := self._plan.memory_bytes(cases)) > (free := self._free_bytes()):
             return (
@@ -187,7 +190,7 @@ class RankRunner:
         """Times groups of one link in turns, and checks them. Only rank 0 gets the samples."""
         warm_s = [self._connect(groups, index) for index in range(len(groups))]
         loop = self.timing_loop(self.sampling)
-        with on_link(groups[0].group.cases[0].link, self.peers):
+        with self.on_link(groups[0].group.cases[0].link):
             owners: dict[Series, Ready] = {}
             for one, seconds in zip(groups, warm_s, strict=True):
                 self._resume(one)
@@ -213,6 +216,9 @@ class RankRunner:
             self._resume(one)
             checked += map(self._checked, results(series), series.workloads)
         return checked
+
+    def on_link(self, link: str) -> AbstractContextManager[None]:
+        return on_link(link, self.peers, self._plan.has_private_network)
 
     def _resume(self, ready: Ready) -> None:
         self._emit(Started(ready.number, ready.group.cases))

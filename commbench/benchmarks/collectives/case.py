@@ -109,6 +109,10 @@ class CollectiveCase(Case):
     def rank_groups(self, hosts: Sequence[str]) -> list[list[int]]:
         return rank_groups(self.groups, hosts)
 
+    def has_one_peer(self, world_size: int) -> bool:
+        is_ring = self.algo == RING or self.collective.is_ring_on_gloo
+        return is_ring or not self.size_bytes or super().has_one_peer(world_size)
+
     def sized(self, size_bytes: int, requested_bytes: int | None) -> Self:
         # nccl-tests times 20 operations. Large messages get fewer.
         count = min(max(128 * MIB // max(size_bytes, 1), 3), 20) if self.mode == BACK_TO_BACK else 1

@@ -99,6 +99,9 @@ class DdpCase(BucketCase, StepCase):
     facts = DdpFacts
     extra_samples = ("broadcast_s",)
 
+    def has_one_peer(self, world_size: int) -> bool:
+        return True
+
     @property
     def compressed(self) -> bool:
         return self.compress != "none"

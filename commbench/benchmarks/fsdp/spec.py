@@ -60,6 +60,9 @@ class FsdpCase(StrategyCase):
     axis = (*StrategyCase.axis, "layers_per_group")
     axis_title, axis_label = "group", "layer group size"
 
+    def has_one_peer(self, world_size: int) -> bool:
+        return True
+
     def shards(self, ranks: int) -> int:
         return self.shard_size or ranks
 

@@ -1,7 +1,5 @@
 """What the results of parameter servers lack, and what limits them."""
 
-from collections.abc import Iterator
-
 from commbench.benchmarks.strategies.summary import StrategySummary
 
 
@@ -10,14 +8,6 @@ class ServerSummary(StrategySummary):
         reason = "servers update while workers are in the backward pass"
         phases = ("forward_s", "backward_s", "optimizer_s")
         return super().absence_reasons() | dict.fromkeys(phases, reason)
-
-    def warnings(self) -> Iterator[str]:
-        yield from super().warnings()
-        if self.emulated and self.world.world_size > 2:
-            yield (
-                "Each connection is rate-limited separately, so a server gets more bandwidth than "
-                "a real host's link would give it."
-            )
 
 
 SUMMARY = ServerSummary

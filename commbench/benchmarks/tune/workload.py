@@ -16,7 +16,6 @@ from commbench.core.units import MIB
 from commbench.tuning.caps import cap_order
 from commbench.tuning.search import CapSearch
 from commbench.tuning.simulation import STEP_COSTS, StepCosts
-from commbench.worker.link import on_link
 from commbench.worker.rank_runner import RankRunner, Ready, skipped
 
 # The best even cap and the best uneven ones.
@@ -58,7 +57,7 @@ def _profile(runner: RankRunner, group: Group) -> StepCosts | str:
         return probe
     probe.connect(runner.setting_up)
     budget_s, left_s = PROFILING_BUDGET_SHARE * group.budget_s, runner.stage_left_s()
-    with on_link(group.cases[0].link, runner.peers):
+    with runner.on_link(group.cases[0].link):
         loop = runner.timing_loop(lambda phase, done: runner.sampling("profiling", done))
         return probe.measure(loop, budget_s if left_s is None else min(budget_s, left_s + 1e-3))
 
