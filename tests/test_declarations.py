@@ -13,7 +13,7 @@ import pytest
 import commbench
 from commbench.analysis.summary import summarize_run
 from commbench.core.case import case_settings
-from commbench.core.registry import benchmarks, runnable_benchmarks
+from commbench.core.registry import benchmarks
 from commbench.core.settings import options_of
 from commbench.reports.rows import summary_keys
 from commbench.store.schema import SCHEMA
@@ -75,7 +75,7 @@ def test_every_setting_has_a_column_and_a_json_key():
 
 def test_compare_names_every_setting_and_the_schedule_that_differs():
     frame = commbench.compare(FIXTURES / "format-4-pipeline.parquet", across="schedule")
-    settings = {name for one in runnable_benchmarks().values() for name in options_of(one.case)}
+    settings = {name for one in benchmarks().values() for name in options_of(one.case)}
     assert len(settings) > 35 and settings <= set(frame.columns)
     assert list(frame["schedule"]) == ["1f1b", "interleaved"]
     assert list(frame["base_settings"]) == [

@@ -36,7 +36,9 @@ def arrival(result: CaseResult) -> Arrival | None:
     behind = late - np.quantile(late, 0.5, axis=0, method="lower")
     row = int(np.median(behind, axis=1).argmax())
     usual = median(behind[row])
-    least_s = max(LEAST_LATE_S, LEAST_LATE_SHARE * busy_s) + (result.facts.clock_error_s or 0)
+    least_s = max(LEAST_LATE_S, LEAST_LATE_SHARE * busy_s / operations) + (
+        result.facts.clock_error_s or 0
+    )
     steady = (usual.lo or 0) > least_s and np.mean(behind[row] > least_s) >= STEADY_SHARE
     # A rank that starts late and finishes equally late, as under time slicing, delays no one.
     waited_s = operations * float(np.median(slowest(result.samples, "time_s"))) - busy_s

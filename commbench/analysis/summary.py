@@ -23,6 +23,7 @@ from commbench.text.table import ABSENT
 
 # Communication that takes less of the time than this is not worth hiding.
 NEGLIGIBLE_SHARE = 0.02
+LEAST_P99_SAMPLES = 100
 
 
 Own = TypeVar("Own", bound="Summary")
@@ -115,6 +116,14 @@ class Summary(Row):
     time_s = seconds("time").of("time.value")
     time_lo_s = Metric().of("time.lo")
     time_hi_s = Metric().of("time.hi")
+
+    #: The 99th percentile of the times, if there are at least 100.
+    @seconds("p99")
+    def time_p99_s(self) -> float | None:
+        if self.samples < LEAST_P99_SAMPLES:
+            return None
+        return float(np.quantile(slowest(self.result.samples, "time_s"), 0.99))
+
     #: The simulated step time.
     predicted_s = seconds("predicted", timed=False).of("facts.predicted_s")
 

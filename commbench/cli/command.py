@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from commbench.api import DEFAULT_FOLDER
+from commbench.cli.nccl_tests_flags import translated
 from commbench.core.errors import flag_of
 from commbench.core.settings import (
     BOOLEAN,
@@ -23,6 +24,7 @@ from commbench.core.settings import (
 EXIT_FINDING, EXIT_UNPROVEN = 1, 4
 FORMATS = ("table", "json", "csv", "markdown")
 FORMAT = Setting(one_of(FORMATS), f"{', '.join(FORMATS)}.", "table", OUTPUT)
+NCCL_TESTS = "nccl-tests"
 RESULT_FOLDER = Setting(Values("FOLDER"), "Where to save the run.", DEFAULT_FOLDER, OUTPUT)
 TRACE = Setting(BOOLEAN, "Also write each rank's timeline as a trace for Perfetto.", False, OUTPUT)
 VERBOSE = Setting(BOOLEAN, "Show every table and note.", False, OUTPUT)
@@ -46,6 +48,7 @@ class Command:
     function: Callable[..., None]
     flags: Settings
     arguments: Mapping[str, Argument] = field(default_factory=dict)
+    takes_nccl_tests_flags: bool = False
 
     def callback(self) -> Callable[..., None]:
         """A function with the signature that Typer reads."""
@@ -65,7 +68,13 @@ class Command:
         call.__annotations__ = {one.name: one.annotation for one in parameters}
         return call
 
-    def with_switch_values(self, words: list[str]) -> list[str]:
+    def for_typer(self, words: list[str]) -> list[str]:
+        if self.takes_nccl_tests_flags:
+            valued = {flag_of(k) for k, one in self.flags.items() if one.values is not BOOLEAN}
+            words = translated(words, set(map(flag_of, self.flags)), valued)
+        return self._with_switch_values(words)
+
+    def _with_switch_values(self, words: list[str]) -> list[str]:
         """A switch on its own means on. Typer has no option whose value may be left out."""
         switches = {
             flag_of(k) for k, one in self.flags.items() if one.values and one.values.is_switch

@@ -17,7 +17,7 @@ from commbench.cli import jobs, measure, results
 from commbench.cli.command import Command
 from commbench.cli.streams import Streams
 from commbench.core.errors import RunError, UsageError
-from commbench.core.registry import benchmark_aliases, runnable_benchmarks
+from commbench.core.registry import benchmark_aliases, benchmarks
 from commbench.core.version import __version__
 from commbench.launch.launcher import find_launcher
 
@@ -35,7 +35,7 @@ _ABOUT = """What communication costs in multi-device training, and which chunk s
 
 
 def commands() -> dict[str, Command]:
-    measuring = map(measure.benchmark_command, runnable_benchmarks().values())
+    measuring = map(measure.benchmark_command, benchmarks().values())
     listed = *measuring, jobs.PROFILE_COMMAND, measure.suite_command(), *results.COMMANDS
     found = {one.name: one for one in listed}
     return found | {"tune": jobs.taking_a_job(found["tune"])}
@@ -95,8 +95,6 @@ def main() -> NoReturn:
     streams = Streams()
     words = sys.argv[1:]
     words[:1] = [benchmark_aliases().get(word, word) for word in words[:1]]
-    if command := commands().get(next(iter(words), "")):
-        words = command.with_switch_values(words)
     code = _exit_code(words)
     if lost := streams.lost_output():
         RunError(f"Cannot write the output: {lost.strerror}.").print_once()
@@ -117,6 +115,8 @@ def _is_follower() -> bool:
 
 def _exit_code(words: list[str]) -> int:
     try:
+        if command := commands().get(next(iter(words), "")):
+            words = command.for_typer(words)
         build_app(words)(words, prog_name="commbench")
     except SystemExit as ending:
         return int(ending.code or 0)

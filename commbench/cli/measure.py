@@ -15,6 +15,8 @@ from commbench import api
 from commbench.cli.command import (
     EXIT_FINDING,
     FORMAT,
+    FORMATS,
+    NCCL_TESTS,
     RESULT_FOLDER,
     TRACE,
     VERBOSE,
@@ -23,10 +25,11 @@ from commbench.cli.command import (
 )
 from commbench.cli.results import export
 from commbench.core.benchmark import Benchmark
-from commbench.core.errors import Interruption, RunError
+from commbench.core.collectives import NCCL_TESTS_NAMES
+from commbench.core.errors import Interruption, RunError, UsageError
 from commbench.core.plan import RUN_OPTIONS
 from commbench.core.registry import all_options
-from commbench.core.settings import BOOLEAN, OUTPUT, WHERE, Setting, Values
+from commbench.core.settings import BOOLEAN, OUTPUT, WHERE, Setting, Values, one_of
 from commbench.planning.suites import shipped_suites
 from commbench.render.export import exported
 from commbench.text.wording import wrapped
@@ -49,6 +52,10 @@ _COMMAND_LINE_FLAGS = {
         VERBOSE, help="Show every table and note, and the ranks' own output, such as NCCL_DEBUG's."
     ),
 }
+_FORMATS = (*FORMATS, NCCL_TESTS)
+_WITH_NCCL_TESTS = {
+    "format": replace(FORMAT, values=one_of(_FORMATS), help=f"{', '.join(_FORMATS)}.")
+}
 
 
 def benchmark_command(benchmark: Benchmark) -> Command:
@@ -60,12 +67,15 @@ def benchmark_command(benchmark: Benchmark) -> Command:
 
     flags = benchmark.flags | _COMMAND_LINE_FLAGS
     flags |= {"trace": TRACE} if benchmark.has_timelines else {}
+    flags |= _WITH_NCCL_TESTS if benchmark.name in NCCL_TESTS_NAMES else {}
     arguments = {}
     if name := benchmark.argument:
         setting = flags.pop(name)
         arguments[name] = Argument(name.upper(), f"{setting.help} Default: {setting.default}.")
     run = partial(_run, make_job)
-    return Command(benchmark.name, benchmark.help, benchmark.panel, run, flags, arguments)
+    return Command(
+        benchmark.name, benchmark.help, benchmark.panel, run, flags, arguments, "sizes" in flags
+    )
 
 
 def suite_command() -> Command:
@@ -93,7 +103,7 @@ def suite_command() -> Command:
         "Run a suite of benchmarks. Flags override the suite's own settings.",
         "Suites",
         partial(_run, make_job),
-        {"resume": resume, **overrides, **_COMMAND_LINE_FLAGS, "trace": TRACE},
+        {"resume": resume, **overrides, **_COMMAND_LINE_FLAGS, **_WITH_NCCL_TESTS, "trace": TRACE},
         {"suite": Argument("SUITE", suites, is_required=True)},
     )
 
@@ -106,6 +116,8 @@ def _run(
     trace: bool = False,
     **given: Any,
 ) -> None:
+    if format == NCCL_TESTS and given.get("overlap"):
+        raise UsageError("--format nccl-tests has no place for the results of --overlap.")
     if not dry_run:
         _measure(make_job(**given), format, verbose, trace)
         return
@@ -115,7 +127,7 @@ def _run(
         return
     from commbench.render.plan import plan_lines, plan_notes, plan_rows
 
-    if format == "table":
+    if format in ("table", NCCL_TESTS):
         print(*plan_lines(plans), sep="\n")
     else:
         from commbench.reports.rows import summary_keys

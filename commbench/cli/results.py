@@ -15,6 +15,7 @@ from commbench.cli.command import (
     EXIT_UNPROVEN,
     FORMAT,
     FORMATS,
+    NCCL_TESTS,
     RESULT_FOLDER,
     TRACE,
     VERBOSE,
@@ -32,7 +33,7 @@ from commbench.text.wording import counted, joined, printable, wrapped
 if TYPE_CHECKING:
     from commbench.core.results import Result
 
-NCCL_TESTS, PARQUET = "nccl-tests", "parquet"
+PARQUET = "parquet"
 _SHOW_FORMATS = (*FORMATS, PARQUET, NCCL_TESTS)
 PANEL = "Results"
 _COMPARING, _UNSTATED = "What to compare", "For logs that do not state it"
@@ -74,13 +75,7 @@ def _show(paths: list[str] | None, format: str, expect: str | None, verbose: boo
         shown = "\n\n\n".join("\n".join(run_lines(run, verbose)) for run in runs)
         print(shown, *overview_lines(runs), sep="\n")
         return
-    if format == NCCL_TESTS:
-        from commbench.benchmarks.collectives.nccl_format import nccl_tests_lines
-        from commbench.core.results import runs_among
-
-        print(*nccl_tests_lines(runs_among(runs)), sep="\n")
-    else:
-        export(runs, format, verbose)
+    export(runs, format, verbose)
     api.note_problems(runs)
 
 
@@ -275,6 +270,11 @@ def export(runs: Sequence[Result], format: str, verbose: bool = False) -> None:
 
     if format == "markdown":
         sys.stdout.write("\n---\n\n".join(run_markdown(run, verbose) for run in runs))
+    elif format == NCCL_TESTS:
+        from commbench.benchmarks.collectives.nccl_format import nccl_tests_lines
+        from commbench.core.results import runs_among
+
+        print(*nccl_tests_lines(runs_among(runs)), sep="\n")
     elif format == PARQUET:
         sys.stdout.buffer.write(as_parquet(summary_rows(runs)))
     else:

@@ -26,8 +26,7 @@ class Benchmark:
     # Its section in --help.
     panel: str
     case: type[Case]
-    # None for a collective that only imported logs have.
-    planner: type[Planner[Any]] | None
+    planner: type[Planner[Any]]
     # Further types of case that its command stores, each with a `scope` of its own.
     other_cases: tuple[type[Case], ...] = ()
     # Flags beyond the fields of its case, or in place of a field's own.
@@ -66,6 +65,8 @@ class Planner(ABC, Generic[OwnCase]):
     hosts: Sequence[str]
     # Whether the ranks leave no core free.
     cores_full: bool
+    # Whether they run on GPUs that compute in bfloat16.
+    has_bfloat16: bool
     # Builds a model of unknown shape. That is slow, so check the options first.
     inspect: Callable[[Inspection], ModelProfile]
     notes: list[str]

@@ -10,19 +10,21 @@ OPS = ("sum", "prod", "min", "max", "avg")
 @dataclass(frozen=True, eq=False)
 class Collective:
     name: str
-    # Empty for a collective that only imported results have.
     help: str
     # Bus bandwidth over algorithm bandwidth, for a number of ranks.
     bus_factor: Callable[[int], float]
     aliases: tuple[str, ...] = ()
     reduces: bool = False
     rooted: bool = False
+    root_receives: bool = False
     # The message has a shard for each rank, so sizes must be divisible by the number of ranks.
     sharded: bool = False
     # What it needs besides the full buffer: nothing, room for one shard, or a second full buffer.
     second_buffer: Literal["none", "part", "full"] = "none"
     # Whether the libraries take a single buffer for both sending and receiving.
     single_buffer: bool = False
+    # Whether torch takes the full buffer as a list of shards, on the root alone.
+    lists_shards: bool = False
     # Whether it is made of sends and receives.
     point_to_point: bool = False
     has_ring: bool = False
@@ -42,6 +44,8 @@ class DataType:
     # Every integer up to this one is represented exactly.
     exact_limit: int
     floating: bool
+    # Set where PyTorch's name is not ours.
+    torch_name: str | None = None
 
 
 DTYPES = {
@@ -49,11 +53,14 @@ DTYPES = {
     "float64": DataType(8, 2**53, True),
     "float16": DataType(2, 2**11, True),
     "bfloat16": DataType(2, 2**8, True),
+    "f8e4m3": DataType(1, 2**4, True, "float8_e4m3fn"),
+    "f8e5m2": DataType(1, 2**3, True, "float8_e5m2"),
     "int8": DataType(1, 2**7 - 1, False),
     "uint8": DataType(1, 2**8 - 1, False),
     "int32": DataType(4, 2**31 - 1, False),
     "int64": DataType(8, 2**63 - 1, False),
 }
+FLOAT8_TYPES = {name: one.torch_name for name, one in DTYPES.items() if one.torch_name}
 
 DTYPE_ALIASES = {
     "fp32": "float32",
@@ -63,4 +70,6 @@ DTYPE_ALIASES = {
     "fp16": "float16",
     "half": "float16",
     "bf16": "bfloat16",
+    "fp8": "f8e4m3",
+    **{str(torch_name): name for name, torch_name in FLOAT8_TYPES.items()},
 }

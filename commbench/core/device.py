@@ -4,6 +4,8 @@
 CPU, GPU = "cpu", "cuda"
 DEVICES, DEVICE_ALIASES = (CPU, GPU), {"gpu": GPU}
 PLATFORMS = "CUDA or ROCm"
+# The name, among versions, of the newest CUDA that the driver supports.
+CUDA_DRIVER = "cuda-driver"
 # The variables that select GPUs.
 VISIBLE_GPUS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 # The variables that affect performance, and are therefore recorded.
@@ -18,3 +20,8 @@ GPU_VARIABLES = (
 def rough_speeds(device: str) -> tuple[float, float]:
     """Bytes and FLOP per second, only for time budgets and the progress bar."""
     return (1.2e9, 5e10) if device == CPU else (5e10, 2e13)
+
+
+def cuda_version(code: int | str) -> str:
+    """12080 is 12.8."""
+    return f"{int(code) // 1000}.{int(code) % 1000 // 10}"

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from commbench.core.device import cuda_version
 from commbench.core.redaction import HIDDEN, redacted_text
 from commbench.core.variables import performance_variables
 
@@ -33,6 +34,7 @@ _FACTS = {
     ),
     "setting": re.compile(r"(\w+ set by environment to .*?)\.?$"),
     "version": re.compile(r"[NR]CCL version ([0-9]+\.[0-9]+\.[0-9]+)[+-]"),
+    "driver": re.compile(r"cudaDriverVersion ([0-9]{5})$"),
     "bootstrap": re.compile(r"Bootstrap ?: Using (?:\[0\])?(\S+?)<[0-9]+>"),
 }
 
@@ -92,7 +94,7 @@ def _names(listed: str) -> str:
     return ",".join(re.findall(r"[\]+]([\w.-]+)", listed))
 
 
-_VALUES = {"channel": _transport, "cards": _names, "interfaces": _names}
+_VALUES = {"channel": _transport, "cards": _names, "interfaces": _names, "driver": cuda_version}
 
 
 def printed_lines(line: str, number: int) -> Iterator[PrintedLine]:

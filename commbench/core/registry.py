@@ -13,10 +13,6 @@ def benchmarks() -> dict[str, Benchmark]:
     return {one.name: one for one in declared_benchmarks()}
 
 
-def runnable_benchmarks() -> dict[str, Benchmark]:
-    return {name: benchmark for name, benchmark in benchmarks().items() if benchmark.planner}
-
-
 def benchmark_aliases() -> dict[str, str]:
     """The other spellings of their names, such as those of nccl-tests and OSU."""
     return {
@@ -27,7 +23,7 @@ def benchmark_aliases() -> dict[str, str]:
 
 
 def benchmark_name(given: str, subject: str = "benchmark") -> str:
-    return choose(subject, given, runnable_benchmarks(), benchmark_aliases())
+    return choose(subject, given, benchmarks(), benchmark_aliases())
 
 
 @cache

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from commbench.core.device import CUDA_DRIVER
 from commbench.core.grouping import group_by
 from commbench.core.nccl_debug import NETWORK, PEER_TO_PEER, SHARED_MEMORY, SOCKET, DebugLine
 from commbench.core.results import Result
@@ -66,6 +67,7 @@ class HostSetup:
             "GPUDirect RDMA": {True: "on", False: "off", None: None}[self.has_gpudirect],
             "network cards per host": str(len(self.cards) or ""),
             "NCCL within a host": " and ".join(local),
+            CUDA_DRIVER: few(self.facts("driver")),
         }
 
 
@@ -82,6 +84,7 @@ def setup_line(run: Result) -> str | None:
         "GPUDirect RDMA {}",
         "cards per host {}",
         "{} within a host",
+        "driver for CUDA {}",
     )
     values = zip(*(host.properties.values() for host in hosts), strict=True)
     parts = [

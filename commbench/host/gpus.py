@@ -9,8 +9,11 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from commbench.core.device import CUDA_DRIVER, cuda_version
+
 # Errors of both drivers: no GPU is visible, which is no fault, and the usual causes of others.
 _NO_DEVICE = 100
+_CAPABILITY_MAJOR, _AMPERE = 75, 8
 _CAUSES = {802: "is nvidia-fabricmanager running?", 803: "its library and kernel module differ"}
 
 
@@ -19,6 +22,7 @@ class Gpu:
     uuid: str
     # The CPU cores of its NUMA node; empty if unknown.
     cores: tuple[int, ...] = ()
+    has_bfloat16: bool = False
 
 
 @dataclass(frozen=True)
@@ -81,7 +85,7 @@ def _ask(driver: _Driver, library: ctypes.CDLL) -> Gpus:
     count = ctypes.c_int()
     code = call("Init", 0) or call(driver.count_function, ctypes.byref(count))
     if code in (0, _NO_DEVICE):
-        return Gpus(tuple(_describe(call, index) for index in range(count.value)))
+        return Gpus(tuple(_describe(driver, call, index) for index in range(count.value)))
     text = ctypes.c_char_p()
     call("GetErrorString" if driver is _CUDA else "DrvGetErrorString", code, ctypes.byref(text))
     said = "; ".join(filter(None, ((text.value or b"").decode(), _CAUSES.get(code))))
@@ -89,14 +93,32 @@ def _ask(driver: _Driver, library: ctypes.CDLL) -> Gpus:
     return Gpus(problem=f"{problem} ({said})" if said else problem)
 
 
-def _describe(call: Callable[..., int], index: int) -> Gpu:
+def _describe(driver: _Driver, call: Callable[..., int], index: int) -> Gpu:
     device, uuid, bus = ctypes.c_int(), *(ctypes.create_string_buffer(n) for n in (16, 32))
     call("DeviceGet", ctypes.byref(device), index)
     call("DeviceGetPCIBusId", bus, len(bus), device)
     # The newer call distinguishes the MIG partitions of one GPU.
     failed = call("DeviceGetUuid_v2", uuid, device) and call("DeviceGetUuid", uuid, device)
     name = f"{socket.gethostname()}:{bus.value.decode() or index}"
-    return Gpu(name if failed else uuid.raw.hex(), cores_near(bus.value.decode()))
+    has_bfloat16 = driver is _ROCM or _capability(call, device) >= _AMPERE
+    return Gpu(name if failed else uuid.raw.hex(), cores_near(bus.value.decode()), has_bfloat16)
+
+
+def _capability(call: Callable[..., int], device: ctypes.c_int) -> int:
+    major = ctypes.c_int()
+    call("DeviceGetAttribute", ctypes.byref(major), _CAPABILITY_MAJOR, device)
+    return major.value
+
+
+def driver_versions(modules: Path = Path("/sys/module")) -> dict[str, str]:
+    """That of the kernel's module, and the newest CUDA that the driver's library supports."""
+    found, code = {}, ctypes.c_int()
+    for name in ("nvidia", "amdgpu"):
+        with contextlib.suppress(OSError):
+            found["driver"] = (modules / name / "version").read_text(encoding="ascii").strip()
+    with contextlib.suppress(OSError, AttributeError):
+        ctypes.CDLL(_CUDA.libraries[0]).cuDriverGetVersion(ctypes.byref(code))
+    return found | ({CUDA_DRIVER: cuda_version(code.value)} if code.value else {})
 
 
 def cores_near(bus_id: str, devices: Path = Path("/sys/bus/pci/devices")) -> tuple[int, ...]:

@@ -27,6 +27,7 @@ class Machine:
     can_pace: bool
     can_pin: bool
     gpu_problem: str | None = None
+    has_bfloat16: bool = False
 
 
 def probe_machine() -> Machine:
@@ -38,6 +39,7 @@ def probe_machine() -> Machine:
         can_pace=_can_pace(),
         can_pin=hasattr(os, "sched_setaffinity"),
         gpu_problem=visible_gpus().problem,
+        has_bfloat16=all(gpu.has_bfloat16 for gpu in visible_gpus().found),
     )
 
 

@@ -30,7 +30,7 @@ PROBE_TIMEOUT_S = 20
 
 
 def enter() -> None:
-    """The process must have a single thread. Afterwards, it and its children reach no other host."""
+    """The process must have a single thread. It and its children then reach no other host."""
     from pyroute2 import IPRoute
 
     libc, user, group = ctypes.CDLL(None, use_errno=True), os.geteuid(), os.getegid()

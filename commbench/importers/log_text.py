@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import io
+import json
 import lzma
 import re
 import zlib
@@ -12,6 +13,7 @@ from typing import Any, cast
 from commbench.core.errors import InputError, UnknownInputError
 from commbench.core.units import MIB
 from commbench.text.numbers import format_bytes
+from commbench.text.wording import encodable
 
 MAX_LINES = 2_000_000
 # The rest of a longer line is ignored. Far longer ones are not from a log.
@@ -23,6 +25,8 @@ _MPI_TAG = re.compile(
     r"(?:[A-Z][a-z]{2} [A-Z][a-z]{2} [ 0-9][0-9] [0-9:]{8} [0-9]{4})?"
     r"(?:\[[^\[\]\s,]{1,80},[0-9]{1,9}\])?<std(?:out|err)>:"
 )
+# Docker's json-file driver, whose strings include their line ends.
+_DOCKER_LINE = re.compile(r'(?m)^\ufeff?\{"log": ?("(?:[^"\\\n]|\\.)*+").*\}[ \r]*(?:\n|\Z)')
 _OPENING = re.compile("nThread|OSU ")
 _HASH = re.compile(r"#(?=\s|$)")
 _UNPACKERS: dict[bytes, Callable[[io.BufferedReader], io.BufferedIOBase]] = {
@@ -75,7 +79,16 @@ def numbered_lines(text: str) -> Lines:
     return [(number, line[:MAX_LINE_LENGTH]) for number, line in numbered if line]
 
 
+def _logged_by_docker(line: re.Match[str]) -> str:
+    try:
+        return str(json.loads(line[1]))
+    except ValueError:
+        return line[0]
+
+
 def plain_lines(text: str) -> Lines:
+    if '{"log":' in text:
+        text = encodable(_DOCKER_LINE.sub(_logged_by_docker, text))
     text = _COLOR.sub("", text).replace("\ufeff", "").replace("\xa0", " ")
     return numbered_lines(_MPI_TAG.sub("", text) if "<std" in text else text)
 

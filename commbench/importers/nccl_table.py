@@ -97,13 +97,13 @@ class NcclTable:
         """A row's cells by name: one dictionary each for out-of-place and in-place, if present."""
         shared: dict[str, str] = {}
         halves: list[dict[str, str]] = []
-        left = list(words)
+        left, is_checked = list(words), "#wrong" in self.columns or "error" in self.columns
         for name in self.columns:
             # Where a collective has no reduction, old versions leave that cell blank.
             if not left or (name == "redop" and not left[0][0].isalpha()):
                 continue
             if name == "time":
-                halves.append(dict(shared))
+                halves.append(shared | ({} if is_checked else {"#wrong": "N/A"}))
             (halves[-1] if halves else shared)[name] = left.pop(0)
         return halves
 

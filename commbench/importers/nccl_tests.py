@@ -8,6 +8,7 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from commbench.benchmarks.collectives.case import ALGOS, BACK_TO_BACK, BLOCKING, LOGGED_MODES, MODES
+from commbench.benchmarks.collectives.nccl_format import MEAN_OVER_RANKS, NOT_TIMED
 from commbench.core.collective import DTYPE_ALIASES
 from commbench.core.collectives import COLLECTIVES, NCCL_TESTS_NAMES
 from commbench.core.device import GPU
@@ -29,7 +30,6 @@ from commbench.importers.nccl_table import NcclTable, tables_in
 from commbench.importers.torn_lines import with_whole_hosts
 from commbench.text.wording import counted
 
-STATISTIC = "mean-over-ranks"
 # Above this, the printed digits no longer tell one number of ranks from another.
 MAX_GUESSED_RANKS = 512
 _FLAGS = {
@@ -197,14 +197,15 @@ def _figures(table: NcclTable) -> tuple[list[_Figure], list[str]]:
     for line, words in table.rows:
         if words[0] == "0":
             continue
-        halves = enumerate(table.cells(words))
+        halves = list(enumerate(table.cells(words)))
         read = [
             _figure(line, cells, placements[n] if placements else None, unit_s)
             for n, cells in halves
+            if cells["time"] != NOT_TIMED
         ]
         figures += filter(None, read)
         is_last = line == table.rows[-1][0] and not table.is_finished
-        if (len(read) < wanted or None in read) and not is_last:
+        if (len(halves) < wanted or None in read) and not is_last:
             problems.append(f"line {line} is not a complete row")
     return figures, problems
 
@@ -267,7 +268,7 @@ def _setup(table: NcclTable, count: int, notes: list[str]) -> Setup:
     return Setup(
         origin.get("backend", library),
         device,
-        origin.get("statistic", STATISTIC),
+        origin.get("statistic", MEAN_OVER_RANKS),
         places_of(listed, count, notes),
         tuple((name, version) for name, version in versions.items() if version),
     )

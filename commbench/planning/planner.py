@@ -34,7 +34,6 @@ def make_plan(
 ) -> Plan:
     """For a launcher's ranks if there is a topology, and otherwise for new ones on `machine`."""
     benchmark = benchmarks()[request.benchmark]
-    assert benchmark.planner
     resources = Resources(machine, topology)
     world = resolve_world(parse_options(benchmark.settings, request.options), resources)
     request = request.on(world.device)
@@ -43,8 +42,9 @@ def make_plan(
     notes = world_notes(world, resources)
     ranks, cores = resources.ranks_and_cores(world)
     hosts, cores_full = resources.hosts(world), ranks * world.threads >= cores
+    has_bfloat16 = not world.on_cpu and resources.all_have(lambda one: one.has_bfloat16)
     planner = benchmark.planner(
-        benchmark, options, world, sampling, hosts, cores_full, inspect, notes
+        benchmark, options, world, sampling, hosts, cores_full, has_bfloat16, inspect, notes
     )
     planner.links = resolve_links(options["link"], world, resources, planner.emulates_link)
     planner.prepare()

@@ -186,7 +186,8 @@ def _emulation_warnings(row: BenchmarkRow, sent_bytes: int, time_s: float) -> It
     is_one_message = case.nominal_chunk_bytes >= case.size_bytes
     if ratio > RATE_EXCESS:
         yield (
-            f"Some transfers ran faster than {case.link}: the first 100 KB of a burst are not limited."
+            f"Some transfers ran faster than {case.link}: the first 100 KB of a burst are not "
+            f"limited."
         )
     elif ratio < RATE_SHORTFALL and is_one_message and sent_bytes >= MIB:
         yield (

@@ -21,6 +21,7 @@ import psutil
 import torch
 
 from commbench.core.device import CPU
+from commbench.host.gpus import driver_versions
 from commbench.host.topology import Placement
 
 # Leaves room for what the memory estimates miss.
@@ -112,7 +113,7 @@ class _Gpu(Device):
         versions = {"hip": str(hip)} if hip else {"cuda": str(torch.version.cuda)}
         if backend == "nccl":
             versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
-        return versions
+        return versions | driver_versions()
 
     def uses_tf32(self) -> bool:
         # Reading the older switch raises an error once a script has set the newer one.

@@ -84,8 +84,14 @@ class PairwisePeers(Peers):
         store = self._new_store(pair)
         if pair:
             index, timeout = pair.index(self.rank), self.store.timeout
+            bound = self.device if self.backend_name == "nccl" else None
             dist.init_process_group(
-                self.backend_name, store=store, rank=index, world_size=2, timeout=timeout
+                self.backend_name,
+                store=store,
+                rank=index,
+                world_size=2,
+                timeout=timeout,
+                device_id=bound,
             )
         self.barrier()
         yield

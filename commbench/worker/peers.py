@@ -129,7 +129,11 @@ def _connect(start: Start) -> Peers:
     mark_sync_point()
     size, on_nccl = world.world_size, world.backend == "nccl"
     backend = "nccl" if on_nccl else "gloo"
-    dist.init_process_group(backend, store=store, rank=start.rank, world_size=size, timeout=timeout)
+    # From torch 2.15, NCCL ignores set_device, and would guess the GPU from the rank.
+    bound = device if on_nccl else None
+    dist.init_process_group(
+        backend, store=store, rank=start.rank, world_size=size, timeout=timeout, device_id=bound
+    )
     control = dist.new_group(backend="gloo", timeout=timeout) if on_nccl else None
     for group in filter(None, (dist.group.WORLD, control)):
         count_calls_of(group)
@@ -140,7 +144,7 @@ def _connect(start: Start) -> Peers:
     peers = replace(peers, hosts=peers.all_gather(start.placement.host))
     if world.backend in EXTRAS:
         peers = replace(peers, backend=_optional_backend(start, peers))
-    # NCCL connects lazily. This makes a connection failure part of the joining phase.
+    # NCCL opens its channels at the first call, so a failure is then part of the joining phase.
     peers.barrier()
     return peers
 

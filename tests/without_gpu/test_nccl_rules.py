@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from commbench.core.registry import runnable_benchmarks
+from commbench.core.registry import benchmarks
 from driving import commbench, flat, in_ranks, rows_of, suite_of
 from in_order import Part, finish_time, transfer
 from made_up_traces import job, write
@@ -61,7 +61,7 @@ def test_all_ranks_use_their_communicators_in_one_order(tmp_path):
     env = in_ranks(tmp_path, PLANT) | {"TORCH_FR_BUFFER_SIZE": 10**5}
     suite = suite_of(tmp_path, *TABLES, replay, **shared)
     rows = rows_of("run", suite, "--out", tmp_path / "out", env=env)
-    assert {row["benchmark"] for row in rows} == runnable_benchmarks().keys()
+    assert {row["benchmark"] for row in rows} == benchmarks().keys()
     assert {row["status"] for row in rows} == {"ok"}
     by_rank = [json.loads((tmp_path / f"plant/calls-{rank}").read_text()) for rank in range(4)]
     assert all(len(calls) > 1000 for calls in by_rank)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import commbench as api
-from commbench.core.registry import runnable_benchmarks
+from commbench.core.registry import benchmarks
 from commbench.planning.suites import shipped_suites
 from driving import TIMEOUT_S, commbench, environment, flat, rows_of, suite_of
 from made_up_traces import job, write
@@ -65,7 +65,7 @@ def stand_in(tmp_path_factory):
 def every_command(tmp_path_factory):
     folder = tmp_path_factory.mktemp("commands")
     api.import_logs(write(folder / "traces", job()), folder / "job")
-    names = sorted(runnable_benchmarks().keys() - {"replay"})
+    names = sorted(benchmarks().keys() - {"replay"})
     return suite_of(folder, {"name": names}, {"name": "replay", "results": str(folder / "job")})
 
 

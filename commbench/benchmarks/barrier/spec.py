@@ -24,7 +24,7 @@ class BarrierCase(CollectiveCase):
 
 class BarrierPlanner(CollectivePlanner):
     def size_sweeps(self, template: CollectiveCase) -> Iterator[list[CollectiveCase]]:
-        yield [template.sized(0, None)]
+        yield [template.sized(0, None, self.world.backend)]
 
 
 BENCHMARKS = [

@@ -58,6 +58,17 @@ def _reduce_scatter(chunk: Chunk) -> Buffers:
     return full, part, lambda: [(part, chunk.data.reduced(), offset)]
 
 
+def _gather(chunk: Chunk) -> Buffers:
+    part, full, expected = _allgather(chunk)
+    return part, full, expected if chunk.rank == chunk.case.root else tuple
+
+
+def _scatter(chunk: Chunk) -> Buffers:
+    full, part = chunk.full, chunk.second
+    offset = offset_of(full) + chunk.rank * len(part)
+    return full, part, lambda: [(part, chunk.data.sent_by(chunk.case.root or 0), offset)]
+
+
 def _alltoall(chunk: Chunk) -> Buffers:
     full, received = chunk.full, chunk.second
     offset = offset_of(full) + chunk.rank * len(full) // chunk.data.ranks
@@ -82,6 +93,8 @@ _BUFFERS: dict[str, Callable[[Chunk], Buffers]] = {
     "reduce": _reduce,
     "alltoall": _alltoall,
     "sendrecv": _sendrecv,
+    "gather": _gather,
+    "scatter": _scatter,
 }
 
 

@@ -1,5 +1,6 @@
 """One collective at one message size, and its settings."""
 
+import math
 import re
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from commbench.core.collective import DTYPE_ALIASES, DTYPES, OPS, Collective
 from commbench.core.collectives import COLLECTIVES
 from commbench.core.errors import UsageError
 from commbench.core.models import ModelProfile
-from commbench.core.settings import Setting, Values, list_of, one_of
+from commbench.core.settings import Setting, Values, list_of, one_of, stored
 from commbench.core.units import MIB, NATIVE, NUMBER
 from commbench.core.world import World
 
@@ -21,6 +22,11 @@ ALGOS = (NATIVE, RING)
 ISOLATED, BACK_TO_BACK = MODES = ("isolated", "back-to-back")
 # Only other tools have these: a wait after each call, a stream in one direction, half a round trip.
 BLOCKING, ONE_WAY, PING_PONG = LOGGED_MODES = ("blocking", "one-way", "ping-pong")
+# nccl-tests times this many operations. Large messages get fewer, to fit the bytes per sample.
+OPS_PER_SAMPLE, LEAST_OPS_PER_SAMPLE = 20, 3
+SAMPLE_BYTES, NCCL_SAMPLE_BYTES = 128 * MIB, 2048 * MIB
+# More than a GPU's cache holds.
+ROTATED_BYTES = 256 * MIB
 _COMPUTE = re.compile(NUMBER + r"\s*(x|us|ms|s|[mgt]flop)")
 _COMPUTE_UNITS = {
     "x": ("ratio", 1.0),
@@ -63,13 +69,15 @@ class CollectiveCase(Case):
     mode: str = Setting(
         one_of(MODES),
         "isolated times one operation after a barrier. back-to-back times the mean of several "
-        "in a row, as nccl-tests does.",
-        ISOLATED,
+        "in a row, as nccl-tests does. Default: back-to-back on NCCL without --overlap, else "
+        "isolated.",
         label="{}",
         always_labeled=True,
         absent=ISOLATED,
         across_benchmarks=True,
-    ).field()
+    ).field(ISOLATED)
+    #: How many sets of buffers the operations of a sample take in turn.
+    buffer_sets: int = stored(1, since=9, absent=1)
     groups: str | None = Setting(
         list_of(Values("GROUPS", parse_groups)),
         "Run in all groups at once, and report each: intra-node, inter-node, a number of ranks "
@@ -113,12 +121,19 @@ class CollectiveCase(Case):
         is_ring = self.algo == RING or self.collective.is_ring_on_gloo
         return is_ring or not self.size_bytes or super().has_one_peer(world_size)
 
-    def sized(self, size_bytes: int, requested_bytes: int | None) -> Self:
-        # nccl-tests times 20 operations. Large messages get fewer.
-        count = min(max(128 * MIB // max(size_bytes, 1), 3), 20) if self.mode == BACK_TO_BACK else 1
-        return replace(
-            self, size_bytes=size_bytes, requested_bytes=requested_bytes, ops_per_sample=count
-        )
+    def sized(self, size_bytes: int, requested_bytes: int | None, backend: str) -> Self:
+        case = replace(self, size_bytes=size_bytes, requested_bytes=requested_bytes)
+        if self.mode != BACK_TO_BACK:
+            return replace(case, ops_per_sample=1, buffer_sets=1)
+        on_nccl, least_bytes = backend == "nccl", max(size_bytes, 1)
+        fitting = (NCCL_SAMPLE_BYTES if on_nccl else SAMPLE_BYTES) // least_bytes
+        count = min(max(fitting, LEAST_OPS_PER_SAMPLE), OPS_PER_SAMPLE)
+        rotates = on_nccl and size_bytes and not self.compute
+        sets = min(math.ceil(ROTATED_BYTES / least_bytes), count) if rotates else 1
+        return replace(case, ops_per_sample=count, buffer_sets=sets)
+
+    def unsized(self) -> Self:
+        return replace(super().unsized(), buffer_sets=1)
 
     def work_s(self, transfer_s: float, flop_s: float) -> float:
         """How long the work of --compute takes at these speeds."""
@@ -144,7 +159,7 @@ class CollectiveCase(Case):
         if world.backend == "gloo" and self.collective.second_buffer == "part":
             # Gloo works on a copy. The allocator may still hold a chunked reduction's copies too.
             copies += 2 if reduces else 1
-        return own_bytes + copies * self.size_bytes
+        return self.buffer_sets * own_bytes + copies * self.size_bytes
 
     def required_samples(self, is_reported: bool) -> set[str]:
         return set() if is_reported and not self.compute else super().required_samples(is_reported)

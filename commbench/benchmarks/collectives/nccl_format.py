@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from operator import attrgetter
 
 from commbench.analysis.summary import rows_of_kind, summarize_run
+from commbench.benchmarks.collectives.case import RING
 from commbench.benchmarks.collectives.summary import CollectiveSummary
 from commbench.core.collective import DTYPES
 from commbench.core.collectives import COLLECTIVES, NCCL_TESTS_NAMES
@@ -17,6 +18,7 @@ from commbench.text.wording import counted, note, printable
 
 _START = "{:>12}  {:>12}  {:>8}  {:>6}  {:>6}"
 _HALF = "  {:>7}  {:>6}  {:>6}  {:>6}"
+MEAN_OVER_RANKS, NOT_TIMED = "mean-over-ranks", "N/A"
 _TYPES = {"float32": "float", "float64": "double", "float16": "half"}
 
 
@@ -52,15 +54,15 @@ def layout_lines(run: Run, rows: Sequence[CollectiveSummary]) -> Iterator[str]:
     ranks = first.group_ranks or range(len(run.ranks))
     timed = [row for row in rows if row.time_s]
     sizes = [row.case.size_bytes for row in timed] or [0]
-    keys = ("run_id", "source", "backend", "device", "link", "algo", "mode", "statistic")
+    keys = ("run_id", "source", "backend", "device", "link", "algo", "mode")
+    origin = {key: first.value(key) for key in keys}
+    origin["statistic"] = first.statistic if run.is_imported else MEAN_OVER_RANKS
     yield f"# Collective test starting: {program}"
-    yield "# commbench: " + " ".join(f"{key}={_word(first.value(key))}" for key in keys)
+    yield "# commbench: " + " ".join(f"{key}={_word(text)}" for key, text in origin.items())
     yield (
         f"# nThread 1 nGpus 1 minBytes {min(sizes)} maxBytes {max(sizes)} "
         f"validation: {int(bool(first.checked))}"
     )
-    if first.case.in_place is None:
-        yield "# One placement was timed, and both halves of a row repeat it."
     yield from ("#", "# Using devices")
     for place, rank in enumerate(run.ranks[number] for number in ranks):
         index = re.search(r":([0-9]+)\)$", rank.device_name)
@@ -82,7 +84,7 @@ def layout_lines(run: Run, rows: Sequence[CollectiveSummary]) -> Iterator[str]:
     if all(row.status != "failed" for row in rows) and (run.outcome == "complete" or run.log):
         wrong = sum(row.status == "wrong" for row in rows)
         yield f"# Out of bounds values : {wrong} {'FAILED' if wrong else 'OK'}"
-        rates = [row.busbw_gb_s or 0 for row in timed]
+        rates = [_figures(row)[2] for row in timed]
         yield f"# Avg bus bandwidth    : {statistics.fmean(rates or [0]):g} "
         yield from ("#", f"# Collective test concluded: {program}")
     yield ""
@@ -94,15 +96,35 @@ def _row_lines(timed: Sequence[CollectiveSummary], ranks: int) -> Iterator[str]:
         parts = ranks if COLLECTIVES[halves[0].case.benchmark].sharded else 1
         count = size_bytes // DTYPES[dtype].size_bytes // parts
         start = size_bytes, count, _TYPES.get(dtype, dtype), _word(op or "none")
-        both = halves * 2 if halves[0].case.in_place is None else halves
+        by_placement = {_is_in_place(row): row for row in halves}
+        both = map(by_placement.get, (False, True))
         yield _START.format(*start, -1 if root is None else root) + "".join(map(_half, both))
 
 
-def _half(row: CollectiveSummary) -> str:
-    time_us = 1e6 * (row.time_s or 0)
-    digits = 0 if time_us >= 1e5 else 1 if time_us >= 1e4 else 2
-    rates = (f"{rate or 0:.2f}" for rate in (row.algbw_gb_s, row.busbw_gb_s))
-    return _HALF.format(f"{time_us:.{digits}f}", *rates, 0 if row.checked else "N/A")
+def _is_in_place(row: CollectiveSummary) -> bool:
+    case = row.case
+    if row.run.is_imported:
+        return bool(case.in_place)
+    if case.algo == RING and case.collective.second_buffer == "none":
+        return True
+    return not case.second_buffer_bytes(row.world.world_size, row.world.backend)
+
+
+def _figures(row: CollectiveSummary) -> tuple[float, float, float]:
+    """The time and both bandwidths. nccl-tests takes the mean over ranks, and not the slowest."""
+    samples = row.result.samples.get("time_s")
+    time_s = row.time_s if samples is None else statistics.median(samples.mean(axis=0))
+    scale = row.time_s / time_s
+    return time_s, scale * (row.algbw_gb_s or 0), scale * (row.busbw_gb_s or 0)
+
+
+def _half(row: CollectiveSummary | None) -> str:
+    if row is None:
+        return _HALF.format(*4 * [NOT_TIMED])
+    time_s, *rates = _figures(row)
+    digits = 0 if time_s >= 0.1 else 1 if time_s >= 0.01 else 2
+    cells = f"{1e6 * time_s:.{digits}f}", *(f"{rate:.2f}" for rate in rates)
+    return _HALF.format(*cells, 0 if row.checked else "N/A")
 
 
 def _word(text: str) -> str:

@@ -1,8 +1,10 @@
 """Test data that depends on rank and position, and stays exact in any order of reduction."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache, reduce
+from typing import cast
 
 import numpy as np
 import torch
@@ -12,7 +14,7 @@ from commbench.core.collective import DTYPES
 
 # A prime, so that data shifted by any common chunk size does not match itself.
 PERIOD = 65521
-# Ranks that take part at one position of a product; 3^4 fits the narrowest type.
+# Ranks that take part at one position of a product, as far as the type holds 3 to that power.
 MAX_FACTORS = 4
 # Ranks that take part at one position of an average; this bounds its rounding error.
 MAX_AVERAGED = 8
@@ -79,6 +81,10 @@ class CheckData:
     # Gives each group of ranks different data, so that traffic between groups is detected.
     seed: int = 0
 
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        return cast(torch.dtype, getattr(torch, DTYPES[self.dtype].torch_name or self.dtype))
+
     def sent_by(self, rank: int) -> Pattern:
         return _sent_by(self, rank)
 
@@ -89,7 +95,7 @@ class CheckData:
         """One period of what `rank` sends. With many ranks, only some take part at a position."""
         limit = min(DTYPES[self.dtype].exact_limit, 2**24)
         if self.op == "prod":
-            taking_part, least, most, neutral = MAX_FACTORS, 2, 3, 1
+            taking_part, least, most, neutral = min(MAX_FACTORS, int(math.log(limit, 3))), 2, 3, 1
         elif self.op in ("sum", "avg"):
             taking_part = min(self.ranks, MAX_AVERAGED if self.op == "avg" else limit // 8)
             least, most, neutral = 1, limit // taking_part, 0
@@ -102,7 +108,7 @@ class CheckData:
         return np.where(takes_part, values, neutral)
 
     def _tile(self, values: NDArray[np.int64]) -> torch.Tensor:
-        return torch.from_numpy(values).repeat(2).to(self.device, getattr(torch, self.dtype))
+        return torch.from_numpy(values).repeat(2).to(self.device, self.torch_dtype)
 
 
 @lru_cache(maxsize=64)

@@ -3,15 +3,23 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
-from commbench.benchmarks.collectives.case import ALGOS, RING, CollectiveCase, parse_compute
+from commbench.benchmarks.collectives.case import (
+    ALGOS,
+    BACK_TO_BACK,
+    ISOLATED,
+    RING,
+    CollectiveCase,
+    parse_compute,
+)
 from commbench.benchmarks.collectives.platforms import PLATFORMS
 from commbench.benchmarks.collectives.rank_groups import rank_groups
 from commbench.core.backends import JAX, MPI
 from commbench.core.benchmark import Benchmark, Planner
 from commbench.core.case import Chunk
 from commbench.core.chunks import CHUNKS, check_case_count, powers_of_four
-from commbench.core.collective import DTYPES, Collective
+from commbench.core.collective import DTYPES, FLOAT8_TYPES, Collective
 from commbench.core.collectives import COLLECTIVES
 from commbench.core.device import rough_speeds
 from commbench.core.errors import UsageError, check_range
@@ -23,6 +31,8 @@ from commbench.text.wording import joined
 PANEL = "Collectives"
 DEFAULT_SIZES, DEFAULT_OVERLAP_SIZES = "1M..256M", "64M"
 MAX_CHUNKS = 65536
+# NCCL is much slower on shards that are not aligned to this.
+NCCL_ALIGNMENT_BYTES = 16
 # Seconds of sampling per case.
 SINGLE_BUDGET_S, CHUNK_SWEEP_BUDGET_S, SLOW_CASE_BUDGET_S = 1.0, 1.8, 3.0
 
@@ -31,7 +41,8 @@ OPTIONS = {
     "sizes": Setting(
         SIZES,
         "Message sizes: 4K,1.5M or 1M..256M (doubling), 1M..256M:x4, 1M..8M:+1M. "
-        f"Default: {DEFAULT_SIZES}, or {DEFAULT_OVERLAP_SIZES} with --overlap.",
+        f"Default: {DEFAULT_SIZES}, or {DEFAULT_OVERLAP_SIZES} with --overlap. "
+        "nccl-tests' -b, -e, -f and -i also work, as do its -n, -w, -d, -o and -r.",
     ),
     "chunks": Setting(
         CHUNKS,
@@ -51,6 +62,14 @@ class CollectivePlanner(Planner[CollectiveCase]):
     @property
     def emulates_link(self) -> bool:
         return bool(self.options["overlap"])
+
+    @property
+    def default_mode(self) -> str:
+        is_like_nccl_tests = self.world.backend == "nccl" and not self.options["overlap"]
+        return BACK_TO_BACK if is_like_nccl_tests else ISOLATED
+
+    def template(self, link: str, **settings: Any) -> CollectiveCase:
+        return super().template(link, mode=self.options["mode"] or self.default_mode, **settings)
 
     def prepare(self) -> None:
         options = self.options
@@ -79,7 +98,11 @@ class CollectivePlanner(Planner[CollectiveCase]):
     def size_sweeps(self, template: CollectiveCase) -> Iterator[list[CollectiveCase]]:
         """For each message size, a case for each chunk size that fits it."""
         unit_bytes = DTYPES[str(template.dtype)].size_bytes
+        purpose = "every rank has whole elements"
         if template.collective.sharded:
+            if self.world.backend == "nccl":
+                unit_bytes = NCCL_ALIGNMENT_BYTES
+                purpose = f"each rank's shard is a multiple of {unit_bytes} bytes, as in nccl-tests"
             unit_bytes *= template.ranks_in(self.world.world_size)
 
         def real(size_bytes: int) -> int:
@@ -94,8 +117,8 @@ class CollectivePlanner(Planner[CollectiveCase]):
         fixed = [chunk for chunk in chunks or () if isinstance(chunk, int)]
         if any(real(size) != size for size in (*requested, *fixed)):
             self.notes.append(
-                f"Sizes are rounded to a multiple of {unit_bytes} bytes, so that every rank has "
-                "whole elements. Results record the real sizes."
+                f"Sizes are rounded to a multiple of {unit_bytes} bytes, so that {purpose}. "
+                "Results record the real sizes."
             )
         sizes, left_out = {real(size): size for size in requested}, []
         for size, asked in sizes.items():
@@ -103,7 +126,7 @@ class CollectivePlanner(Planner[CollectiveCase]):
             rounded = dict.fromkeys(real(c) if isinstance(c, int) else c for c in wanted)
             if fitting := [c for c in rounded if not isinstance(c, int) or c <= size]:
                 _check_chunk_count(size, fitting[0])
-                yield list(map(template.sized(size, asked).chunked, fitting))
+                yield list(map(template.sized(size, asked, self.world.backend).chunked, fitting))
             else:
                 left_out.append(size)
         if len(left_out) == len(sizes):
@@ -130,6 +153,8 @@ class CollectivePlanner(Planner[CollectiveCase]):
                 "--algo ring makes progress only while it is awaited, so it cannot be used with "
                 "--overlap."
             )
+        if case.dtype in FLOAT8_TYPES:
+            _check_float8(case, backend)
         if backend == MPI and case.algo == NATIVE:
             if not collective.mpi:
                 raise UsageError(f"--backend mpi does not support {case.benchmark}.")
@@ -158,6 +183,15 @@ class CollectivePlanner(Planner[CollectiveCase]):
         wire_s = super().least_sample_s(case)
         # No device reaches 10^16 FLOP/s.
         return case.ops_per_sample * max(wire_s, case.work_s(wire_s, 1e16))
+
+
+def _check_float8(case: CollectiveCase, backend: str) -> None:
+    if backend != "nccl":
+        raise UsageError(f"--dtype {case.dtype}: only NCCL has it. uint8 sends the same bytes.")
+    if case.op and case.algo == RING:
+        raise UsageError(f"--algo ring cannot reduce {case.dtype}, because PyTorch cannot add it.")
+    if case.op == "avg":
+        raise UsageError(f"--op avg: {case.dtype} has too few digits to check the result. Use sum.")
 
 
 def _check_xla(case: CollectiveCase) -> None:
@@ -210,7 +244,7 @@ BENCHMARKS = [
         help=collective.help,
         panel=PANEL,
         case=CollectiveCase,
-        planner=CollectivePlanner if collective.help else None,
+        planner=CollectivePlanner,
         options=OPTIONS,
         without=missing_flags(collective),
         aliases=collective.aliases,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import cycle
 
 import torch
 
@@ -49,12 +50,16 @@ class CollectiveWorkloads(Workloads):
         self._group = group = group or process_group_of(case, peers)
         self._data = CheckData(str(case.dtype), case.op, group.size, peers.device, group.members[0])
         self._mine = self._data.sent_by(group.rank)
-        dtype = getattr(torch, self._data.dtype)
+        dtype = self._data.torch_dtype
         sizes = case.size_bytes, case.second_buffer_bytes(peers.size, peers.backend_name)
-        self._full, self._second = (
-            torch.zeros(size_bytes // dtype.itemsize, dtype=dtype, device=peers.device)
-            for size_bytes in sizes
-        )
+        self._buffer_sets = [
+            [
+                torch.zeros(size // dtype.itemsize, dtype=dtype, device=peers.device)
+                for size in sizes
+            ]
+            for _ in range(case.buffer_sets)
+        ]
+        self._full, self._second = self._buffer_sets[0]
         reduces_by_ring = case.op and any(one.algo == RING for one in cases)
         self._scratch = torch.empty_like(self._full) if reduces_by_ring else self._full
         # From the last case: the ring comes last, and may work in place when the others do not.
@@ -77,6 +82,14 @@ class CollectiveWorkloads(Workloads):
         transfers = self._transfers(case)
         calls = [] if case.algo == RING else self._calls(transfers)
         send = _sending(calls) if calls else self._sending_by_ring(case, transfers)
+        others = (self._transfers(case, number) for number in range(1, case.buffer_sets))
+        sends = [
+            send,
+            *(
+                _sending(self._calls(one)) if calls else self._sending_by_ring(case, one)
+                for one in others
+            ),
+        ]
 
         def write_and_send() -> None:
             self._write_whole()
@@ -87,7 +100,7 @@ class CollectiveWorkloads(Workloads):
                 call.fetch()
 
         return Workload(
-            Action(send, repeats=case.ops_per_sample, marked=False),
+            Action(_in_turn(sends), repeats=case.ops_per_sample, marked=False),
             verify=partial(self._verify, transfers, write_and_send),
         )
 
@@ -124,8 +137,8 @@ class CollectiveWorkloads(Workloads):
             return (buffer,) * -(-len(self._full) // length)
         return tuple(buffer.split(length * len(buffer) // len(self._full)))
 
-    def _transfers(self, case: CollectiveCase) -> list[Transfer]:
-        fulls, seconds = self._chunks(self._full, case), self._chunks(self._second, case)
+    def _transfers(self, case: CollectiveCase, buffer_set: int = 0) -> list[Transfer]:
+        fulls, seconds = (self._chunks(one, case) for one in self._buffer_sets[buffer_set])
         return [
             transfer_of(Chunk(full, second, case, self._group.rank, self._data))
             for full, second in zip(fulls, seconds, strict=True)
@@ -152,6 +165,9 @@ class CollectiveWorkloads(Workloads):
             self._full.zero_()
         else:
             self._write_whole()
+        for full, second in self._buffer_sets[1:]:
+            full.copy_(self._full)
+            second.copy_(self._second)
 
     def _verify(self, transfers: list[Transfer], write_and_send: Callable[[], None]) -> str | None:
         # No correct result contains a zero, so any data that fails to arrive is detected.
@@ -164,6 +180,11 @@ class CollectiveWorkloads(Workloads):
                 if problem := pattern.mismatch(found, offset):
                     return problem
         return None
+
+
+def _in_turn(sends: Sequence[Send]) -> Send:
+    turns = cycle(sends)
+    return sends[0] if len(sends) == 1 else lambda: next(turns)()
 
 
 def _sending(calls: Sequence[PreparedCall]) -> Send:

@@ -5,7 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from commbench.benchmarks.steps.spec import ACCUMULATE, COMPILE, COMPILE_HINT, with_help
+from commbench.benchmarks.steps.spec import (
+    ACCUMULATE,
+    COMPILE,
+    COMPILE_HINT,
+    DEFAULT_PRECISION,
+    with_help,
+)
 from commbench.benchmarks.strategies.spec import (
     RECOMPUTE,
     StrategyCase,
@@ -152,7 +158,7 @@ BENCHMARKS = [
         case=FsdpCase,
         planner=FsdpPlanner,
         options=with_help(
-            precision="fp32 (default), or bf16 or fp16 to gather, compute and reduce in."
+            precision=f"fp32, bf16 or fp16, to gather, compute and reduce in. {DEFAULT_PRECISION}"
         ),
     )
 ]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from commbench.benchmarks.collectives.case import BACK_TO_BACK, ISOLATED, CollectiveCase
+from commbench.benchmarks.collectives.case import BACK_TO_BACK, CollectiveCase
 from commbench.benchmarks.collectives.spec import (
     OPTIONS,
     PANEL,
@@ -75,8 +75,9 @@ class PairPlanner(CollectivePlanner):
             self.check_supported(template)
             for (case,) in self.size_sweeps(template):
                 # After a barrier, the time of one small message would be the barrier's skew.
-                mode = BACK_TO_BACK if case.size_bytes <= LATENCY_BYTES else ISOLATED
-                yield [replace(case, mode=mode).sized(case.size_bytes, case.requested_bytes)]
+                mode = BACK_TO_BACK if case.size_bytes <= LATENCY_BYTES else case.mode
+                sizes = case.size_bytes, case.requested_bytes
+                yield [replace(case, mode=mode).sized(*sizes, self.world.backend)]
 
 
 def round_count(between: str, hosts: Sequence[str]) -> int:

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self, cast
 
-from commbench.benchmarks.collectives.case import CollectiveCase
+from commbench.benchmarks.collectives.case import ISOLATED, CollectiveCase
 from commbench.benchmarks.collectives.spec import CollectivePlanner
 from commbench.core.benchmark import Benchmark
-from commbench.core.collective import DTYPES, Collective
+from commbench.core.collective import DTYPES, FLOAT8_TYPES, Collective
 from commbench.core.collectives import COLLECTIVES
 from commbench.core.errors import UsageError
 from commbench.core.files import user_path
@@ -87,6 +87,8 @@ class ReplayCase(CollectiveCase):
 
 class ReplayPlanner(CollectivePlanner):
     emulates_link = False
+    # A job's calls are timed one by one.
+    default_mode = ISOLATED
 
     def prepare(self) -> None:
         from commbench.jobs.call_totals import call_totals
@@ -134,7 +136,7 @@ class ReplayPlanner(CollectivePlanner):
 
     def _case(self, link: str, traced: CallKind, size: int, stride: int) -> ReplayCase:
         collective = COLLECTIVES.get(traced.operation)
-        if not (collective and collective.help):
+        if not collective:
             raise UsageError("commbench has no such benchmark")
         if not traced.size_bytes:
             raise UsageError("the trace has no size; record with record_shapes=True")
@@ -143,7 +145,7 @@ class ReplayPlanner(CollectivePlanner):
             1 < size < self._job.world.world_size and size < ranks and not ranks % (size * stride)
         )
         # Other types are sent as bytes.
-        dtype = traced.dtype if traced.dtype in DTYPES else "uint8"
+        dtype = traced.dtype if traced.dtype in DTYPES.keys() - FLOAT8_TYPES else "uint8"
         parts = (size if is_grouped else ranks) if collective.sharded else 1
         unit_bytes = DTYPES[str(dtype)].size_bytes * parts
         case = self.template(
@@ -157,7 +159,7 @@ class ReplayPlanner(CollectivePlanner):
             group_stride=stride if is_grouped else None,
         )
         size_bytes = max(traced.size_bytes // unit_bytes, 1) * unit_bytes
-        return cast(ReplayCase, case.sized(size_bytes, traced.size_bytes))
+        return cast(ReplayCase, case.sized(size_bytes, traced.size_bytes, self.world.backend))
 
     def _in_job(self, totals: Sequence[CallTotal], group_size: int) -> InJob:
         job = self._job

@@ -52,6 +52,7 @@ OPTIMIZER_STATES = {"sgd": 0, "momentum": 1, "adam": 2, "adamw": 2}
 ONE_PROCESS, SHARDS = "one-process", "shards"
 # The most seconds of sampling per case.
 STEP_BUDGET_S = 20.0
+DEFAULT_PRECISION = "Default: bf16 on GPUs that have it, for fp32 weights; else fp32."
 SLOW_FLOAT32 = (
     "In float32 without TF32, a GPU computes several times slower than in real training, so "
     "communication looks far smaller than it is. Add --precision bf16."
@@ -126,10 +127,9 @@ class StepCase(Case):
     ).field()
     precision: str = Setting(
         one_of(PRECISIONS, DTYPE_ALIASES, "TYPE"),
-        "fp32 (default), or bf16 or fp16 under autocast.",
-        "float32",
+        f"fp32, or bf16 or fp16 under autocast. {DEFAULT_PRECISION}",
         across_benchmarks=True,
-    ).field()
+    ).field("float32")
     param_dtype: str | None = Setting(
         one_of((*PRECISIONS, AUTO_DTYPE), DTYPE_ALIASES, "TYPE"),
         "The weights' type: fp32, bf16, fp16, or auto for that of a Hugging Face config.",
@@ -247,6 +247,8 @@ class StepPlanner(Planner[OwnStep]):
             )
         if options["batch"] and options["global_batch"]:
             raise UsageError("Give --batch (per rank) or --global-batch (all ranks), not both.")
+        is_mixed = self.has_bfloat16 and options["param_dtype"] in (None, "float32")
+        options["precision"] = options["precision"] or ("bfloat16" if is_mixed else "float32")
         kind = self.benchmark.case
         swept = (name for name, one in options_of(kind).items() if one.takes_list)
         axes = {n: options[n] for n in swept if options[n] and n not in ("link", *kind.axis)}

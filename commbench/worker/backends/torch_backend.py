@@ -63,8 +63,13 @@ class TorchBackend(Backend):
         if group.handle is not None:
             settings["group"] = group.handle
         if operation.root is not None:
-            settings["dst" if operation.op else "src"] = group.members[operation.root]
-        tensors = (result,) if source is result or collective.single_buffer else (result, source)
+            settings["dst" if collective.root_receives else "src"] = group.members[operation.root]
+        tensors: Sequence[Any] = result, source
+        if collective.lists_shards:
+            shard, full = (source, result) if collective.root_receives else (result, source)
+            tensors = shard, list(full.chunk(group.size)) if group.rank == operation.root else None
+        elif source is result or collective.single_buffer:
+            tensors = (result,)
         call = partial(function_for(collective), *tensors, **settings)
         return PreparedCall(call, partial(call, async_op=True))
 
