@@ -42,9 +42,9 @@ def many_logs(folder: Path) -> Iterator[Figure]:
 def planted_faults(folder: Path) -> Iterator[Figure]:
     found = cleared = 0
     for cluster in map(random_cluster, range(CLUSTERS)):
-        suspects, split = cluster.named()
-        found += cluster.bad_hosts <= suspects and cluster.rack <= split
-        cleared += suspects <= cluster.bad_hosts and split <= cluster.rack
+        kinds = list(zip(cluster.planted, cluster.named(), strict=True))
+        found += all(planted <= named for planted, named in kinds)
+        cleared += all(named <= planted for planted, named in kinds)
     yield Figure("random clusters: all planted faults named", 100 * found / CLUSTERS, "%", least=99)
     yield Figure("  no healthy host named", 100 * cleared / CLUSTERS, "%", least=99)
 

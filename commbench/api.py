@@ -23,6 +23,7 @@ from commbench.core.model_function import model_by_name
 from commbench.core.plan import EXPECT, LABEL
 from commbench.core.settings import parse_options
 from commbench.core.units import parse_threshold
+from commbench.diagnosis.scatter import parse_tolerance
 from commbench.text.wording import counted, note, printable
 
 if TYPE_CHECKING:
@@ -294,22 +295,30 @@ def match_and_compare(
     return judged
 
 
-def diagnose(results: Results = DEFAULT_FOLDER, expect: str | None = None) -> pd.DataFrame:
+def diagnose(
+    results: Results = DEFAULT_FOLDER,
+    expect: str | None = None,
+    threshold: str | float | None = None,
+) -> pd.DataFrame:
     """One row per finding, with the keys of `diagnose --format json` as columns."""
     import pandas as pd
 
     from commbench.diagnosis import findings as diagnosis
     from commbench.diagnosis.kind import Finding
 
-    found = diagnosis.diagnose(load(results, expect)).findings
+    tolerance = parse_tolerance(threshold)
+    found = diagnosis.diagnose(load(results, expect), tolerance).findings
     return pd.DataFrame(list(map(vars, found)), columns=[f.name for f in fields(Finding)])
 
 
 def report(
-    results: Results = DEFAULT_FOLDER, out: PathLike | None = None, expect: str | None = None
+    results: Results = DEFAULT_FOLDER,
+    out: PathLike | None = None,
+    expect: str | None = None,
+    threshold: str | float | None = None,
 ) -> Path:
     """Write one HTML file. `out` is its name or its folder, by default that of the results."""
-    items = _listed(results)
+    items, tolerance = _listed(results), parse_tolerance(threshold)
     runs = load(items, expect)
     target = _beside(items) if out is None else user_path(out)
     if target.suffix.lower() not in (".html", ".htm"):
@@ -318,7 +327,7 @@ def report(
     from commbench.diagnosis import findings as diagnosis
     from commbench.reports.html import report_html
 
-    page = report_html(diagnosis.diagnose(runs), note)
+    page = report_html(diagnosis.diagnose(runs, tolerance), note)
     with _writing_in(target.parent):
         target.write_text(page, "utf-8")
     return target

@@ -25,6 +25,7 @@ from commbench.cli.command import (
 from commbench.core.errors import UsageError
 from commbench.core.plan import EXPECT, LABEL
 from commbench.core.settings import BOOLEAN, OUTPUT, Setting, Values, check_options, integer, one_of
+from commbench.diagnosis.scatter import parse_tolerance
 from commbench.jobs.running.options import COMM_KERNELS
 from commbench.prediction.options import OPTIONS as PREDICT_OPTIONS
 from commbench.render.export import Row, as_parquet, exported
@@ -34,6 +35,11 @@ if TYPE_CHECKING:
     from commbench.core.results import Result
 
 PARQUET = "parquet"
+_TOLERANCE = Setting(
+    Values("PERCENT"),
+    "How far a pair or a host may fall short of its peers, or of --expect. Default: 30%, and 10% "
+    "for a host that stands out from the scatter of its peers.",
+)
 _SHOW_FORMATS = (*FORMATS, PARQUET, NCCL_TESTS)
 PANEL = "Results"
 _COMPARING, _UNSTATED = "What to compare", "For logs that do not state it"
@@ -109,10 +115,13 @@ def _plot(paths: list[str] | None, out: str | None, image: str, trace: bool, ste
         panel=OUTPUT,
     ),
     expect=_EXPECT_OF_PAIRS,
+    threshold=_TOLERANCE,
 )
-def _report(paths: list[str] | None, out: str | None, expect: str | None) -> None:
+def _report(
+    paths: list[str] | None, out: str | None, expect: str | None, threshold: str | None
+) -> None:
     """Write findings, plots and tables as one HTML file that works offline."""
-    print(printable(str(api.report(paths or api.DEFAULT_FOLDER, out, expect))))
+    print(printable(str(api.report(paths or api.DEFAULT_FOLDER, out, expect, threshold))))
 
 
 @command(
@@ -159,14 +168,17 @@ def _compare(
         raise typer.Exit(EXIT_FINDING if gate.fails else EXIT_UNPROVEN)
 
 
-@command("diagnose", _PATHS, expect=_EXPECT_OF_PAIRS, format=FORMAT)
-def _diagnose(paths: list[str] | None, expect: str | None, format: str) -> None:
+@command("diagnose", _PATHS, expect=_EXPECT_OF_PAIRS, threshold=_TOLERANCE, format=FORMAT)
+def _diagnose(
+    paths: list[str] | None, expect: str | None, threshold: str | None, format: str
+) -> None:
     """Report which links and hosts are bad, and what to try. Exits 1 on a fault."""
+    tolerance = parse_tolerance(threshold)
     runs = api.load(paths or api.DEFAULT_FOLDER, expect)
     from commbench.diagnosis.findings import diagnose
     from commbench.reports.diagnosis import diagnosis_lines
 
-    found = diagnose(runs)
+    found = diagnose(runs, tolerance)
     print_as(diagnosis_lines(found), list(map(vars, found.findings)), format)
     if found.faults:
         raise typer.Exit(EXIT_FINDING)

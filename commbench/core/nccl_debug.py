@@ -11,6 +11,8 @@ from commbench.core.redaction import HIDDEN, redacted_text
 from commbench.core.variables import performance_variables
 
 SOCKET, PEER_TO_PEER, SHARED_MEMORY, NETWORK = "Socket", "P2P", "SHM", "NET"
+# NVLink between hosts.
+ACROSS_HOSTS = "P2P/MNNVL"
 MAX_LINES_PER_HOST, MAX_WARNINGS_PER_HOST, MAX_QUOTED = 64, 24, 240
 # Launchers put their own text before this. A warning also has its time and its source.
 _PREFIX = re.compile(
@@ -34,6 +36,7 @@ _FACTS = {
     ),
     "setting": re.compile(r"(\w+ set by environment to .*?)\.?$"),
     "version": re.compile(r"[NR]CCL version ([0-9]+\.[0-9]+\.[0-9]+)[+-]"),
+    "nvlink domain": re.compile(r"comm 0x\w+ rank [0-9]+ nRanks [0-9]+ nNodes (1) .* MNNVL 1$"),
     "driver": re.compile(r"cudaDriverVersion ([0-9]{5})$"),
     "bootstrap": re.compile(r"Bootstrap ?: Using (?:\[0\])?(\S+?)<[0-9]+>"),
 }
@@ -82,10 +85,12 @@ class PrintedLine(NamedTuple):
 
 
 def _transport(text: str) -> str:
-    """As in P2P, SHM, NET/IB or NET/IB/GDRDMA."""
+    """As in P2P, P2P/MNNVL, SHM, NET/IB or NET/IB/GDRDMA."""
     kind, *parts = (
         text.removeprefix("COLL").replace("direct shared memory", SHARED_MEMORY).split("/")
     )
+    if text.startswith(ACROSS_HOSTS):
+        return ACROSS_HOSTS
     details = [*parts[:1], *(["GDRDMA"] if "/GDRDMA" in text else [])] if kind == NETWORK else []
     return "/".join([kind, *details])
 

@@ -20,19 +20,27 @@ SECRET_NAME = re.compile(
     "|(?<![A-Z])(PWD?|PAT|PIN|OTP|PSK|DSN|CREDS?)$"
 )
 _SECRET_WORD = "(?i:pass(?:word|wd|phrase)?|pwd?|secret|token|key|credentials?|auth|signature)"
-# No pattern matches a quote or a backslash, so that masking a part of a JSON string keeps it valid.
+# No pattern masks a quote or a backslash, so that masking a part of a JSON string keeps it valid.
 _SECRETS_IN_TEXT = (
     re.compile(r"""(://)[^\s"\\]+(?=@)"""),
     re.compile(r"""(://[^\s"'\\?]+\?)[^\s"'\\]+"""),
     re.compile(rf"""((?<![A-Za-z]){_SECRET_WORD} ?= ?'?|\bBearer )[^\s"'\\]+"""),
     re.compile(rf"""(--(?:[\w-]*[_-])?(?:{_SECRET_WORD}|pin)(?: |', '))[^\s"'\\]+"""),
+    # As in a printed dictionary or in YAML. A plain "key" or "token" is seldom a secret there.
+    re.compile(
+        r"""((?i:pass(?:word|wd|phrase)|secret|(?:api|access|private|secret)[_-]?key"""
+        r"""|(?:access|api|auth|hf|hub)[_-]?token)(?:\\?["']: ?\\?["']|: '?))[^\s"'\\]+"""
+    ),
     re.compile(r"()\b(?:hf_|gh[opsu]_|github_pat_|glpat-|sk-|xox[bp]-|AKIA|eyJ)[\w.-]{16,}"),
 )
 _RANDOM = re.compile(r"(?=[A-Za-z0-9]*[A-Z0-9])(?=[A-Z0-9]*[A-Za-z])[A-Za-z0-9]{20,}")
 _SECRET_IN_VALUE = re.compile(rf"""@|://|{_SECRET_WORD}["']?\s*[:=]""")
 _SWITCH = re.compile(rf"(?i)[0-9]{{0,3}}|true|false|on|off|{HIDDEN}")
 _STAND_IN = re.compile(rf"{HIDDEN}:[0-9a-f]{{1,6}}")
-_HOMES, _TEMPORARY = r"/(?:home|Users)/[\w.@-]+|/root", r"(?:/var|/private)?/tmp"
+_HOMES, _TEMPORARY = (
+    r"(?:/[\w.-]{1,40}){0,2}/(?:homes?|[Uu]sers)/(?:[a-z]/)?[\w.@-]+|/root",
+    r"(?:/var|/private)?/tmp",
+)
 _LEAST_SECRET_LENGTH = 8
 
 _FLAG = re.compile(r"--[A-Za-z][\w.-]*|-[A-Za-z]|-np|--")

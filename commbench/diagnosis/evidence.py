@@ -7,6 +7,7 @@ from commbench.core.grouping import group_by
 from commbench.core.results import Result, Run, runs_among
 from commbench.diagnosis.expectations import judgments
 from commbench.diagnosis.pairs import Ends, Pair, Share, pair_sets, pairs_of, repeats_all_of
+from commbench.diagnosis.scatter import Tolerance
 from commbench.jobs.hangs.record import Snapshot
 from commbench.jobs.record import Job
 
@@ -14,7 +15,8 @@ DISAGREEING = "The tests disagree, and the logs do not say which is later."
 
 
 class Evidence:
-    def __init__(self, results: Sequence[Result]) -> None:
+    def __init__(self, results: Sequence[Result], tolerance: Tolerance) -> None:
+        self.tolerance = tolerance
         self.results, runs = results, runs_among(results)
         self.jobs = [one for one in results if isinstance(one, Job)]
         # A later profile of the same command shows that the job no longer hangs.
@@ -23,14 +25,14 @@ class Evidence:
             for one in results
             if isinstance(one, Snapshot) and not any(_is_rerun(job, one) for job in self.jobs)
         ]
-        self.sets = pair_sets(runs)
+        self.sets = pair_sets(runs, tolerance)
         self.pairs = pairs = [pair for one in self.sets for pair in one.pairs]
         # The runs of a pair that was tested again are outdated.
         counting = {run for pair in pairs for run in (pair.run, *pair.repeats)}
         self.runs = [
             run for run in runs if run in counting or not (run.is_imported and pairs_of(run))
         ]
-        self.judgments = [one for run in self.runs for one in judgments(run)]
+        self.judgments = [one for run in self.runs for one in judgments(run, tolerance)]
         self.slow: dict[Ends, tuple[Pair, Share]] = {}
         shortfalls = (item for one in self.sets for item in one.shortfalls.items())
         # A pair that is slow in several tests is named once, for the worst.

@@ -12,6 +12,7 @@ from commbench.core.platforms import Platform, platforms
 from commbench.core.results import Run
 from commbench.core.units import MIB
 from commbench.diagnosis.pairs import SLOW_SHARE, pairs_of
+from commbench.diagnosis.scatter import Tolerance
 from commbench.text.numbers import format_bytes, significant
 
 # Smaller messages do not reach a link's rate.
@@ -37,7 +38,7 @@ class Judgment:
         return self.is_asked and self.outcome == "below"
 
 
-def judgments(run: Run) -> Iterator[Judgment]:
+def judgments(run: Run, tolerance: Tolerance) -> Iterator[Judgment]:
     for result in (one for one in run.results if one.facts.failed_average_gb_s is not None):
         text = (
             f"{result.case.benchmark} in {run.name} averages "
@@ -50,7 +51,7 @@ def judgments(run: Run) -> Iterator[Judgment]:
         other_test = f"{platform.figure}, but {run.name} is a different test."
         yield _by_platform(run, platform, is_asked=True) or Judgment(run, other_test, "unknown")
     elif run.expect_bit_s:
-        yield from () if pairs_of(run) else _by_rate(run, run.expect_bit_s / 8e9)
+        yield from () if pairs_of(run) else _by_rate(run, run.expect_bit_s / 8e9, tolerance)
     else:
         alike = (one for one in platforms().values() if _is_like(run, one))
         yield from filter(None, (_by_platform(run, one, is_asked=False) for one in alike))
@@ -66,24 +67,24 @@ def largest_rows(run: Run) -> dict[str, CollectiveSummary]:
     }
 
 
-def _reached(row: CollectiveSummary) -> str:
+def reached(row: CollectiveSummary) -> str:
     return (
         f"{row.case.benchmark} of {format_bytes(row.case.size_bytes)} in {row.run.name} "
         f"reaches {significant(row.busbw_gb_s)} GB/s"
     )
 
 
-def _by_rate(run: Run, expected_gb_s: float) -> Iterator[Judgment]:
+def _by_rate(run: Run, expected_gb_s: float, tolerance: Tolerance) -> Iterator[Judgment]:
     for row in (
         one for one in largest_rows(run).values() if one.case.size_bytes >= LEAST_JUDGED_BYTES
     ):
         share = row.busbw_gb_s / expected_gb_s
-        text = f"{_reached(row)}: {share:.0%} of the {significant(expected_gb_s)} GB/s expected."
+        text = f"{reached(row)}: {share:.0%} of the {significant(expected_gb_s)} GB/s expected."
         has_many_cards = 1 < len(run.hosts) < run.world.world_size and not run.world.on_cpu
         if has_many_cards and row.case.collective.name in _PER_CARD:
             reason = "Each of its ranks uses one network card, so a host's rate does not apply."
-            yield Judgment(run, f"{_reached(row)}. {reason}", "unknown")
-        elif share * row.time_s / (row.time_lo_s or row.time_s) < SLOW_SHARE:
+            yield Judgment(run, f"{reached(row)}. {reason}", "unknown")
+        elif share * row.time_s / (row.time_lo_s or row.time_s) < tolerance.slow_share:
             yield Judgment(run, text, "below")
         elif has_many_cards and share > ONE_CARD_SHARE:
             yield Judgment(
@@ -103,7 +104,7 @@ def _by_platform(run: Run, platform: Platform, is_asked: bool) -> Judgment | Non
     if row is None or not platform.has_layout(len(run.hosts), run.world.world_size):
         return None
     share = row.busbw_gb_s / platform.busbw_gb_s
-    text = f"{_reached(row)}. That is {share:.0%} of a published figure: {platform.figure}."
+    text = f"{reached(row)}. That is {share:.0%} of a published figure: {platform.figure}."
     is_met = share >= (1 if platform.is_threshold else MEASURED_SHARE)
     # Bandwidth still rises a little at these sizes, so a smaller message must fall far short.
     size_share = row.case.size_bytes / platform.size_bytes

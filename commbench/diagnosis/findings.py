@@ -7,6 +7,7 @@ from commbench.core.results import Result
 from commbench.diagnosis.causes import causes_of
 from commbench.diagnosis.evidence import Evidence
 from commbench.diagnosis.kind import Finding, all_kinds
+from commbench.diagnosis.scatter import DEFAULT_TOLERANCE, Tolerance
 
 
 @dataclass(frozen=True)
@@ -20,8 +21,8 @@ class Diagnosis:
         return [finding for finding in self.findings if finding.fault]
 
 
-def diagnose(results: Sequence[Result]) -> Diagnosis:
-    evidence = Evidence(results)
+def diagnose(results: Sequence[Result], tolerance: Tolerance = DEFAULT_TOLERANCE) -> Diagnosis:
+    evidence = Evidence(results, tolerance)
     found = [one for kind in all_kinds().values() for rule in kind.rules for one in rule(evidence)]
     found += (one.finding(job) for job in evidence.jobs for one in causes_of(job))
     explained = explained_ids(found)

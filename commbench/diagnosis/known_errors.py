@@ -54,6 +54,8 @@ def _final_errors(result: Result) -> list[DebugLine]:
 
 def _failed_by_itself(snapshot: Snapshot) -> bool:
     """Such a rank's peers then get errors from NCCL."""
+    if snapshot.ended_by and re.search("Out Of Memory|Node failure", snapshot.ended_by.text):
+        return True
     errors = (one.error or "" for one in snapshot.states if one.status in ("crashed", "died"))
     own = (text for text in errors if not (is_consequence(text) or "NCCL" in text))
     return any(_warned(DebugLine("", text)).level != "error" for text in own)

@@ -66,6 +66,11 @@ KNOWN_ERRORS = (
         "link",
     ),
     KnownError(
+        r"async.*: (?:local access violation|invalid request local) work queue error",
+        "A network card refused its peer's access to memory",
+        "Turn off PCIe ACS and check the IOMMU on that host, and compare the hosts' NCCL versions.",
+    ),
+    KnownError(
         r"async fatal event|async event ?: (?:local catastrophic|device fatal)",
         "A network card had a fatal error",
         "Read the host's kernel log, and exclude the host until the card is checked.",

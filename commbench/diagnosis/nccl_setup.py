@@ -5,7 +5,14 @@ from dataclasses import dataclass
 
 from commbench.core.device import CUDA_DRIVER
 from commbench.core.grouping import group_by
-from commbench.core.nccl_debug import NETWORK, PEER_TO_PEER, SHARED_MEMORY, SOCKET, DebugLine
+from commbench.core.nccl_debug import (
+    ACROSS_HOSTS,
+    NETWORK,
+    PEER_TO_PEER,
+    SHARED_MEMORY,
+    SOCKET,
+    DebugLine,
+)
 from commbench.core.results import Result
 from commbench.text.wording import few, joined
 
@@ -35,7 +42,10 @@ class HostSetup:
 
     @property
     def tcp_line(self) -> DebugLine | None:
-        """The line that shows that its network is TCP."""
+        """The line that shows that its data crosses TCP."""
+        has_nvlink_peers = self.channels(ACROSS_HOSTS) or self.facts("nvlink domain")
+        if has_nvlink_peers and not self.channels(NETWORK):
+            return None
         providers = (one for name, one in self.facts("provider").items() if name in _TCP_PROVIDERS)
         sockets = self.channels(f"{NETWORK}/{SOCKET}").values()
         return next(iter([*providers, *sockets]), self.facts("network").get(SOCKET))
@@ -62,7 +72,9 @@ class HostSetup:
         local = (name for name in (PEER_TO_PEER, SHARED_MEMORY) if self.channels(name))
         networks = self.facts("network") or [n.split("/")[1] for n in self.channels(f"{NETWORK}/")]
         return {
-            "NCCL's network": few(networks),
+            "NCCL's network": few(
+                [*networks, *(["NVLink"] if self.channels(ACROSS_HOSTS) else [])]
+            ),
             "NCCL's plugin": few([*self.facts("plugin"), *self.facts("provider")]),
             "GPUDirect RDMA": {True: "on", False: "off", None: None}[self.has_gpudirect],
             "network cards per host": str(len(self.cards) or ""),

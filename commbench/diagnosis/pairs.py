@@ -21,10 +21,11 @@ from commbench.core.collectives import COLLECTIVES
 from commbench.core.grouping import group_by
 from commbench.core.results import SAME_MOMENT, CaseResult, Run
 from commbench.core.units import KIB
+from commbench.diagnosis.scatter import DEFAULT_TOLERANCE, Tolerance, slow_in_pairs
+from commbench.diagnosis.two_hosts import least_share
 from commbench.host.topology import host_family
 
-# Healthy pairs of one cluster are within 20% of each other; a lost lane or rail halves a link.
-SLOW_SHARE = 0.7
+SLOW_SHARE = Tolerance.slow_share
 # Smaller messages are dominated by latency.
 LEAST_JUDGED_BYTES = 256 * KIB
 # With this few pairs, a bad host is in half of them or more.
@@ -123,6 +124,8 @@ class Pair:
 @dataclass(frozen=True)
 class Share:
     share: float
+    # At the fast end of its interval, so that noise alone does not flag a pair.
+    best_share: float
     is_slow: bool
     # The reference bandwidth: the rate of --expect, or that of the other pairs.
     usual_gb_s: float
@@ -134,6 +137,7 @@ class PairSet:
     """The pairs of one cluster that ran one test."""
 
     pairs: Sequence[Pair]
+    tolerance: Tolerance
 
     @property
     def first(self) -> CollectiveSummary:
@@ -152,19 +156,33 @@ class PairSet:
             for row, point in own.items():
                 alike[point][pair] = row
         usual = cache(lambda point: _usual({p: row.busbw_gb_s for p, row in alike[point].items()}))
-        found = {}
+        among_peers: dict[Pair, Share] = {}
         for pair, own in points.items():
             with_peers = (row for row, point in own.items() if len(alike[point]) > 1)
             peers = [(row, usual(own[row])) for row in _largest(with_peers)]
+            if peers and not shares_cores(pair):
+                among_peers[pair] = _share(peers, self.tolerance.slow_share, is_expected=False)
+        found = self._with_slow_hosts(among_peers)
+        for pair in self.pairs:
             expected = [
                 (row, rate_bit_s / 8e9)
                 for row in pair.largest
                 if (rate_bit_s := pair.run.expect_bit_s)
                 and row.case.size_bytes >= LEAST_JUDGED_BYTES
             ]
-            shares = [_share(expected, True), None if shares_cores(pair) else _share(peers, False)]
-            if known := list(filter(None, shares)):
-                found[pair] = max(known, key=lambda share: share.is_slow)
+            if expected:
+                least = least_share(expected[-1][0], self.tolerance.slow_share)
+                shares = _share(expected, least, is_expected=True), *filter(None, [found.get(pair)])
+                found[pair] = max(shares, key=lambda share: share.is_slow)
+        return found
+
+    def _with_slow_hosts(self, shares: Mapping[Pair, Share]) -> dict[Pair, Share]:
+        across = group_by((one for one in shares if len(one.hosts) == 2), lambda one: one.hosts)
+        links = {hosts: median(shares[one].share for one in own) for hosts, own in across.items()}
+        limits, found = slow_in_pairs(links, self.tolerance), dict(shares)
+        for pair in (one for own in across.values() for one in own):
+            if shares[pair].best_share < max(limits.get(host, 0) for host in pair.hosts):
+                found[pair] = replace(shares[pair], is_slow=True)
         return found
 
     @cached_property
@@ -208,24 +226,23 @@ def _ends(pairs: Iterable[Pair]) -> set[Endpoint]:
     return {end for pair in pairs for end in pair.ends}
 
 
-def _share(rows: Sequence[tuple[CollectiveSummary, float]], is_expected: bool) -> Share | None:
-    if not rows:
-        return None
+def _share(
+    rows: Sequence[tuple[CollectiveSummary, float]], least: float, is_expected: bool
+) -> Share:
     shares = [(row.busbw_gb_s or 0) / usual for row, usual in rows]
-    # Uses the fast end of the interval, so that noise alone does not flag a pair.
     margins = [(row.time_s or 0) / (row.time_lo_s or row.time_s or 1) for row, _ in rows]
-    is_slow = bool(median(map(mul, shares, margins)) < SLOW_SHARE)
+    best = float(median(map(mul, shares, margins)))
     usual_gb_s = float(median(usual for _, usual in rows))
-    return Share(float(median(shares)), is_slow, usual_gb_s, is_expected)
+    return Share(float(median(shares)), best, best < least, usual_gb_s, is_expected)
 
 
-def pair_sets(runs: Iterable[Run]) -> list[PairSet]:
+def pair_sets(runs: Iterable[Run], tolerance: Tolerance = DEFAULT_TOLERANCE) -> list[PairSet]:
     by_test: dict[Hashable, dict[Ends, list[Pair]]] = defaultdict(dict)
     for run in sorted(runs, key=lambda run: run.order):
         for (test, ends), pair in pairs_of(run).items():
             _add(by_test[test].setdefault(ends, []), pair)
     counting = (_counting(list(by_ends.values())) for by_ends in by_test.values())
-    return [PairSet(part) for pairs in counting for part in clusters(pairs)]
+    return [PairSet(part, tolerance) for pairs in counting for part in clusters(pairs)]
 
 
 def _add(tests: list[Pair], new: Pair) -> None:

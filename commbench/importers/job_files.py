@@ -65,6 +65,9 @@ class JobLog(JobFile):
     # The ranks that printed anything, with their hosts where a launcher names them.
     ranks: dict[int, str] = field(default_factory=dict)
     timeouts: list[Timeout] = field(default_factory=list)
+    # The ranks with a timeout, even if the log does not say in which call.
+    timed_out: set[int] = field(default_factory=set)
+    ended_by: DebugLine | None = None
     failures: dict[int, RankState] = field(default_factory=dict)
     # The first timeout, in seconds since the start of its year, and its length.
     timed_out_at: float | None = None

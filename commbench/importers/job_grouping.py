@@ -161,7 +161,17 @@ def _log_sets(logs: Iterable[JobLog]) -> list[list[JobLog]]:
         one.logs.append(log)
         one.links |= links
         one.parts |= parts
-    return [one.logs for one in sets]
+    return _with_debug_files([one.logs for one in sets])
+
+
+def _with_debug_files(sets: list[list[JobLog]]) -> list[list[JobLog]]:
+    """With NCCL_DEBUG_FILE, a job's output has none of NCCL's lines. Only the folder joins them."""
+    joined = []
+    for own in group_by(sets, lambda logs: logs[0].path.parent).values():
+        kinds = {(any(log.ranks for log in one), any(log.processes for log in one)) for one in own}
+        is_one_job = len(own) == 2 and kinds == {(True, False), (False, True)}
+        joined += [own[0] + own[1]] if is_one_job else own
+    return joined
 
 
 def _are_siblings(one: JobLog, other: JobLog) -> bool:

@@ -2,6 +2,7 @@
 
 import re
 import signal
+from collections import Counter
 from pathlib import PurePath
 
 from commbench.core.errors import UnknownInputError
@@ -15,10 +16,11 @@ from commbench.importers.torn_lines import whole_hosts, with_whole_hosts
 from commbench.jobs.hangs.cause import is_consequence
 from commbench.jobs.hangs.flight_recorder import is_users_file
 from commbench.jobs.hangs.record import Frame, RankState
+from commbench.jobs.hangs.scheduler import slurms_line
 
 _MARKER = re.compile(
     r"NCCL (?:INFO|WARN|ATTN)|ProcessGroupNCCL|WorkNCCL|\[rank[0-9]+\]:|Root Cause|Last error:"
-    r"|gloo/"
+    r"|gloo/|\[TC\]\["
     r"|Test \w+ failure|Error 802|uncorrectable"
 )
 _NUMBER = "-?[0-9]{1,18}"
@@ -33,6 +35,17 @@ _TIMEOUT = re.compile(
     rf"(?: NumelIn=(?P<sent>{_NUMBER}), NumelOut=(?P<received>{_NUMBER}),)?.*?Timeout\(ms\)="
     rf"(?P<ms>{_NUMBER})\)"
 )
+# These do not say which call timed out: a torn line, a dump signal, or NCCL from torch 2.15 on.
+_SOME_TIMEOUT = re.compile(
+    r"Watchdog caught|timeout from (?:this local rank| *rank (?P<source>[0-9]{1,5}) )"
+    r"|\[TC\].*(?:timed out after|operation timeout|operation timed out)"
+)
+_PROGRESS = re.compile(r"(?i)\b(?:step|iter|epoch).{0,200}\bloss\b")
+_JOB_FAILED = re.compile(
+    r"exitcode|ChildFailed|Sending process|srun: error|non-zero|return code = "
+)
+# So many further steps show that an exception was caught.
+LEAST_LATER_STEPS = 5
 _COUNTERS = re.compile(
     rf"(?i)(?:(?:work|sequence id): (?P<sequence>{_NUMBER})(?:,| PG status:) )?last enqueued "
     rf"(?:NCCL )?work: "
@@ -71,7 +84,9 @@ def read_job_log(text: str, content: Content) -> Reading[JobLog]:
     for number, line in plain_lines(text):
         reader.take(number, line)
     log = reader.finished()
-    if not (log.lines or log.timeouts or log.failures or log.places or log.processes):
+    if not (
+        log.lines or log.timeouts or log.timed_out or log.failures or log.places or log.processes
+    ):
         raise UnknownInputError
     notes = ["it shows several failures, and only the first is read"] if reader.is_over else []
     return Reading([log], notes)
@@ -88,6 +103,8 @@ class _Reader:
         self._recent: list[str] = []
         # The job was started again, and has failed again.
         self.is_over = False
+        self._steps_since: Counter[int] = Counter()
+        self._has_failed = False
 
     def take(self, number: int, line: str) -> None:
         *_, prefix = None, *_RANK.finditer(line)
@@ -102,18 +119,37 @@ class _Reader:
             self._take_watchdogs(rank, rest)
         if "exitcode" in line:
             self._take_summary()
-        # Whatever fails after a timeout follows from it.
-        if not self._has_timed_out:
+        if self._log.failures:
+            self._steps_since.update(self._log.failures.keys() if _PROGRESS.search(line) else ())
+            self._has_failed |= bool(_JOB_FAILED.search(line))
+        if not self._has_ended:
             self._take_error(number, rank, rest)
+            self._take_schedulers(number, line)
+        if not self.is_over and (found := _SOME_TIMEOUT.search(rest)):
+            source = int(found["source"]) if found["source"] else rank
+            self._log.timed_out.update(() if source is None else [source])
 
     @property
-    def _has_timed_out(self) -> bool:
-        return bool(self._log.timeout_s)
+    def _has_ended(self) -> bool:
+        """Whatever fails after a timeout, or after Slurm has ended the job, follows from that."""
+        return bool(self._log.timeout_s or self._log.timed_out or self._log.ended_by)
+
+    def _take_schedulers(self, number: int, line: str) -> None:
+        if found := slurms_line(line):
+            is_first = all(is_consequence(one.error) for one in self._log.failures.values())
+            text, host = redacted_text(found[0].strip()), found.groupdict().get("host") or ""
+            self._log.ended_by = DebugLine(host, text, number=number) if is_first else None
+
+    def _was_caught(self, rank: int) -> bool:
+        """Steps alone do not tell, because buffered output can follow a real crash."""
+        has_waited = any(one.rank == rank and one.sequence for one in self._timeouts.values())
+        is_fine = not (self._has_failed or self._log.timeout_s or self._log.timed_out)
+        return self._steps_since[rank] >= LEAST_LATER_STEPS and (has_waited or is_fine)
 
     def _take_nccls(self, number: int, line: str) -> bool:
         found = list(printed_lines(line, number))
         for one in found:
-            if not (one.line.is_warning and self._has_timed_out):
+            if not (one.line.is_warning and self._has_ended):
                 self._printed.append(one)
             if (place := _COMMUNICATOR.search(one.line.text)) and int(place[2]) <= MAX_RANKS:
                 self._places.add((int(place[2]), int(place[1]), one.line.host, one.pid or ""))
@@ -192,7 +228,7 @@ class _Reader:
             rank = int(found["rank"])
             self._log.ranks[rank] = "" if found["host"] == "localhost" else found["host"]
             name = _FATAL.get(int(found["code"]))
-            if name and found["is_first"] and not self._has_timed_out:
+            if name and found["is_first"] and not self._has_ended:
                 self._log.failures.setdefault(rank, RankState(rank, "died", error=f"it got {name}"))
 
     def finished(self) -> JobLog:
@@ -206,4 +242,5 @@ class _Reader:
             for size, rank, host, pid in self._places
         }
         log.timeouts = list(self._timeouts.values())
+        log.failures = {n: one for n, one in log.failures.items() if not self._was_caught(n)}
         return log

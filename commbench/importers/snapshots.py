@@ -14,7 +14,7 @@ from commbench.importers.job_files import Dump, JobFile, JobLog
 from commbench.importers.job_grouping import JobFiles, debug_files_of, jobs_among
 from commbench.importers.logged import Hints, with_debug_lines
 from commbench.importers.watchdog_states import watchdog_states
-from commbench.jobs.hangs.record import RankState, Snapshot
+from commbench.jobs.hangs.record import RankState, RecentCall, Snapshot
 from commbench.jobs.record import TracedGroup
 from commbench.text.wording import counted, encodable, few, listed
 
@@ -46,7 +46,7 @@ def _with_files(run: FreshResult, logs: Sequence[JobLog]) -> FreshResult:
 def _snapshot(job: JobFiles, files: Sequence[JobFile], hints: Hints) -> Snapshot:
     hosts = {rank: host for log in job.logs for rank, host in log.ranks.items()}
     hosts |= {rank: process.host for rank, process in job.logged_ranks().items()}
-    seen = {*hosts, *(dump.rank for dump in job.dumps)}
+    seen = {*hosts, *(dump.rank for dump in job.dumps)}.union(*(log.timed_out for log in job.logs))
     size = job.size or hints.ranks or 0
     size = size if size > max(seen, default=0) else 0
     states, groups = _states(job, seen, size)
@@ -80,6 +80,7 @@ def _snapshot(job: JobFiles, files: Sequence[JobFile], hints: Hints) -> Snapshot
         evidence="dumps" if job.dumps else "log",
         states=tuple(sorted(states, key=lambda one: one.rank)),
         groups=tuple(groups.values()),
+        ended_by=next((log.ended_by for log in job.logs if log.ended_by), None),
         lines=distinct(
             line if line.host or line.rank is None else replace(line, host=hosts.get(line.rank, ""))
             for line in lines
@@ -95,6 +96,9 @@ def _states(
     logged, groups = watchdog_states(timeouts, seen, size, dumped)
     states = {one.rank: one for one in logged}
     states |= {dump.rank: RankState(dump.rank, calls=dump.recorded.calls) for dump in job.dumps}
+    for rank in (rank for log in job.logs for rank in log.timed_out):
+        if not (rank in states and (states[rank].has_all_groups or states[rank].pending)):
+            states[rank] = RankState(rank, calls=(RecentCall(None),), has_all_groups=False)
     for failure in (one for log in job.logs for one in log.failures.values()):
         known = states.get(failure.rank, RankState(failure.rank, has_all_groups=False))
         states[failure.rank] = replace(

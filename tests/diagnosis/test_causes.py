@@ -145,7 +145,7 @@ def test_an_error_in_a_model_is_not_blamed_on_the_network():
 @pytest.mark.parametrize("seed", range(25))
 def test_planted_hosts_and_racks_are_named_in_spite_of_odd_pairs(seed):
     cluster = random_cluster(seed, most_hosts=16)
-    assert cluster.named() == (cluster.bad_hosts, cluster.rack)
+    assert cluster.named() == cluster.planted
 
 
 def pairs_at(rate_of, hosts):

@@ -1,6 +1,7 @@
 """Advice from the collectives' curves: sizes, chunks and collectives to avoid or to prefer."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import takewhile
 
 from commbench.analysis.summary import rows_of_kind
 from commbench.benchmarks.collectives.summary import CollectiveSummary
@@ -8,10 +9,10 @@ from commbench.core.collectives import COLLECTIVES
 from commbench.core.grouping import group_by
 from commbench.core.units import KIB, NATIVE
 from commbench.diagnosis.evidence import Evidence
-from commbench.diagnosis.kind import Findings, Kind
+from commbench.diagnosis.kind import Finding, Findings, Kind
 from commbench.text.numbers import format_bytes, format_seconds, significant
 
-DIP_SHARE = 0.75
+DIP_SHARE, COLLAPSE_SHARE = 0.75, 0.6
 SLOWER_RATIO = 1.15
 # Below this size, times are dominated by latency, and protocol switches matter little.
 LEAST_ADVISED_BYTES = 64 * KIB
@@ -24,6 +25,14 @@ BANDWIDTH_DIP = Kind(
     "Avoid buckets and chunks of those sizes. With NCCL, try other values of NCCL_PROTO and "
     "NCCL_ALGO; on CPUs, a message may have outgrown a cache.",
     fault=False,
+)
+BANDWIDTH_COLLAPSE = Kind(
+    "bandwidth-collapse",
+    "Bandwidth that collapses at large sizes",
+    32,
+    "Look for congestion and dropped packets in the switches' counters, and check flow control "
+    "(PFC and ECN) on RoCE. Compare NCCL_ALGO=Ring with Tree, and test the links with commbench "
+    "pairs.",
 )
 CHUNKING_GAIN = Kind(
     "chunking-gain",
@@ -87,14 +96,36 @@ def _dips(evidence: Evidence) -> Findings:
             if row.case.size_bytes / _least_s(row) < DIP_SHARE * _least_rate(peak):
                 dipped.append((row, peak))
             peak = max(peak, row, key=_least_rate)
-        if dipped:
+        if collapse := _collapse(rows, dipped):
+            yield collapse
+        elif dipped:
             low, before = min(dipped, key=lambda two: two[0].busbw_gb_s / two[1].busbw_gb_s)
             sizes = dict.fromkeys(format_bytes(dipped[end][0].case.size_bytes) for end in (0, -1))
+            verb = "falls, and does not recover," if dipped[-1][0] is rows[-1] else "dips"
             message = (
-                f"{low.case.benchmark} in {low.run.name} dips at {' to '.join(sizes)}: "
+                f"{low.case.benchmark} in {low.run.name} {verb} at {' to '.join(sizes)}: "
                 f"{_rate_at(low)}, after {_rate_at(before)}."
             )
             yield BANDWIDTH_DIP.finding(message, low.run)
+
+
+def _collapse(
+    rows: Sequence[CollectiveSummary], dipped: Sequence[tuple[CollectiveSummary, CollectiveSummary]]
+) -> Finding | None:
+    """On CPUs, large messages are slower because they outgrow a cache."""
+    if rows[0].world.on_cpu or not dipped:
+        return None
+    peak = dipped[-1][1]
+    last = list(
+        takewhile(lambda row: row.busbw_gb_s < COLLAPSE_SHARE * peak.busbw_gb_s, rows[::-1])
+    )
+    if len(last) < 2 or last[0] is not dipped[-1][0]:
+        return None
+    message = (
+        f"{peak.case.benchmark} in {peak.run.name} reaches {_rate_at(peak)}, but falls to "
+        f"{_rate_at(last[-1])} and never recovers: {_rate_at(last[0])}."
+    )
+    return BANDWIDTH_COLLAPSE.finding(message, peak.run)
 
 
 def _least_rate(row: CollectiveSummary) -> float:

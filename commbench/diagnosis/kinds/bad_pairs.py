@@ -6,6 +6,7 @@ from commbench.diagnosis.evidence import DISAGREEING, Evidence
 from commbench.diagnosis.kind import Findings, Kind
 from commbench.diagnosis.kinds.nccl_paths import setup_remedies
 from commbench.diagnosis.pairs import Pair, rates_differ
+from commbench.diagnosis.two_hosts import ASK_FOR_RING, caveat, may_be_inflated
 from commbench.text.numbers import significant
 
 FAILED_PAIR = Kind(
@@ -28,6 +29,13 @@ CHANGED_PAIR = Kind(
     "Pairs whose tests disagree",
     81,
     "If nothing was repaired between them, the link is intermittent.",
+    fault=False,
+)
+UNPROVEN_PAIR = Kind(
+    "unproven-pair",
+    "Pairs whose test does not prove the expected rate",
+    82,
+    ASK_FOR_RING,
     fault=False,
 )
 _LINK_REMEDIES = {
@@ -75,7 +83,20 @@ def _slow_pairs(evidence: Evidence) -> Findings:
             f"{shortfall.share:.0%} of the {significant(shortfall.usual_gb_s)} GB/s {whose}."
         )
         remedy = setup_remedies(evidence).get(pair.run)
+        if shortfall.is_expected and may_be_inflated(row := pair.largest[-1]):
+            message += f" {caveat(row, shortfall.usual_gb_s)}"
+            remedy = remedy or f"{ASK_FOR_RING} {SLOW_PAIR.remedy}"
         yield SLOW_PAIR.finding(message, pair.run, hosts=pair.hosts, remedy=remedy)
+
+
+@UNPROVEN_PAIR.in_cluster
+def _unproven_pairs(evidence: Evidence) -> Findings:
+    for pair, share in (item for one in evidence.sets for item in one.shares.items()):
+        if share.is_slow or not (share.is_expected and may_be_inflated(row := pair.largest[-1])):
+            continue
+        if row.algbw_gb_s < evidence.tolerance.slow_share * share.usual_gb_s:
+            text = f"{pair.name} reach {share.share:.0%} of the expected rate."
+            yield UNPROVEN_PAIR.finding(f"{text} {caveat(row, share.usual_gb_s)}", pair.run)
 
 
 @CHANGED_PAIR.in_cluster

@@ -1,9 +1,14 @@
 """Bandwidth that is compared with an expected rate, or with a published figure."""
 
-from commbench.diagnosis.evidence import Evidence
+from commbench.diagnosis.evidence import Evidence, latest
+from commbench.diagnosis.expectations import largest_rows, reached
 from commbench.diagnosis.kind import Findings, Kind
-from commbench.diagnosis.kinds.nccl_paths import setup_remedies
+from commbench.diagnosis.kinds.nccl_paths import has_rdma_gpus, setup_remedies
+from commbench.diagnosis.nccl_setup import host_setups
+from commbench.diagnosis.two_hosts import SATURATING_BYTES
 
+# A single 100 Gbit/s card carries more than twice this.
+TCP_GB_S = 5
 BELOW_EXPECTED = Kind(
     "below-expected",
     "Less bandwidth than expected",
@@ -33,3 +38,19 @@ def _known_figures(evidence: Evidence) -> Findings:
     return (
         KNOWN_FIGURE.finding(one.text, one.run) for one in evidence.judgments if not one.is_asked
     )
+
+
+@BELOW_EXPECTED.in_cluster
+def _below_any_rdma_network(evidence: Evidence) -> Findings:
+    """For logs without NCCL's lines, which would show the reason."""
+    for run in latest(evidence.healthy_runs):
+        is_judged = run.expect_bit_s or run.expect_platform or host_setups(run)
+        if is_judged or len(run.hosts) < 2 or not has_rdma_gpus(run):
+            continue
+        row = max(largest_rows(run).values(), key=lambda row: row.busbw_gb_s, default=None)
+        if row and row.case.size_bytes >= SATURATING_BYTES and row.busbw_gb_s < TCP_GB_S:
+            message = (
+                f"{reached(row)}. That is the speed of TCP, and far below any network that is "
+                f"sold with the {run.ranks[0].device_model}."
+            )
+            yield BELOW_EXPECTED.finding(message, run)

@@ -27,7 +27,7 @@ MISMATCH = Kind(
     80,
     "Give all hosts the same software, devices and settings, and measure again.",
 )
-_VERSIONS = ("commbench", "torch", "nccl", GPU, "mpi", "jax")
+_VERSIONS = ("commbench", "torch", "nccl", GPU, "driver", "mpi", "jax")
 # commbench's own process and a system's daemons take a few percent.
 BUSY_SHARE = 0.1
 # A host that has run since may have been upgraded.

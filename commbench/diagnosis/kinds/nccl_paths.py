@@ -18,6 +18,10 @@ from commbench.text.wording import counted, few
 _TRAINING_GPU = re.compile(
     r"(?!.*PCIe).*\b(?:[AH][18]00|G?[HB][1-3]00|H20|V100|MI[2-4][0-9]{2}X?)\b", re.I
 )
+# Hosts with these GPUs come with an RDMA network. Older ones are also rented with only Ethernet.
+_RDMA_GPU = re.compile(
+    r"(?!.*(?:PCIe|NVL\b)).*\b(?:H[18]00|G?B[1-3]00|H200|H20|MI[34][0-9]{2}X?)\b", re.I
+)
 SOCKET_FALLBACK = Kind(
     "socket-fallback",
     "NCCL uses TCP",
@@ -137,6 +141,10 @@ def _set(hosts: Sequence[HostSetup], pattern: str) -> str:
     return named and f", with {named}"
 
 
+def has_rdma_gpus(run: Result) -> bool:
+    return any(_RDMA_GPU.match(rank.device_model) for rank in run.ranks[:1])
+
+
 def _is_for_training(run: Result) -> bool:
     return any(_TRAINING_GPU.match(rank.device_model) for rank in run.ranks[:1])
 
@@ -156,6 +164,7 @@ def _socket_fallback(run: Result, hosts: Sequence[HostSetup]) -> Problem | None:
         text += f". It found no InfiniBand or RoCE device: {missing.quoted}"
     # The AWS plugin is installed only where there should be an EFA.
     has_better = any(one.cards or one.facts("provider") for one in hosts)
+    has_better = has_better or has_rdma_gpus(run)
     remedy = (
         f"On a cluster with only Ethernet, this is expected. Otherwise: {SOCKET_FALLBACK.remedy}"
     )

@@ -64,7 +64,8 @@ def _warnings(evidence: Evidence) -> Findings:
 def _problems(result: Result) -> Iterator[_Problem]:
     errors, warnings = first_errors(result), warnings_of(result)
     has_cause = bool(
-        errors or (isinstance(result, Snapshot) and (cause := explain(result)) and cause.ranks)
+        errors
+        or (isinstance(result, Snapshot) and (cause := explain(result)) and cause.kind != "hang")
     )
     if errors:
         yield _known(result, errors, fault=True, after=_what_followed(result, errors))
@@ -126,8 +127,21 @@ def _known(result: Result, alike: Sequence[Warned], fault: bool, after: str = ""
     if known is CANNOT_CONNECT and (owners := _owners(result, line)):
         text += f" That address is {few(f'{name} on {host}' for host, name in owners.items())}."
         hosts = [*owners, *hosts]
+    elif common := _common_peer(result, alike):
+        text += f" Most of them name the same peer, {common}, so start there."
     ranks = sorted({one.line.rank for one in alike if one.line.rank is not None})
     return _Problem(result, known, text + after, known.remedy, fault, hosts, ranks)
+
+
+def _common_peer(result: Result, alike: Sequence[Warned]) -> str | None:
+    peers = {
+        (one.line.host, peer[1]): one.line for one in alike if (peer := _PEER.search(one.line.text))
+    }
+    for address, keys in group_by(peers, lambda key: key[1]).items():
+        if len(keys) > max(1, len(peers) / 2):
+            owners = few(_owners(result, peers[keys[0]]))
+            return f"{owners} at {address}" if owners else address
+    return None
 
 
 def _what_followed(result: Result, errors: Sequence[Warned]) -> str:

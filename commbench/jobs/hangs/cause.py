@@ -15,15 +15,18 @@ _FOLLOWS_FROM_ANOTHER = re.compile(
     r"|retrieving ncclUniqueId|SignalException"
 )
 _NOT_FROM_ANOTHER = re.compile("(?i)address already in use")
+CauseKind = Literal["stuck-rank", "collective-mismatch", "hang", "cancelled"]
 
 
 @dataclass(frozen=True)
 class HangCause:
-    kind: Literal["stuck-rank", "collective-mismatch", "hang"]
+    kind: CauseKind
     # Those at fault, never those that only waited.
     ranks: tuple[int, ...]
     sentences: tuple[str, ...]
     remedy: str
+    # Set if only the host is known, and not the rank.
+    hosts: tuple[str, ...] = ()
 
     @property
     def text(self) -> str:
@@ -31,7 +34,7 @@ class HangCause:
 
 
 def cause_of(
-    kind: Literal["stuck-rank", "collective-mismatch", "hang"],
+    kind: CauseKind,
     ranks: Iterable[int],
     *sentences: str,
     remedy: str,

@@ -13,13 +13,14 @@ from commbench.jobs.hangs.phrases import (
     in_step,
     meeting_name,
     ranks_on_hosts,
+    some_of,
     waiting_for,
     with_article,
 )
 from commbench.jobs.hangs.record import RankState, RecentCall, Snapshot
 from commbench.jobs.hangs.waits import Meeting, meetings
 from commbench.jobs.record import UNKNOWN
-from commbench.text.wording import capitalized, counted, few, rank_list
+from commbench.text.wording import capitalized, counted, rank_list
 
 Side = Sequence[RankState]
 _SAME_CALLS = "Every rank of a group must make the same calls, in the same order."
@@ -215,7 +216,7 @@ def deadlock(snapshot: Snapshot) -> HangCause | None:
         f"{rank_list(one.awaited)} in {meeting_name(one)}"
         for one in inside
     )
-    detail = f"{capitalized(few(waits, 3, '; '))}."
+    detail = f"{some_of(list(waits), 3)}."
     states = map(snapshot.state_of.__getitem__, sorted(cycle))
     sides = list(group_by(states, lambda one: one.loop_depth).values())
     if len(sides) > 1 and _left_loop(sides):

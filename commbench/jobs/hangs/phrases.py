@@ -1,6 +1,6 @@
 """How the explanation of a hang names ranks, calls and places in the code."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 from commbench.jobs.hangs.record import (
     DEFAULT_GROUP,
@@ -14,7 +14,7 @@ from commbench.jobs.hangs.record import (
 from commbench.jobs.hangs.waits import Meeting, meetings
 from commbench.jobs.record import UNKNOWN, TracedGroup
 from commbench.jobs.roles import described_role
-from commbench.text.wording import capitalized, few, rank_list
+from commbench.text.wording import capitalized, counted, few, rank_list
 
 _NAMES = {
     "allreduce": "all-reduce",
@@ -33,6 +33,16 @@ def ranks_on_hosts(snapshot: Snapshot, ranks: Collection[int]) -> str:
 
 def agreeing(ranks: Collection[int], singular: str, plural: str) -> str:
     return singular if len(ranks) == 1 else plural
+
+
+def some_of(waits: Sequence[str], most: int) -> str:
+    distinct = list(dict.fromkeys(waits))
+    rest = (
+        [f"others wait in {counted(left, 'more call')}"]
+        if (left := len(distinct) - most) > 0
+        else []
+    )
+    return capitalized("; ".join([*distinct[:most], *rest]))
 
 
 def frame_name(frame: Frame) -> str:

@@ -96,6 +96,8 @@ class Snapshot(Result):
     states: tuple[RankState, ...] = field(default=(), repr=False)
     groups: tuple[TracedGroup, ...] = field(default=(), repr=False)
     lines: tuple[DebugLine, ...] = field(default=(), repr=False)
+    # Slurm's line, if no rank had failed or timed out before it.
+    ended_by: DebugLine | None = None
 
     @property
     def hosts(self) -> list[str]:

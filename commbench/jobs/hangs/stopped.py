@@ -7,16 +7,18 @@ from commbench.jobs.hangs.cause import HangCause, cause_of, is_consequence, only
 from commbench.jobs.hangs.phrases import (
     agreeing,
     at_site,
+    call_name,
     in_step,
     meeting_name,
     ranks_on_hosts,
     waiting_for,
 )
-from commbench.jobs.hangs.record import RankState, Snapshot
+from commbench.jobs.hangs.record import DEFAULT_GROUP, RankState, Snapshot
 from commbench.jobs.hangs.waits import Meeting, meetings
 from commbench.text.wording import rank_list
 
 MOST_PLACES = 3
+_GLOO_LACKS_MESSAGES = "Gloo's dumps do not show a rank that waits in a send or a receive."
 _ITS_OUTPUT = "Read its own output, and its host's kernel log for a lack of memory or an Xid error."
 
 
@@ -58,7 +60,10 @@ def stopped_on_host(snapshot: Snapshot) -> HangCause | None:
     ranks = [one.rank for one in stuck]
     sentences.append(waiting_for(snapshot, ranks, told=sentences[0]))
     if snapshot.evidence == "dumps" and snapshot.world.backend == "gloo":
-        sentences.append("Gloo's dumps do not show a rank that waits in a send or a receive.")
+        sentences.append(_GLOO_LACKS_MESSAGES)
+    unseen = {rank for one in meetings(snapshot) if one.is_pending for rank in one.unseen}
+    if snapshot.evidence == "dumps" and unseen:
+        sentences.append(f"There is no dump of {rank_list(unseen)}, which may be at fault too.")
     return cause_of("stuck-rank", ranks, *sentences, remedy=_remedy(snapshot, stuck[0]))
 
 
@@ -74,10 +79,12 @@ def _stopped(snapshot: Snapshot, alike: Sequence[RankState]) -> str:
     if first.stack:
         return f"{who} stopped{step}{at_site(first.site)}."
     missed = (one for one in meetings(snapshot) if one.is_pending and first.rank in one.absent)
-    name = meeting_name(max(missed, key=lambda one: len(one.waiting)))
+    meeting = max(missed, key=lambda one: len(one.waiting))
+    verb = "entered" if meeting.call.peer is None else "made the call that matches"
     if not first.has_all_groups:
-        return f"{who} never entered {name}."
-    return f"{who} never entered {name}, and {agreeing(ranks, 'has', 'have')} no call pending."
+        return f"{who} never {verb} {meeting_name(meeting)}."
+    has = agreeing(ranks, "has", "have")
+    return f"{who} never {verb} {meeting_name(meeting)}, and {has} no call pending."
 
 
 def _remedy(snapshot: Snapshot, state: RankState) -> str:
@@ -124,6 +131,30 @@ def _lagging(meeting: Meeting) -> set[int]:
     return behind if len(behind) <= len(ahead) or (started and not meeting.finished) else set()
 
 
+def behind_after_gloos_timeout(snapshot: Snapshot) -> HangCause | None:
+    """Gloo records a call that timed out as finished, but it cannot finish without every rank."""
+    is_of_gloo = snapshot.evidence == "dumps" and snapshot.world.backend == "gloo"
+    has_one_group = {call.group for one in snapshot.states for call in one.calls[-1:]} == {
+        DEFAULT_GROUP
+    }
+    if not (is_of_gloo and has_one_group) or any(one.pending for one in snapshot.states):
+        return None
+    last = {state.rank: state.calls[-1] for state in snapshot.states if state.calls}
+    by_number = group_by(last, lambda rank: last[rank].sequence or 0)
+    if len(by_number) != 2 or max(by_number) - min(by_number) != 1:
+        return None
+    behind, ahead = by_number[min(by_number)], by_number[max(by_number)]
+    group = next(one for one in snapshot.groups if one.name == DEFAULT_GROUP)
+    return cause_of(
+        "stuck-rank",
+        behind,
+        f"{ranks_on_hosts(snapshot, behind)} never entered {call_name(last[ahead[0]], group)}, "
+        f"which was the last call of {rank_list(ahead)}.",
+        _GLOO_LACKS_MESSAGES,
+        remedy=_remedy(snapshot, snapshot.state_of[behind[0]]),
+    )
+
+
 def waits_on_unseen(snapshot: Snapshot) -> list[Meeting]:
     """The calls that only ranks without a record can be holding up."""
     return [one for one in meetings(snapshot) if one.waiting and one.unseen and not one.awaited]
@@ -142,9 +173,12 @@ def left_no_record(snapshot: Snapshot) -> HangCause | None:
     # The missing rank may be waiting in the call that should have been made.
     if all(call.is_unusual for call in min(found, key=lambda one: len(one.calls)).calls.values()):
         return None
+    if not any(one.group for one in found):
+        # The log does not say in which group they wait.
+        is_covered = snapshot.world.world_size and not state
     if snapshot.evidence == "log" and (has_waited or not is_covered):
         return None
-    lack = "left no dump" if snapshot.evidence == "dumps" else "logged no timeout"
+    lack = "left no readable dump" if snapshot.evidence == "dumps" else "logged no timeout"
     return cause_of(
         "stuck-rank",
         common,

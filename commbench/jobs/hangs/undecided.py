@@ -2,7 +2,7 @@
 
 from commbench.core.grouping import group_by
 from commbench.jobs.hangs.cause import HangCause, cause_of
-from commbench.jobs.hangs.phrases import agreeing, at_site, in_step, meeting_name
+from commbench.jobs.hangs.phrases import agreeing, at_site, in_step, meeting_name, some_of
 from commbench.jobs.hangs.record import Snapshot
 from commbench.jobs.hangs.stopped import waits_on_unseen
 from commbench.jobs.hangs.waits import Meeting, meetings
@@ -31,21 +31,22 @@ def _waits(meeting: Meeting) -> str:
 
 
 def unseen_ranks(snapshot: Snapshot) -> HangCause | None:
-    if not (found := waits_on_unseen(snapshot)):
+    found, waiting = waits_on_unseen(snapshot), {one.rank for one in snapshot.states if one.pending}
+    if not (unseen := {rank for one in found for rank in one.unseen} - waiting):
         return None
     lack, remedy = _LACKS[snapshot.evidence]
-    unseen = {rank for one in found for rank in one.unseen}
     return cause_of(
         "hang",
         (),
-        f"{capitalized(few(map(_waits, found), 2, '; '))}.",
+        f"{some_of(list(map(_waits, found)), 2)}.",
         f"{lack.format(rank_list(unseen))}, so it is unknown which rank is at fault.",
         remedy=remedy,
     )
 
 
 def all_entered(snapshot: Snapshot) -> HangCause | None:
-    found = (one for one in meetings(snapshot) if one.waiting and one.has_all_members)
+    known = (one for one in meetings(snapshot) if one.group or snapshot.evidence == "live")
+    found = (one for one in known if one.waiting and one.has_all_members)
     if not (meeting := next((one for one in found if not (one.awaited or one.unseen)), None)):
         return None
     finished = f", and {rank_list(meeting.finished)} finished it" if meeting.finished else ""
@@ -67,8 +68,8 @@ def unexplained(snapshot: Snapshot) -> HangCause | None:
     if waits := [one for one in meetings(snapshot) if one.waiting]:
         waits.sort(key=lambda one: -len(one.waiting))
         sentences = (
-            f"{capitalized(few(map(_waits, waits), 2, '; '))}.",
-            "It is unknown which other ranks belong there, and so which rank is at fault.",
+            f"{some_of(list(map(_waits, waits)), 2)}.",
+            "It is unknown which ranks are missing there, and so which rank is at fault.",
         )
         return cause_of("hang", (), *sentences, remedy=remedy)
     if errors := [one for one in snapshot.states if one.error]:

@@ -92,15 +92,26 @@ def least_timeout_s() -> float:
     return min(found)
 
 
+# From torch 2.15, each backend has a recorder of its own.
+_RECORDERS = (
+    ("_dump_nccl_trace",),
+    ("_dump_fr_trace",),
+    ("_dump_fr_trace", "nccl2"),
+    ("_dump_fr_trace", "nccl-lazy"),
+)
+
+
 def calls() -> dict[str, Any]:
     dumps, members = [], {}
-    for name in ("_dump_nccl_trace", "_dump_fr_trace"):
+    for name, *backend in _RECORDERS:
         # Without stack traces, which take seconds.
         with contextlib.suppress(Exception):
-            dump = getattr(torch._C._distributed_c10d, name)(True, False, False)
+            dump = getattr(torch._C._distributed_c10d, name)(True, False, False, *backend)
             dumps.append(base64.b64encode(dump).decode())
     for group in _groups():
         with contextlib.suppress(Exception):
             members[group.group_name] = dist.get_process_group_ranks(group)
     messages = [[*key, count] for key, count in list(_messages.items()) if type(key[2]) is int]
+    # Two names can stand for one recorder.
+    dumps = list(dict.fromkeys(dumps))
     return {"dumps": dumps, "members": members, "messages": messages, "call_count": call_count()}
