@@ -92,6 +92,10 @@ class BenchmarkRow(Summary, TableRow):
     def is_listed(self) -> bool:
         return not self.result.predicted_only
 
+    @property
+    def detail(self) -> str | None:
+        return self.time_p99_s and f"99th percentile: {format_seconds(self.time_p99_s)}"
+
     def row_notes(self) -> Iterator[str]:
         if self.late_rank is not None:
             late = f"rank {self.late_rank} arrived {format_seconds(self.late_s)} late"
@@ -115,19 +119,21 @@ class BenchmarkRow(Summary, TableRow):
             return f"{whole} takes {time}"
         if self.comm_negligible:
             alone = format_seconds(self.comm_s)
-            return f"communication is negligible: {whole} takes {time}, the transfers alone {alone}"
+            return (
+                f"{whole} takes {time}, and communication is negligible: the transfers take {alone}"
+            )
         if self.exposed_s <= 0:
             return f"{whole} takes {time}, and communication adds nothing measurable"
         text = (
-            f"communication is {percent(self.exposed_share)} of {whole} "
-            f"({format_seconds(self.exposed_s)} of {time})"
+            f"{whole} takes {time}, and communication adds {format_seconds(self.exposed_s)} to it "
+            f"({percent(self.exposed_share)})"
         )
         if self.overlap is None:
             return text
-        if self.overlap_uncertain and not (self.overlap_hi is not None and self.overlap_hi <= 0):
-            return f"{text}; how much of the transfer time is hidden is unclear"
+        if self.overlap_uncertain:
+            return f"{text}. The overlap is too uncertain to state"
         hidden = f"{min(self.overlap, 1):.0%}" if self.overlap >= 0.005 else "none"
-        return f"{text}; {hidden} of the transfer time is hidden behind compute"
+        return f"{text}. Compute hides {hidden} of the transfer time"
 
     @property
     def traits(self) -> dict[str, str | None]:

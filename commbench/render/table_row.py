@@ -48,6 +48,11 @@ class TableRow(Row):
         """A problem that belongs to no table."""
         return None
 
+    @property
+    def detail(self) -> str | None:
+        """A further note under the row, for --verbose."""
+        return None
+
     def row_notes(self) -> Iterator[str]:
         yield from ()
 

@@ -68,3 +68,16 @@ def test_the_commbench_of_each_rank_gives_the_same_answer(started, tmp_path):
         assert done.returncode == 3
         assert "ank 0 left the loop after step 7" in flat(done.stderr), done.stderr
     assert finding(tmp_path / "results")[:2] == ("collective-mismatch", (0,))
+
+
+@pytest.mark.parametrize(("skipped", "code"), [(2, 0), (8, 3)])
+def test_a_rank_that_skips_an_update_does_not_make_the_job_hang(tmp_path, skipped, code):
+    script = SCRIPT.with_name("skipping.py")
+    words = "--format", "json", "--out", tmp_path, "--", *TORCHRUN, 2, script, skipped
+    done = commbench("profile", *words, code=code)
+    assert not list(tmp_path.glob("snapshot*"))
+    if code:
+        assert "skipped an optimizer step that others took" in flat(done.stderr)
+    else:
+        calls = [row["calls"] for row in json.loads(done.stdout) if row["scope"] == "collective"]
+        assert calls == [5]

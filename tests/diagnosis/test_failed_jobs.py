@@ -83,6 +83,7 @@ OUT_OF_MEMORY = (
     '[rank2]:   File "/home/ada/train.py", line 41, in step\n'
     "[rank2]: torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2 GiB\n"
 )
+STEPS = "".join(f"step {number} loss 2.1\n" for number in range(9))
 KILLED = (
     "Root Cause (first observed failure):\n[0]:\n  time      : 2026-03-02_02:04:07\n"
     "  host      : node-b\n  rank      : 2 (local_rank: 0)\n  exitcode  : -9 (pid: 7)\n"
@@ -96,7 +97,7 @@ KILLED = (
         ([timeout(0), timeout(1), signal(2, 911)], "stuck-rank", (2,), "Ranks 0-1 wait for it"),
         (["[rank2]: saving\n" + timeouts(0, 1, 3)], "stuck-rank", (2,), "logged no timeout"),
         ([timeouts(0, 5)], "hang", (), "no timeout of ranks 1-4"),
-        ([timeouts(0, 1)], "hang", (), "unknown which other ranks"),
+        ([timeouts(0, 1)], "hang", (), "unknown which ranks are missing"),
         (
             [timeouts(0, 1) + timeout(2, operation="BROADCAST")],
             "collective-mismatch",
@@ -125,8 +126,52 @@ KILLED = (
             "never",
         ),
         ([warn("a", RETRIES) + timeouts(0, 1)], "nccl-error", (), "retries were exceeded"),
+        ([OUT_OF_MEMORY + STEPS + timeouts(0, 2) + signal(1, 911)], "stuck-rank", (1,), "never"),
+        # Buffered output can follow a real crash.
+        ([OUT_OF_MEMORY + STEPS + timeouts(0, 1)], "stuck-rank", (2,), "failed first"),
+        ([timeouts(0, 1, 3) + timeout(2)[:150]], "hang", (), "rank 2 waits in a collective"),
+        (
+            ["srun: error: b: task 5: Out Of Memory\n" + warn("a", RETRIES) + timeouts(0, 1)],
+            "stuck-rank",
+            (),
+            "A task on b ran out of main memory",
+        ),
+        (
+            ["srun: error: Node failure on b\n" + timeouts(0, 1, 3)],
+            "stuck-rank",
+            (),
+            "b was lost",
+        ),
+        (
+            [
+                "[rank0]: RuntimeError: DDP expects same model across all ranks, but Rank 0 has 9 "
+                "params, while rank 3 has inconsistent 0 params.\n"
+            ],
+            "collective-mismatch",
+            (3,),
+            "Rank 3 differs",
+        ),
+        (
+            ["[rank0]: RuntimeError: [Rank 0]: Ranks 2, 5 failed to pass monitoredBarrier in 9 ms"],
+            "stuck-rank",
+            (2, 5),
+            "did not reach monitored_barrier",
+        ),
+        (
+            [
+                info("a", "comm 0x1 rank 0 nranks 3 cudaDev 0 - Init COMPLETE")
+                + "".join(
+                    f"[rank{n}]:[E302 02:14:07.1 WorkNCCL.cpp:9] [TC][rank={n}][name=0] Operation "
+                    "timed out after 600000 ms\n"
+                    for n in (0, 2)
+                )
+            ],
+            "stuck-rank",
+            (1,),
+            "logged no timeout",
+        ),
     ],
-    ids=range(12),
+    ids=range(20),
 )
 def test_a_log_names_the_ranks_at_fault_as_far_as_it_can(diagnosed, texts, kind, ranks, words):
     (found,) = diagnosed(*texts).findings
@@ -258,3 +303,22 @@ def test_a_line_that_other_output_tears_invents_no_host_and_no_fault(diagnosed, 
     lines[index] = lines[index][:cut] + other + lines[index][cut:]
     found = diagnosed("".join(lines))
     assert found.faults == [] and sorted(found.evidence.results[0].hosts) == ["node-a", "node-b"]
+
+
+def test_a_caught_exception_and_a_time_limit_are_no_faults(diagnosed):
+    assert diagnosed(OUT_OF_MEMORY + STEPS + info("a", *HEALTHY)).findings == []
+    limit = "slurmstepd: error: *** JOB 4 ON a CANCELLED AT 2026-03-02T10:00:00 DUE TO TIME LIMIT"
+    (found,) = diagnosed(f"{limit} ***\n{OUT_OF_MEMORY}").findings
+    assert (found.kind, found.fault, found.ranks) == ("cancelled", False, ())
+
+
+def test_secrets_in_a_printed_dictionary_are_not_stored(diagnosed):
+    error = """[rank0]: ValueError: {"api_key": "abc123", 'password': 'x9y8'} in /u/homes/ada/f"""
+    (found,) = diagnosed(error).findings
+    assert """{"api_key": "***", 'password': '***'} in ~/f""" in found.message
+
+
+def test_a_jobs_output_joins_its_debug_files(diagnosed):
+    output = "[rank0]: torch.distributed.DistBackendError: NCCL error: remote process exited\n"
+    found = diagnosed(output, warn("a", RETRIES), names=["job.err", "nccl.a.7.log"]).findings
+    assert [one.kind for one in found] == ["nccl-error"]

@@ -98,12 +98,13 @@ class CollectiveSummary(BenchmarkRow):
         expected = [cls.expect_share] if self.expect_bit_s else []
         if self.case.compute:
             overlap = cls.exposed_s, cls.marked_overlap, cls.overlap_interval
-            main = cls.time_s, *(expected or [cls.time_interval]), *overlap, cls.ranking_column
-            return main, (cls.chunks, cls.compute_s, cls.comm_s, cls.samples)
+            mixed = cls.time_s, *(expected or [cls.time_interval]), *overlap, cls.ranking_column
+            return mixed, (cls.chunks, cls.compute_s, cls.comm_s, cls.samples)
         if not self.case.size_bytes:
             return [(*time, cls.samples)]
         usual = cls.algbw_gb_s, cls.busbw_gb_s, cls.samples
-        return [(*time, *((cls.busbw_gb_s, *expected) if expected else usual), cls.ranking_column)]
+        main = *time, *((cls.busbw_gb_s, *expected) if expected else usual), cls.ranking_column
+        return [main]
 
     @property
     def section(self) -> CollectiveCase:
@@ -140,7 +141,7 @@ class CollectiveSummary(BenchmarkRow):
         size = format_bytes(self.case.size_bytes) if self.case.size_bytes else None
         subject = " of ".join(filter(None, (self.case.benchmark, size)))
         if self.case.compute:
-            return f"For {subject} {where}, {self.exposure('the total')}."
+            return f"For {subject} {where}, {self.exposure('an iteration')}."
         text = f"{capitalized(where)}, {subject} takes {format_seconds(self.time_s)}"
         if self.busbw_gb_s:
             text += f", a bus bandwidth of {bandwidth(self.busbw_gb_s)} GB/s"
@@ -148,7 +149,7 @@ class CollectiveSummary(BenchmarkRow):
             text += ", which mostly measures the host"
         if smallest.case.size_bytes < self.case.size_bytes and not smallest.host_bound:
             size = format_bytes(smallest.case.size_bytes)
-            text += f"; {size} takes {format_seconds(smallest.time_s)}"
+            text += f". A message of {size} takes {format_seconds(smallest.time_s)}"
         return f"{text}."
 
     @classmethod
@@ -173,7 +174,9 @@ class CollectiveSummary(BenchmarkRow):
             if case.compute or not row.case.is_baseline:
                 how += " in one piece" if row.case.is_baseline else f" in {row.case.variant_name}"
             headline = row._headline(where + how, smallest)
-            ranking = " ".join(ranking_sentences(choice, cls.name_of))
+            ranking = " ".join(
+                ranking_sentences(choice, cls.name_of, "chunking does not help here")
+            )
             sentences.append(f"{headline} {ranking}".strip())
             if case.algo == RING and (native := bests.get(replace(case, algo=NATIVE))):
                 speedup = median_s(native.best) / median_s(best)

@@ -121,7 +121,7 @@ class DdpSummary(StepSummary):
             return "a single bucket"
         if case.uneven_bytes:
             return case.variant_name
-        return case.variant if case.chunk_bytes else "one bucket per tensor"
+        return f"bucket size {case.variant}" if case.chunk_bytes else "one bucket per tensor"
 
     @classmethod
     def verdict(cls, rows: Sequence[Self]) -> Verdict:

@@ -64,7 +64,7 @@ class ThreeDSummary(StrategySummary):
         text = super().exposure(whole)
         if self.bubble is None:
             return text
-        return f"{text}; the pipeline's bubble is {self.bubble:.0%} of its busy time"
+        return f"{text}. The pipeline's bubble is {self.bubble:.0%} of its busy time"
 
     def footnotes(self) -> Iterator[str]:
         yield from super().footnotes()

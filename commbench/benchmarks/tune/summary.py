@@ -120,7 +120,7 @@ class TuneSummary(DdpSummary):
         if choice.baseline is None:
             return super().verdict(rows)
         sentences = [
-            f"{before.exposure('the step')} with the default.",
+            f"{before.exposure('the step with the default')}.",
             *advice(choice, cls.name_of),
         ]
         if not choice.beats_baseline:

@@ -7,6 +7,7 @@ between groups. A few odd pairs then change nothing. A host that is a group by i
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import combinations, permutations
+from statistics import median
 
 import numpy as np
 
@@ -32,6 +33,7 @@ SUSPECT_HOST = Kind(
 )
 # The fewest bad pairs that show a suspect, and a split.
 LEAST_OF_HOST, LEAST_OF_SPLIT = 2, 4
+ALIKE_SHARE = 0.8
 _TEST_TOGETHER = (
     "First test these hosts with each other: if they are fast together, the cause is the link to "
     "their switch."
@@ -49,7 +51,7 @@ def _likely_causes(evidence: Evidence) -> Findings:
     hosts = sorted(
         {host for link in links for host in link[:2]}, key=lambda host: Endpoint(host).order
     )
-    group_of = _fit_groups(hosts, links)
+    group_of = _without_unlike_twos(_fit_groups(hosts, links), evidence)
     sizes = Counter(group_of.values())
     # If every pair is bad, no host stands out.
     if max(sizes.values()) == 1:
@@ -103,6 +105,18 @@ def _fit_groups(hosts: Sequence[str], links: Sequence[tuple[str, str, bool]]) ->
         scores[:, groups[host]] -= votes[host]
         scores[:, target] += votes[host]
         groups[host] = target
+
+
+def _without_unlike_twos(group_of: Mapping[str, int], evidence: Evidence) -> dict[str, int]:
+    """Two bad hosts with one odd pair look like a rack. But a rack's hosts are equally slow."""
+    shares = ((host, share.share) for pair, share in evidence.slow.values() for host in pair.hosts)
+    by_host, found = group_by(shares, lambda two: two[0]), dict(group_of)
+    for hosts in group_by(group_of, group_of.__getitem__).values():
+        if len(hosts) == 2 and all(host in by_host for host in hosts):
+            low, high = sorted(median(share for _, share in by_host[host]) for host in hosts)
+            if low < ALIKE_SHARE * high:
+                found[hosts[0]] = max(found.values()) + 1
+    return found
 
 
 def _split(groups: list[list[str]], undecided: Sequence[str]) -> Finding:

@@ -39,7 +39,9 @@ def failed_first(snapshot: Snapshot) -> HangCause | None:
         ranks,
         f"{ranks_on_hosts(snapshot, ranks)} {verb}{step}{at_site(first.site)}{error}.",
         waiting_for(snapshot, ranks),
-        remedy=_ITS_OUTPUT if first.status == "died" else "Start with that error.",
+        remedy=_ITS_OUTPUT
+        if first.status == "died" and not first.stack
+        else "Start with that error.",
     )
 
 

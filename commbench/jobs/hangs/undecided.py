@@ -81,7 +81,9 @@ def unexplained(snapshot: Snapshot) -> HangCause | None:
         return cause_of("hang", (), *sentences, remedy=remedy)
     if snapshot.stalled_s is None:
         return None
-    places = group_by(snapshot.states, lambda one: one.site).values()
+    places = group_by(
+        (one for one in snapshot.states if one.status != "exited"), lambda one: one.site
+    ).values()
     where = (
         f"{rank_list(one.rank for one in alike)} stopped{in_step(alike)}{at_site(alike[0].site)}"
         for alike in places

@@ -68,6 +68,11 @@ class HangWatch:
         answering = [one.rank for one in snapshot.states if one.status == "running"]
         # Of several commbench processes, the one with the first rank that answers reports.
         is_ours = answering and ranks[answering[0]].path.parent == self.folder
+        statuses = {one.status for one in snapshot.states}
+        # A rank may do the last of the work alone. Ending ranks hide where they waited.
+        is_ending = "exited" in statuses and not any(one.pending for one in snapshot.states)
+        if is_ending or (self._saved and "terminated" in statuses):
+            return
         if is_ours and snapshot.stalled_s and _is_telling(snapshot) and self._save(snapshot):
             note("commbench does not stop the job for this, since it may yet go on.")
 

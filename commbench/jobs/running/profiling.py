@@ -48,6 +48,7 @@ def _launch(request: JobRequest, series: str | None) -> Job | None:
             supervisor.follow({})
             if not request.options["keep_running"]:
                 supervisor.stop()
+                supervisor.check_steps_line_up()
             if job := _saved_job(request, supervisor, series):
                 request.show(job)
     finally:

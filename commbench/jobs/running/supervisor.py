@@ -124,7 +124,7 @@ class Supervisor:
 
     def _follow(self, answers: Answers) -> None:
         timeout_s, heard_at = self._request.options["timeout"], time.monotonic()
-        while not self._have_all_sent("finished"):
+        while not self._is_done():
             is_running, messages = self.process.is_running(), list(self._inbox.glob("*.message"))
             for path in sorted(messages):
                 message = self._receive(path)
@@ -141,7 +141,7 @@ class Supervisor:
             if messages:
                 continue
             is_silent = time.monotonic() > heard_at + timeout_s
-            if (is_silent or not is_running) and self._have_all_sent("recorded"):
+            if (is_silent or not is_running) and self._have_all_sent("finished", "recorded"):
                 return
             self._check_inbox()
             if not is_running:
@@ -156,8 +156,22 @@ class Supervisor:
             self.watch.poll()
         time.sleep(POLL_S)
 
-    def _have_all_sent(self, kind: str) -> bool:
-        return bool(self._ranks) and self._senders[kind] >= self._ranks.keys()
+    def check_steps_line_up(self) -> None:
+        if self._senders["out-of-step"]:
+            raise RunError(
+                "Some ranks skipped an optimizer step that others took, so their traces are of "
+                "different steps. Trace other steps with --skip."
+            )
+
+    def _is_done(self) -> bool:
+        """A rank that went on for the others' sake may never reach another step's end."""
+        if self._request.options.get("keep_running") or not self._senders["finished"]:
+            return self._have_all_sent("finished")
+        return self._have_all_sent("finished", "recorded")
+
+    def _have_all_sent(self, *kinds: str) -> bool:
+        senders = set[Sender]().union(*(self._senders[kind] for kind in kinds))
+        return bool(self._ranks) and senders >= self._ranks.keys()
 
     def _receive(self, path: Path) -> Message:
         message: Message = json.loads(path.read_bytes())

@@ -180,6 +180,8 @@ class Observer:
         self._rank = rank = Rank(self._channel, self._device, self._watcher)
         with rank.placed():
             yield from (tuning.tune if rank.settings["task"] == "tune" else recording.record)(rank)
+        if self._stops_job and rank.settings["task"] != "tune":
+            yield from rank.go_on_until_all_have_traced()
         if not self._stops_job:
             if rank.number == 0:
                 # The next step includes saving the trace.

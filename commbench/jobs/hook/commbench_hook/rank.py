@@ -21,12 +21,15 @@ import torch.distributed as dist
 
 from .channel import POLL_S, FileChannel
 from .device import JobDevice
+from .rank_state import call_count
 from .watching import Watcher
 from .writes import LIMIT_S
 
 # Resumed after each step of an optimizer, and told whether that ended a step of the job.
 Task = Generator[None, bool, None]
-MEETING_S = 3.0
+MEETING_S, MOST_SKIPPED_UPDATES = 3.0, 5
+# Where a rank can arrive: at the end of its last traced step, and of its task.
+LAST_STEP, END = "last-step", "end"
 _LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
 _LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 
@@ -58,6 +61,7 @@ class Rank:
         # The job's Python may be unable to import commbench.
         self.redaction = _load(self.settings["redaction"])
         self._exchanges, self.was_miscounted = itertools.count(), False
+        self._arrivals: set[str] = set()
         self._store: dist.Store = dist.HashStore()
         self.number, self.world_size = 0, 1
         if dist.is_initialized():
@@ -82,25 +86,55 @@ class Rank:
         """How many ranks run under commbench."""
         return self._store.add("joined", 0)
 
-    def meet_others(self) -> bool:
-        """Waits a moment for the other ranks to get here too, and says whether they did."""
-        key, deadline = f"met/{next(self._exchanges)}", time.monotonic() + MEETING_S
+    def warm_up_together(self) -> Generator[None, bool, Any]:
+        """Takes one step with the others, and returns its span if they started it together.
+
+        A rank that has skipped an update counts a step less. The others then take one more.
+        """
+        key = f"met/{next(self._exchanges)}"
+        self._store.add(f"{key}/{(calls := call_count())}", 1)
         self._store.add(key, 1)
-        while not (are_all_here := self._store.add(key, 0) >= self.joined):
-            if time.monotonic() > deadline:
-                break
+        start = self.device.now() if self._await_all(key) else None
+        yield from self.next_step()
+        if start is None:
+            for _ in range(MOST_SKIPPED_UPDATES):
+                if self._await_all(key):
+                    break
+                yield from self.next_step()
+            if call_count() != calls and self._store.add(f"{key}/{call_count()}", 0):
+                yield from self.next_step()
+        return start and (start, self.device.now())
+
+    def _await_all(self, key: str) -> bool:
+        """Waits a moment, and says whether all ranks have added to the key."""
+        deadline = time.monotonic() + MEETING_S
+        while not (are_all_here := self.have_all_arrived(key)) and time.monotonic() < deadline:
             time.sleep(POLL_S / 2)
         return are_all_here
 
-    def arrive(self) -> None:
+    def arrive(self, at: str = END) -> None:
+        if at in self._arrivals:
+            return
+        self._arrivals.add(at)
         # The store ends with its host's part of the job.
         with contextlib.suppress(RuntimeError):
-            self._store.add("arrived", 1)
+            self._store.add(at, 1)
 
-    def have_all_arrived(self) -> bool:
+    def have_all_arrived(self, at: str = END) -> bool:
         with contextlib.suppress(RuntimeError):
-            return self._store.add("arrived", 0) >= self.joined
+            return self._store.add(at, 0) >= self.joined
         return True
+
+    def go_on_until_all_have_traced(self) -> Task:
+        """A rank that has skipped an update is a step behind, and still needs this one's calls."""
+        if self._await_all(LAST_STEP):
+            return
+        # The others may be held first, and this rank would then wait in a call for good.
+        self.channel.send("recorded")
+        self.arrive()
+        yield from self.next_step()
+        self.channel.send("out-of-step")
+        yield from self.go_on_until_all_have_traced()
 
     def await_others(self) -> None:
         """Stopping this host's ranks could end the ranks of another, which may still write."""

@@ -14,7 +14,7 @@ import torch
 
 from . import heap, profilers, wrappers
 from .calls import CallAnnotator
-from .rank import MiscountedError, Rank, Task
+from .rank import LAST_STEP, MiscountedError, Rank, Task
 
 _JSON_STRING = re.compile(r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"')
 _CHUNK_BYTES = 2**22
@@ -46,13 +46,14 @@ def _record(rank: Rank) -> Task:
                     profilers.running(rank.device, warmup, steps, has_shapes)
                 )
             # Otherwise the step would include the time that other ranks' profilers take to start.
-            start = rank.device.now() if warmup and rank.meet_others() else None
-            for step in range(warmup + steps - 1):
+            if warmup:
+                spans.append((yield from rank.warm_up_together()))
+                profiler.step()
+            for _ in range(steps - 1):
                 yield from rank.next_step()
-                if step < warmup:
-                    spans.append(start and (start, rank.device.now()))
                 profiler.step()
             yield from rank.next_step()
+            rank.arrive(LAST_STEP)
             with rank.watcher.busy():
                 tracing.close()
     finally:
