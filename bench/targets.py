@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 from answers import ANSWERS
 from causes import CAUSES
-from clusters import faults, host_link, quick_suite
+from clusters import faults, host_link, quick_suite, shared_link
 from gate import gate, slower_job, slower_run
 from hangs import HANG_TARGETS
 from large import large_results
@@ -98,7 +98,16 @@ def endings(folder: Path) -> Iterator[Figure]:
 
 def main(wanted: list[str]) -> int:
     basics = (start_up, link_rates, main_commands, overlap, endings, host_link, faults, quick_suite)
-    trust = (harness_cost, mpi_peer, steadiness, time_to_answer, ring_gain, large_results, gate)
+    trust = (
+        shared_link,
+        harness_cost,
+        mpi_peer,
+        steadiness,
+        time_to_answer,
+        ring_gain,
+        large_results,
+        gate,
+    )
     logs = (many_logs, real_logs, planted_faults, absurd_inputs)
     others = (slower_run, slower_job, *logs, real_traces, trace_speed, late_rank, tuned_scripts)
     of_jobs = (todays_traces, many_ranks, published_pipelines, *CAUSES, *HANG_TARGETS)

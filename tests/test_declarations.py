@@ -65,6 +65,9 @@ def test_only_the_device_modules_name_cuda():
         "jobs/rank_rows.py",
         "importers/other_formats.py",
         "diagnosis/kinds/starved_device.py",
+        # These quote other programs' messages and flags.
+        *("diagnosis/nccl_", "core/nccl_debug.py", "importers/job_logs.py"),
+        *("jobs/hangs/stopped.py", "cli/nccl_tests_flags.py"),
     )
     assert {path for path in naming if not path.startswith(of_traces)} == devices
 

@@ -75,7 +75,7 @@ class Tables:
             else:
                 (start,) = row_lines(naming, row)
                 lines += wrapped(f"{start}  {row.problem}", _INDENT)
-            notes = filter(None, [*row.row_notes(), self._verbose and row.detail])
+            notes = filter(None, [*row.row_notes(), row.detail if self._verbose else None])
             lines += [line for text in notes for line in wrapped(_INDENT + text, _INDENT)]
         if self._verbose and (good := [row for row in rows if not row.problem]):
             lines += [line for columns in further for line in ("", *table_lines(columns, good))]

@@ -95,7 +95,7 @@ def test_equal_caps_seldom_beat_the_default():
 
 def test_the_defaults_own_layout_cannot_beat_it():
     sweep = [step(noisy(0, 1), MIB, buckets=(9,)), step(noisy(1, 2), "default", buckets=(9,))]
-    assert "Nothing measurably beats the default" in verdict(choose_best(sweep))
+    assert "Nothing is measurably faster than the default" in verdict(choose_best(sweep))
 
 
 def test_caps_that_did_not_take_turns_are_ranked_by_exposed_time():
@@ -123,7 +123,7 @@ def test_no_row_is_called_best_while_nothing_beats_the_default():
     claims = []
     for _ in range(100):
         sweep = [step(rng.normal(at, 0.04, 7), cap) for cap, at in levels.items()]
-        claims.append("Nothing measurably beats" not in verdict(choose_best(sweep)))
+        claims.append("Nothing is measurably faster than" not in verdict(choose_best(sweep)))
         assert ("best" in rankings(*sweep)) == claims[-1]
     assert set(claims) == {True, False}
 
@@ -133,16 +133,17 @@ def test_a_tie_is_shown_to_be_close_and_too_much_noise_is_unclear():
     assert rankings(best, close) == ["fastest", "tie"]
     scattered = step([0.7, 1.5, 0.8, 1.4, 1.0, 1.3, 0.9, 1.2], MIB)
     assert rankings(best, scattered) == ["fastest", "unclear"]
-    assert "cannot rank 1 MiB against the default" in verdict(choose_best([best, scattered]))
+    assert "compare bucket size 1 MiB with the default" in verdict(choose_best([best, scattered]))
 
 
 def test_the_verdict_gives_the_cost_first_and_then_the_ranking():
     times = {MIB: 1.6, "default": 1.6, 256 * MIB: 2.0}
     sweep = [step([time] * 6, cap, comm=[0.8] * 6) for cap, time in times.items()]
     assert verdict(choose_best(sweep)) == (
-        "On the native link, communication is 38% of the step (600 ms of 1.60 s); 25% of the "
-        "transfer time is hidden behind compute. Nothing measurably beats the default. 1 MiB and "
-        "the default are equally good (within 5%); a single bucket is 25% slower."
+        "On the native link, the step takes 1.60 s, and communication adds 600 ms to it (38%). "
+        "Compute hides 25% of the transfer time. Nothing is measurably faster than the default. "
+        "Bucket size 1 MiB and the default are equally good (within 5%). A single bucket is 25% "
+        "slower than bucket size 1 MiB."
     )
     assert summary_rows([run(*sweep)])[1]["exposed_share"] == pytest.approx(0.375)
 
@@ -161,7 +162,7 @@ def test_the_cap_to_paste_is_never_zero():
 
 def test_too_few_rounds_claim_no_gain():
     sweep = [step([1, 1], MIB), step([2, 2], "default")]
-    assert "Nothing measurably beats" in verdict(choose_best(sweep))
+    assert "Nothing is measurably faster than" in verdict(choose_best(sweep))
     assert rankings(*sweep) == ["unclear", "unclear"]
 
 

@@ -7,14 +7,14 @@ from hypothesis import strategies as st
 
 from commbench.benchmarks.collectives.compute import distribute
 from commbench.benchmarks.collectives.patterns import PERIOD, CheckData
-from commbench.core.collective import DTYPES, OPS
+from commbench.core.collective import DTYPES, FLOAT8_TYPES, OPS
 
 CPU = torch.device("cpu")
 STEP = {"sum": torch.add, "prod": torch.mul, "min": torch.minimum, "max": torch.maximum}
 
 
 def written(data, rank, length, offset=0):
-    tensor = torch.zeros(length, dtype=getattr(torch, data.dtype))
+    tensor = torch.zeros(length, dtype=data.torch_dtype)
     data.sent_by(rank).writer(tensor, offset)()
     return tensor
 
@@ -26,7 +26,7 @@ def written(data, rank, length, offset=0):
     st.randoms(use_true_random=False),
 )
 def test_reduction_in_the_dtype_matches_in_any_order(dtype, op, ranks, random):
-    if op == "avg" and not DTYPES[dtype].floating:
+    if op == "avg" and (dtype in FLOAT8_TYPES or not DTYPES[dtype].floating):
         op = "sum"
     data = CheckData(dtype, op, ranks, CPU)
     sent = [written(data, rank, 500, offset=PERIOD - 100) for rank in range(ranks)]
@@ -34,11 +34,14 @@ def test_reduction_in_the_dtype_matches_in_any_order(dtype, op, ranks, random):
     if op == "avg":
         # Gloo divides last; NCCL scales first.
         outcomes = [reduce(torch.add, sent) / ranks, reduce(torch.add, (s / ranks for s in sent))]
+    elif dtype in FLOAT8_TYPES:
+        # NCCL computes in 16 bits, and rounds after each step.
+        outcomes = [reduce(lambda a, b: STEP[op](a.half(), b.half()).to(a.dtype), sent)]
     else:
         outcomes = [reduce(STEP[op], sent)]
     for outcome in outcomes:
         assert data.reduced().mismatch(outcome, PERIOD - 100) is None
-        assert (outcome > 0).all()
+        assert (outcome.double() > 0).all()
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])

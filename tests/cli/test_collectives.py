@@ -7,8 +7,9 @@ import duckdb
 import pytest
 
 import commbench as api
+from commbench.host import private_network
 from commbench.host.machine import torch_release
-from driving import COMMBENCH, TIMEOUT_S, commbench, flat, needs_pacing, rows_of
+from driving import COMMBENCH, TIMEOUT_S, commbench, flat, needs_pacing, rows_of, suite_of
 
 PUBLIC_KEYS = """
 benchmark run_id label source backend device world_size hosts link dtype op algo mode statistic
@@ -328,3 +329,41 @@ def test_an_emulated_link_is_never_faster_than_its_rate(outcome):
     # A bound that load cannot break. How close the link comes is for `make bench`.
     for row, rate_gb_s in zip(outcome.rows, (0.05, 0.025), strict=True):
         assert row["busbw_gb_s"] < 1.05 * rate_gb_s
+
+
+@needs_pacing
+def test_a_rank_shares_its_emulated_link_among_its_peers(tmp_path):
+    tables = ({"name": name, "root": 1} for name in ("gather", "scatter"))
+    shared = {"ranks": 3, "sizes": "3M", "chunks": "none", "link": "200mbit", "iters": 2}
+    rows = rows_of(
+        "run", suite_of(tmp_path, *tables, warmup=0, **shared), "--out", tmp_path / "out"
+    )
+    if obstacle := private_network.obstacle():
+        assert all(row["status"] == "skipped" and obstacle in row["reason"] for row in rows)
+        return
+    # With a limit for each connection, they would reach twice the rate.
+    assert [(row["status"], row["busbw_gb_s"] < 1.1 * 0.025) for row in rows] == [("ok", True)] * 2
+
+
+@pytest.mark.shared(
+    {"name": ["allreduce", "allgather"], "sizes": "1K", "chunks": "none", "mode": "back-to-back"}
+    | {"iters": 8},
+    plant="""
+        from dataclasses import replace
+        from commbench.benchmarks.collectives.workload import CollectiveWorkloads
+        @around(CollectiveWorkloads, "__init__")
+        def _(real, self, cases, *more):
+            real(self, [replace(case, buffer_sets=3) for case in cases], *more)
+        @around(dist, "all_reduce")
+        def _(real, tensor, **more):
+            (folder / f"buffer-{dist.get_rank()}-{tensor.data_ptr()}").touch()
+            return real(tensor, **more)
+        @around(dist, "barrier")
+        def _(real, group=None):
+            real(group)
+            time.sleep(0.2 if dist.get_rank() == 1 else 0)
+    """,
+)
+def test_calls_in_a_row_rotate_their_buffers_and_still_show_a_straggler(outcome):
+    assert [(row["status"], row["late_rank"]) for row in outcome.rows] == [("ok", 1)] * 2
+    assert len(list(outcome.folder.glob("buffer-0-*"))) == 3

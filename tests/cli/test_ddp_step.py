@@ -27,8 +27,8 @@ def test_it_ends_with_a_sentence_for_each_link(sweep):
     done, _ = sweep
     first, second = flat(done.stdout).split("On the ")[1:]
     assert first.startswith("native link") and second.startswith("emulated 2.5gbit link")
-    assert "of the step" in second
-    assert "bucket_cap_mb=" in second or "Nothing measurably beats the default" in second
+    assert "the step takes" in second
+    assert "bucket_cap_mb=" in second or "Nothing is measurably faster than the default" in second
     assert done.stdout.count("\nlink ") == 2 and done.stdout.count("Note:") <= 2
     assert max(map(len, done.stdout.splitlines())) <= 80
     assert "warn" not in done.stderr.lower()

@@ -2,6 +2,8 @@
 
 import json
 import os
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -183,3 +185,27 @@ def test_tune_inside_a_job(tmp_path):
     rows = rows_of_job("tune", tmp_path, "--iters", 6, *own_job("--cap", 0.01))
     assert len(rows) > 1 and sum(row["recommended"] for row in rows) == 1
     assert all(row["predicted_s"] for row in rows)
+
+
+@pytest.mark.skipif(
+    GPUS < 2 or not shutil.which("all_reduce_perf"), reason="needs two GPUs and nccl-tests"
+)
+def test_times_agree_with_nccl_tests(tmp_path):
+    sweep = "-b", "16M", "-e", "256M", "-f", "4"
+    command, env = ["all_reduce_perf", *sweep, "-g", str(GPUS)], os.environ | WITH_GPU
+    log = subprocess.run(command, env=env, capture_output=True, check=True, timeout=300).stdout
+    (tmp_path / "theirs.log").write_bytes(log)
+    ours = commbench("allreduce", *sweep, "--format", "nccl-tests", "--out", tmp_path, env=WITH_GPU)
+    (tmp_path / "ours.log").write_text(ours.stdout)
+
+    def times_s(name):
+        commbench("import", tmp_path / f"{name}.log", "--out", tmp_path / name)
+        return [row["time_s"] for row in rows_of("show", tmp_path / name) if row["in_place"]]
+
+    assert times_s("ours") == pytest.approx(times_s("theirs"), rel=0.15)
+
+
+@pytest.mark.parametrize("name", ["gather", "scatter", "allgather"])
+def test_float8_is_moved(tmp_path, name):
+    (row,) = rows_on_nccl(tmp_path, 2, name, "-b", "1M", "-e", "1M", "-d", "f8e4m3")
+    assert (row["status"], row["buffer_sets"]) == ("ok", 20)

@@ -22,7 +22,7 @@ def profile(out, *flags, job, code=3):
 
 
 def finding(out):
-    (row,) = api.diagnose(out).query("fault").to_dict("records")
+    (row,) = api.diagnose(list(out.glob("snapshot*"))).query("fault").to_dict("records")
     return row["kind"], row["ranks"], row["message"]
 
 

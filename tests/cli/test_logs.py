@@ -32,7 +32,7 @@ def imported(tmp_path_factory):
 def test_a_folder_imports_once(imported):
     folder, first = imported
     assert "6 logs into results: 6 runs with 120 results" in first.stdout
-    assert "not logs or traces: logs/notes.txt" in first.stderr
+    assert "that commbench reads:\n      logs/notes.txt" in first.stderr
     again = commbench("import", cwd=folder, input=(folder / "logs" / "0.out").read_text())
     assert "left unchanged: 1 run" in flat(again.stdout)
     query = f"SELECT count(*), count(time_s), count(pin) FROM '{folder}/results/*.parquet'"

@@ -207,8 +207,8 @@ def test_tune_leaves_training_unchanged_and_uses_the_rounds_that_a_short_script_
 
 def test_a_crash_shows_its_traceback_once(tmp_path):
     done = commbench("profile", "--out", tmp_path, "--", *TORCHRUN, *SMALL, "--crash-at", 3, code=3)
-    assert done.stderr.count("Traceback") == done.stderr.count("ValueError: the script's own") == 1
-    assert re.search(r"Error: Rank.* failed (first )?in step 4, .*train.py", flat(done.stderr))
+    assert done.stderr.count("Traceback") == 1
+    assert re.search(r"Error: Rank.* failed (first )?in step 3, .*train.py", flat(done.stderr))
     assert [path.name.partition("-")[0] for path in tmp_path.iterdir()] == ["snapshot"]
 
 

@@ -308,7 +308,7 @@ def test_a_line_that_other_output_tears_invents_no_host_and_no_fault(diagnosed, 
 def test_a_caught_exception_and_a_time_limit_are_no_faults(diagnosed):
     assert diagnosed(OUT_OF_MEMORY + STEPS + info("a", *HEALTHY)).findings == []
     limit = "slurmstepd: error: *** JOB 4 ON a CANCELLED AT 2026-03-02T10:00:00 DUE TO TIME LIMIT"
-    (found,) = diagnosed(f"{limit} ***\n{OUT_OF_MEMORY}").findings
+    (found,) = diagnosed(f"{info('a', *HEALTHY)}{limit} ***\n{OUT_OF_MEMORY}").findings
     assert (found.kind, found.fault, found.ranks) == ("cancelled", False, ())
 
 

@@ -1,5 +1,6 @@
 import gzip
 import io
+import json
 import re
 from datetime import UTC, datetime
 from pathlib import Path
@@ -230,18 +231,28 @@ def test_our_runs_in_the_layout_of_nccl_tests_read_back(algo):
     made = run(*(result([size / 1e9 + 1e-5] * 6, size, link="1gbit", algo=algo) for size in sizes))
     (test,) = laid_out(made)
     text = "\n".join(layout_lines(made, test))
-    assert text.split("\n")[-6].split()[:6] == [
-        "1073741824",
-        "268435456",
-        "float",
-        "sum",
-        "-1",
-        "1073752",
-    ]
-    for theirs, ours in zip(rows(text)[::2], summary_rows([made]), strict=True):
+    start, untimed, timed = "1073741824 268435456 float sum -1", 4 * "N/A ", "1073752 1.00 1.00 0"
+    assert text.split("\n")[-6].split() == f"{start} {untimed} {timed}".split()
+    for theirs, ours in zip(rows(text), summary_rows([made]), strict=True):
+        assert theirs["in_place"]
         assert theirs["time_s"] == pytest.approx(ours["time_s"], rel=1e-3)
-        assert all(theirs[key] == ours[key] for key in ("size_bytes", "link", "mode", "statistic"))
-        assert theirs["algo"] == algo
+        assert all(theirs[key] == ours[key] for key in ("size_bytes", "link", "mode"))
+        assert (theirs["algo"], theirs["statistic"]) == (algo, "mean-over-ranks")
+
+
+def test_the_layout_of_nccl_tests_has_the_mean_over_ranks():
+    made = run(result([[0.001] * 6, [0.003] * 6], 2**20, benchmark="allgather", op=None))
+    (row,) = rows("\n".join(layout_lines(made, *laid_out(made))))
+    assert (row["time_s"], row["in_place"]) == (pytest.approx(0.002), False)
+
+
+def test_dockers_json_lines_and_a_table_without_its_check_read_like_the_plain_log():
+    text, times = nccl_log(), lambda text: [row["time_s"] for row in rows(text)]
+    lines = text.splitlines(keepends=True)
+    wrapped = "".join(json.dumps({"log": line, "stream": "stdout"}) + "\n" for line in lines)
+    unchecked = re.sub(r"(\.[0-9]{2}) +0\b(?!\.)", r"\1", text.replace(" #wrong", ""))
+    assert times(wrapped) == times(unchecked) == times(text) != []
+    assert {row["checked"] for row in rows(unchecked)} == {False}
 
 
 JUNK = st.sampled_from(

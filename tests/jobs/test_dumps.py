@@ -91,7 +91,7 @@ def test_an_earlier_jobs_dump_does_not_stand_in_for_a_dead_rank(tmp_path):
     made.dumps[dead] = next(iter(earlier.dumps.values()))
     made.dumps[dead]["entries"][-1]["time_created_ns"] -= 3600 * 10**9
     (found,) = findings(made.write(tmp_path / "dumps"))
-    assert found.ranks == (dead,) and "left no dump" in found.message
+    assert found.ranks == (dead,) and "left no readable dump" in found.message
 
 
 class _Touch:

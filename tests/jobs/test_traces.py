@@ -206,7 +206,7 @@ def test_two_jobs_stay_apart_and_can_be_compared(tmp_path):
         (lambda data: data.replace(b'"dur": 4000', b'"dur": "x"'), "damaged"),
         (lambda data: data.replace(b'"rank": 0', b'"rank": 2'), "not one of the job's"),
         (lambda data: data.replace(b'"kernel"', b'"other"'), "ProfilerActivity.CUDA"),
-        (lambda data: b'{"traceEvents": []}', "nor a PyTorch profiler trace"),
+        (lambda data: b'{"traceEvents": []}', "a PyTorch profiler trace"),
         (lambda data: gzip.compress(data + b" " * 2**23), "limit of 5 MiB per trace"),
     ],
 )

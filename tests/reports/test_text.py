@@ -100,7 +100,7 @@ def test_by_default_a_link_has_one_table_and_a_run_two_notes():
 
 def test_markdown_is_the_answer_and_the_same_table():
     first, _, table, *_ = run_markdown(ddp_sweep(), verbose=False).split("\n\n")
-    assert first.startswith("On the emulated 1gbit link, communication is 38% of the step")
+    assert first.startswith("On the emulated 1gbit link, the step takes 1.60 s, and")
     in_markdown = [line.replace("|", " ").replace("\\", "").split() for line in table.splitlines()]
     printed = [line.split() for line in run_lines(ddp_sweep()) if line[:5] in ("link ", "1gbit")]
     assert [in_markdown[0], *in_markdown[2:]] == printed

@@ -8,6 +8,10 @@ static int init(unsigned flags) { return number("STAND_IN_ERROR"); }
 static int count(int *found) { *found = number("STAND_IN_GPUS"); return 0; }
 static int get(int *device, int index) { *device = index; return 0; }
 static int explain(int code, const char **text) { *text = "system not yet initialized"; return 0; }
+static int capability(int *major, int attribute, int device) {
+    *major = number("STAND_IN_OLD_GPUS") ? 7 : 9;
+    return 0;
+}
 static int uuid(char *bytes, int device) {
     memset(bytes, number("STAND_IN_HOST"), 16);
     bytes[0] = number("STAND_IN_FIRST_GPU") + device;
@@ -18,6 +22,7 @@ static int uuid(char *bytes, int device) {
 EXPORT(cuInit, init);
 EXPORT(cuDeviceGetCount, count);
 EXPORT(cuDeviceGet, get);
+EXPORT(cuDeviceGetAttribute, capability);
 EXPORT(cuDeviceGetUuid, uuid);
 EXPORT(cuGetErrorString, explain);
 EXPORT(hipInit, init);

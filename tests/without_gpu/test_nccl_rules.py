@@ -29,7 +29,7 @@ TINY = {"model": "tiny", "seq": 8}
 TABLES = [
     {"name": ["allreduce", "broadcast", "allgather", "reduce-scatter"], "algo": "native,ring"}
     | MESSAGES,
-    {"name": ["reduce", "alltoall", "sendrecv"], **MESSAGES},
+    {"name": ["reduce", "alltoall", "sendrecv", "gather", "scatter"], **MESSAGES},
     {"name": "allreduce", "groups": 2, "overlap": True, **MESSAGES},
     {"name": "barrier"},
     {"name": "pairs", "sizes": "8,64K"},

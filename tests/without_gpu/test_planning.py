@@ -151,10 +151,33 @@ def test_pairs_of_ranks_use_their_own_network_cards(stand_in, tmp_path):
     assert by_kind == {"hosts": None, "ranks": {"NCCL_P2P_PXN_LEVEL": "0"}}
 
 
-def test_float32_gets_a_warning(stand_in):
-    for precision, is_warned in (("fp32", True), ("bf16", False)):
-        done = commbench("ddp-step", "--precision", precision, "--dry-run", env=stand_in(8))
-        assert ("--precision bf16" in flat(done.stdout)) == is_warned
+def test_steps_default_to_bfloat16_where_the_gpus_have_it(stand_in):
+    (row, *_) = rows_of("ddp-step", "--dry-run", env=stand_in(8))
+    assert row["precision"] == "bfloat16"
+    done = commbench("ddp-step", "--dry-run", env=stand_in(8) | {"STAND_IN_OLD_GPUS": 1})
+    assert "In float32 without TF32" in flat(done.stdout)
+
+
+def test_nccl_is_timed_as_nccl_tests_does(stand_in):
+    small, large = rows_of(
+        "allgather",
+        "-b",
+        1000,
+        "-e",
+        128000,
+        "-f",
+        128,
+        "-d",
+        "f8e4m3",
+        "--dry-run",
+        env=stand_in(8),
+    )
+    assert (small["mode"], small["ops_per_sample"], small["buffer_sets"]) == (
+        "back-to-back",
+        20,
+        20,
+    )
+    assert (small["size_bytes"], large["size_bytes"]) == (7 * 16 * 8, 128000)
 
 
 def test_flags_override_a_suites_settings_for_gpus(stand_in):
