@@ -37,23 +37,28 @@ def host_link(folder: Path) -> Iterator[Figure]:
 
 def shared_link(folder: Path) -> Iterator[Figure]:
     """On four ranks, whose connections must share each rank's link."""
-    sweep = "--ranks 4 --link 1gbit --sizes 16M,64M --chunks none --iters 8"
     for name, least in (("alltoall", 85), ("allreduce", 97)):
+        sweep = "--ranks 4 --link 1gbit --sizes 64M --chunks 1M,none --iters 8"
         observe(f"{name} {sweep} --out {name}", folder)
         for row in stored_rows(folder / name):
-            subject = f"{name} of {row['size_bytes'] >> 20} MiB on 4 ranks / emulated rate"
+            subject = f"{name} on 4 ranks / emulated rate, {row['variant']}"
             yield Figure(subject, 800 * row["busbw_gb_s"], "%", least, 103, steal(row))
-    step = "ps-step --model gpt:layers=4,hidden=256,heads=4 --servers 1 --chunks 4M --iters 6"
-    observe(f"{step} --ranks 5 --link 1gbit --out emulated", folder)
-    with hosts_on_a_bridge(5, "1gbit", folder) as hosts:
-        commands = by_hand(hosts, *step.split(), "--link", "native", "--out", "between-hosts")
-        with running(commands, folder) as processes:
+    commands = {
+        "alltoall --sizes 64M --chunks none --iters 12": 4,
+        "ps-step --model gpt:layers=4,hidden=256,heads=4 --servers 1 --chunks 4M --iters 6": 5,
+    }
+    for command, ranks in commands.items():
+        observe(f"{command} --ranks {ranks} --link 1gbit --out emulated-{ranks}", folder)
+        words = *command.split(), "--link", "native", "--out", f"real-{ranks}"
+        with (
+            hosts_on_a_bridge(ranks, "1gbit", folder) as hosts,
+            running(by_hand(hosts, *words), folder) as processes,
+        ):
             psutil.wait_procs(processes, TIMEOUT_S)
-    emulated, real = (
-        stored_rows(folder / name)[0]["time_s"] for name in ("emulated", "between-hosts")
-    )
-    name, remark = "ps-step's error vs. rate-limited hosts", f"{emulated:.2f} s vs. {real:.2f} s"
-    yield Figure(name, 100 * (emulated / real - 1), "%", -15, 15, remark)
+        (emulated,), (real,) = (stored_rows(folder / f"{n}-{ranks}") for n in ("emulated", "real"))
+        name = f"{command.split()[0]}'s time vs. that between rate-limited hosts"
+        error = 100 * (emulated["time_s"] / real["time_s"] - 1)
+        yield Figure(name, error, "%", -15, 15, f"{real['time_s']:.2f} s")
 
 
 def faults(folder: Path) -> Iterator[Figure]:

@@ -24,8 +24,9 @@ _LOOPBACK, _RECEIVING = 1, "receiving"
 _BURST_BYTES = 32 * 1024
 # Long enough that no packet is dropped, which would stall its connection.
 _QUEUE_PACKETS = 32_000
-# IP packets of under 64 bytes. Otherwise acknowledgments would wait behind the data.
-_IS_ACKNOWLEDGMENT = "0x0/0x0000ffc0+0"
+# IP packets of 32 to 63 bytes, which would otherwise wait behind the data. One of more than 64 KiB
+# has a length of 0.
+_IS_ACKNOWLEDGMENT = "0x20/0x0000ffe0+0"
 PROBE_TIMEOUT_S = 20
 
 

@@ -12,7 +12,7 @@ from commbench.jobs.hangs.flight_recorder import Recorded
 from commbench.jobs.hangs.record import RankState
 
 
-class Process(NamedTuple):
+class LoggedProcess(NamedTuple):
     # Without its domain, as NCCL prints it.
     host: str
     pid: str
@@ -58,10 +58,10 @@ class Dump(JobFile):
 @dataclass(eq=False)
 class JobLog(JobFile):
     lines: list[DebugLine] = field(default_factory=list)
-    processes: set[Process] = field(default_factory=set)
+    processes: set[LoggedProcess] = field(default_factory=set)
     # Of NCCL's communicators: their ids, and each one's size with a process and its rank in it.
     communicators: set[str] = field(default_factory=set)
-    places: set[tuple[int, int, Process]] = field(default_factory=set)
+    places: set[tuple[int, int, LoggedProcess]] = field(default_factory=set)
     # The ranks that printed anything, with their hosts where a launcher names them.
     ranks: dict[int, str] = field(default_factory=dict)
     timeouts: list[Timeout] = field(default_factory=list)

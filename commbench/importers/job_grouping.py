@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from commbench.core.grouping import group_by
 from commbench.importers.importer import FreshResult
-from commbench.importers.job_files import Dump, JobLog, Process
+from commbench.importers.job_files import Dump, JobLog, LoggedProcess
 from commbench.jobs.hangs.record import DEFAULT_GROUP
 
 # NCCL's default, for dumps that do not state theirs.
@@ -22,7 +22,7 @@ class JobFiles:
     def dumped_size(self) -> int:
         return max(map(_size, self.dumps), default=0)
 
-    def logged_ranks(self) -> dict[int, Process]:
+    def logged_ranks(self) -> dict[int, LoggedProcess]:
         """Those of the largest communicator, unless something shows that the job is larger."""
         places = {place for log in self.logs for place in log.places}
         size = self.dumped_size or max((size for size, *_ in places), default=0)

@@ -10,7 +10,7 @@ from commbench.core.nccl_debug import MAX_QUOTED, DebugLine, PrintedLine, distin
 from commbench.core.redaction import redacted_text
 from commbench.core.world import MAX_RANKS
 from commbench.importers.importer import Content, Reading
-from commbench.importers.job_files import JobLog, Process, Timeout
+from commbench.importers.job_files import JobLog, LoggedProcess, Timeout
 from commbench.importers.log_text import plain_lines
 from commbench.importers.torn_lines import whole_hosts, with_whole_hosts
 from commbench.jobs.hangs.cause import is_consequence
@@ -235,10 +235,12 @@ class _Reader:
         log, hosts = self._log, whole_hosts(self._printed)
         log.lines = list(distinct(with_whole_hosts(self._printed)))
         log.processes = {
-            Process(hosts[line.host], pid) for line, pid, _ in self._printed if line.host and pid
+            LoggedProcess(hosts[line.host], pid)
+            for line, pid, _ in self._printed
+            if line.host and pid
         }
         log.places = {
-            (size, rank, Process(hosts.get(host, host), pid))
+            (size, rank, LoggedProcess(hosts.get(host, host), pid))
             for size, rank, host, pid in self._places
         }
         log.timeouts = list(self._timeouts.values())

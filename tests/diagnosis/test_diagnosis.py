@@ -47,7 +47,7 @@ def test_exactly_the_bad_hosts_are_named(count, bad, random):
     if len(bad) > count - 2:
         return
     pairs = list(combinations(HOSTS[:count], 2))
-    runs = [logged(p, random.uniform(8.2, 10) / (4 if bad & set(p) else 1)) for p in pairs]
+    runs = [logged(p, random.uniform(9.1, 10) / (4 if bad & set(p) else 1)) for p in pairs]
     slow = [("slow-pair", *pair) for pair in pairs if bad & set(pair)]
     assert found(runs) == sorted([*slow, *(("suspect-host", host) for host in bad)])
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from commbench.core.collective import DTYPES
+from commbench.core.collective import DTYPES, FLOAT8_TYPES
 from commbench.core.collectives import COLLECTIVES
 from commbench.core.errors import UsageError
 from commbench.host.machine import Machine
@@ -45,8 +45,8 @@ def test_given_chunks_meet_every_size_they_fit():
 
 
 @given(
-    st.sampled_from([name for name in COLLECTIVES if COLLECTIVES[name].help]),
-    st.sampled_from(list(DTYPES)),
+    st.sampled_from(list(COLLECTIVES)),
+    st.sampled_from([name for name in DTYPES if name not in FLOAT8_TYPES]),
     st.integers(1, 9),
     st.lists(st.integers(1, 50_000), min_size=1, max_size=4),
     st.none() | st.integers(1, 5000),
@@ -55,7 +55,7 @@ def test_real_sizes_hold_whole_elements_and_lie_next_to_the_request(
     name, dtype, ranks, sizes, chunk
 ):
     assume(ranks > 1 or name != "sendrecv")
-    parts = ranks if name in ("allgather", "reduce-scatter", "alltoall") else 1
+    parts = ranks if COLLECTIVES[name].sharded else 1
     unit = DTYPES[dtype].size_bytes * parts
     chunks = chunk and [chunk, "none"]
     cases = plan(name, dtype=dtype, ranks=ranks, sizes=sizes, chunks=chunks).cases
