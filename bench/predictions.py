@@ -10,6 +10,7 @@ from statistics import fmean, median
 
 import numpy as np
 from current_runs import FOUNDRY, NVIDIA, TITAN, current_runs, left_out
+from later_predictions import predict_later
 from observing import COMMBENCH, TIMEOUT_S, Figure, observe
 from published import KORTHIKANTI, SINGLE_NODE, TABLE_1, TABLE_2, published_runs
 
@@ -71,8 +72,6 @@ def predict_current(folder: Path) -> Iterator[Figure]:
         ]
         error = fmean(100 * abs(ratio - 1) for ratio in ratios)
         yield Figure(f"{TITAN}'s memory, {name}: mean error", error, "%", most=10)
-        unfit = sum(not one.fits for one in predicted.values())
-        yield Figure(f"  of {len(runs)} runs, said not to fit", unfit, "", most=0)
 
 
 def predict_conclusions(folder: Path) -> Iterator[Figure]:
@@ -108,4 +107,4 @@ def predict_fit(folder: Path) -> Iterator[Figure]:
         )
 
 
-PREDICTIONS = (predict_published, predict_current, predict_conclusions, predict_fit)
+PREDICTIONS = (predict_later, predict_published, predict_current, predict_conclusions, predict_fit)

@@ -13,16 +13,17 @@ from commbench.prediction.layouts import Layout
 from commbench.prediction.options import BF16, FLASH, PLAIN
 from commbench.prediction.shapes import SWIGLU
 from commbench.text.numbers import format_bytes
+from commbench.text.wording import listed
 
 if TYPE_CHECKING:
     from commbench.prediction.measured_network import Use
 
 # What the runs of 2021 and 2022 span.
-MOST_GPUS, SEQS, WIDTHS = 3072, range(1024, 2048 + 1), range(1024, 25600 + 1)
+SEQS, WIDTHS = range(1024, 2048 + 1), range(1024, 25600 + 1)
 # The pairs of --recompute and --sequence-parallel that they used.
 RECOMPUTED = (("full", False), ("selective", True))
 # Those of today's frameworks.
-MOST_CURRENT_GPUS, LONGEST_SEQ = 2048, 262_144
+LONGEST_SEQ = 262_144
 # A larger step is probably a batch that was given in tokens.
 MOST_STEP_TOKENS = 2**28
 _NETWORK_KEYS = {"inter_node", "intra_node", "card_rate"}
@@ -38,30 +39,27 @@ def caveats_of(one: Iteration, cluster: Cluster, is_measured: bool) -> Iterator[
             "In a pipeline, FSDP keeps whole weights and gradients until the last microbatch, so "
             f"ZeRO-{training.zero} shards only the optimizer's state."
         )
-    if not framework.is_current and (training.shape.mlp == SWIGLU or training.seq > SEQS[-1]):
+    if not framework.has_flash and (training.shape.mlp == SWIGLU or training.seq > SEQS[-1]):
         yield (
             "This is Megatron-LM of 2021, whose attention writes out its scores. Today's training "
             "is faster and needs less memory: add --attention flash."
         )
-    if not framework.clusters:
-        yield f"No published run of {framework.title} was compared with the model."
     if one.is_host_bound:
         yield (
             "The GPU waits for the host to launch kernels. Such times depend on "
             "the CPU and the software, and were off by up to a third."
         )
-    if not framework.is_current and training.zero >= 2 and layout.dp > 1:
+    if not framework.overlaps_gradients and training.zero >= 2 and layout.dp > 1:
         yield (
             "ZeRO's transfers are assumed to get one GPU's share of the network, as in DeepSpeed "
             "in 2021, whose runs still took up to 31% longer. For FSDP, add --attention flash."
         )
-    if framework.clusters:
-        yield from _cluster_caveats(framework.clusters, cluster, is_measured)
+    yield from _cluster_caveats(framework.clusters, cluster, is_measured)
     unseen = {
-        "tensor parallelism across nodes": cluster.gpus_per_node % layout.tp != 0
-        and layout.gpus > cluster.gpus_per_node,
+        "tensor parallelism across nodes": layout.has_tp_across(cluster),
+        f"more than {framework.most_gpus:,} GPUs": layout.gpus > framework.most_gpus,
         "--heads that do not divide --hidden": training.shape.head_dim % 1 != 0,
-        **(_unseen_today(one) if framework.is_current else _unseen_in_2021(one)),
+        **(_unseen_today(one) if framework.has_flash else _unseen_in_2021(one)),
     }
     yield from (f"No validated run had {what}." for what, holds in unseen.items() if holds)
 
@@ -74,7 +72,7 @@ def _cluster_caveats(names: tuple[str, ...], cluster: Cluster, is_measured: bool
     name = min(names, key=lambda one: len(changes(one)))
     changed = changes(name) - {"name", "memory_gib"}
     if changed - _NETWORK_KEYS:
-        which = f"{' and '.join(names)} cluster{'s have' if len(names) > 1 else ' has'}"
+        which = f"{listed(names)} cluster{'s have' if len(names) > 1 else ' has'}"
         yield f"Only the {which} been validated with real runs of this framework."
     elif changed or is_measured:
         yield f"The model has been validated only with the {name} cluster's network."
@@ -86,7 +84,6 @@ def _unseen_in_2021(one: Iteration) -> dict[str, bool]:
     sequence = f"{'with' if training.sequence_parallel else 'without'} sequence parallelism"
     return {
         "FlashAttention or FP8": training.attention == FLASH or training.precision != BF16,
-        f"more than {MOST_GPUS:,} GPUs": layout.gpus > MOST_GPUS,
         f"a --seq outside {SEQS[0]} to {SEQS[-1]}": training.seq not in SEQS,
         f"a --hidden outside {WIDTHS[0]} to {WIDTHS[-1]}": shape.hidden not in WIDTHS,
         "stages with unequal numbers of layers": shape.layers % layout.pp != 0,
@@ -102,12 +99,12 @@ def _unseen_today(one: Iteration) -> dict[str, bool]:
     return {
         "plain attention": training.attention == PLAIN,
         "hybrid sharding": layout.shards < layout.replicas,
-        f"more than {MOST_CURRENT_GPUS:,} GPUs": layout.gpus > MOST_CURRENT_GPUS,
         f"a --seq above {LONGEST_SEQ:,}": training.seq > LONGEST_SEQ,
         "LLM Foundry with --tp, --pp or --cp": framework == LLM_FOUNDRY and layout.dp < layout.gpus,
-        f"{framework.name} with --zero {training.zero}": (framework == NEMO and training.zero != 1)
+        f"{framework.name} with --zero {training.zero}": (
+            framework == NEMO and training.zero not in (1, 3)
+        )
         or ((is_titan or framework == LLM_FOUNDRY) and training.zero < 2),
-        "NeMo with --tp above 4": framework == NEMO and layout.tp > 4,
         "NeMo with recomputation": framework == NEMO and training.recompute != "none",
     }
 

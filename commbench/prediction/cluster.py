@@ -9,9 +9,10 @@ from typing import Any
 from commbench.core.errors import UsageError, choose
 from commbench.core.files import read_toml, user_path
 from commbench.core.units import parse_rate
-from commbench.prediction.options import DEFAULT_CLUSTER
+from commbench.prediction.options import DEFAULT_CLUSTER, FP8, MXFP8, ROWWISE
 
 _SHIPPED = Path(__file__).parent / "clusters"
+_COUNTS = ("gpus_per_node", "nvlink_domain")
 _RATES = ("memory_rate", "intra_node", "inter_node", "card_rate")
 
 
@@ -27,6 +28,8 @@ class Cluster:
     intra_node: float
     inter_node: float
     card_rate: float
+    # The GPUs that NVLink joins. 0 stands for those of a node.
+    nvlink_domain: int
     matmul_efficiency: float
     idle_outputs: float
     memory_efficiency: float
@@ -36,11 +39,24 @@ class Cluster:
     flash_efficiency: float
     fp8_speedup: float
     rowwise_speedup: float
+    mxfp8_speedup: float
     overlap_slowdown: float
     intra_node_efficiency: float
     intra_node_latency_us: float
     inter_node_efficiency: float
     inter_node_latency_us: float
+
+    def domain_gpus(self, gpus: int) -> int:
+        """How many GPUs of a job share an NVLink domain. Of a rack of 72, most jobs take 64."""
+        size = self.nvlink_domain
+        if size <= self.gpus_per_node:
+            return self.gpus_per_node
+        return size if gpus <= size or gpus % size == 0 else 1 << size.bit_length() - 1
+
+    def speedup(self, precision: str) -> float:
+        """Of a matrix product. 1 if the GPUs lack that precision."""
+        speedups = {FP8: self.fp8_speedup, ROWWISE: self.rowwise_speedup, MXFP8: self.mxfp8_speedup}
+        return speedups.get(precision, 1.0)
 
 
 _KEYS = [field.name for field in fields(Cluster)[1:]]
@@ -85,13 +101,13 @@ def _settings(path: Path) -> dict[str, Any]:
 def _checked(where: str, name: str, value: Any) -> float:
     if name in _RATES:
         return parse_rate(where, str(value)) / 8
-    kinds = (int,) if name == "gpus_per_node" else (int, float)
+    kinds = (int,) if name in _COUNTS else (int, float)
     least, most = (1.0, 1e5) if name in _HARDWARE else (0.0, 1e9)
     if name.endswith("efficiency"):
         least, most = 0.001, 1.0
     least = 1.0 if name.endswith("speedup") else least
     most = 1.0 if name in ("speed_spread", "overlap_slowdown") else most
     if type(value) not in kinds or not least <= value <= most:
-        kind = "a whole number" if name == "gpus_per_node" else "a number"
+        kind = "a whole number" if name in _COUNTS else "a number"
         raise UsageError(f"{where} must be {kind} between {least:g} and {most:g}, not {value!r}.")
     return value  # type: ignore[no-any-return]

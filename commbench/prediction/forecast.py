@@ -4,17 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from commbench.core.errors import UsageError, check_range
+from commbench.core.grouping import group_by
 from commbench.core.settings import parse_options
+from commbench.prediction.anchor import Anchor
 from commbench.prediction.caveats import caveats_of, network_caveats
 from commbench.prediction.cluster import Cluster, load_cluster
-from commbench.prediction.iteration import Iteration, fits, predict_iteration
+from commbench.prediction.iteration import Iteration, predict_iteration
 from commbench.prediction.layouts import Layout, LayoutChoice
-from commbench.prediction.memory import peak_bytes
+from commbench.prediction.measured_run import MeasuredRun, measured_run
+from commbench.prediction.memory import FITS, fits, peak_bytes
 from commbench.prediction.network import DescribedNetwork, Network
 from commbench.prediction.options import FLASH, MAX_GPUS, OPTIONS
+from commbench.prediction.ranges import Range, range_in_framework, range_over_frameworks
 from commbench.prediction.shapes import Model, load_model
 from commbench.prediction.training import Training, trainings_of
 
@@ -24,15 +29,33 @@ if TYPE_CHECKING:
     from commbench.prediction.measured_network import MeasuredNetwork, Use
 
 MAX_VALUES = 64
-# What is searched with --model. Context parallelism leaves each GPU at least this many tokens.
-INTERLEAVES, LEAST_CP_TOKENS = (1, 2, 4, 5), 4096
-# The worst errors of the published runs in which the host was the limit, or ZeRO of 2021 was used.
-WIDE_ERROR = 0.33
+# Context parallelism leaves each GPU at least this many tokens.
+LEAST_CP_TOKENS = 4096
+SUGGESTED = 3
 
 
 def make_forecast(given: Mapping[str, Any], load: Callable[[], list[Run]] | None) -> Forecast:
     """`load` gives the results of --from. It is slow, so the options are checked first."""
     options = parse_options(OPTIONS, given)
+    question, measured = _question(options), None
+    if load:
+        from commbench.prediction.fit import fit_collectives
+        from commbench.prediction.measured_network import MeasuredNetwork
+
+        measured = MeasuredNetwork(DescribedNetwork(question.cluster), fit_collectives(load()))
+        across = [fit for fit in measured.fits if fit.scope == "inter-node"]
+        if options["inter_node"] and not all(map(measured.is_of_part, across)):
+            raise UsageError(
+                "--from has results of whole nodes, which replace --inter-node. Give only one."
+            )
+    if options["measured"] is not None:
+        anchor = _anchor(measured_run(given), measured)
+        in_framework = options | {"framework": anchor.framework.name}
+        question = replace(_question(in_framework), anchor=anchor)
+    return forecast(question, options["gpus"], measured)
+
+
+def _question(options: Mapping[str, Any]) -> Question:
     model = None if options["model"] is None else load_model(options["model"])
     cluster = load_cluster(options["cluster"])
     if options["inter_node"] is not None:
@@ -44,19 +67,23 @@ def make_forecast(given: Mapping[str, Any], load: Callable[[], list[Run]] | None
         raise UsageError(f"--gpus, --interleave and --cp each take at most {MAX_VALUES} values.")
     choice = _choice(options, trainings[0], cluster)
     choice.check_size(trainings, counts)
-    question = Question(model, trainings, choice, cluster, options["tokens"])
-    if load is None:
-        return forecast(question, counts, None)
-    from commbench.prediction.fit import fit_collectives
-    from commbench.prediction.measured_network import MeasuredNetwork
+    given = frozenset(name for name, value in options.items() if value is not None)
+    return Question(model, trainings, choice, cluster, options["tokens"], given)
 
-    measured = MeasuredNetwork(DescribedNetwork(cluster), fit_collectives(load()))
-    across = [fit for fit in measured.fits if fit.scope == "inter-node"]
-    if options["inter_node"] and not all(map(measured.is_of_part, across)):
-        raise UsageError(
-            "--from has results of whole nodes, which replace --inter-node. Give only one."
-        )
-    return forecast(question, counts, measured)
+
+def _anchor(run: MeasuredRun, measured: MeasuredNetwork | None) -> Anchor:
+    try:
+        options = parse_options(OPTIONS, run.options)
+        question = _question(options)
+        if question.is_search or len(options["gpus"]) > 1:
+            raise UsageError("a run has one value for each flag.")
+        (training,), cluster = question.trainings, question.cluster
+        (layout,) = question.choice.layouts(training, options["gpus"][0])
+    except UsageError as error:
+        raise UsageError(f"--measured: {error}") from None
+    network = measured or DescribedNetwork(cluster)
+    usual = predict_iteration(training, layout, cluster, network)
+    return Anchor(usual, cluster, run.step_s, run.comm_s)
 
 
 def _choice(options: Mapping[str, Any], training: Training, cluster: Cluster) -> LayoutChoice:
@@ -67,7 +94,7 @@ def _choice(options: Mapping[str, Any], training: Training, cluster: Cluster) ->
         options["tp"],
         options["pp"],
         options["microbatch_size"],
-        interleaves=options["interleave"] or (INTERLEAVES if is_open else (1,)),
+        interleaves=options["interleave"] or (None if is_open else (1,)),
         cps=options["cp"] or [2**power for power in range(max(longest, 1).bit_length())],
         shard_size=options["shard_size"],
         hybrid_gpus=cluster.gpus_per_node if is_open and not options["shard_size"] else None,
@@ -82,6 +109,9 @@ class Question:
     choice: LayoutChoice
     cluster: Cluster
     tokens: float | None
+    # The names of the options that have a value.
+    given: frozenset[str]
+    anchor: Anchor | None = None
 
     @property
     def is_search(self) -> bool:
@@ -95,18 +125,15 @@ class Prediction:
     place: int | None
     caveats: tuple[str, ...]
     curves: tuple[Fit, ...]
+    # Called only for the layouts that are shown.
+    find_range: Callable[[], Range]
+    # Whether it is one of a few different layouts that are worth trying.
+    is_suggested: bool
 
-    @property
-    def error(self) -> float:
-        """Nine in ten of the published runs that are most like it were predicted within this."""
-        one, framework = self.iteration, self.iteration.training.framework
-        is_old_zero = not framework.is_current and one.training.zero >= 2
-        return WIDE_ERROR if one.is_host_bound or is_old_zero else framework.error
-
-    @property
+    @cached_property
     def range_s(self) -> tuple[float, float]:
-        predicted_s = self.iteration.predicted_s
-        return predicted_s / (1 + self.error), predicted_s / (1 - self.error)
+        found = self.find_range()
+        return found.least_s, found.most_s
 
 
 @dataclass(frozen=True)
@@ -137,9 +164,11 @@ def forecast(
         except UsageError as error:
             obstacles[gpus] = str(error)
             continue
-        ranked = _ranked(tried, cluster, measured or DescribedNetwork(cluster))
+        ranked = _ranked(tried, question, measured or DescribedNetwork(cluster))
+        suggested = _different(ranked) if question.is_search else []
         predictions[gpus] = [
-            _prediction(one, place, question, measured) for place, one in enumerate(ranked, 1)
+            _prediction(one, place, any(one is other for other in suggested), question, measured)
+            for place, one in enumerate(ranked, 1)
         ]
     if not predictions:
         raise UsageError(obstacles[gpu_counts[0]])
@@ -147,22 +176,45 @@ def forecast(
 
 
 def _ranked(
-    tried: Sequence[tuple[Training, Layout]], cluster: Cluster, network: Network
+    tried: Sequence[tuple[Training, Layout]], question: Question, network: Network
 ) -> list[Iteration]:
-    """Each layout and sharding with its best microbatch size and recomputation."""
+    """Each layout with its best microbatch size and recomputation. Tight ones are last."""
+    cluster = question.cluster
     fitting = [one for one in tried if fits(peak_bytes(*one), cluster)]
     kept = fitting or [min(tried, key=lambda one: peak_bytes(*one))]
     best: dict[object, Iteration] = {}
     iterations = (predict_iteration(*one, cluster, network) for one in kept)
-    for one in sorted(iterations, key=lambda one: one.predicted_s):
+    corrected = map(question.anchor.corrected, iterations) if question.anchor else iterations
+    for one in sorted(corrected, key=lambda one: (one.memory_verdict != FITS, one.predicted_s)):
         # In a pipeline, FSDP's two stages are the same.
         zero = 2 if one.training.has_fsdp and one.layout.pp > 1 else one.training.zero
         best.setdefault((replace(one.layout, microbatch_size=1), zero), one)
     return list(best.values())
 
 
+def _different(ranked: Sequence[Iteration]) -> list[Iteration]:
+    """The best of each way to split the model. Layouts that split it alike would err alike."""
+    by_split = group_by(
+        (one for one in ranked if one.fits),
+        lambda one: (one.layout.tp, one.layout.pp, one.training.has_fsdp and one.layout.pp == 1),
+    )
+    return [own[0] for own in by_split.values()][:SUGGESTED]
+
+
+def _range(one: Iteration, question: Question, network: Network) -> Range:
+    if question.anchor:
+        return question.anchor.range_of(one, question.cluster)
+    if "framework" in question.given:
+        return range_in_framework(one, question.cluster)
+    return range_over_frameworks(one, question.cluster, network, "tp_overlap" not in question.given)
+
+
 def _prediction(
-    one: Iteration, place: int, question: Question, measured: MeasuredNetwork | None
+    one: Iteration,
+    place: int,
+    is_suggested: bool,
+    question: Question,
+    measured: MeasuredNetwork | None,
 ) -> Prediction:
     cluster, model = question.cluster, question.model
     uses: list[Use] = []
@@ -177,7 +229,15 @@ def _prediction(
     curves = tuple(dict.fromkeys(use.fit for use in uses if use.fit))
     if len(devices := {fit.run.ranks[0].device_model or "unnamed" for fit in curves}) > 1:
         caveats.append(f"The curves are from different devices: {', '.join(sorted(devices))}.")
-    return Prediction(one, place if one.fits else None, tuple(dict.fromkeys(caveats)), curves)
+    if question.anchor and not question.anchor.is_plausible:
+        caveats.insert(
+            0,
+            f"Your run took {question.anchor.factor:.2g} times as long as predicted. Check its "
+            "flags, above all --global-batch, which counts the sequences of all GPUs.",
+        )
+    find_range = partial(_range, one, question, measured or DescribedNetwork(cluster))
+    told = tuple(dict.fromkeys(caveats))
+    return Prediction(one, place if one.fits else None, told, curves, find_range, is_suggested)
 
 
 def prediction_rows(made: Forecast) -> list[dict[str, Any]]:
@@ -222,5 +282,8 @@ def _row(prediction: Prediction, question: Question) -> dict[str, Any]:
         "gpu_hours": tokens and one.gpu_hours(tokens),
         "memory_bytes": one.memory_bytes,
         "fits": one.fits,
+        "memory_verdict": one.memory_verdict,
+        "suggested": prediction.is_suggested,
+        "correction": question.anchor and question.anchor.factor,
         "caveats": prediction.caveats,
     }

@@ -26,14 +26,33 @@ class Framework:
     # The fraction of tensor-parallel communication that --tp-overlap hides.
     tp_hidden: float = 0.5
     overlaps_tp: bool = False
+    overlaps_sends: bool = False
     # How much of a causal mask's imbalance between context-parallel ranks remains.
     cp_imbalance: float = 0.0
     # Whether selective recomputation repeats every second matrix product, and not the attention.
     recomputes_products: bool = False
     # Whether SwiGLU is not fused, and so keeps its gate's activation too.
     keeps_all: bool = False
-    # Whether it has no dropout, and overlaps gradient communication with the backward pass.
-    is_current: bool = True
+    # Whether it sums the gradients of 16-bit products in 32 bits.
+    accumulates_in_float32: bool = False
+    # Whether it keeps the inputs of FP8 products in FP8.
+    keeps_fp8: bool = False
+    # Bytes per hidden value for the masks of two dropouts.
+    mask_bytes: int = 0
+    # Whether gradients are sent during the backward pass. ZeRO-2 and ZeRO-3 then mean FSDP.
+    overlaps_gradients: bool = True
+    # How many pipeline stages can give a layer's place to the embedding or the output layer.
+    spare_layers: int = 2
+    # Whether it has tensor, pipeline and context parallelism, Llama's MLP, and which ZeRO stages.
+    splits_model: bool = True
+    has_swiglu: bool = True
+    zero_stages: tuple[int, ...] = (0, 1, 2, 3)
+    # Its defaults.
+    has_flash: bool = True
+    zero: int = 1
+    recompute: str = "none"
+    # The most GPUs in the runs that it was compared with.
+    most_gpus: int = 2048
 
 
 MEGATRON_2021 = Framework(
@@ -42,7 +61,13 @@ MEGATRON_2021 = Framework(
     "Megatron-LM on A100s",
     0.15,
     ("a100",),
-    is_current=False,
+    mask_bytes=2,
+    overlaps_gradients=False,
+    spare_layers=0,
+    has_flash=False,
+    zero=0,
+    recompute="full",
+    most_gpus=3072,
 )
 LLM_FOUNDRY = Framework(
     "llm-foundry",
@@ -54,6 +79,8 @@ LLM_FOUNDRY = Framework(
     logit_bytes=4.0,
     attention_speed=0.54,
     cast_bytes=5.79,
+    splits_model=False,
+    has_swiglu=False,
 )
 TORCHTITAN = Framework(
     "torchtitan",
@@ -70,6 +97,7 @@ TORCHTITAN = Framework(
     tp_hidden=0.308,
     cp_imbalance=0.59,
     recomputes_products=True,
+    zero_stages=(0, 2, 3),
 )
 TORCHTITAN_EAGER = replace(
     TORCHTITAN,
@@ -81,25 +109,30 @@ TORCHTITAN_EAGER = replace(
 NEMO = Framework(
     "nemo",
     "NeMo with Transformer Engine",
-    "NeMo on H100s",
-    0.1,
-    ("h100",),
+    "NeMo and Megatron Core",
+    0.12,
+    ("h100", "b200", "gb200", "gb300"),
     traffic=0.632,
     logit_bytes=6.0,
     attention_speed=1.51,
     cast_bytes=3.42,
     tp_hidden=0.8,
     overlaps_tp=True,
+    overlaps_sends=True,
+    accumulates_in_float32=True,
+    keeps_fp8=True,
+    most_gpus=6144,
 )
-# No published run is at hand, so its kernels are taken to be those of eager PyTorch.
+# Its kernels are taken to be those of eager PyTorch.
 MEGATRON = Framework(
     "megatron",
     "a Megatron-style trainer in eager PyTorch",
-    "other frameworks",
-    max(LLM_FOUNDRY.error, TORCHTITAN.error, NEMO.error),
-    (),
+    "Megatron-LM on B200s",
+    0.16,
+    ("b200",),
     traffic=TORCHTITAN_EAGER.traffic,
     keeps_all=True,
+    accumulates_in_float32=True,
 )
 FRAMEWORKS = {
     one.name: one

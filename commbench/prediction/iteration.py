@@ -3,12 +3,11 @@
 import math
 from dataclasses import dataclass
 
-from commbench.core.units import GIB
 from commbench.prediction.cluster import Cluster
 from commbench.prediction.kernels import Kernels
 from commbench.prediction.layouts import Layout
 from commbench.prediction.links import Links, overlapped_s
-from commbench.prediction.memory import USABLE_SHARE, held_params, peak_bytes
+from commbench.prediction.memory import fits, held_params, memory_verdict, peak_bytes
 from commbench.prediction.network import Network
 from commbench.prediction.training import Training
 
@@ -30,13 +29,19 @@ class Iteration:
     straggler_s: float
     bubble_s: float
     memory_bytes: int
+    # The best guess, and what can be said in view of its error.
     fits: bool
+    memory_verdict: str
     # Whether the host cannot queue a layer's kernels as fast as the GPU runs them.
     is_host_bound: bool
 
     @property
     def predicted_s(self) -> float:
         return self.compute_s + self.tensor_s + self.pipeline_s + self.data_s + self.bubble_s
+
+    @property
+    def comm_s(self) -> float:
+        return self.tensor_s + self.pipeline_s + self.data_s
 
     @property
     def tokens_per_s_per_gpu(self) -> float:
@@ -54,10 +59,6 @@ class Iteration:
 
     def gpu_hours(self, tokens: float) -> float:
         return 24 * self.days(tokens) * self.layout.gpus
-
-
-def fits(size_bytes: float, cluster: Cluster) -> bool:
-    return size_bytes <= USABLE_SHARE * cluster.memory_gib * GIB
 
 
 def predict_iteration(
@@ -79,10 +80,13 @@ def predict_iteration(
     layer_s = overlapped_s(kernels_s + sums_s, host_s)
 
     # The last stage also has the output layer, and so is the bottleneck.
-    output_s, sends_s = kernels.output_s, 2 * chunks * links.send_s()
+    output_s, sends_s = kernels.output_s, links.sends_s(layers * layer_s)
     stage_s = layers * layer_s + sends_s
     ends_s = links.layer_sums_s(1)
-    passes_s = count * (stage_s + output_s + ends_s) + (pp - 1) * stage_s / chunks
+    # Where the layers do not fill all stages, the output layer takes a layer's place.
+    has_room = training.framework.spare_layers and layers * pp > training.shape.layers
+    extra_s = max(output_s - layer_s, 0.0) if has_room else output_s
+    passes_s = count * (stage_s + extra_s + ends_s) + (pp - 1) * stage_s / chunks
 
     params = held_params(training, layout)
     update_s = kernels.optimizer_s(params / (layout.shards if training.zero else 1))
@@ -103,6 +107,7 @@ def predict_iteration(
         bubble_s=passes_s - work_s - tensor_s - count * sends_s if pp > 1 else 0.0,
         memory_bytes=round(memory_bytes),
         fits=fits(memory_bytes, cluster),
+        memory_verdict=memory_verdict(memory_bytes, cluster),
         is_host_bound=host_s > kernels_s + sums_s,
     )
 
@@ -112,5 +117,5 @@ def _straggling(training: Training, layout: Layout, cluster: Cluster) -> float:
     apart = min(layout.replicas, math.ceil(layout.gpus / cluster.gpus_per_node))
     share = cluster.speed_spread * math.sqrt(2 * math.log(apart))
     # Where ranks meet only once per step, their differences average out over the microbatches.
-    meet_once = training.framework.is_current and not (training.has_fsdp and layout.pp == 1)
+    meet_once = training.framework.overlaps_gradients and not (training.has_fsdp and layout.pp == 1)
     return share / math.sqrt(layout.microbatches(training)) if meet_once else share

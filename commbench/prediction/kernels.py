@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from commbench.prediction.cluster import Cluster
-from commbench.prediction.options import BF16, FLASH, FP8
+from commbench.prediction.options import BF16, FLASH
 from commbench.prediction.training import Training
 
 # Bytes that Megatron-LM of 2021 reads and writes for each value, forward and backward.
@@ -104,7 +104,7 @@ class Kernels:
         forward_s, backward_s = self._product_s(self._tokens, inner, outer)
         if (precision := self.training.precision) == BF16:
             return forward_s, backward_s
-        speedup = self.cluster.fp8_speedup if precision == FP8 else self.cluster.rowwise_speedup
+        speedup = self.cluster.speedup(precision)
         # The forward pass casts its input, and the backward pass the gradient of its output.
         cast_s = self._moving_s(self.training.framework.cast_bytes * self._tokens)
         return forward_s / speedup + cast_s * inner, backward_s / speedup + cast_s * outer

@@ -6,10 +6,12 @@ from dataclasses import dataclass, replace
 from itertools import islice, product
 
 from commbench.core.errors import UsageError, check_range
+from commbench.prediction.cluster import Cluster
 from commbench.prediction.options import MAX_GPUS
 from commbench.prediction.training import Training
 
 MAX_LAYOUTS = 50_000
+MOST_INTERLEAVE, USUAL_INTERLEAVES = 10, (1, 2, 4, 8)
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,11 @@ class Layout:
         """On the GPU that has the most."""
         return math.ceil(training.shape.layers / (self.pp * self.interleave)) * self.interleave
 
+    def has_tp_across(self, cluster: Cluster) -> bool:
+        """Whether some tensor-parallel group spans NVLink domains."""
+        domain = cluster.domain_gpus(self.gpus)
+        return self.gpus > domain and domain % self.tp != 0
+
     def obstacle(self, training: Training) -> str | None:
         shape, tp, pp, stages = training.shape, self.tp, self.pp, self.pp * self.interleave
         if self.gpus % (tp * pp * self.cp):
@@ -60,7 +67,9 @@ class Layout:
             return f"--cp {self.cp} does not divide --seq {training.seq}."
         if self.replicas % self.shards:
             return f"--shard-size {self.shards} does not divide {self.replicas} replicas."
-        if stages > shape.layers:
+        # A stage can have only the embedding or the output layer.
+        spare = training.framework.spare_layers
+        if stages > shape.layers + spare * (self.interleave > 1):
             return f"{stages} pipeline stages are too many for {shape.layers} layers."
         if training.global_batch % (self.dp * self.microbatch_size):
             return (
@@ -69,8 +78,7 @@ class Layout:
             )
         if self.interleave > 1 and pp == 1:
             return "--interleave needs a pipeline: --pp 2 or more."
-        # Current frameworks let the embedding and the output layer each take a layer's place.
-        is_even = -shape.layers % stages <= 2 * training.framework.is_current
+        is_even = -shape.layers % stages <= spare
         if self.interleave > 1 and (not is_even or self.microbatches(training) % pp):
             return (
                 f"--interleave {self.interleave} needs layers divisible by {stages} stages, and "
@@ -87,7 +95,7 @@ class LayoutChoice:
     tp: int | None
     pp: int | None
     microbatch_size: int | None
-    interleaves: Sequence[int]
+    interleaves: Sequence[int] | None
     cps: Sequence[int] = (1,)
     shard_size: int | None = None
     # If set, FSDP is also tried with a copy of the state on each node of this many GPUs.
@@ -95,17 +103,19 @@ class LayoutChoice:
 
     def __post_init__(self) -> None:
         for flag, values in (("--interleave", self.interleaves), ("--cp", self.cps)):
-            for value in values:
+            for value in values or ():
                 check_range(flag, value, 1, 10**4)
 
     @property
     def is_search(self) -> bool:
-        return not (self.tp and self.pp) or len(self.interleaves) * len(self.cps) > 1
+        return not (self.tp and self.pp) or len(self.interleaves or [1]) * len(self.cps) > 1
 
     def check_size(self, trainings: Sequence[Training], gpu_counts: Sequence[int]) -> None:
         shapes = replace(self, interleaves=[1], hybrid_gpus=None)
         tried = (one for gpus in gpu_counts for one in shapes._candidates(trainings[0], gpus))
-        if next(islice(tried, MAX_LAYOUTS // len(self.interleaves), None), None):
+        if next(
+            islice(tried, MAX_LAYOUTS // len(self.interleaves or USUAL_INTERLEAVES), None), None
+        ):
             raise UsageError(
                 f"The search has more than the limit of {MAX_LAYOUTS:,} layouts. Give fewer --gpus "
                 "or --interleave values, or fix --tp, --pp or --microbatch-size."
@@ -138,7 +148,9 @@ class LayoutChoice:
             shard_sizes = [self.shard_size]
             if training.has_fsdp and 1 < (own := (self.hybrid_gpus or 0) // tp) < gpus // tp // pp:
                 shard_sizes.append(own)
-            for size, interleave, shards in product(sizes, self.interleaves, shard_sizes):
+            stage_layers = math.ceil(training.shape.layers / pp) if pp > 1 else 1
+            interleaves = self.interleaves or _divisors(stage_layers, MOST_INTERLEAVE)
+            for size, interleave, shards in product(sizes, interleaves, shard_sizes):
                 yield Layout(gpus, tp, pp, size, interleave, cp, shards)
 
 

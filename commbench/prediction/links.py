@@ -20,12 +20,12 @@ class Links:
         self, training: Training, layout: Layout, cluster: Cluster, network: Network
     ) -> None:
         self._training, self._layout, self._cluster = training, layout, cluster
-        self._time_s = network.time_s
+        self._time_s, self._domain_gpus = network.time_s, cluster.domain_gpus(layout.gpus)
         self._tensor = self._spread(layout.tp, 1)
         self._data = self._spread(layout.replicas, layout.tp)
         # Of stages that share a node, only those at its edge send to another.
-        busy = min(layout.tp * layout.replicas / cluster.gpus_per_node, 1)
-        self._stages = Spread(2, 1 if layout.gpus > cluster.gpus_per_node else 2, busy)
+        busy = min(layout.tp * layout.replicas / self._domain_gpus, 1)
+        self._stages = Spread(2, 1 if layout.gpus > self._domain_gpus else 2, busy)
         self._hidden_bytes = VALUE_BYTES * layout.tokens(training) * training.shape.hidden
 
     def layer_sums_s(self, sums: float) -> float:
@@ -48,7 +48,14 @@ class Links:
         total_s = gathers_s + self._time_s("reduce-scatter", size_bytes, spread)
         return self._exposed_s(total_s, attention_s, 0.0)
 
-    def send_s(self) -> float:
+    def sends_s(self, stage_s: float) -> float:
+        """What a stage's sends add to a microbatch. Interleaving can hide them."""
+        chunks = self._layout.interleave
+        total_s = 2 * chunks * self._send_s()
+        is_hidden = chunks > 1 and self._training.framework.overlaps_sends
+        return self._exposed_s(total_s, stage_s, 0.0) if is_hidden else total_s
+
+    def _send_s(self) -> float:
         """Each GPU sends its part of a microbatch, and the next stage gathers the parts."""
         if self._layout.pp == 1:
             return 0.0
@@ -76,7 +83,7 @@ class Links:
             total_s = self._scatter_and_gather_s(size_bytes, self._data)
         else:
             total_s = self._time_s("allreduce", size_bytes, self._data)
-        if not training.framework.is_current:
+        if not training.framework.overlaps_gradients:
             return total_s
         # Gradients go during the last backward pass, and weights during the first forward pass.
         hiding_s = microbatch_s * (1 if training.zero else 2 / 3)
@@ -118,7 +125,7 @@ class Links:
         return max(overlapped_s(transfer_s, compute_s) - compute_s, least_s, slowed_s)
 
     def _spread(self, ranks: int, stride: int) -> Spread:
-        return Spread.of(ranks, stride, self._layout.gpus, self._cluster.gpus_per_node)
+        return Spread.of(ranks, stride, self._layout.gpus, self._domain_gpus)
 
     def _scatter_and_gather_s(self, size_bytes: float, spread: Spread) -> float:
         return sum(self._time_s(one, size_bytes, spread) for one in ("reduce-scatter", "allgather"))

@@ -12,7 +12,7 @@ from commbench.prediction.cluster import Cluster
 
 @dataclass(frozen=True)
 class Spread:
-    """How the ranks of a group are distributed over nodes."""
+    """How the ranks of a group are distributed over nodes, or over larger NVLink domains."""
 
     ranks: int
     # How many of them share a node. The group gets as many GPUs' share of the node's network.

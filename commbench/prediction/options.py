@@ -15,7 +15,7 @@ from commbench.prediction.frameworks import FRAMEWORKS
 MAX_GPUS = 2**20
 RECOMPUTES = ("full", "selective", "none")
 PLAIN, FLASH = "plain", "flash"
-BF16, FP8 = "bf16", "fp8"
+BF16, FP8, ROWWISE, MXFP8 = PRECISIONS = ("bf16", "fp8", "fp8-rowwise", "mxfp8")
 # The default cluster, whose constants a file inherits.
 DEFAULT_CLUSTER = "a100"
 
@@ -78,15 +78,24 @@ OPTIONS = {
         "flash, the default with --model, uses current defaults; plain uses those of 2021.",
     ),
     "precision": _training(
-        _among((BF16, FP8, "fp8-rowwise")), "Matmul precision. FP8 implies --attention flash.", BF16
+        _among(PRECISIONS), "Matmul precision. FP8 implies --attention flash.", BF16
     ),
     "framework": _training(
         one_of(FRAMEWORKS),
-        f"{', '.join(FRAMEWORKS)}. Default: the one whose published runs are most like this job.",
+        f"{', '.join(FRAMEWORKS)}. Default: the one whose published runs are most like this job, "
+        f"with a range that spans all.",
+    ),
+    "measured": _training(
+        Values("RUN", type=str | Path),
+        "Correct the prediction by a run of yours: its step time or its result of profile or "
+        "import, "
+        'and then its flags, as in "4.2s --gpus 8 --global-batch 16 --tp 2".',
     ),
     "gpus": _cluster(_COUNTS, "Number of GPUs, or a range such as 256..4096 for a scaling curve."),
     "cluster": _cluster(
-        Values("NAME", type=str | Path), "a100, h100, h200 or a TOML file.", DEFAULT_CLUSTER
+        Values("NAME", type=str | Path),
+        "a100, h100, h200, b200, gb200, gb300 or a TOML file.",
+        DEFAULT_CLUSTER,
     ),
     "inter_node": _cluster(
         Values("RATE", parse_rate), "Network bandwidth per node, as in 800gbit."

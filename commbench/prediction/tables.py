@@ -1,14 +1,16 @@
 """Formats predictions as text. Each heading says that it is a prediction."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from operator import itemgetter
 
 from commbench.core.grouping import group_by
 from commbench.core.units import GIB, format_rate
 from commbench.prediction.forecast import Forecast, Prediction, Question
 from commbench.prediction.iteration import Iteration
-from commbench.prediction.memory import USABLE_SHARE
+from commbench.prediction.memory import FITS, TIGHT, TOO_LARGE, USABLE_SHARE
 from commbench.prediction.options import BF16, FLASH
+from commbench.prediction.ranges import variants
 from commbench.text.numbers import format_seconds, significant
 from commbench.text.table import ABSENT, Column, row_lines, table_lines
 from commbench.text.wording import counted, few, joined, note_lines, printable, wrapped
@@ -31,6 +33,13 @@ _REMEDIES = {
     "bubble_s": "more microbatches or --interleave reduce it",
 }
 LIMITING_SHARE = 0.15
+_MARKS = {FITS: " ", TIGHT: "?", TOO_LARGE: "!"}
+# By the verdict and the best guess.
+_TIGHT = {
+    (FITS, True): "",
+    (TIGHT, True): ", which is tight",
+    (TIGHT, False): ", which is tight and more likely not to fit",
+}
 
 
 def subject(made: Forecast) -> str:
@@ -61,11 +70,14 @@ def forecast_lines(made: Forecast) -> list[str]:
         lines += [*wrapped(_answer(shown[0], made.question))]
         lines += [*(line for text in told for line in note_lines(text)), ""]
         lines += [*_detail_lines(shown[0].iteration, made.question), ""]
+        lines += _suggestion_lines([one.iteration for one in shown if one.is_suggested])
+    if is_range and made.question.anchor:
+        lines += [*wrapped(_basis(shown[0], made.question)), ""]
     if is_range or len(shown) > 1:
-        listed = shown if is_range else shown[:MAX_LISTED]
+        listed = shown if is_range else _best_interleaves(shown, made.question)[:MAX_LISTED]
         lines += _table_lines([one.iteration for one in listed], made.question)
         if len(listed) < len(shown):
-            lines.append(f"The fastest {len(listed)} of {len(shown)} layouts that fit.")
+            lines.append(f"The best {len(listed)} of {len(shown)} layouts that fit.")
         shown, lines = listed, [*lines, ""]
     for gpus, why in made.obstacles.items():
         lines += note_lines(f"{counted(gpus, 'GPU')} left out: {why}")
@@ -85,10 +97,24 @@ def forecast_lines(made: Forecast) -> list[str]:
     return lines
 
 
+def _best_interleaves(shown: Sequence[Prediction], question: Question) -> list[Prediction]:
+    """Unless the user listed several, they would only fill the table."""
+
+    def key(one: Prediction) -> object:
+        layout = replace(one.iteration.layout, interleave=1, microbatch_size=1)
+        return layout, one.iteration.training.zero
+
+    return (
+        list(shown)
+        if question.choice.interleaves
+        else [own[0] for own in group_by(shown, key).values()]
+    )
+
+
 def _answer(prediction: Prediction, question: Question) -> str:
     one, (least_s, most_s) = prediction.iteration, prediction.range_s
     room = f"{USABLE_SHARE:.0%} of {question.cluster.memory_gib:g} GiB"
-    if not one.fits:
+    if one.memory_verdict == TOO_LARGE:
         which = "No layout fits in memory: the smallest" if question.is_search else "This layout"
         return (
             f"{which} needs {_gibibytes(one.memory_bytes)} per GPU, which is more than {room}. Try "
@@ -96,10 +122,11 @@ def _answer(prediction: Prediction, question: Question) -> str:
         )
     text = (
         f"{significant(one.tokens_per_s_per_gpu)} tokens per second per GPU "
-        f"({_mfu(one, question)}), using {_gibibytes(one.memory_bytes)} per GPU. A step takes "
+        f"({_mfu(one, question)}), using {_gibibytes(one.memory_bytes)} per "
+        f"GPU{_TIGHT[one.memory_verdict, one.fits]}. "
+        "A step takes "
         f"{format_seconds(one.predicted_s)} ({format_seconds(least_s)} to "
-        f"{format_seconds(most_s)}, based on published runs of "
-        f"{one.training.framework.evidence}). "
+        f"{format_seconds(most_s)}). "
     )
     if question.tokens:
         days = one.days(question.tokens)
@@ -107,7 +134,52 @@ def _answer(prediction: Prediction, question: Question) -> str:
         least, middle, most = (significant(days * s / one.predicted_s) for s in times_s)
         hours = f"{float(f'{one.gpu_hours(question.tokens):.3g}'):,.10g}"
         text += f"Training takes {middle} days ({least} to {most}), or {hours} GPU-hours. "
-    return text + _limit(one)
+    return f"{text}{_limit(one)} {_basis(prediction, question)}"
+
+
+def _basis(prediction: Prediction, question: Question) -> str:
+    """What the range rests on, and what would narrow it."""
+    one = prediction.iteration
+    if anchor := question.anchor:
+        compute, comm = anchor.factors
+        run, how = anchor.predicted, f"The prediction is multiplied by {anchor.factor:.2f}"
+        if compute != comm:
+            how = f"Compute is multiplied by {compute:.2f} and such communication by {comm:.2f}"
+        return (
+            f"{how}, to match your step of {format_seconds(anchor.step_s)} with global batch "
+            f"{run.training.global_batch} on {_layout_name(run)}."
+        )
+    if "framework" in question.given or len(list(variants(one))) < 2:
+        return (
+            f"The range is that of published runs of {one.training.framework.evidence}, and "
+            "--measured would narrow it."
+        )
+    return (
+        "The range spans the frameworks that could run this layout; --framework or --measured "
+        "would narrow it."
+    )
+
+
+def _suggestion_lines(suggested: Sequence[Iteration]) -> list[str]:
+    if len(suggested) < 2:
+        return []
+    lines = ["Layouts to try, since their order is uncertain:"]
+    for one in suggested:
+        layout, training = one.layout, one.training
+        flags = {
+            "tp": layout.tp,
+            "pp": layout.pp,
+            "cp": layout.cp > 1 and layout.cp,
+            "interleave": layout.interleave > 1 and layout.interleave,
+            "microbatch-size": layout.microbatch_size,
+            "zero": str(training.zero),
+            "shard-size": layout.shard_size,
+            "recompute": training.recompute,
+        }
+        text = " ".join(f"--{name}={value}" for name, value in flags.items() if value)
+        tight = "" if one.memory_verdict == FITS else " (tight)"
+        lines += wrapped(f"  {format_seconds(one.predicted_s):>7}  {text}{tight}", " " * 11)
+    return [*lines, ""]
 
 
 def _ways_to_fit(question: Question) -> Iterator[str]:
@@ -173,7 +245,11 @@ def _table_lines(rows: Sequence[Iteration], question: Question) -> list[str]:
         (share("comm", "tensor_s", "pipeline_s", "data_s"), True),
         (share("bubble", "bubble_s"), not (is_varied and has_days)),
         (
-            Column("GiB", 6, lambda one: significant(one.memory_bytes / GIB) + " !"[not one.fits]),
+            Column(
+                "GiB",
+                6,
+                lambda one: significant(one.memory_bytes / GIB) + _MARKS[one.memory_verdict],
+            ),
             True,
         ),
     ]
@@ -189,7 +265,8 @@ def _table_lines(rows: Sequence[Iteration], question: Question) -> list[str]:
         legend += f" ZeRO {stages}: as in {name}."
     if len(frameworks) > 1:
         legend += " Their kernels differ too; --framework compares the stages within one."
-    legend += "" if all(one.fits for one in rows) else " ! does not fit."
+    for verdict in sorted({one.memory_verdict for one in rows} - {FITS}):
+        legend += f" {_MARKS[verdict]} = {verdict}."
     columns = [column for column, is_shown in optional if is_shown]
     return [*table_lines(columns, rows), *wrapped(legend)]
 
@@ -198,14 +275,11 @@ def _gibibytes(size_bytes: float) -> str:
     return f"{significant(size_bytes / GIB)} GiB"
 
 
-def _detail_lines(one: Iteration, question: Question) -> list[str]:
-    training, layout, cluster = one.training, one.layout, question.cluster
+def _layout_name(one: Iteration) -> str:
+    training, layout = one.training, one.layout
     count = layout.microbatches(training)
-    opening = (
-        ("The best layout" if one.fits else "The smallest") if question.is_search else "Layout"
-    )
-    text = joined(
-        f"{opening}: {counted(layout.gpus, 'GPU')} as TP={layout.tp}, PP={layout.pp}",
+    return joined(
+        f"{counted(layout.gpus, 'GPU')} as TP={layout.tp}, PP={layout.pp}",
         layout.cp > 1 and f"CP={layout.cp}",
         f"DP={layout.dp}",
         f"{count} {'microbatch' if count == 1 else 'microbatches'} of {layout.microbatch_size}",
@@ -215,8 +289,15 @@ def _detail_lines(one: Iteration, question: Question) -> list[str]:
         f"{'no' if training.recompute == 'none' else training.recompute} recomputation",
         layout.tp > 1 and training.sequence_parallel and "sequence parallel",
         layout.tp > 1 and training.tp_overlap and "TP overlap",
-        f"in {training.framework.title}",
     )
+
+
+def _detail_lines(one: Iteration, question: Question) -> list[str]:
+    cluster = question.cluster
+    opening = (
+        ("The best layout" if one.fits else "The smallest") if question.is_search else "Layout"
+    )
+    text = f"{opening}: {_layout_name(one)}, in {one.training.framework.title}"
     rows = [("predicted step time", format_seconds(one.predicted_s), "")]
     for key, name in PARTS.items():
         part_s = getattr(one, key)
@@ -233,7 +314,7 @@ def _detail_lines(one: Iteration, question: Question) -> list[str]:
         (
             "memory per GPU",
             _gibibytes(one.memory_bytes),
-            f" {'fits' if one.fits else 'DOES NOT FIT'} in {room}",
+            f" {one.memory_verdict} in {room}",
         ),
     ]
     columns: list[Column[tuple[str, str, str]]] = [

@@ -16,7 +16,7 @@ from commbench.prediction.frameworks import (
     TORCHTITAN,
     Framework,
 )
-from commbench.prediction.options import BF16, FLASH, PLAIN, RECOMPUTES
+from commbench.prediction.options import BF16, FLASH, MXFP8, PLAIN, RECOMPUTES
 from commbench.prediction.shapes import FAMILY_OF_MLP, GELU, SWIGLU, Model, Shape
 
 _NEEDED = ("layers", "hidden", "heads", "gpus", "global_batch")
@@ -42,7 +42,7 @@ class Training:
 
     @property
     def has_fsdp(self) -> bool:
-        return self.framework.is_current and self.zero >= 2
+        return self.framework.overlaps_gradients and self.zero >= 2
 
     @property
     def recomputed_shares(self) -> tuple[float, float]:
@@ -77,31 +77,35 @@ def trainings_of(given: Mapping[str, Any], model: Model | None, cluster: Cluster
             "the fitted costs of collectives."
         )
     precision, chosen = options["precision"], FRAMEWORKS.get(options.get("framework", ""))
-    if precision != BF16 and cluster.fp8_speedup == 1:
+    if precision != BF16 and cluster.speedup(precision) == 1:
+        kind, name, key = (
+            ("MXFP8", "b200", "mxfp8") if precision == MXFP8 else ("FP8", "h100", "fp8")
+        )
         raise UsageError(
-            f"--precision {precision}: the GPUs of {cluster.name} have no FP8. Use --cluster h100, "
-            'or a cluster file with fp8_speedup or base = "h100".'
+            f"--precision {precision}: the GPUs of {cluster.name} have no {kind}. Use --cluster "
+            f'{name}, or a cluster file with {key}_speedup or base = "{name}".'
         )
     has_cp = max(options.get("cp", [1])) > 1
-    is_current = bool(model or options.get("attention") == FLASH or precision != BF16 or has_cp)
-    is_current = chosen.is_current if chosen else is_current
-    attention = options.get("attention", FLASH if is_current else PLAIN)
+    asks_for_flash = model or options.get("attention") == FLASH or precision != BF16 or has_cp
+    # Today's frameworks have the same defaults.
+    usual = chosen or (NEMO if asks_for_flash else MEGATRON_2021)
+    attention = options.get("attention", FLASH if usual.has_flash else PLAIN)
     if has_cp and attention == PLAIN:
         raise UsageError("--cp needs --attention flash.")
     longest = min(model.positions or _GPT_SEQ, _LONGEST_DEFAULT_SEQ) if model else _GPT_SEQ
     seq = options.get("seq", longest)
     shape = _shape(options, model, seq)
     # The papers' formula leaves it out.
-    shape = replace(shape, has_final_norm=is_current or shape.mlp == SWIGLU)
-    zeros, recomputes = ([1], ["none"]) if is_current else ([0], ["full"])
+    shape = replace(shape, has_final_norm=usual.has_flash or shape.mlp == SWIGLU)
+    zeros, recomputes = [usual.zero], [usual.recompute]
     if model:
         zeros, recomputes = [1, 2, 3], list(RECOMPUTES)
     zeros = options.get("zero", [3] if "shard_size" in options else zeros)
-    if "shard_size" in options and not (is_current and min(zeros) >= 2):
+    if "shard_size" in options and not (usual.overlaps_gradients and min(zeros) >= 2):
         raise UsageError("--shard-size needs --zero 2 or 3, and --model or --attention flash.")
     found = []
     for zero, recompute in product(zeros, options.get("recompute", recomputes)):
-        framework = chosen or (_nearest(zero, shape, cluster) if is_current else MEGATRON_2021)
+        framework = chosen or (_nearest(zero, shape, cluster) if usual.has_flash else usual)
         is_split = options.get("sequence_parallel", bool(model) or framework.overlaps_tp)
         overlaps = options.get("tp_overlap", framework.overlaps_tp and is_split)
         if overlaps and not is_split:

@@ -20,7 +20,7 @@ def test_a_layout_says_that_it_is_predicted_and_needs_no_torch(tmp_path):
     assert "Prediction, not a measurement" in done.stderr and not row["caveats"]
     assert "commbench.prediction.layouts" in done.stderr and " torch" not in done.stderr
     text = commbench(*GPT_3, *LAYOUT, "--cluster", "slow.toml", cwd=tmp_path).stdout
-    assert "DOES NOT FIT" in text and "validated only" in text and "200gbit per node" in flat(text)
+    assert "does not fit" in text and "validated only" in text and "200gbit per node" in flat(text)
     assert max(map(len, text.splitlines())) <= 80
 
 

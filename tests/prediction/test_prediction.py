@@ -163,7 +163,7 @@ def test_measured_curves_take_the_networks_place_and_their_limits_are_said():
         ({"gpus": 0}, "--gpus must be between"),
         ({"layers": None}, "predict needs --layers"),
         ({"zero": 4}, "--zero must be between"),
-        ({"cluster": "b200"}, "shipped clusters are a100, h100"),
+        ({"cluster": "b9"}, "shipped clusters are a100, b200"),
         ({"inter_node": "fast"}, "--inter-node: 'fast' is not a rate"),
     ],
 )

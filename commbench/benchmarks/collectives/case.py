@@ -78,6 +78,7 @@ class CollectiveCase(Case):
     ).field(ISOLATED)
     #: How many sets of buffers the operations of a sample take in turn.
     buffer_sets: int = stored(1, since=9, absent=1)
+
     groups: str | None = Setting(
         list_of(Values("GROUPS", parse_groups)),
         "Run in all groups at once, and report each: intra-node, inter-node, a number of ranks "

@@ -1,0 +1,95 @@
+"""Reads --measured: a step time or a job's result, and the flags that describe that run."""
+
+import os
+import re
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from commbench.core.errors import UsageError, choose, flag_of
+from commbench.core.files import user_path
+from commbench.core.units import NUMBER
+from commbench.prediction.options import OPTIONS
+from commbench.text.wording import listed, note
+
+EXAMPLE = '--measured "4.2s --gpus 8 --global-batch 16 --tp 2"'
+# What a run has unless it says otherwise. The rest, such as the model, is the prediction's.
+_LAYOUT = {"tp": 1, "pp": 1, "cp": 1, "interleave": 1, "microbatch_size": 1, "shard_size": None}
+_NEEDED = ("gpus", "global_batch")
+_TIME = re.compile(NUMBER + r"(ms|s|)")
+
+
+@dataclass(frozen=True)
+class MeasuredRun:
+    step_s: float
+    comm_s: float | None
+    # The flags of `predict` that give this run.
+    options: dict[str, Any]
+
+
+def measured_run(given: Mapping[str, Any]) -> MeasuredRun:
+    first, flags = _split(str(given["measured"]))
+    if found := _TIME.fullmatch(first):
+        run = MeasuredRun(float(found[1]) / (1000 if found[2] == "ms" else 1), None, {})
+    elif os.path.lexists(user_path(first)):
+        run = _traced(first)
+    else:
+        raise UsageError(f"--measured: {first!r} is neither a time nor a result. Write {EXAMPLE}.")
+    if not 0 < run.step_s < 1e6:
+        raise UsageError(f"--measured: {first} is not the time of a step.")
+    own = run.options | flags
+    if missing := [flag_of(name) for name in _NEEDED if name not in own]:
+        raise UsageError(f"--measured must give that run's {listed(missing)}, as in {EXAMPLE}.")
+    shared = {name: value for name, value in given.items() if value is not None}
+    # A setting that the prediction searches says nothing about the run.
+    single = {
+        name: usual if re.search(r",|auto|\[", str(shared.get(name, ","))) else shared[name]
+        for name, usual in (("zero", 3 if "shard_size" in own else 1), ("recompute", "none"))
+        if name in shared or shared.get("model")
+    }
+    return MeasuredRun(run.step_s, run.comm_s, shared | _LAYOUT | single | own | {"measured": None})
+
+
+def _split(text: str) -> tuple[str, dict[str, str]]:
+    """Takes `--tp 2`, `--tp=2` and `tp=2`, separated by spaces or commas."""
+    if os.path.lexists(user_path(text)):
+        return text, {}
+    try:
+        first, *words = shlex.split(re.sub(r",(?=\s*[a-z-]+[a-z_-]*=)", " ", text)) or [""]
+    except ValueError as error:
+        raise UsageError(f"--measured: {str(error).lower()}.") from None
+    flags, name = {}, None
+    for word in words:
+        if word.startswith("--") or "=" in word:
+            key, has_value, value = word.removeprefix("--").partition("=")
+            key = choose("--measured: flag", key.replace("-", "_"), OPTIONS.keys() - {"measured"})
+            flags[key], name = (value, None) if has_value else ("on", key)
+        elif name:
+            flags[name], name = word, None
+        elif word in ("s", "ms") and not flags:
+            first += word
+        else:
+            raise UsageError(f"--measured: {word!r} follows no flag. Write {EXAMPLE}.")
+    return first, flags
+
+
+def _traced(path: str) -> MeasuredRun:
+    from commbench.jobs.record import Job
+    from commbench.jobs.roles import call_roles
+    from commbench.jobs.step_times import own_step_s, typical_times
+    from commbench.loading import load_results
+
+    jobs = [one for one in load_results([user_path(path)], note) if isinstance(one, Job)]
+    if not jobs:
+        raise UsageError(f"--measured: {path} has no result of profile, or of imported traces.")
+    if (job := jobs[-1]).world.on_cpu:
+        raise UsageError(f"--measured: {job.name} ran on CPUs, and says nothing about GPUs.")
+    if len(jobs) > 1:
+        note(f"Of {len(jobs)} jobs, --measured takes the latest: {job.path}.")
+    times = {name: float(values.mean()) for name, values in typical_times(job).items()}
+    sizes = {role: call.group.size for call, role in call_roles(job).items() if role}
+    options: dict[str, Any] = {name: sizes[name] for name in ("tp", "pp", "cp") if sizes.get(name)}
+    options |= {"gpus": job.world.world_size} | ({"zero": 3} if "fsdp" in sizes else {})
+    step_s, comm_s = own_step_s(job) or times["time_s"], times.get("exposed_s") or None
+    return MeasuredRun(step_s, comm_s if (comm_s or 0) < step_s else None, options)
