@@ -37,8 +37,10 @@ if TYPE_CHECKING:
 PARQUET = "parquet"
 _TOLERANCE = Setting(
     Values("PERCENT"),
-    "How far a pair or a host may fall short of its peers, or of --expect. Default: 30%, and 10% "
-    "for a host that stands out from the scatter of its peers.",
+    "How far a pair or a host may fall short of its peers, or of --expect. Default: 30% for a "
+    "pair. "
+    "For a host it is 10%, or more if the other hosts vary.",
+    panel=OUTPUT,
 )
 _SHOW_FORMATS = (*FORMATS, PARQUET, NCCL_TESTS)
 PANEL = "Results"
@@ -172,7 +174,7 @@ def _compare(
 def _diagnose(
     paths: list[str] | None, expect: str | None, threshold: str | None, format: str
 ) -> None:
-    """Report which links and hosts are bad, and what to try. Exits 1 on a fault."""
+    """Report bad links and hosts, or why a job hung or is slow. Exits 1 on a fault."""
     tolerance = parse_tolerance(threshold)
     runs = api.load(paths or api.DEFAULT_FOLDER, expect)
     from commbench.diagnosis.findings import diagnose

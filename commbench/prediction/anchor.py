@@ -1,12 +1,17 @@
 """Corrects predictions by one measured run, which removes most of their systematic error."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from commbench.core.errors import UsageError
+from commbench.core.units import GIB
 from commbench.prediction.cluster import Cluster
 from commbench.prediction.frameworks import Framework
 from commbench.prediction.iteration import Iteration
+from commbench.prediction.memory import TOO_LARGE
 from commbench.prediction.ranges import Range, beyond_evidence_s
+from commbench.text.numbers import format_seconds
 
 # Nine in ten published runs were predicted within this from another run on the same GPUs.
 ERROR = 0.12
@@ -16,6 +21,12 @@ UNMEASURED_COMM_ERROR = 0.5
 TELLING_SHARE = 0.05
 # A larger correction probably means that the run was described wrongly.
 PLAUSIBLE_FACTORS = 0.7, 2.0
+# No run is this much faster than predicted, or has this many times its GPU's memory offloaded.
+LEAST_FACTOR, MOST_MEMORY = 0.5, 3
+_CHECK = (
+    "Check its --global-batch, which counts the sequences of all GPUs, its --microbatch-size, its "
+    "layout and its --cluster."
+)
 
 
 @dataclass(frozen=True)
@@ -35,15 +46,32 @@ class Anchor:
     def factor(self) -> float:
         return self.step_s / self.predicted.predicted_s
 
+    def check(self) -> None:
+        if self.predicted.memory_bytes > MOST_MEMORY * self.cluster.memory_gib * GIB:
+            raise UsageError(
+                f"--measured: {self._memory}. Give its --tp, --pp, --zero or --recompute."
+            )
+        if self.factor < LEAST_FACTOR:
+            expected = format_seconds(self.predicted.predicted_s)
+            raise UsageError(
+                f"--measured: such a run takes about {expected} on {self.cluster.name}. {_CHECK}"
+            )
+
+    def doubts(self) -> Iterator[str]:
+        if not PLAUSIBLE_FACTORS[0] <= self.factor <= PLAUSIBLE_FACTORS[1]:
+            yield f"Your run took {self.factor:.2g} times as long as predicted. {_CHECK}"
+        if self.predicted.memory_verdict == TOO_LARGE:
+            yield f"Unless it offloads, {self._memory}. Check its layout."
+
     @property
-    def is_plausible(self) -> bool:
-        return PLAUSIBLE_FACTORS[0] <= self.factor <= PLAUSIBLE_FACTORS[1]
+    def _memory(self) -> str:
+        return f"that run would need {self.predicted.memory_bytes / GIB:.0f} GiB per GPU"
 
     @property
     def factors(self) -> tuple[float, float]:
         """For compute, and for communication."""
         one = self.predicted
-        if self.comm_s is None or one.comm_s < TELLING_SHARE * one.predicted_s / 5:
+        if self.comm_s is None or not one.comm_s:
             return self.factor, self.factor
         compute = (self.step_s - self.comm_s) / (one.predicted_s - one.comm_s)
         if max(self.comm_s / self.step_s, one.comm_s / one.predicted_s) < TELLING_SHARE:

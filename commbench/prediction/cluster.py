@@ -95,7 +95,10 @@ def _settings(path: Path) -> dict[str, Any]:
             f'base = "{DEFAULT_CLUSTER}".'
         )
     base = choose(f"{path}: base", str(own.pop("base", DEFAULT_CLUSTER)), shipped_clusters())
-    return own if len(own) == len(_KEYS) else _settings(_SHIPPED / f"{base}.toml") | own
+    own = own if len(own) == len(_KEYS) else _settings(_SHIPPED / f"{base}.toml") | own
+    if own["nvlink_domain"] % own["gpus_per_node"]:
+        raise UsageError(f"{path}: nvlink_domain must be a multiple of gpus_per_node.")
+    return own
 
 
 def _checked(where: str, name: str, value: Any) -> float:

@@ -18,7 +18,7 @@ from commbench.prediction.layouts import Layout, LayoutChoice
 from commbench.prediction.measured_run import MeasuredRun, measured_run
 from commbench.prediction.memory import FITS, fits, peak_bytes
 from commbench.prediction.network import DescribedNetwork, Network
-from commbench.prediction.options import FLASH, MAX_GPUS, OPTIONS
+from commbench.prediction.options import DEFAULT_CLUSTER, FLASH, MAX_GPUS, OPTIONS
 from commbench.prediction.ranges import Range, range_in_framework, range_over_frameworks
 from commbench.prediction.shapes import Model, load_model
 from commbench.prediction.training import Training, trainings_of
@@ -37,6 +37,9 @@ SUGGESTED = 3
 def make_forecast(given: Mapping[str, Any], load: Callable[[], list[Run]] | None) -> Forecast:
     """`load` gives the results of --from. It is slow, so the options are checked first."""
     options = parse_options(OPTIONS, given)
+    run = None if options["measured"] is None else measured_run(given)
+    if run and options["cluster"] is None:
+        options["cluster"] = run.options.get("cluster")
     question, measured = _question(options), None
     if load:
         from commbench.prediction.fit import fit_collectives
@@ -48,8 +51,9 @@ def make_forecast(given: Mapping[str, Any], load: Callable[[], list[Run]] | None
             raise UsageError(
                 "--from has results of whole nodes, which replace --inter-node. Give only one."
             )
-    if options["measured"] is not None:
-        anchor = _anchor(measured_run(given), measured)
+    if run:
+        anchor = _anchor(run, measured)
+        anchor.check()
         in_framework = options | {"framework": anchor.framework.name}
         question = replace(_question(in_framework), anchor=anchor)
     return forecast(question, options["gpus"], measured)
@@ -57,7 +61,7 @@ def make_forecast(given: Mapping[str, Any], load: Callable[[], list[Run]] | None
 
 def _question(options: Mapping[str, Any]) -> Question:
     model = None if options["model"] is None else load_model(options["model"])
-    cluster = load_cluster(options["cluster"])
+    cluster = load_cluster(DEFAULT_CLUSTER if options["cluster"] is None else options["cluster"])
     if options["inter_node"] is not None:
         cluster = replace(cluster, inter_node=options["inter_node"] / 8)
     trainings, counts = trainings_of(options, model, cluster), options["gpus"]
@@ -229,12 +233,7 @@ def _prediction(
     curves = tuple(dict.fromkeys(use.fit for use in uses if use.fit))
     if len(devices := {fit.run.ranks[0].device_model or "unnamed" for fit in curves}) > 1:
         caveats.append(f"The curves are from different devices: {', '.join(sorted(devices))}.")
-    if question.anchor and not question.anchor.is_plausible:
-        caveats.insert(
-            0,
-            f"Your run took {question.anchor.factor:.2g} times as long as predicted. Check its "
-            "flags, above all --global-batch, which counts the sequences of all GPUs.",
-        )
+    caveats[:0] = question.anchor.doubts() if question.anchor else ()
     find_range = partial(_range, one, question, measured or DescribedNetwork(cluster))
     told = tuple(dict.fromkeys(caveats))
     return Prediction(one, place if one.fits else None, told, curves, find_range, is_suggested)

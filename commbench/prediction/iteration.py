@@ -12,6 +12,8 @@ from commbench.prediction.network import Network
 from commbench.prediction.training import Training
 
 # A backward pass has about twice the kernels of a forward pass.
+# The wait for the slowest rank's host hardly grows beyond the runs that it was fitted to.
+_MOST_AWAITED_HOSTS = 7
 _PASSES_LAUNCHED = {"full": 4.0, "selective": 3.25, "none": 3.0}
 
 
@@ -73,7 +75,7 @@ def predict_iteration(
     context_s = links.context_s(kernels.attention_s)
     kernels_s, sums_s = kernels.layer_s, links.layer_sums_s(sums) + context_s
     # A collective is queued only when the slowest of its ranks' hosts gets to it.
-    waits = sums * (1 + training.sequence_parallel) * (tp - 1)
+    waits = sums * (1 + training.sequence_parallel) * min(tp - 1, _MOST_AWAITED_HOSTS)
     host_us = _PASSES_LAUNCHED[training.recompute] * cluster.layer_launch_us
     host_s = (host_us + waits * cluster.collective_launch_us) / 1e6
     # The host queues kernels while the GPU runs them.

@@ -80,8 +80,10 @@ class Layout:
             return "--interleave needs a pipeline: --pp 2 or more."
         is_even = -shape.layers % stages <= spare
         if self.interleave > 1 and (not is_even or self.microbatches(training) % pp):
+            almost = f" (or up to {spare} fewer)" if spare else ""
             return (
-                f"--interleave {self.interleave} needs layers divisible by {stages} stages, and "
+                f"--interleave {self.interleave} needs layers divisible by {stages} "
+                f"stages{almost}, and "
                 f"microbatches divisible by --pp {pp}; there are {shape.layers} and "
                 f"{self.microbatches(training)}."
             )

@@ -32,7 +32,9 @@ class Links:
         training = self._training
         if not training.sequence_parallel:
             return sums * self._time_s("allreduce", self._hidden_bytes, self._tensor)
-        exposed = 1 - training.framework.tp_hidden * training.tp_overlap
+        # The overlap copies over NVLink.
+        overlaps = training.tp_overlap and not self._tensor.crosses_nodes
+        exposed = 1 - training.framework.tp_hidden * overlaps
         return exposed * sums * self._scatter_and_gather_s(self._hidden_bytes, self._tensor)
 
     def context_s(self, attention_s: float) -> float:

@@ -4,20 +4,23 @@ import os
 import re
 import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from commbench.core.errors import UsageError, choose, flag_of
 from commbench.core.files import user_path
 from commbench.core.units import NUMBER
-from commbench.prediction.options import OPTIONS
+from commbench.prediction.cluster import shipped_clusters
+from commbench.prediction.options import DEFAULT_CLUSTER, OPTIONS
 from commbench.text.wording import listed, note
 
 EXAMPLE = '--measured "4.2s --gpus 8 --global-batch 16 --tp 2"'
 # What a run has unless it says otherwise. The rest, such as the model, is the prediction's.
-_LAYOUT = {"tp": 1, "pp": 1, "cp": 1, "interleave": 1, "microbatch_size": 1, "shard_size": None}
+_LAYOUT = {"tp": 1, "pp": 1, "cp": 1, "interleave": 1, "shard_size": None}
+_SETTINGS = {"microbatch_size": 1, "zero": 1, "recompute": "none"}
 _NEEDED = ("gpus", "global_batch")
-_TIME = re.compile(NUMBER + r"(ms|s|)")
+_FLAGS = [name.replace("_", "-") for name in OPTIONS if name != "measured"]
+_TIME = re.compile(NUMBER + r"(ms|s|sec|)")
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class MeasuredRun:
     comm_s: float | None
     # The flags of `predict` that give this run.
     options: dict[str, Any]
+    gpu: str | None = None
 
 
 def measured_run(given: Mapping[str, Any]) -> MeasuredRun:
@@ -42,13 +46,27 @@ def measured_run(given: Mapping[str, Any]) -> MeasuredRun:
     if missing := [flag_of(name) for name in _NEEDED if name not in own]:
         raise UsageError(f"--measured must give that run's {listed(missing)}, as in {EXAMPLE}.")
     shared = {name: value for name, value in given.items() if value is not None}
-    # A setting that the prediction searches says nothing about the run.
-    single = {
-        name: usual if re.search(r",|auto|\[", str(shared.get(name, ","))) else shared[name]
-        for name, usual in (("zero", 3 if "shard_size" in own else 1), ("recompute", "none"))
-        if name in shared or shared.get("model")
-    }
-    return MeasuredRun(run.step_s, run.comm_s, shared | _LAYOUT | single | own | {"measured": None})
+    usual = _SETTINGS | ({"zero": 3} if "shard_size" in own else {})
+    # The run may have had the prediction's value or the usual one. A guess would go unnoticed.
+    differing = (name for name in usual if str(shared.get(name, usual[name])) != str(usual[name]))
+    if unclear := [flag_of(name) for name in differing if name not in own]:
+        raise UsageError(f"--measured must also give that run's {listed(unclear)}.")
+    if len({one["framework"] for one in (shared, own) if "framework" in one}) > 1:
+        raise UsageError("--measured: a run says nothing about another --framework.")
+    if run.gpu and "cluster" not in own:
+        own |= _cluster_of(run.gpu, str(shared.get("cluster", DEFAULT_CLUSTER)))
+    # A shape alone has the defaults of its framework.
+    settings = usual if shared.get("model") else {"microbatch_size": 1}
+    return replace(run, options=shared | _LAYOUT | settings | own | {"measured": None})
+
+
+def _cluster_of(gpu: str, predicted: str) -> dict[str, str]:
+    """A cluster file is taken to describe the job's GPUs."""
+    if predicted.lower() not in shipped_clusters():
+        return {}
+    if names := [name for name in shipped_clusters() if re.search(rf"(?i)\b{name}\b", gpu)]:
+        return {"cluster": names[0]}
+    raise UsageError(f"--measured: the job ran on the {gpu}. Describe that in a --cluster file.")
 
 
 def _split(text: str) -> tuple[str, dict[str, str]]:
@@ -59,11 +77,13 @@ def _split(text: str) -> tuple[str, dict[str, str]]:
         first, *words = shlex.split(re.sub(r",(?=\s*[a-z-]+[a-z_-]*=)", " ", text)) or [""]
     except ValueError as error:
         raise UsageError(f"--measured: {str(error).lower()}.") from None
+    if first.startswith("-") or "=" in first:
+        raise UsageError(f"--measured starts with the time or the result, as in {EXAMPLE}.")
     flags, name = {}, None
     for word in words:
         if word.startswith("--") or "=" in word:
             key, has_value, value = word.removeprefix("--").partition("=")
-            key = choose("--measured: flag", key.replace("-", "_"), OPTIONS.keys() - {"measured"})
+            key = choose("--measured", key.replace("_", "-"), _FLAGS).replace("-", "_")
             flags[key], name = (value, None) if has_value else ("on", key)
         elif name:
             flags[name], name = word, None
@@ -85,6 +105,8 @@ def _traced(path: str) -> MeasuredRun:
         raise UsageError(f"--measured: {path} has no result of profile, or of imported traces.")
     if (job := jobs[-1]).world.on_cpu:
         raise UsageError(f"--measured: {job.name} ran on CPUs, and says nothing about GPUs.")
+    if job.step_kind:
+        raise UsageError(f"--measured: {job.name} is of an inference server, and not of training.")
     if len(jobs) > 1:
         note(f"Of {len(jobs)} jobs, --measured takes the latest: {job.path}.")
     times = {name: float(values.mean()) for name, values in typical_times(job).items()}
@@ -92,4 +114,6 @@ def _traced(path: str) -> MeasuredRun:
     options: dict[str, Any] = {name: sizes[name] for name in ("tp", "pp", "cp") if sizes.get(name)}
     options |= {"gpus": job.world.world_size} | ({"zero": 3} if "fsdp" in sizes else {})
     step_s, comm_s = own_step_s(job) or times["time_s"], times.get("exposed_s") or None
-    return MeasuredRun(step_s, comm_s if (comm_s or 0) < step_s else None, options)
+    return MeasuredRun(
+        step_s, comm_s if (comm_s or 0) < step_s else None, options, job.ranks[0].device_model
+    )

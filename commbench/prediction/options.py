@@ -22,7 +22,7 @@ DEFAULT_CLUSTER = "a100"
 _model = partial(Setting, panel="The model")
 _training = partial(Setting, panel="The training")
 _cluster = partial(Setting, panel="The cluster")
-_layout = partial(Setting, panel="The layout (searched, unless --tp and --pp are given)")
+_layout = partial(Setting, panel="The layout (what you leave out is searched)")
 _COUNTS = Values("N", parse_rank_counts, LIST)
 
 
@@ -66,7 +66,9 @@ OPTIONS = {
     "ffn": _model(_SIZE, "Width of each feed-forward matrix. Default: 4 times --hidden."),
     "mlp": _model(_among(("gelu", "swiglu")), "gelu as in GPT, the default; swiglu as in Llama."),
     "vocab": _model(_SIZE, "Vocabulary size. Default: 51200."),
-    "tie_embeddings": _model(SWITCH, "The output layer shares the embeddings. Default: with gelu."),
+    "tie_embeddings": _model(
+        SWITCH, "The output layer shares the embeddings. Default: on with --mlp gelu."
+    ),
     "seq": _training(_SIZE, "Sequence length. Default: 2048, or the model's up to 8192."),
     "global_batch": _training(_SIZE, "Sequences per step, over all GPUs."),
     "tokens": _training(
@@ -75,7 +77,7 @@ OPTIONS = {
     ),
     "attention": _training(
         _among((PLAIN, FLASH)),
-        "flash, the default with --model, uses current defaults; plain uses those of 2021.",
+        "flash, the default with --model, or plain, which predicts Megatron-LM of 2021.",
     ),
     "precision": _training(
         _among(PRECISIONS), "Matmul precision. FP8 implies --attention flash.", BF16
@@ -94,8 +96,8 @@ OPTIONS = {
     "gpus": _cluster(_COUNTS, "Number of GPUs, or a range such as 256..4096 for a scaling curve."),
     "cluster": _cluster(
         Values("NAME", type=str | Path),
-        "a100, h100, h200, b200, gb200, gb300 or a TOML file.",
-        DEFAULT_CLUSTER,
+        "a100, h100, h200, b200, gb200, gb300 or a TOML file. Default: a100, or that of "
+        "--measured.",
     ),
     "inter_node": _cluster(
         Values("RATE", parse_rate), "Network bandwidth per node, as in 800gbit."

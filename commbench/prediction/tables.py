@@ -144,7 +144,10 @@ def _basis(prediction: Prediction, question: Question) -> str:
         compute, comm = anchor.factors
         run, how = anchor.predicted, f"The prediction is multiplied by {anchor.factor:.2f}"
         if compute != comm:
-            how = f"Compute is multiplied by {compute:.2f} and such communication by {comm:.2f}"
+            how = (
+                f"Compute is multiplied by {compute:.2f} and the communication that it had by "
+                f"{comm:.2f}"
+            )
         return (
             f"{how}, to match your step of {format_seconds(anchor.step_s)} with global batch "
             f"{run.training.global_batch} on {_layout_name(run)}."
@@ -295,7 +298,9 @@ def _layout_name(one: Iteration) -> str:
 def _detail_lines(one: Iteration, question: Question) -> list[str]:
     cluster = question.cluster
     opening = (
-        ("The best layout" if one.fits else "The smallest") if question.is_search else "Layout"
+        ("The best layout" if one.fits else "The layout that needs the least memory")
+        if question.is_search
+        else "Layout"
     )
     text = f"{opening}: {_layout_name(one)}, in {one.training.framework.title}"
     rows = [("predicted step time", format_seconds(one.predicted_s), "")]
@@ -314,7 +319,7 @@ def _detail_lines(one: Iteration, question: Question) -> list[str]:
         (
             "memory per GPU",
             _gibibytes(one.memory_bytes),
-            f" {one.memory_verdict} in {room}",
+            f" of {room}: {one.memory_verdict}",
         ),
     ]
     columns: list[Column[tuple[str, str, str]]] = [

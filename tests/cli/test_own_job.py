@@ -89,7 +89,9 @@ def test_profile_names_a_late_rank_and_replay_clears_the_network(tmp_path):
         and about["rank"]["scheduler"] == "SCHED_BATCH"
     )
     assert b"hunter2" not in gzip.decompress(trace.read_bytes())
-    assert "Already there" in commbench("import", tmp_path / "traces", "--out", tmp_path).stdout
+    assert "Already there" in flat(
+        commbench("import", tmp_path / "traces", "--out", tmp_path).stdout
+    )
     finding, *_ = rows_of("diagnose", result, code=1)
     assert (finding["kind"], finding["ranks"]) == ("late-rank", [1])
 

@@ -54,7 +54,7 @@ def test_a_measured_run_corrects_a_larger_one_and_narrows_its_range():
     plain, corrected = best(**large), best(**large, measured=measured)
     assert corrected.predicted_s == pytest.approx(1.3 * plain.predicted_s)
     assert corrected.correction == pytest.approx(1.3) and width(corrected) < 1.4 < width(plain)
-    assert "Check its flags" in best(**large, measured=f"90s {RUN}").caveats[0]
+    assert "Check its --global-batch" in best(**large, measured=f"90s {RUN}").caveats[0]
 
 
 def test_a_traced_job_corrects_compute_and_communication_apart(tmp_path):
@@ -62,7 +62,9 @@ def test_a_traced_job_corrects_compute_and_communication_apart(tmp_path):
     rows = commbench.summarize(traced).query("scope == 'rank'")
     shape = {"layers": 4, "hidden": 1024, "heads": 8, "attention": "flash", "zero": 0}
     layout = {"gpus": 4, "global_batch": 8, "tp": 1, "pp": 1, "microbatch_size": 1}
-    row = best(**shape, **layout, measured=f"{tmp_path / 'out'} --global-batch 8")
+    row = best(
+        **shape, **layout, measured=f"{tmp_path / 'out'} --global-batch 8 --zero 0 --cluster a100"
+    )
     assert row.predicted_s == pytest.approx(rows.time_s.mean())
     assert row.data_comm_s == pytest.approx(rows.exposed_s.mean())
 
@@ -76,11 +78,21 @@ def test_a_traced_job_corrects_compute_and_communication_apart(tmp_path):
         (f"3s {RUN} --tpp 2", "Did you mean tp"),
         (f"3s {RUN} --pp 3", "--measured: --tp 2 x --pp 3 does not divide"),
         (f"3s {RUN} --zero 1,3", "one value for each flag"),
+        (f"3ms {RUN}", "such a run takes about"),
+        (f"30s {RUN} --model llama3-70b", r"would need \d+ GiB"),
+        (f"{RUN} 3s", "starts with the time"),
     ],
 )
 def test_a_bad_measured_run_is_explained(text, message):
     with pytest.raises(UsageError, match=message):
         best(**SMALL, measured=text)
+
+
+def test_a_measured_run_does_not_silently_take_the_predictions_settings():
+    with pytest.raises(UsageError, match="also give that run's --recompute"):
+        best(**SMALL | {"recompute": "full"}, measured=f"3.5s {RUN}")
+    full = best(**SMALL | {"recompute": "full"}, measured=f"3.5s {RUN} --recompute none")
+    assert 1.2 * 3.5 < full.predicted_s < 1.4 * 3.5
 
 
 def test_a_search_puts_tight_layouts_last_and_suggests_three_different_ones():

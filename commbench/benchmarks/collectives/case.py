@@ -69,7 +69,7 @@ class CollectiveCase(Case):
     mode: str = Setting(
         one_of(MODES),
         "isolated times one operation after a barrier. back-to-back times the mean of several "
-        "in a row, as nccl-tests does. Default: back-to-back on NCCL without --overlap, else "
+        "in a row, as nccl-tests does. Default: back-to-back for collectives on NCCL, else "
         "isolated.",
         label="{}",
         always_labeled=True,

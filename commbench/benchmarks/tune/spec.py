@@ -135,7 +135,7 @@ _SEARCHED_FLAGS = {
 BENCHMARKS = [
     Benchmark(
         name="tune",
-        help="Find your model's fastest DDP settings: simulate all bucket sizes, time the best.",
+        help="Find the fastest DDP settings of a model, or DDP or FSDP settings of your job.",
         panel=PANEL,
         case=TuneCase,
         planner=TunePlanner,
