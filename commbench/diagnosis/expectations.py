@@ -13,6 +13,13 @@ from commbench.core.results import Run
 from commbench.core.units import MIB
 from commbench.diagnosis.pairs import SLOW_SHARE, pairs_of
 from commbench.diagnosis.scatter import Tolerance
+from commbench.diagnosis.two_hosts import (
+    ASK_FOR_RING,
+    caveat,
+    expected_busbw_gb_s,
+    least_share,
+    may_be_inflated,
+)
 from commbench.text.numbers import format_bytes, significant
 
 # Smaller messages do not reach a link's rate.
@@ -51,7 +58,10 @@ def judgments(run: Run, tolerance: Tolerance) -> Iterator[Judgment]:
         other_test = f"{platform.figure}, but {run.name} is a different test."
         yield _by_platform(run, platform, is_asked=True) or Judgment(run, other_test, "unknown")
     elif run.expect_bit_s:
-        yield from () if pairs_of(run) else _by_rate(run, run.expect_bit_s / 8e9, tolerance)
+        is_pair = pairs_of(run) and all(
+            expected_busbw_gb_s(row, 1) for row in largest_rows(run).values()
+        )
+        yield from () if is_pair else _by_rate(run, run.expect_bit_s / 8e9, tolerance)
     else:
         alike = (one for one in platforms().values() if _is_like(run, one))
         yield from filter(None, (_by_platform(run, one, is_asked=False) for one in alike))
@@ -80,11 +90,15 @@ def _by_rate(run: Run, expected_gb_s: float, tolerance: Tolerance) -> Iterator[J
     ):
         share = row.busbw_gb_s / expected_gb_s
         text = f"{reached(row)}: {share:.0%} of the {significant(expected_gb_s)} GB/s expected."
+        if may_be_inflated(row):
+            text += f" {caveat(row, expected_gb_s)} {ASK_FOR_RING}"
         has_many_cards = 1 < len(run.hosts) < run.world.world_size and not run.world.on_cpu
         if has_many_cards and row.case.collective.name in _PER_CARD:
             reason = "Each of its ranks uses one network card, so a host's rate does not apply."
             yield Judgment(run, f"{reached(row)}. {reason}", "unknown")
-        elif share * row.time_s / (row.time_lo_s or row.time_s) < tolerance.slow_share:
+        elif share * row.time_s / (row.time_lo_s or row.time_s) < least_share(
+            row, tolerance.slow_share
+        ):
             yield Judgment(run, text, "below")
         elif has_many_cards and share > ONE_CARD_SHARE:
             yield Judgment(

@@ -22,7 +22,7 @@ from commbench.core.grouping import group_by
 from commbench.core.results import SAME_MOMENT, CaseResult, Run
 from commbench.core.units import KIB
 from commbench.diagnosis.scatter import DEFAULT_TOLERANCE, Tolerance, slow_in_pairs
-from commbench.diagnosis.two_hosts import least_share
+from commbench.diagnosis.two_hosts import expected_busbw_gb_s, least_share
 from commbench.host.topology import host_family
 
 SLOW_SHARE = Tolerance.slow_share
@@ -165,10 +165,11 @@ class PairSet:
         found = self._with_slow_hosts(among_peers)
         for pair in self.pairs:
             expected = [
-                (row, rate_bit_s / 8e9)
+                (row, gb_s)
                 for row in pair.largest
                 if (rate_bit_s := pair.run.expect_bit_s)
                 and row.case.size_bytes >= LEAST_JUDGED_BYTES
+                and (gb_s := expected_busbw_gb_s(row, rate_bit_s / 8e9))
             ]
             if expected:
                 least = least_share(expected[-1][0], self.tolerance.slow_share)

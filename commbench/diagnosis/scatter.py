@@ -15,7 +15,8 @@ ERRORS = 4
 USUAL_PAIR_SCATTER, USUAL_HOST_SCATTER, USUAL_WEIGHT = 0.06, 0.025, 3
 # Far slower links are bad by themselves, and would hide a host that is a little slow.
 LEAST_LINK_SHARE = 0.6
-LEAST_LINKS = 3
+# Fewer links show no scatter, so a fixed share applies.
+LEAST_LINKS, FEW_LINKS_SHARE = 3, 0.8
 
 
 @dataclass(frozen=True)
@@ -83,12 +84,14 @@ def slow_in_pairs(
             continue
         others = peers.keys() - {host}
         rest = [value for hosts, value in links.items() if others.issuperset(hosts)]
-        if len(rest) < LEAST_LINKS:
+        if not rest:
             continue
         # The error of a median is a quarter larger than that of a mean.
         error = 1.25 * _scatter(rest, USUAL_PAIR_SCATTER) * math.sqrt(1 / len(own) + 1 / len(rest))
         among_hosts = _scatter([peers[one] for one in others])
         least = max(-math.log(tolerance.host_share), ERRORS * error, (ERRORS - 1) * among_hosts)
+        if len(rest) < LEAST_LINKS:
+            least = -math.log(min(FEW_LINKS_SHARE, tolerance.host_share))
         if (shortfall := median(rest) - median(own)) > least:
             found[host] = math.exp(median(rest) - shortfall / 3)
     return found

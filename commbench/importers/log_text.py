@@ -26,7 +26,7 @@ _MPI_TAG = re.compile(
     r"(?:\[[^\[\]\s,]{1,80},[0-9]{1,9}\])?<std(?:out|err)>:"
 )
 # Docker's json-file driver, whose strings include their line ends.
-_DOCKER_LINE = re.compile(r'(?m)^\ufeff?\{"log": ?("(?:[^"\\\n]|\\.)*+").*\}[ \r]*(?:\n|\Z)')
+_DOCKER_LINE = re.compile(r'(?m)^\ufeff?\{"log": ?("(?:[^"\\\n]|\\.)*+").*\} *(?:\n|\Z)')
 _OPENING = re.compile("nThread|OSU ")
 _HASH = re.compile(r"#(?=\s|$)")
 _UNPACKERS: dict[bytes, Callable[[io.BufferedReader], io.BufferedIOBase]] = {
@@ -88,7 +88,7 @@ def _logged_by_docker(line: re.Match[str]) -> str:
 
 def plain_lines(text: str) -> Lines:
     if '{"log":' in text:
-        text = encodable(_DOCKER_LINE.sub(_logged_by_docker, text))
+        text = encodable(_DOCKER_LINE.sub(_logged_by_docker, re.sub(r"\r\n?", "\n", text)))
     text = _COLOR.sub("", text).replace("\ufeff", "").replace("\xa0", " ")
     return numbered_lines(_MPI_TAG.sub("", text) if "<std" in text else text)
 

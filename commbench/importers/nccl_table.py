@@ -84,8 +84,11 @@ class NcclTable:
         sweep = re.search(
             rf"maxBytes ({WHOLE}) step: ({WHOLE})\((factor)?", self.header.get("settings", "")
         )
-        if not (sweep and self.rows and len(words := self.rows[-1][1]) >= len(self.columns)):
+        if not (self.rows and len(words := self.rows[-1][1]) >= len(self.columns)):
             return False
+        if not sweep:
+            # Without its start either, it is an excerpt.
+            return "settings" not in self.header and not self.ranks
         size, step = int(words[0]) if words[0].isdecimal() else 0, int(sweep[2])
         return (size * step if sweep[3] else size + step) > int(sweep[1])
 

@@ -35,7 +35,7 @@ class Anchor:
     predicted: Iteration
     cluster: Cluster
     step_s: float
-    # What communication added to the step, if a trace shows it.
+    # What its transfers added to the step, if a trace shows it.
     comm_s: float | None
 
     @property

@@ -95,7 +95,10 @@ def _split(text: str) -> tuple[str, dict[str, str]]:
 
 
 def _traced(path: str) -> MeasuredRun:
+    import numpy as np
+
     from commbench.jobs.record import Job
+    from commbench.jobs.role_totals import role_totals
     from commbench.jobs.roles import call_roles
     from commbench.jobs.step_times import own_step_s, typical_times
     from commbench.loading import load_results
@@ -109,11 +112,12 @@ def _traced(path: str) -> MeasuredRun:
         raise UsageError(f"--measured: {job.name} is of an inference server, and not of training.")
     if len(jobs) > 1:
         note(f"Of {len(jobs)} jobs, --measured takes the latest: {job.path}.")
-    times = {name: float(values.mean()) for name, values in typical_times(job).items()}
     sizes = {role: call.group.size for call, role in call_roles(job).items() if role}
     options: dict[str, Any] = {name: sizes[name] for name in ("tp", "pp", "cp") if sizes.get(name)}
     options |= {"gpus": job.world.world_size} | ({"zero": 3} if "fsdp" in sizes else {})
-    step_s, comm_s = own_step_s(job) or times["time_s"], times.get("exposed_s") or None
+    # Waiting for a late rank is no property of the network.
+    comm_s = sum(float(np.mean(one.exposed_transfer_s)) for one in role_totals(job)) or None
+    step_s = own_step_s(job) or float(typical_times(job)["time_s"].mean())
     return MeasuredRun(
         step_s, comm_s if (comm_s or 0) < step_s else None, options, job.ranks[0].device_model
     )

@@ -99,7 +99,7 @@ def conclusion(diagnosis: Diagnosis) -> str:
         sentences.append(f"The bandwidth of {counted(len(compared), 'pair')} was checked.")
         if left := [pair.name for ends, pair in tested.items() if ends not in compared]:
             sentences.append(f"Not enough comparable pairs for: {few(left, 4, '; ')}.")
-    elif not is_judged:
+    elif not (is_judged or faults or any(one.is_asked for one in evidence.judgments)):
         sentences.append(
             "No link was checked: that needs --expect with a rate or a platform, commbench pairs "
             "on 3 hosts or more, or logs of several pairs of hosts."

@@ -88,7 +88,7 @@ def _warnings(row: BenchmarkRow) -> Iterator[str]:
     if row.run.is_imported and not row.checked:
         yield "Some of these results were not checked by the tool that printed them."
     yield from row.warnings()
-    if row.emulated and row.message:
+    if row.emulated and row.message and not row.run.is_imported:
         yield from _emulation_warnings(row, *row.message)
 
 

@@ -46,6 +46,7 @@ def test_a_host_is_judged_by_the_scatter_of_its_peers():
     assert suspects(dict(zip("abcdef", (44, 40, 37, 35, 33, 31), strict=True))) == []
     assert suspects(rates | {"f": 33}, threshold="25%") == []
     assert suspects(rates | {"f": 38}, threshold="3%") == ["f"]
+    assert suspects({"a": 40, "b": 40, "c": 30}) == ["c"]
     with pytest.raises(UsageError, match="below 100%"):
         parse_tolerance("100%")
 
@@ -67,6 +68,7 @@ def test_tcp_is_a_fault_on_gpus_that_come_with_rdma_unless_nvlink_carries_the_da
     assert found(logged("aabb", 2, tcp, sent, gpu=H100)) == [("socket-fallback", "ab", True)]
     assert [one[2] for one in found(logged("aabb", 2, tcp, sent, gpu="NVIDIA L4"))] == [False]
     assert found(logged("aabb", 500, tcp, nvlink, gpu="NVIDIA GB200")) == []
+    assert found(logged("aabb", 500, tcp, gpu="NVIDIA GB200")) == []
     assert found(logged("aabb", 2, gpu=H100)) == [("below-expected", "ab", True)]
 
 
@@ -97,6 +99,15 @@ def test_a_fall_that_lasts_is_a_collapse(rates, expected):
 def test_half_the_network_does_not_pass_on_two_hosts(algbw, lines, kinds):
     run = replace(logged(8 * "a" + 8 * "b", algbw, *lines), expect_bit_s=1600 * 10**9)
     assert [kind for kind, *_ in found(run)] == kinds
+
+
+@pytest.mark.parametrize(
+    ("name", "algbw", "kinds"),
+    [("alltoall", 87, []), ("alltoall", 44, ["slow-pair"]), ("sendrecv", 43, [])],
+)
+def test_only_what_crosses_between_two_hosts_counts_against_their_rate(name, algbw, kinds):
+    run = imported(nccl_log(name, 8 * "a" + 8 * "b", algbw, [GIB]))
+    assert [kind for kind, *_ in found(replace(run, expect_bit_s=3200 * 10**9))] == kinds
 
 
 def test_a_logs_driver_is_part_of_its_environment():

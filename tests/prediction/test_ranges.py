@@ -66,7 +66,7 @@ def test_a_traced_job_corrects_compute_and_communication_apart(tmp_path):
         **shape, **layout, measured=f"{tmp_path / 'out'} --global-batch 8 --zero 0 --cluster a100"
     )
     assert row.predicted_s == pytest.approx(rows.time_s.mean())
-    assert row.data_comm_s == pytest.approx(rows.exposed_s.mean())
+    assert row.data_comm_s == pytest.approx(rows.exposed_s.mean(), rel=0.01)
 
 
 @pytest.mark.parametrize(

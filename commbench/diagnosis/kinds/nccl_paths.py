@@ -10,6 +10,7 @@ from commbench.core.grouping import group_by
 from commbench.core.nccl_debug import NETWORK, PEER_TO_PEER, SHARED_MEMORY, DebugLine
 from commbench.core.results import Result, Run
 from commbench.diagnosis.evidence import Evidence
+from commbench.diagnosis.expectations import largest_rows
 from commbench.diagnosis.kind import Findings, Kind
 from commbench.diagnosis.nccl_setup import HostSetup, crosses_hosts, host_setups
 from commbench.text.wording import counted, few
@@ -22,6 +23,8 @@ _TRAINING_GPU = re.compile(
 _RDMA_GPU = re.compile(
     r"(?!.*(?:PCIe|NVL\b)).*\b(?:H[18]00|G?B[1-3]00|H200|H20|MI[34][0-9]{2}X?)\b", re.I
 )
+# A faster test used NVLink between its hosts, whatever network NCCL chose.
+MOST_TCP_GB_S = 100
 SOCKET_FALLBACK = Kind(
     "socket-fallback",
     "NCCL uses TCP",
@@ -154,6 +157,11 @@ def _socket_fallback(run: Result, hosts: Sequence[HostSetup]) -> Problem | None:
     on_tcp = {line: one for one in hosts if (line := one.tcp_line)}
     is_local = isinstance(run, Run) and not (run.world.launcher or run.is_imported)
     if is_local or not (on_tcp and crosses_hosts(run)):
+        return None
+    rows = largest_rows(run).values() if isinstance(run, Run) else ()
+    if not any(one.channels(NETWORK) for one in hosts) and any(
+        row.busbw_gb_s > MOST_TCP_GB_S for row in rows
+    ):
         return None
     line, first = next(iter(on_tcp.items()))
     slow = list(on_tcp.values())
