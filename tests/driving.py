@@ -42,7 +42,8 @@ needs_pacing = pytest.mark.skipif(not probe_machine().can_pace, reason="needs Li
 def environment(extra=None):
     # Tests that are not marked gpu expect the defaults of a machine without one.
     own = {k: v for k, v in os.environ.items() if not k.startswith(LAUNCHERS_OWN)}
-    return own | {"CUDA_VISIBLE_DEVICES": ""} | {k: str(v) for k, v in (extra or {}).items()}
+    usual = {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(Path(__file__).parent / "startup")}
+    return own | usual | {k: str(v) for k, v in (extra or {}).items()}
 
 
 def commbench(*words, code=0, env=None, **popen):

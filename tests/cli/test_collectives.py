@@ -241,7 +241,7 @@ def test_a_straggler_is_named_and_kept_out_of_the_transfer_time(outcome):
     for row in outcome.rows:
         assert row["late_rank"] == 1 and row["late_s"] > 0.1 and row["skew_s"] > 0.1
         assert row["transfer_s"] < row["time_s"] - 0.1
-    assert outcome.stderr.count("rank 1 arrived ") == len(outcome.rows) == 2
+    assert outcome.shown().count("rank 1 arrived ") == len(outcome.rows) == 2
     assert "is consistently late in 1 of 1 case" in flat(outcome.stderr)
 
 

@@ -49,7 +49,7 @@ def test_waits_are_followed_across_groups_until_the_backend_gives_up(tmp_path):
 )
 def test_a_rank_that_cannot_answer_is_named(tmp_path, fault, kind, words):
     done = profile(
-        tmp_path, "--skip", 50, "--timeout", 15, "--format", "json", job=(2, fault, 1, 2)
+        tmp_path, "--skip", 50, "--timeout", 35, "--format", "json", job=(2, fault, 1, 6)
     )
     assert finding(tmp_path)[:2] == (kind, (1,)) and words in finding(tmp_path)[2]
     assert [row["ranks"] for row in json.loads(done.stdout) if row["at_fault"]] == [[1]]

@@ -138,6 +138,8 @@ def _are_gradients_kept(parameters: list[torch.nn.Parameter]) -> bool:
     def references(parameter: torch.Tensor) -> int:
         return sys.getrefcount(parameter.grad)
 
+    # Garbage can refer to gradients too, and many scripts turn its collection off.
+    gc.collect()
     plain = torch.zeros(1, requires_grad=True)
     plain.grad = torch.zeros(1)
     parameters = [one for one in parameters if one.grad is not None]
