@@ -18,8 +18,8 @@ from commbench.host.memory import available_bytes
 Result = TypeVar("Result")
 # A login node has many cores, and many users.
 MOST_WORKERS = 16
-# Smaller files are read faster than their results are passed back.
-LEAST_BYTES = 4 * MIB
+# What makes a worker worth starting. Small files are read faster than their results come back.
+LEAST_BYTES, SMALL_BYTES = 4 * MIB, MIB // 8
 # A trace shrinks about this much when it is compressed. Reading takes up to twice its size.
 COMPRESSION, MEMORY_FACTOR = 40, 2
 _task: Callable[[Path], Any]
@@ -29,7 +29,8 @@ def read_in_parallel(read: Callable[[Path], Result], paths: Sequence[Path]) -> I
     """In order. The processes are forked, since a new one would run the caller's script again."""
     sizes = list(map(_unpacked_bytes, paths))
     fitting = available_bytes() // 2 // (MEMORY_FACTOR * max(sizes, default=0) + 1)
-    workers = min(len(allowed_cores()), MOST_WORKERS, fitting, sum(n > LEAST_BYTES for n in sizes))
+    shares = (min(size / LEAST_BYTES, 1) for size in sizes if size > min(SMALL_BYTES, LEAST_BYTES))
+    workers = min(len(allowed_cores()), MOST_WORKERS, fitting, int(sum(shares)))
     can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
     if workers < 2 or not can_fork or not all(path.is_file() for path in paths):
         yield from map(read, paths)
