@@ -29,7 +29,7 @@ def read_in_parallel(read: Callable[[Path], Result], paths: Sequence[Path]) -> I
     """In order. The processes are forked, since a new one would run the caller's script again."""
     sizes = list(map(_unpacked_bytes, paths))
     fitting = available_bytes() // 2 // (MEMORY_FACTOR * max(sizes, default=0) + 1)
-    shares = (min(size / LEAST_BYTES, 1) for size in sizes if size > min(SMALL_BYTES, LEAST_BYTES))
+    shares = (min(size / LEAST_BYTES, 1) for size in sizes if size > SMALL_BYTES)
     workers = min(len(allowed_cores()), MOST_WORKERS, fitting, int(sum(shares)))
     can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
     if workers < 2 or not can_fork or not all(path.is_file() for path in paths):

@@ -32,7 +32,8 @@ def test_reading_in_parallel_gives_the_same_job_and_problems(tmp_path, monkeypat
     folder = write(tmp_path / "traces", job(ranks=4, late=[2]))
     (alone,) = commbench.import_logs(folder, tmp_path / "a")
     (folder / "bad.trace.json").write_text('{"traceEvents": [')
-    monkeypatch.setattr("commbench.host.parallel.LEAST_BYTES", 0)
+    monkeypatch.setattr("commbench.host.parallel.LEAST_BYTES", 1)
+    monkeypatch.setattr("commbench.host.parallel.SMALL_BYTES", 0)
     monkeypatch.setattr("commbench.host.parallel.allowed_cores", lambda: (0, 1))
     with pytest.raises(commbench.UsageError, match=r"bad\.trace\.json: the trace is cut short"):
         commbench.import_logs(folder, tmp_path / "b")
