@@ -66,21 +66,30 @@ def slow_by_themselves(rates: Mapping[str, float], tolerance: Tolerance) -> dict
     return found
 
 
+def _by_host(links: Mapping[tuple[str, ...], float]) -> dict[str, dict[str, float]]:
+    found: dict[str, dict[str, float]] = defaultdict(dict)
+    for (one, other), value in links.items():
+        found[one][other] = found[other][one] = value
+    return found
+
+
 def slow_in_pairs(
     shares: Mapping[tuple[str, ...], float], tolerance: Tolerance
 ) -> dict[str, float]:
     """The slow hosts, each with the share below which one of its pairs counts as slow."""
-    links = {hosts: math.log(one) for hosts, one in shares.items() if one >= LEAST_LINK_SHARE}
-    by_host: dict[str, dict[str, float]] = defaultdict(dict)
-    for (one, other), value in links.items():
-        by_host[one][other] = by_host[other][one] = value
-    if not links:
+    if not shares:
+        return {}
+    # Where few pairs are healthy, their shares are above 1.
+    upper = [sorted(own.values())[3 * len(own) // 4] for own in _by_host(shares).values()]
+    least_share = LEAST_LINK_SHARE * max(median_high(upper), 1)
+    links = {hosts: math.log(one) for hosts, one in shares.items() if one >= least_share}
+    if not (by_host := _by_host(links)):
         return {}
     peers = _peers({host: median(own.values()) for host, own in by_host.items()})
-    found = {}
+    found, best = {}, max(peers.values())
     for host, partners in by_host.items():
         own = [value for partner, value in partners.items() if partner in peers]
-        if len(own) < 2 or median(own) > math.log(tolerance.host_share):
+        if len(own) < 2 or median(own) > best + math.log(tolerance.host_share):
             continue
         others = peers.keys() - {host}
         rest = [value for hosts, value in links.items() if others.issuperset(hosts)]

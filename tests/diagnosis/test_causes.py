@@ -156,6 +156,26 @@ def pairs_at(rate_of, hosts):
     return imported(*logs)
 
 
+def test_hosts_at_three_quarters_are_named_where_a_rack_leaves_few_healthy_pairs():
+    def rate_of(a, b):
+        return min(5 if a < 4 <= b else 10, *({9: 7.6, 10: 7.6, 11: 2}.get(n, 10) for n in (a, b)))
+
+    faults = diagnose(pairs_at(rate_of, 12)).faults
+    assert [one.hosts for one in faults if one.kind != "slow-pair"] == [
+        ("n0", "n1", "n2", "n3"),
+        ("n9",),
+        ("n10",),
+        ("n11",),
+    ]
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_a_group_that_rests_on_one_pair_is_to_be_tested_again(size):
+    found = diagnose(pairs_at(lambda a, b: 5 if a < size <= b else 10, 8)).faults
+    (split,) = (one for one in found if one.kind == "split-network")
+    assert ("test that pair again" in split.remedy) == (size == 2)
+
+
 def test_one_normal_pair_does_not_hide_a_rack_and_two_fast_ones_condemn_nobody():
     racked = pairs_at(lambda a, b: 5 if a < 4 <= b and (a, b) != (0, 9) else 10, 12)
     causes = [(one.kind, one.hosts) for one in diagnose(racked).faults if one.kind != "slow-pair"]

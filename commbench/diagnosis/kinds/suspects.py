@@ -38,6 +38,10 @@ _TEST_TOGETHER = (
     "First test these hosts with each other: if they are fast together, the cause is the link to "
     "their switch."
 )
+_TEST_AGAIN = (
+    "A group of two hosts rests on a single good pair, so test that pair again. If it is slow "
+    "too, both hosts are at fault."
+)
 
 
 @SUSPECT_HOST.in_cluster
@@ -131,4 +135,8 @@ def _split(groups: list[list[str]], undecided: Sequence[str]) -> Finding:
         text += (
             f". More pairs would show whether these are in a group or faulty: {few(undecided, 8)}"
         )
-    return SPLIT_NETWORK.finding(f"{text}.", hosts=[host for group in apart for host in group])
+    remedy = SPLIT_NETWORK.remedy
+    if any(len(group) == 2 for group in apart):
+        remedy = f"{_TEST_AGAIN} {remedy}"
+    hosts = [host for group in apart for host in group]
+    return SPLIT_NETWORK.finding(f"{text}.", hosts=hosts, remedy=remedy)
