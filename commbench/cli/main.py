@@ -36,8 +36,13 @@ _ABOUT = """What communication costs in multi-device training, and which chunk s
 
 def commands() -> dict[str, Command]:
     measuring = map(measure.benchmark_command, benchmarks().values())
-    listed = *measuring, jobs.PROFILE_COMMAND, measure.suite_command(), *results.COMMANDS
-    found = {one.name: one for one in listed}
+    listed = *measuring, measure.suite_command(), *results.COMMANDS
+    found = {}
+    for one in listed:
+        # The help lists it first in its panel.
+        if one.panel == jobs.PROFILE_COMMAND.panel:
+            found[jobs.PROFILE_COMMAND.name] = jobs.PROFILE_COMMAND
+        found[one.name] = one
     return found | {"tune": jobs.taking_a_job(found["tune"])}
 
 
