@@ -282,3 +282,9 @@ def test_a_call_that_the_profiler_left_unfinished(job_of, steps, whole_steps, bu
     if buckets:
         (call,) = rows(run, "collective")
         assert (call["calls"], ms(call, "transfer")) == (4, [3])
+
+
+def test_a_trace_gives_the_versions_of_cuda_and_its_driver(job_of):
+    stated = {"cuda_runtime_version": 12060, "cuda_driver_version": 13000}
+    (rank, _) = job_of([one | stated for one in job()]).ranks
+    assert rank.versions == {"cuda": "12.6", "cuda-driver": "13.0"}

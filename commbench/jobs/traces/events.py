@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import msgspec
 from pydantic import ValidationError
 
+from commbench.core.device import CUDA_DRIVER, GPU, cuda_version
 from commbench.core.errors import InputError
 from commbench.core.files import decode
 from commbench.core.results import RankInfo
@@ -201,7 +202,16 @@ class TraceFile(msgspec.Struct, rename="camel"):
     device_properties: list[DeviceProperties] = []
     base_time_nanoseconds: Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)] = 0
     host_name: str = msgspec.field(default="", name="host_name")
+    cuda_runtime: int = msgspec.field(default=0, name="cuda_runtime_version")
+    cuda_driver: int = msgspec.field(default=0, name="cuda_driver_version")
     commbench: Recording | None = None
+
+    @property
+    def versions(self) -> dict[str, str]:
+        codes = {GPU: self.cuda_runtime, CUDA_DRIVER: self.cuda_driver}
+        found = {name: cuda_version(code) for name, code in codes.items() if code > 0}
+        nccl = self.distributed_info.nccl_version
+        return found | ({"nccl": nccl} if nccl else {})
 
 
 def looks_like_trace(start: bytes) -> bool:

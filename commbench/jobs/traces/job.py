@@ -123,7 +123,6 @@ def _gaps(job: Job, traces: list[RankTrace]) -> Iterator[Gap]:
 
 def _rank_info(rank: int, trace: RankTrace) -> RankInfo:
     if trace.recording:
-        return replace(trace.recording.rank_info, rank=rank)
-    version = trace.distributed.nccl_version
-    versions = {"nccl": version} if version else {}
-    return RankInfo(rank, trace.host, trace.gpu or "", None, None, None, versions, {})
+        info = trace.recording.rank_info
+        return replace(info, rank=rank, versions={**trace.versions, **info.versions})
+    return RankInfo(rank, trace.host, trace.gpu or "", None, None, None, trace.versions, {})

@@ -39,6 +39,7 @@ class RankTrace:
     distributed: Distributed
     recording: Recording | None
     host: str
+    versions: dict[str, str]
     # None on the CPU.
     gpu: str | None
     backend: str
@@ -114,6 +115,7 @@ def _reduce(
         distributed=file.distributed_info,
         recording=file.commbench,
         host=file.host_name,
+        versions=file.versions,
         gpu=_gpu_name(file, events),
         backend=_backend(file, events, calls),
         first_step=steps.first_number,
