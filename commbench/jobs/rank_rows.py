@@ -5,6 +5,7 @@ from functools import cached_property
 
 from commbench.analysis.row import case_key, seconds
 from commbench.core.caching import derived
+from commbench.core.collectives import COLLECTIVES
 from commbench.core.metric import Metric
 from commbench.jobs.record import Gap, Job
 from commbench.jobs.rows import JobRow
@@ -182,6 +183,11 @@ class RankRow(JobRow):
                 "wait for the others, and so its bus bandwidth is a lower bound."
             )
         yield from (text for gap, text in _GAPS.items() if gap in self.trace_gaps)
+        if self.emulated and _sends_to_several(self.run):
+            yield (
+                "In a job, --link limits each connection. This job's ranks send to several ranks "
+                "at once, so they can exceed the rate, and real hosts would be slower."
+            )
         if self.run.world.on_cpu and self.run.ddp and self.timeline_overlap:
             yield (
                 "On CPUs, transfers take cores from compute, so timeline overlap is not time "
@@ -195,6 +201,18 @@ class RankRow(JobRow):
             "timeline overlap = 1 - exposed / comm. loader, copies, queued and Gloo are parts of "
             "idle; queued = a kernel was launched, but the GPU did not run it."
         )
+
+
+def _sends_to_several(job: Job) -> bool:
+    """A ring has one next rank. Other collectives, and rings of other ranks, add to that."""
+    if job.world.world_size < 3 or not job.records:
+        return False
+    calls = [one for one in next(iter(job.records.values())).calls if one.group.size != 1]
+    known = (
+        COLLECTIVES.get(one.operation) for one in calls if one.elements and one.group.size != 2
+    )
+    are_rings = all(one and one.is_ring_on_gloo for one in known)
+    return len({one.group.members for one in calls}) > 1 or not are_rings
 
 
 def lacks_communication(job: Job) -> bool:

@@ -1,5 +1,7 @@
 """Roles, phases, and the difference between a transfer, a wait and a pipeline's bubble."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -175,3 +177,17 @@ def test_a_gloo_receive_that_is_awaited_late_is_no_long_transfer(job_of):
 
     (call,) = rows(job_of([trace(0), trace(1)]), "collective")
     assert ms(call, "transfer") == [1]
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "link", "is_said"),
+    [
+        ("all_to_all", 4, "1gbit", True),
+        ("all_to_all", 2, "1gbit", False),
+        ("allreduce", 4, "1gbit", False),
+        ("all_to_all", 4, "native", False),
+    ],
+)
+def test_a_job_that_can_exceed_its_emulated_link_says_so(job_of, name, ranks, link, is_said):
+    traces = traces_of(lambda rank, step: [Compute(5), Comm(name, 2, tuple(range(ranks)))], ranks)
+    assert ("can exceed the rate" in text(replace(job_of(traces), link=link))) == is_said
