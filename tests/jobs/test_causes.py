@@ -303,3 +303,21 @@ def test_one_delayed_bucket_is_not_a_high_latency():
     times_s = {2**17: 0.0104, 3 * 2**17: 0.015, 3 * 2**17 + 1: 0.015, 2**19: 0.02}
     calls = [Call(0, time_s, 0, 0, 0, "allreduce", "float32", n) for n, time_s in times_s.items()]
     assert _cost_curve([calls], {}, 1e-4).times_s[0] == pytest.approx(1e-4)
+
+
+@pytest.mark.parametrize(("small_site", "saved_ms"), [("a.py:1", 12 + 6), ("a.py:2", 12)])
+def test_changing_a_blocking_call_also_changes_the_small_calls_of_its_line(
+    job_of, small_site, saved_ms
+):
+    calls = [Comm("allreduce", 12, BOTH), *[Comm("allreduce", 2, BOTH, elements=4)] * 3]
+    job = job_of(traces_of(lambda r, s: [Compute(10), Compute(20, BACKWARD), *calls, UPDATE], 2))
+
+    def with_site(call):
+        return replace(call, call_site=small_site if call.elements == 4 else "a.py:1")
+
+    records = {
+        rank: replace(one, calls=tuple(map(with_site, one.calls)))
+        for rank, one in job.records.items()
+    }
+    found = savings_ms(replace(job, records=records))
+    assert found["blocking-collectives"] == pytest.approx(saved_ms, abs=0.3)

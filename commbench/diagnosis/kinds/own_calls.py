@@ -104,4 +104,13 @@ def _blocking(job: Job) -> Changes:
             if is_pickled
             else None
         )
-        yield Change(evidence, Edit(transfers=dict.fromkeys(found.calls, left)), remedy=remedy)
+        edit = Edit(transfers=dict.fromkeys(found.calls, left), dropped=_small_beside(job, found))
+        yield Change(evidence, edit, remedy=remedy)
+
+
+def _small_beside(job: Job, large: Selection) -> Sequence[Call]:
+    """Changing a line changes its small calls too, and the large ones then hide their latency."""
+    sites = {call.call_site for call in large.calls if call.call_site}
+    return select(
+        job, lambda call: call.call_site in sites and not call.phase and _is_small(job, call)
+    ).calls
