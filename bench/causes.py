@@ -145,7 +145,7 @@ def late_in_two_dimensions(folder: Path) -> Iterator[Figure]:
 def faster_link(folder: Path) -> Iterator[Figure]:
     for script in ("ddp", "fsdp reshard float32", "tp"):
         ratios = []
-        for _ in range(3):
+        for _ in range(RUNS):
             slow = _run(folder, script)
             (network,) = (row for row in slow.scoped("cause") if row["cause"] == "network")
             real_s = _run(folder, script, "--link", "2gbit").step_s

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import json
-import os
 import subprocess
 import sys
-import threading
+import tempfile
 import time
 from dataclasses import dataclass
 from math import inf
@@ -44,24 +43,30 @@ class Observed:
     first_progress_s: float
     # Of the largest process: the command, or one of its ranks.
     peak_gb: float
+    printed: bytes
 
 
 def observe(command: str, folder: Path, code: int = 0) -> Observed:
-    started = time.monotonic()
-    process = subprocess.Popen(
-        [COMMBENCH, *command.split()], cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
-    )
-    watchdog = threading.Timer(TIMEOUT_S, process.kill)
-    watchdog.start()
-    assert process.stderr is not None
-    errors = process.stderr.readline()
-    first_progress_s = time.monotonic() - started
-    errors += process.stderr.read()
-    _, status, usage = os.wait4(process.pid, 0)
-    watchdog.cancel()
-    if os.waitstatus_to_exitcode(status) != code:
-        sys.exit(f"commbench {command} failed:\n{errors.decode()}")
-    return Observed(time.monotonic() - started, first_progress_s, usage.ru_maxrss * 1024 / 1e9)
+    return observe_program([COMMBENCH, *command.split()], folder, code)
+
+
+def observe_program(command: list[str], folder: Path | None = None, code: int = 0) -> Observed:
+    parent = [sys.executable, "-S", str(Path(__file__).with_name("peak_memory.py")), str(TIMEOUT_S)]
+    with tempfile.TemporaryFile() as output:
+        started = time.monotonic()
+        with subprocess.Popen(
+            [*parent, *command], cwd=folder, stdout=output, stderr=subprocess.PIPE
+        ) as process:
+            assert process.stderr is not None
+            errors = process.stderr.readline()
+            first_progress_s = time.monotonic() - started
+            errors += process.stderr.read()
+        if process.returncode != code:
+            sys.exit(f"{' '.join(command)} failed:\n{errors.decode()}")
+        output.seek(0)
+        *printed, last = output.read().splitlines()
+    seconds, peak_bytes = map(float, last.split())
+    return Observed(seconds, first_progress_s, peak_bytes / 1e9, b"\n".join(printed))
 
 
 def stored_rows(folder: Path) -> Any:

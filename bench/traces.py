@@ -9,13 +9,12 @@ import re
 import statistics
 import subprocess
 import sys
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from observing import TIMEOUT_S, Figure, observe, stored_rows
+from observing import TIMEOUT_S, Figure, observe, observe_program, stored_rows
 
 import commbench
 from commbench.jobs.record import Job
@@ -191,14 +190,8 @@ def _made(root: Path, target: Path, copies: int, repeats: int, ranks: int = 4) -
 
 def _timed(python: str, code: str, *words: Path) -> tuple[float, float, float]:
     """Seconds of reading, seconds of the whole process, and its largest process's GB."""
-    started, command = time.monotonic(), [python, "-c", code, *map(str, words)]
-    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
-    assert process.stdout
-    printed = process.stdout.read()
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"{command} failed.")
-    return float(printed.split()[-1]), time.monotonic() - started, usage.ru_maxrss * 1024 / 1e9
+    observed = observe_program([python, "-c", code, *map(str, words)])
+    return float(observed.printed.split()[-1]), observed.seconds, observed.peak_gb
 
 
 def _beside_hta(traces: Path, folder: Path) -> Iterator[Figure]:
