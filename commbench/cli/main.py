@@ -36,13 +36,10 @@ _ABOUT = """What communication costs in multi-device training, and which chunk s
 
 def commands() -> dict[str, Command]:
     measuring = map(measure.benchmark_command, benchmarks().values())
-    listed = *measuring, measure.suite_command(), *results.COMMANDS
-    found = {}
-    for one in listed:
-        # The help lists it first in its panel.
-        if one.panel == jobs.PROFILE_COMMAND.panel:
-            found[jobs.PROFILE_COMMAND.name] = jobs.PROFILE_COMMAND
-        found[one.name] = one
+    # The help shows the benchmarks' panels, and then the panel that begins with `profile`.
+    profile = jobs.PROFILE_COMMAND
+    running = sorted([profile, *measuring], key=lambda one: one.panel == profile.panel)
+    found = {one.name: one for one in (*running, measure.suite_command(), *results.COMMANDS)}
     return found | {"tune": jobs.taking_a_job(found["tune"])}
 
 
