@@ -203,6 +203,7 @@ class RankRow(JobRow):
         )
 
 
+@derived
 def _sends_to_several(job: Job) -> bool:
     """A ring has one next rank. Other collectives, and rings of other ranks, add to that."""
     if job.world.world_size < 3 or not job.records:
